@@ -1,0 +1,59 @@
+// What the command line says to the engine. The light program parses it too, so that --help needs no LibTorch.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "harness/core/box.h"
+#include "harness/core/text.h"
+#include "harness/report/outputs.h"
+
+namespace gradparity::cli {
+
+// A scenario file, and the flags that replace its values.
+struct ScenarioOptions {
+  std::string path;
+  Strings layouts, precisions, faults;
+  std::optional<Index> seed;
+};
+
+struct LaunchOptions {
+  std::string backend, device;  // empty: chosen by the engine
+  double timeout = 120;         // seconds
+};
+
+struct RunOptions {
+  ScenarioOptions scenario;
+  LaunchOptions launch;
+  report::Outputs outputs;
+  std::string capture;
+  bool expect = false;
+  bool git_bisect = false;  // exit as `git bisect run` expects; the engine ends some runs without returning
+};
+
+struct BisectOptions {
+  ScenarioOptions scenario;
+  LaunchOptions launch;
+  report::Outputs outputs;
+  std::string out;
+  double budget = 300;  // seconds
+};
+
+struct SelftestOptions {
+  LaunchOptions launch;
+  Strings faults;    // empty: all
+  Index random = 0;  // instead of the faults, this many generated correct scenarios
+  Index seed = 0;
+};
+
+// The commands that need LibTorch. Each returns its exit code.
+struct Engine {
+  std::function<int(const RunOptions&)> run;
+  std::function<int(const BisectOptions&)> bisect;
+  std::function<int(const SelftestOptions&)> selftest;
+  std::function<int(bool json)> faults;
+  std::function<Strings()> versions;
+};
+
+}  // namespace gradparity::cli

@@ -1,0 +1,61 @@
+// The front class that every collective passes: it checks that the ranks agree, and keeps the ledger.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/core/collective.h"
+
+namespace gradparity::comm {
+
+class Transport;
+
+// Contiguous elements in host or device memory.
+struct Buffer {
+  void* data = nullptr;
+  std::size_t count = 0;
+  DType dtype = DType::fp32;
+};
+
+enum class Reduce : std::uint8_t { sum, avg, max, min };
+
+// Who takes part in a collective, and what the ledger says of it.
+struct Call {
+  AxisNames axes;  // the group: ranks that differ on these axes alone, in ascending order
+  std::string phase;
+  std::optional<int> microbatch;
+  std::vector<std::string> keys;
+  void* stream = nullptr;  // for device memory: the stream that the work is ordered on
+};
+
+// One rank's handle, valid inside World::run. Over a group of one rank a collective copies, and is not in the ledger.
+class Communicator {
+ public:
+  Communicator(Mesh mesh, int rank, Transport& transport);
+
+  const Mesh& mesh() const { return mesh_; }
+  int rank() const { return rank_; }
+
+  // Whether buffers are device memory. Otherwise the caller stages device tensors through the host.
+  bool takes_device_memory() const;
+
+  void all_reduce(Buffer values, Reduce how, const Call& call);
+  void reduce_scatter(Buffer input, Buffer output, Reduce how, const Call& call);  // input: one output per rank
+  void all_gather(Buffer input, Buffer output, const Call& call);                  // output: one input per rank
+  void all_to_all(Buffer input, Buffer output, const Call& call);
+  void broadcast(Buffer values, int root, const Call& call);  // `root` is an index within the group
+  void barrier(const Call& call);
+
+  // The calls since the last time. After a failure it ends with the pending call.
+  std::vector<Collective> take_ledger();
+
+ private:
+  Mesh mesh_;
+  int rank_;
+  Transport& transport_;
+  std::vector<Collective> ledger_;
+};
+
+}  // namespace gradparity::comm

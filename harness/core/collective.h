@@ -1,0 +1,30 @@
+// One line of a rank's ledger, as the capture format spells it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/core/box.h"
+#include "harness/core/dtype.h"
+#include "harness/core/mesh.h"
+
+namespace gradparity::inline core {
+
+struct Collective {
+  std::string op;      // all_reduce, reduce_scatter, all_gather, broadcast, all_to_all, barrier or other
+  std::string reduce;  // sum, avg, max or min; empty where nothing is reduced
+  std::optional<DType> dtype;
+  AxisNames axes;
+  std::optional<Index> elements;  // of the local input
+  std::string phase;              // forward, backward, sync, clip or update
+  std::optional<int> microbatch;
+  std::vector<std::string> keys;  // the capture keys that it carried, where known
+
+  bool operator==(const Collective&) const = default;
+};
+
+// "all_reduce(sum) of 64 fp32 over tp, in backward"
+std::string describe(const Collective& call);
+
+}  // namespace gradparity::inline core

@@ -1,0 +1,79 @@
+#include "harness/core/json.h"
+
+#include <algorithm>
+#include <set>
+
+#include "harness/core/error.h"
+
+namespace gradparity::inline core {
+namespace {
+
+// Counts brackets before the parser allocates anything for them.
+void check_nesting(std::string_view text, const std::string& source) {
+  int depth = 0;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    if (letter == '"') {
+      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
+    } else if (letter == '/' && i + 1 < text.size()) {
+      const bool block = text[i + 1] == '*';
+      i = std::min(block ? text.find("*/", i + 2) : text.find_first_of("\r\n", i), text.size()) + (block ? 1 : 0);
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kMostNesting) {
+      throw InputError("{}: JSON nested deeper than the limit of {}; check that it is the right file", source,
+                       kMostNesting);
+    }
+  }
+}
+
+Json parse(std::string_view text, const std::string& source, const Json::parser_callback_t& watch, bool comments) {
+  check_nesting(text, source);
+  try {
+    return Json::parse(text, watch, true, comments);
+  } catch (const Json::parse_error& error) {
+    const std::string_view before = text.substr(0, std::max<std::size_t>(error.byte, 1) - 1);
+    const std::size_t line = std::ranges::count(before, '\n') + 1, column = before.size() - before.rfind('\n');
+    const std::string_view what = error.what();
+    throw InputError("{}: line {}, column {}: malformed JSON: {}; correct the text there", source, line, column,
+                     what.substr(what.find(": ") + 2, 200));
+  } catch (const Json::exception& error) {
+    const std::string_view what = error.what();
+    throw InputError("{}: malformed JSON: {}; correct that value", source, what.substr(what.find("] ") + 2, 200));
+  }
+}
+
+// Windows PowerShell's redirection writes UTF-16. What is not ASCII becomes a JSON escape.
+std::string from_utf16(std::string_view bytes, bool little_endian) {
+  std::string text;
+  for (std::size_t i = 2; i + 1 < bytes.size(); i += 2) {
+    const auto byte = [&](bool second) { return static_cast<unsigned char>(bytes[second ? i + 1 : i]); };
+    const unsigned unit = byte(little_endian) * 256U + byte(!little_endian);
+    text += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
+  }
+  return text;
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& source) { return parse(text, source, nullptr, false); }
+
+Json parse_written_json(std::string_view text, const std::string& source) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    return parse_written_json(from_utf16(text, text[0] == '\xff'), source);
+  }
+  std::vector<std::set<std::string>> open;
+  const auto refuse_repeats = [&](int, Json::parse_event_t event, Json& value) {
+    if (event == Json::parse_event_t::object_start) open.emplace_back();
+    if (event == Json::parse_event_t::object_end) open.pop_back();
+    if (event == Json::parse_event_t::key && !open.back().insert(value.get<std::string>()).second) {
+      throw InputError("{}: the key {} is given twice in one object; keep one", source, dump(value));
+    }
+    return true;
+  };
+  return parse(text, source, refuse_repeats, true);
+}
+
+std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+}  // namespace gradparity::inline core

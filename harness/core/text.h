@@ -1,0 +1,38 @@
+// Patterns, suggestions and the wording of numbers.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradparity::inline core {
+
+using Strings = std::vector<std::string>;
+
+// Whether all of `text` fits `pattern`, in which * stands for any run of characters and ? for one.
+bool matches(std::string_view pattern, std::string_view text);
+bool matches_any(const Strings& patterns, std::string_view text);
+
+// Whether `pattern` fits the dotted `name` or a module that holds it: "layers.0" covers "layers.0.mlp.up.weight".
+bool covers(std::string_view pattern, std::string_view name);
+bool covers_any(const Strings& patterns, std::string_view name);
+
+// `did you mean "layers"? Valid: dim, layers, heads`
+std::string suggest(std::string_view word, const Strings& valid);
+
+// Lower case, without white space.
+std::string squeeze(std::string_view text);
+
+// Control characters and broken UTF-8 as \xNN, so that users' text cannot steer a terminal.
+std::string printable(std::string_view text);
+
+// One argument as a POSIX shell must be given it.
+std::string shell_quote(std::string_view argument);
+
+std::string counted(std::int64_t count, std::string_view noun);  // "1 rank", "4 ranks"
+std::string scientific(double value);                            // "2.1e-2"
+std::string in_bytes(double bytes);                              // "1.5 GiB"
+std::string list_ranks(const std::vector<int>& ranks);           // "rank 2", "ranks 0-3, 6"; ascending input
+
+}  // namespace gradparity::inline core

@@ -1,0 +1,98 @@
+// What the judge concludes about one run. Plain data: harness/report renders it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/core/collective.h"
+#include "harness/core/text.h"
+
+namespace gradparity::diagnose {
+
+enum class Verdict : std::uint8_t { pass, fail, inconclusive };
+
+// The ranks that made the same call, as evidence for a finding.
+struct Witness {
+  std::vector<int> ranks;
+  Collective call;
+};
+
+struct Finding {
+  std::string cause;  // a name in causes.h
+  Index step = 0;
+  Strings tensors;  // the keys that show the cause itself
+  std::optional<std::string> axis;
+  std::optional<double> factor;
+  std::optional<int> rank;
+  std::optional<std::string> module;
+  std::string message;                     // what happened, in one line: "4 gradients were never summed over axis tp"
+  Strings notes;                           // the evidence in words
+  std::string help;                        // what to look at
+  std::map<std::string, double> evidence;  // the evidence in numbers
+  std::vector<Witness> collectives;        // the calls that carried the first of `tensors`
+  Index consequences = 0;                  // later differences that follow from this one
+  std::string stage;                       // one of kStages
+};
+
+// The order in which the judge goes through a step.
+inline const Strings kStages{"structure", "state",     "data",     "forward", "loss",
+                             "backward",  "gradients", "clipping", "update"};
+
+// One key in one step. Errors are relative L2 distances, of the worst replica, and may be NaN or infinite.
+struct TensorResult {
+  Index step = 0;
+  std::string key;
+  double error = 0, bound = 0;
+  bool ok = true;  // can be false within the bound: replicas disagree, or one element is far off
+  // The error of what each rank holds, by rank; NaN for a rank that holds nothing. Only where `ok` is false.
+  std::vector<double> rank_errors;
+};
+
+// A step's scalars. A rank that recorded none has NaN; a vector is empty if no rank did.
+struct StepScalars {
+  Index step = 0;
+  std::optional<double> loss, reference_loss, reference_grad_norm;  // `loss` is the ranks' combined
+  std::vector<double> losses, tokens, grad_norms;                   // by rank
+  bool skipped = false;
+};
+
+struct Unchecked {
+  std::string stage, reason;
+};
+
+// The smallest relative errors that would have been caught for certain.
+struct Power {
+  double overall = 0;  // over all gradients together
+  double scale = 0;    // a factor common to all gradients
+  double weakest = 0;  // in `weakest_tensor` alone
+  std::string weakest_tensor;
+};
+
+// A user's --bound, or --ignore where `bound` is empty.
+struct Override {
+  std::string pattern;
+  std::optional<double> bound;
+  Index matched = 0;  // keys
+};
+
+struct Judgement {
+  Verdict verdict = Verdict::inconclusive;
+  std::string reason;             // why there is no verdict
+  std::vector<Finding> findings;  // the root cause first
+  Mesh mesh;
+  std::vector<Place> places;  // by rank
+  std::string bounds;         // "measured" against a truth, or "dtype"; empty if nothing was compared
+  bool repeat = false;        // a repeat of the reference widened the bounds
+  Strings checked;            // stages
+  std::vector<Unchecked> unchecked;
+  std::optional<Power> power;
+  std::vector<Override> overrides;
+  std::vector<TensorResult> tensors;  // step by step, in the order of the stages
+  std::vector<StepScalars> steps;
+  Strings notes;
+};
+
+}  // namespace gradparity::diagnose

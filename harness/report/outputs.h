@@ -1,0 +1,22 @@
+// Where a command's report goes.
+#pragma once
+
+#include <string>
+
+#include "harness/report/report.h"
+
+namespace gradparity::report {
+
+// Files; empty for none, and "-" for standard output, which then carries nothing else.
+struct Outputs {
+  std::string json, junit, markdown, html;
+};
+
+// Throws InputError for a file that cannot be written, or for two formats in one place. Call it before the work.
+void check(const Outputs& outputs);
+
+// Writes each file whole or not at all, and prints the terminal report. Throws InputError for what could not be
+// written, after it has tried everything.
+void publish(const Report& report, const Outputs& outputs);
+
+}  // namespace gradparity::report

@@ -1,0 +1,38 @@
+"""Runs the built program as a user would."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("GRADPARITY_BUILD", ROOT / "build"))
+PROGRAM = os.environ.setdefault("GRADPARITY_PROGRAM", str(BUILD / "bin" / "gradparity"))
+
+# Nothing here leaves the machine.
+os.environ.update(GLOO_SOCKET_IFNAME="lo", OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,sm", HF_HUB_OFFLINE="1")
+
+
+def command_line(*args, ranks=None):
+    launcher = []
+    if ranks:
+        launcher = [str(Path(sys.executable).with_name("mpirun")), "--oversubscribe", "-n", str(ranks)]
+        launcher += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    return [*launcher, PROGRAM, *map(str, args)]
+
+
+@pytest.fixture(scope="session")
+def gradparity():
+    """Runs the program, under mpirun if `ranks` is given, and checks the exit code if `code` is."""
+
+    def run(*args, code=None, cwd=None, ranks=None):
+        done = subprocess.run(
+            run.command_line(*args, ranks=ranks), cwd=cwd, capture_output=True, text=True, timeout=600
+        )
+        assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    run.command_line = command_line
+    return run
