@@ -1,0 +1,39 @@
+// A capture: consecutive steps of one run, on disk or in memory.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "harness/capture/step.h"
+
+namespace gradparity::capture {
+
+class Capture {
+ public:
+  // Checks every file's header, and throws InputError for the first that is damaged or missing. Ignores stray files.
+  static Capture open(const Path& folder);
+
+  // Takes every rank's record of each step, in any order.
+  static Capture of(std::vector<Record> records);
+
+  std::vector<Index> steps() const;
+  bool has(Index step) const { return steps_.contains(step); }
+  std::shared_ptr<const Step> step(Index number) const;
+
+  // Writes the files into a new folder, which then takes the place of `folder`. An earlier capture there stays whole
+  // until that moment.
+  void write(const Path& folder) const;
+
+ private:
+  struct Slot {
+    std::vector<Path> files;
+    std::shared_ptr<const Step> loaded;
+  };
+  std::map<Index, Slot> steps_;
+};
+
+// Throws InputError unless `folder` is missing or holds capture files alone, so that replacing it loses nothing else.
+void check_replaceable(const Path& folder);
+
+}  // namespace gradparity::capture

@@ -1,0 +1,92 @@
+// What one rank recorded in one step: one file of a capture. docs/capture-format.md gives the meaning of each field.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/capture/safetensors.h"
+#include "harness/core/collective.h"
+#include "harness/core/json.h"
+#include "harness/core/text.h"
+
+namespace gradparity::capture {
+
+constexpr int kFormat = 1;
+constexpr int kMostRanks = 65536;
+constexpr std::size_t kMostAxes = 16;
+
+// "grad/head.weight" is of the kind "grad" and has the name "head.weight".
+inline std::string kind_of(const std::string& key) { return key.substr(0, key.find('/')); }
+inline std::string name_in(const std::string& key) { return key.substr(key.find('/') + 1); }
+
+// Whether tensors of this kind have the batch's rows.
+inline bool has_rows(std::string_view kind) {
+  return kind == "input" || kind == "activation" || kind == "activation_grad" || kind == "input_grad";
+}
+
+enum class Partial : std::uint8_t { sum, avg };
+
+// A stored tensor, and where it belongs.
+struct Entry {
+  std::string key;
+  Stored stored;
+  Shape shape;                // of the whole tensor; along `row_dim`, the stored rows
+  Box box;                    // where the values lie; along `row_dim`, from 0
+  std::optional<Range> flat;  // the stored values are this range of the flattened box
+  std::map<std::string, Partial> partial;
+  bool absent = false;
+  std::optional<int> row_dim;
+  std::optional<Index> row_offset;  // advisory
+  double scale = 1;
+
+  // An entry that holds all of a tensor.
+  static Entry whole(const std::string& key, Stored values);
+  bool empty() const { return absent || stored.size() == 0; }
+};
+
+struct PrecisionOverride {
+  std::string pattern;
+  std::optional<DType> compute, reduce, master;
+  bool operator==(const PrecisionOverride&) const = default;
+};
+
+// What the run is meant to use.
+struct Precision {
+  std::optional<DType> compute, reduce, master, floor, accumulate;
+  bool tf32 = false, float8 = false;
+  std::vector<PrecisionOverride> overrides;
+  bool operator==(const Precision&) const = default;
+};
+
+struct Clip {
+  Strings keys;  // patterns; empty for every gradient
+  double norm_type = 2, max_norm = 0;
+  std::string norm_key = "grad_norm";
+};
+
+struct Record {
+  Index step = 0;
+  int rank = 0;
+  Mesh mesh;
+  Place place;
+  Precision precision;
+  std::vector<Clip> clips;
+  std::optional<std::string> run, aborted;
+  bool skipped = false;
+  Strings copied;  // kinds of key that were taken from the other capture, and so prove nothing
+  Json optimizers;
+  std::vector<Entry> entries;
+  std::optional<std::vector<Collective>> collectives;
+  std::string source;  // the file, for messages
+};
+
+std::string file_name(Index step, int rank);
+
+// Throws InputError for anything that the format forbids.
+Record read_record(const Safetensors& file, const std::string& source);
+
+Safetensors to_safetensors(const Record& record);
+
+}  // namespace gradparity::capture

@@ -1,0 +1,226 @@
+#include <algorithm>
+#include <limits>
+
+#include "harness/capture/record.h"
+#include "harness/core/error.h"
+#include "harness/core/fields.h"
+
+namespace gradparity::capture {
+namespace {
+
+constexpr double kLargest = std::numeric_limits<double>::max();
+
+bool known(const std::string& key, const std::vector<Clip>& clips) {
+  static const Strings kKinds{"param", "buffer", "state", "grad", "clipped", "updated"};
+  static const Strings kScalars{"loss", "tokens", "microbatch_loss", "microbatch_tokens", "grad_norm"};
+  const std::string kind = kind_of(key);
+  if (std::ranges::find(clips, key, &Clip::norm_key) != clips.end()) return true;
+  if (kind == key) return std::ranges::count(kScalars, key) > 0;
+  return has_rows(kind) || std::ranges::count(kKinds, kind) > 0;
+}
+
+std::optional<DType> read_float_type(const Value& value) {
+  if (!value) return std::nullopt;
+  const auto type = parse_dtype(value.string());
+  if (!type || !is_float(*type)) value.refuse("unknown precision; give fp64, fp32, bf16 or fp16");
+  return type;
+}
+
+PrecisionOverride read_override(const std::string& pattern, const Value& value) {
+  if (value.json().is_string()) return {pattern, read_float_type(value)};
+  return {pattern, read_float_type(value["compute"]), read_float_type(value["reduce"]),
+          read_float_type(value["master"])};
+}
+
+Precision read_precision(const Value& value) {
+  Precision precision{.compute = read_float_type(value["compute"]),
+                      .reduce = read_float_type(value["reduce"]),
+                      .master = read_float_type(value["master"]),
+                      .floor = read_float_type(value["floor"]),
+                      .accumulate = read_float_type(value["accumulate"]),
+                      .tf32 = value["tf32"].boolean_or(false),
+                      .float8 = value["float8"].boolean_or(false)};
+  const Value overrides = value["overrides"];
+  if (overrides.json().is_array()) {
+    for (const Value& item : overrides.items()) {
+      const Value pattern = item["module"] ? item["module"] : item["modules"] ? item["modules"] : item["pattern"];
+      if (!pattern) item["module"].refuse("missing; give the pattern of the modules");
+      for (const std::string& text : pattern.strings()) precision.overrides.push_back(read_override(text, item));
+    }
+  } else {
+    for (const std::string& key : overrides.keys()) precision.overrides.push_back(read_override(key, overrides[key]));
+  }
+  return precision;
+}
+
+void read_mesh(const Value& header, Record& record) {
+  const Index world = header["world_size"].integer(1, kMostRanks);
+  record.rank = static_cast<int>(header["rank"].integer(0, world - 1));
+  if (header["mesh"].json().size() > kMostAxes) header["mesh"].refuse(fmt::format("give at most {} axes", kMostAxes));
+  Index ranks = 1;
+  for (const Value& item : header["mesh"].items()) {
+    const std::string name = item["name"].string(), role = item["role"].string();
+    if (role != "data" && role != "tensor") {
+      item["role"].refuse(fmt::format("the role \"{}\" is not supported; this version knows data and tensor", role));
+    }
+    if (record.mesh.find(name)) item["name"].refuse(fmt::format("\"{}\" names two axes; give each its own name", name));
+    const int size = static_cast<int>(item["size"].integer(1, kMostRanks));
+    record.mesh.axes.push_back({name, role == "data" ? Role::data : Role::tensor, size});
+    record.place.push_back(static_cast<int>(item["index"].integer(0, size - 1)));
+    ranks = std::min<Index>(ranks * size, kMostRanks + 1);
+  }
+  if (ranks != world) {
+    header["mesh"].refuse(fmt::format("its sizes ({}) do not multiply to the world_size {}; list every axis",
+                                      record.mesh.describe(), world));
+  }
+}
+
+std::vector<Clip> read_clips(const Value& header) {
+  std::vector<Clip> clips;
+  for (const Value& item : header["clips"].items()) {
+    const Value type = item["norm_type"];
+    const bool largest = type.json().is_string() && !type.choice({"inf", "infinity"}).empty();
+    clips.push_back({.keys = item["keys"].strings(),
+                     .norm_type = largest ? std::numeric_limits<double>::infinity() : type.number_or(2, 0.01, kLargest),
+                     .max_norm = item["max_norm"].number(0, kLargest),
+                     .norm_key = item["norm_key"].string_or("grad_norm")});
+  }
+  if (clips.empty() && header["max_norm"]) clips.push_back({.max_norm = header["max_norm"].number(0, kLargest)});
+  return clips;
+}
+
+Collective read_collective(const Value& item) {
+  Collective call{.op = item["op"].string(),
+                  .reduce = item["reduce"].string_or(""),
+                  .dtype = parse_dtype(item["dtype"].string_or("")),
+                  .axes = item["axes"].strings(),
+                  .phase = item["phase"].string_or(""),
+                  .keys = item["keys"].strings()};
+  if (item["elements"]) call.elements = item["elements"].integer(0);
+  if (item["microbatch"]) call.microbatch = item["microbatch"].integer(-1, std::numeric_limits<int>::max());
+  return call;
+}
+
+// One number per dimension, where a missing list or a null in it leaves the fallback.
+Shape per_dimension(const Value& list, Shape fallback) {
+  if (!list) return fallback;
+  const auto items = list.items();
+  if (items.size() != fallback.size()) {
+    list.refuse(fmt::format("has {} for {}; give one per dimension", counted(items.size(), "number"),
+                            counted(fallback.size(), "dimension")));
+  }
+  for (std::size_t d = 0; d < items.size(); ++d) fallback[d] = items[d].integer_or(fallback[d], 0, Index{1} << 56);
+  if (!checked_elements(fallback)) list.refuse(fmt::format("{} overflows; give the real sizes", to_string(fallback)));
+  return fallback;
+}
+
+void place_rows(const Value& item, Entry& entry) {
+  const Shape& stored = entry.stored.shape;
+  entry.shape = per_dimension(item["shape"], stored);
+  entry.box = {per_dimension(item["offset"], Shape(stored.size(), 0)), stored};
+  if (stored.empty() || (item.json().contains("row_dim") && !item["row_dim"])) return;
+  const Index dim = item["row_dim"].integer_or(0, 0, std::ssize(stored) - 1);
+  entry.row_dim = static_cast<int>(dim);
+  if (item["offset"] && item["offset"].items()[dim]) entry.row_offset = entry.box.offset[dim];
+  entry.shape[dim] = stored[dim];
+  entry.box.offset[dim] = 0;
+}
+
+void place_block(const Value& item, Entry& entry) {
+  entry.shape = item["shape"] ? item["shape"].shape() : entry.stored.shape;
+  entry.box = Box::whole(entry.shape);
+  if (entry.empty()) return;
+  entry.box.offset = per_dimension(item["offset"], entry.box.offset);
+  if (item["flat_offset"]) {
+    entry.box.extent = per_dimension(item["extent"], entry.shape);
+    const Index begin = item["flat_offset"].integer(0, Index{1} << 56);
+    entry.flat = Range{begin, begin + entry.stored.size()};
+    if (entry.flat->end > entry.box.size()) {
+      item["flat_offset"].refuse(fmt::format("the range {} to {} of {} lies outside its {} elements; leave out padding",
+                                             begin, entry.flat->end, entry.key, entry.box.size()));
+    }
+  } else if (entry.stored.shape.size() == entry.shape.size()) {
+    entry.box.extent = entry.stored.shape;
+  } else if (entry.stored.size() != 1 || entry.box.size() != 1) {
+    item["shape"].refuse(fmt::format("{} is stored as {}, which is no block of {}; give flat_offset for a flat range",
+                                     entry.key, to_string(entry.stored.shape), to_string(entry.shape)));
+  }
+}
+
+Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
+  Entry entry{.key = item["key"].string(), .absent = item["absent"].boolean_or(false)};
+  if (!entry.absent) {
+    const std::string name = item["data"].string_or(entry.key);
+    if (const auto odd = file.unsupported.find(name); odd != file.unsupported.end()) {
+      item.refuse(fmt::format("{} has the unknown dtype {}; store it as a real type", name, odd->second));
+    }
+    const auto found = file.tensors.find(name);
+    if (found == file.tensors.end()) {
+      item.refuse(fmt::format("the file holds no tensor \"{}\"; store it, or mark the entry absent", name));
+    }
+    entry.stored = found->second;
+  }
+  if (has_rows(kind_of(entry.key)) && !entry.absent && !item["flat_offset"]) {
+    place_rows(item, entry);
+  } else {
+    place_block(item, entry);
+  }
+  for (std::size_t d = 0; d < entry.shape.size() && !entry.empty(); ++d) {
+    if (entry.box.offset[d] + entry.box.extent[d] <= entry.shape[d]) continue;
+    item.refuse(
+        fmt::format("the block {} at offset {} lies outside {} of shape {}; correct the offset, and leave out padding",
+                    to_string(entry.box.extent), to_string(entry.box.offset), entry.key, to_string(entry.shape)));
+  }
+  for (const std::string& axis : item["partial"].keys()) {
+    const Value how = item["partial"][axis];
+    if (!mesh.find(axis))
+      how.refuse(fmt::format("no such axis in the mesh ({}); name one of its axes", mesh.describe()));
+    entry.partial[axis] = how.choice({"sum", "avg"}) == "sum" ? Partial::sum : Partial::avg;
+  }
+  entry.scale = item["scale"].number_or(1, -kLargest, kLargest);
+  return entry;
+}
+
+}  // namespace
+
+Record read_record(const Safetensors& file, const std::string& source) {
+  const auto text = file.metadata.find("gradparity");
+  if (text == file.metadata.end()) {
+    throw InputError("{}: its metadata has no \"gradparity\" key, so it is no capture; record the run again", source);
+  }
+  const Json json = parse_json(text->second, source + ": metadata");
+  const Value header(json, source);
+  if (const Index format = header["format"].integer(1); format > kFormat) {
+    header["format"].refuse(
+        fmt::format("{} is newer than format {}, which this version reads; upgrade gradparity", format, kFormat));
+  }
+  if (const Strings needed = header["requires"].strings(); !needed.empty()) {
+    header["requires"].refuse(fmt::format("this version lacks the feature \"{}\"; upgrade gradparity", needed[0]));
+  }
+  Record record{.step = header["step"].integer(0, Index{1} << 56),
+                .precision = read_precision(header["precision"]),
+                .clips = read_clips(header),
+                .skipped = header["skipped"].boolean_or(false),
+                .copied = header["copied"].strings(),
+                .optimizers = header["optimizers"].json(),
+                .source = source};
+  read_mesh(header, record);
+  if (header["run"]) record.run = header["run"].string();
+  if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {
+    record.aborted = aborted.json().is_string() ? aborted.string() : dump(aborted.json());
+  }
+  const Value tensors = header["tensors"];
+  if (!tensors) tensors.refuse("missing; list the stored tensors");
+  if (tensors.json().size() > kMostTensors)
+    tensors.refuse(fmt::format("past the limit of {}; store fewer", kMostTensors));
+  for (const Value& item : tensors.items()) {
+    if (known(item["key"].string(), record.clips)) record.entries.push_back(read_entry(item, file, record.mesh));
+  }
+  if (header["collectives"]) {
+    record.collectives.emplace();
+    for (const Value& item : header["collectives"].items()) record.collectives->push_back(read_collective(item));
+  }
+  return record;
+}
+
+}  // namespace gradparity::capture

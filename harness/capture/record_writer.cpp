@@ -1,0 +1,123 @@
+#include <cmath>
+#include <fmt/format.h>
+
+#include "harness/capture/record.h"
+
+namespace gradparity::capture {
+namespace {
+
+void put(Json& object, const char* key, std::optional<DType> type) {
+  if (type) object[key] = name_of(*type);
+}
+
+Json to_json(const Precision& precision) {
+  Json json = Json::object();
+  put(json, "compute", precision.compute);
+  put(json, "reduce", precision.reduce);
+  put(json, "master", precision.master);
+  put(json, "floor", precision.floor);
+  put(json, "accumulate", precision.accumulate);
+  if (precision.tf32) json["tf32"] = true;
+  if (precision.float8) json["float8"] = true;
+  for (const PrecisionOverride& item : precision.overrides) {
+    Json& types = json["overrides"][item.pattern] = Json::object();
+    put(types, "compute", item.compute);
+    put(types, "reduce", item.reduce);
+    put(types, "master", item.master);
+  }
+  return json;
+}
+
+Json to_json(const Collective& call) {
+  Json json{{"op", call.op}, {"axes", call.axes}};
+  if (!call.reduce.empty()) json["reduce"] = call.reduce;
+  put(json, "dtype", call.dtype);
+  if (call.elements) json["elements"] = *call.elements;
+  if (!call.phase.empty()) json["phase"] = call.phase;
+  if (call.microbatch) json["microbatch"] = *call.microbatch;
+  if (!call.keys.empty()) json["keys"] = call.keys;
+  return json;
+}
+
+Json to_json(const Entry& entry) {
+  Json json{{"key", entry.key}, {"shape", entry.shape}};
+  if (entry.absent) {
+    json["absent"] = true;
+    return json;
+  }
+  if (!entry.flat || entry.box.extent != entry.shape) json["offset"] = entry.box.offset;
+  if (entry.flat) json["flat_offset"] = entry.flat->begin;
+  if (entry.flat && entry.box.extent != entry.shape) json["extent"] = entry.box.extent;
+  if (has_rows(kind_of(entry.key))) json["row_dim"] = entry.row_dim ? Json(*entry.row_dim) : Json();
+  if (entry.row_dim) {
+    json["shape"][*entry.row_dim] = nullptr;
+    json["offset"][*entry.row_dim] = entry.row_offset ? Json(*entry.row_offset) : Json();
+  }
+  for (const auto& [axis, how] : entry.partial) json["partial"][axis] = how == Partial::sum ? "sum" : "avg";
+  if (entry.scale != 1) json["scale"] = entry.scale;
+  return json;
+}
+
+void put_clips(Json& header, const std::vector<Clip>& clips) {
+  if (clips.size() == 1 && clips[0].keys.empty() && clips[0].norm_type == 2 && clips[0].norm_key == "grad_norm") {
+    header["max_norm"] = clips[0].max_norm;
+    return;
+  }
+  for (const Clip& clip : clips) {
+    header["clips"].push_back({{"keys", clip.keys},
+                               {"norm_type", std::isinf(clip.norm_type) ? Json("inf") : Json(clip.norm_type)},
+                               {"max_norm", clip.max_norm},
+                               {"norm_key", clip.norm_key}});
+  }
+}
+
+}  // namespace
+
+Entry Entry::whole(const std::string& key, Stored values) {
+  Entry entry{.key = key, .shape = values.shape, .box = Box::whole(values.shape)};
+  if (has_rows(kind_of(key)) && !values.shape.empty()) entry.row_dim = 0;
+  entry.stored = std::move(values);
+  return entry;
+}
+
+std::string file_name(Index step, int rank) { return fmt::format("step{}.rank{}.safetensors", step, rank); }
+
+Safetensors to_safetensors(const Record& record) {
+  Json header{{"format", kFormat},       {"step", record.step},
+              {"rank", record.rank},     {"world_size", record.mesh.size()},
+              {"mesh", Json::array()},   {"precision", to_json(record.precision)},
+              {"tensors", Json::array()}};
+  for (std::size_t a = 0; a < record.mesh.axes.size(); ++a) {
+    const Axis& axis = record.mesh.axes[a];
+    header["mesh"].push_back({{"name", axis.name},
+                              {"role", axis.role == Role::data ? "data" : "tensor"},
+                              {"size", axis.size},
+                              {"index", record.place[a]}});
+  }
+  put_clips(header, record.clips);
+  if (record.run) header["run"] = *record.run;
+  if (record.aborted) header["aborted"] = *record.aborted;
+  if (record.skipped) header["skipped"] = true;
+  if (!record.copied.empty()) header["copied"] = record.copied;
+  if (!record.optimizers.is_null()) header["optimizers"] = record.optimizers;
+  if (record.collectives) {
+    header["collectives"] = Json::array();
+    for (const Collective& call : *record.collectives) header["collectives"].push_back(to_json(call));
+  }
+
+  Safetensors file;
+  for (const Entry& entry : record.entries) {
+    Json json = to_json(entry);
+    if (!entry.absent) {
+      std::string name = entry.key;
+      for (int n = 1; !file.tensors.emplace(name, entry.stored).second; ++n) {
+        json["data"] = name = fmt::format("{}#{}", entry.key, n);
+      }
+    }
+    header["tensors"].push_back(std::move(json));
+  }
+  file.metadata["gradparity"] = dump(header);
+  return file;
+}
+
+}  // namespace gradparity::capture

@@ -1,0 +1,133 @@
+#include "harness/capture/step.h"
+
+#include <algorithm>
+
+#include "harness/core/error.h"
+
+namespace gradparity::capture {
+namespace {
+
+[[noreturn]] void disagree(const Record& a, const Record& b, const std::string& what) {
+  throw InputError("{}: disagrees with {} on {}; keep the files of one run alone in the folder, or record it again",
+                   b.source, a.source, what);
+}
+
+std::vector<int> ranks_where(const std::vector<Record>& records, bool (*test)(const Record&)) {
+  std::vector<int> ranks;
+  for (const Record& record : records) {
+    if (test(record)) ranks.push_back(record.rank);
+  }
+  return ranks;
+}
+
+}  // namespace
+
+void check_same_run(const Record& a, const Record& b) {
+  if (a.run != b.run)
+    disagree(a, b, fmt::format("the run (\"{}\" and \"{}\")", b.run.value_or(""), a.run.value_or("")));
+  if (a.mesh.size() != b.mesh.size()) {
+    disagree(a, b, fmt::format("the world_size ({} and {})", b.mesh.size(), a.mesh.size()));
+  }
+  if (a.mesh != b.mesh) disagree(a, b, fmt::format("the mesh ({} and {})", b.mesh.describe(), a.mesh.describe()));
+  // What a recorder could see of the precision may change from step to step, but not from rank to rank.
+  if (a.step == b.step && a.precision != b.precision && !a.aborted && !b.aborted) disagree(a, b, "the precision");
+}
+
+Step::Step(std::vector<Record> records) : records_(std::move(records)) {
+  for (const Record& record : records_) {
+    check_same_run(first(), record);
+    if (const auto [other, fresh] = rank_at_.emplace(record.place, record.rank); !fresh) {
+      throw InputError("{}: mesh: has the same place as rank {}; give each rank its own index", record.source,
+                       other->second);
+    }
+    for (const Entry& entry : record.entries) {
+      std::vector<Piece>& pieces = pieces_[entry.key];
+      if (pieces.empty()) keys_.push_back(entry.key);
+      pieces.push_back({record.rank, &entry});
+    }
+  }
+  for (const auto& [key, pieces] : pieces_) {
+    const bool local = has_rows(kind_of(key)) || key.starts_with("microbatch_") || key.starts_with("state/");
+    const auto stored = std::ranges::find_if(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
+    for (auto piece = stored; piece != pieces.end(); ++piece) {
+      const Entry &a = *stored->entry, &b = *piece->entry;
+      const auto refuse = [&](const std::string& what) {
+        disagree(records_[stored->rank], records_[piece->rank], what);
+      };
+      if (b.empty()) continue;
+      if (!local && a.shape != b.shape) {
+        refuse(fmt::format("the shape of {} ({} and {})", key, to_string(b.shape), to_string(a.shape)));
+      }
+      if (a.row_dim != b.row_dim || (a.row_dim && a.shape.size() != b.shape.size())) refuse("the dimensions of " + key);
+      if (a.partial != b.partial) refuse("the partial axes of " + key);
+    }
+  }
+  // The first piece speaks for the key's shape, so it should be one that holds values.
+  for (auto& [key, pieces] : pieces_) {
+    std::ranges::stable_partition(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
+  }
+  std::erase_if(keys_, [&](const std::string& key) { return !has(key); });
+}
+
+int Step::leader(int rank, const AxisNames& axes) const {
+  if (axes.empty()) return rank;
+  Place at = place(rank);
+  for (const std::string& name : axes) {
+    if (const auto axis = mesh().find(name)) at[*axis] = 0;
+  }
+  return rank_at_.at(at);
+}
+
+AxisNames Step::axes() const {
+  AxisNames names;
+  for (const Axis& axis : mesh().axes) names.push_back(axis.name);
+  return mesh().wide(names);
+}
+
+AxisNames Step::axes(Role role) const {
+  AxisNames names = axes();
+  std::erase_if(names, [&](const std::string& name) { return mesh().axes[*mesh().find(name)].role != role; });
+  return names;
+}
+
+Strings Step::keys(std::string_view kind) const {
+  Strings found;
+  const std::string prefix = std::string(kind) + "/";
+  std::ranges::copy_if(keys_, std::back_inserter(found), [&](const auto& key) { return key.starts_with(prefix); });
+  return found;
+}
+
+bool Step::has(const std::string& key) const { return !pieces(key).empty() && !pieces(key).front().entry->empty(); }
+
+const std::vector<Piece>& Step::pieces(const std::string& key) const {
+  static const std::vector<Piece> kNone;
+  const auto found = pieces_.find(key);
+  return found == pieces_.end() ? kNone : found->second;
+}
+
+DType Step::dtype(const std::string& key) const {
+  DType narrowest = pieces(key).front().entry->stored.dtype;
+  for (const auto& [rank, entry] : pieces(key)) {
+    if (!entry->empty() && narrower(entry->stored.dtype, narrowest)) narrowest = entry->stored.dtype;
+  }
+  return narrowest;
+}
+
+std::vector<double> Step::values(const std::string& key, int rank) const {
+  std::vector<double> found;
+  const auto& entries = records_[rank].entries;
+  const auto entry = std::ranges::find(entries, key, &Entry::key);
+  if (entry == entries.end() || entry->empty()) return found;
+  for (Index i = 0; i < entry->stored.size(); ++i) found.push_back(entry->stored[i] * entry->scale);
+  return found;
+}
+
+std::vector<int> Step::skipped() const {
+  return ranks_where(records_, [](const Record& record) { return record.skipped; });
+}
+
+std::vector<int> Step::aborted() const {
+  return ranks_where(records_, [](const Record& record) { return record.aborted.has_value(); });
+}
+
+}  // namespace gradparity::capture

@@ -1,0 +1,64 @@
+// All ranks' records of one step.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+#include "harness/capture/record.h"
+
+namespace gradparity::capture {
+
+struct Piece {
+  int rank = 0;
+  const Entry* entry = nullptr;
+};
+
+class Step {
+ public:
+  // One record per rank, in order. Throws InputError if they contradict each other.
+  explicit Step(std::vector<Record> records);
+  Step(const Step&) = delete;  // pieces point into the records
+  Step& operator=(const Step&) = delete;
+
+  Index number() const { return first().step; }
+  const Record& first() const { return records_.front(); }
+  const std::vector<Record>& records() const { return records_; }
+  const Mesh& mesh() const { return first().mesh; }
+  int ranks() const { return static_cast<int>(records_.size()); }
+  const Place& place(int rank) const { return records_[rank].place; }
+
+  // The rank with index 0 on these axes, and the place of `rank` on the others. It stands for their group.
+  int leader(int rank, const AxisNames& axes) const;
+  AxisNames axes() const;           // those with more than one rank
+  AxisNames axes(Role role) const;  // likewise
+
+  // The keys of one kind, in the order in which the step produced them. Those that no rank stores are left out.
+  Strings keys(std::string_view kind) const;
+  const Strings& keys() const { return keys_; }
+  bool has(const std::string& key) const;
+
+  // Every entry of the key, by rank; the empty and absent ones come last.
+  const std::vector<Piece>& pieces(const std::string& key) const;
+
+  // The narrowest dtype in which a rank stores the key, which must be there.
+  DType dtype(const std::string& key) const;
+  const Shape& shape(const std::string& key) const { return pieces(key).front().entry->shape; }
+
+  // A small tensor as one rank has it, scaled; empty if it has none.
+  std::vector<double> values(const std::string& key, int rank) const;
+
+  std::vector<int> skipped() const;  // ranks
+  std::vector<int> aborted() const;  // ranks
+
+ private:
+  std::vector<Record> records_;
+  std::map<Place, int> rank_at_;
+  Strings keys_;
+  std::unordered_map<std::string, std::vector<Piece>> pieces_;
+};
+
+// Throws InputError if the two cannot be files of one run.
+void check_same_run(const Record& a, const Record& b);
+
+}  // namespace gradparity::capture

@@ -1,0 +1,161 @@
+#include "harness/capture/view.h"
+
+#include <algorithm>
+
+#include "harness/core/error.h"
+
+namespace gradparity::capture {
+namespace {
+
+using Regions = std::vector<std::pair<Box, std::vector<const Block*>>>;
+
+// Pairs of boxes that may be tested for one tensor. Real layouts need a few per box; this stops a hang.
+constexpr Index kMostTests = 50'000'000;
+
+struct Budget {
+  const std::string& source;
+  const std::string& key;
+  Index left = kMostTests;
+
+  void spend(Index tests) {
+    if ((left -= tests) > 0) return;
+    throw InputError("{}: the blocks of {} overlap in too many ways; store fewer, larger blocks", source, key);
+  }
+};
+
+// The regions come sorted by their offsets, and so by where they start in the flattened tensor.
+bool any_overlap(const Regions& regions, const Shape& strides, Budget& budget) {
+  for (std::size_t i = 0; i < regions.size(); ++i) {
+    const Index end = span_of(regions[i].first, strides).end;
+    for (std::size_t j = i + 1; j < regions.size() && span_of(regions[j].first, strides).begin < end; ++j) {
+      budget.spend(1);
+      if (intersect(regions[i].first, regions[j].first)) return true;
+    }
+  }
+  return false;
+}
+
+// Replicas need not be cut alike: flat shards of one weight can start elsewhere on each TP rank.
+Regions split_overlaps(const Regions& regions, Budget& budget) {
+  Regions disjoint;
+  for (const auto& [box, holders] : regions) {
+    std::vector<Box> uncovered{box};
+    for (std::size_t i = 0, count = disjoint.size(); i < count; ++i) {
+      budget.spend(1);
+      const auto both = intersect(disjoint[i].first, box);
+      if (!both) continue;
+      for (Box& rest : subtract(disjoint[i].first, *both)) {
+        budget.spend(100 + std::ssize(disjoint[i].second));
+        disjoint.push_back({std::move(rest), disjoint[i].second});
+      }
+      budget.spend(std::ssize(holders) + std::ssize(uncovered));
+      disjoint[i].first = *both;
+      disjoint[i].second.insert(disjoint[i].second.end(), holders.begin(), holders.end());
+      std::vector<Box> still;
+      for (const Box& part : uncovered) std::ranges::move(subtract(part, *both), std::back_inserter(still));
+      uncovered = std::move(still);
+    }
+    for (Box& part : uncovered) disjoint.emplace_back(std::move(part), holders);
+  }
+  return disjoint;
+}
+
+std::vector<Block> stored_blocks(const Step& step, const std::string& key) {
+  std::vector<Block> blocks;
+  for (const auto& [rank, entry] : step.pieces(key)) {
+    // Keys that are local to a rank may have another shape on each.
+    if (entry->shape == step.shape(key)) std::ranges::move(blocks_of(*entry, rank), std::back_inserter(blocks));
+  }
+  return blocks;
+}
+
+}  // namespace
+
+TensorView::TensorView(const Step& step, const std::string& key)
+    : TensorView(step, key, step.shape(key), stored_blocks(step, key)) {}
+
+TensorView::TensorView(const Step& step, const std::string& key, Shape shape, std::vector<Block> blocks)
+    : step_(&step), key_(key), shape_(std::move(shape)), blocks_(std::move(blocks)) {
+  for (const auto& [axis, how] : step.pieces(key).front().entry->partial) {
+    partial_.push_back(axis);
+    if (how == Partial::avg) weight_ /= step.mesh().size({axis});
+  }
+  arrange();
+}
+
+TensorView TensorView::summed_over(const AxisNames& axes) const {
+  TensorView summed = *this;
+  summed.partial_.insert(summed.partial_.end(), axes.begin(), axes.end());
+  summed.arrange();
+  return summed;
+}
+
+void TensorView::arrange() {
+  std::map<Box, std::vector<const Block*>> by_box;
+  for (const Block& block : blocks_) by_box[block.box].push_back(&block);
+  Regions regions(by_box.begin(), by_box.end());
+  Budget budget{step_->first().source, key_};
+  if (any_overlap(regions, strides_of(shape_), budget)) regions = split_overlaps(regions, budget);
+
+  cells_.clear();
+  copies_ = 1;
+  for (auto& [box, holders] : regions) {
+    // Sorting by place pairs the k-th replica of one term with the k-th of the others.
+    std::ranges::stable_sort(holders, {},
+                             [&](const Block* block) -> const Place& { return step_->place(block->rank); });
+    std::map<Place, std::vector<Block>> terms;
+    for (const Block* block : holders) {
+      Place term;
+      for (const std::string& axis : partial_) term.push_back(step_->place(block->rank)[*step_->mesh().find(axis)]);
+      terms[term].push_back(block->part(box));
+    }
+    Cell& cell = cells_.emplace_back(Cell{box});
+    for (auto& [term, replicas] : terms) {
+      copies_ = std::max(copies_, replicas.size());
+      cell.terms.push_back(std::move(replicas));
+    }
+  }
+}
+
+bool TensorView::complete() const {
+  Index covered = 0;
+  for (const Cell& cell : cells_) covered += cell.box.size();
+  return covered == size();
+}
+
+Field TensorView::assemble(const std::function<const Block&(const std::vector<Block>&)>& pick) const {
+  std::vector<Block> picked;
+  for (const Cell& cell : cells_) {
+    for (const auto& replicas : cell.terms) picked.emplace_back(pick(replicas)).scale *= weight_;
+  }
+  const bool tiled = picked.size() == cells_.size() && complete();
+  return {shape_, std::move(picked), tiled};
+}
+
+Field TensorView::copy(std::size_t k) const {
+  return assemble([&](const std::vector<Block>& replicas) -> const Block& { return replicas[k % replicas.size()]; });
+}
+
+Field TensorView::copy_from_leaders(std::size_t k, const std::string& axis) const {
+  return assemble([&](const std::vector<Block>& replicas) -> const Block& {
+    const Block& own = replicas[k % replicas.size()];
+    const auto peer = std::ranges::find(replicas, step_->leader(own.rank, {axis}), &Block::rank);
+    return peer == replicas.end() ? own : *peer;
+  });
+}
+
+std::vector<std::size_t> TensorView::distinct_copies() const {
+  std::vector<bool> differs(copies_, false);
+  for (const Cell& cell : cells_) {
+    for (const auto& replicas : cell.terms) {
+      for (std::size_t k = 1; k < replicas.size(); ++k) differs[k] = differs[k] || !identical(replicas[0], replicas[k]);
+    }
+  }
+  std::vector<std::size_t> distinct{0};
+  for (std::size_t k = 1; k < copies_; ++k) {
+    if (differs[k]) distinct.push_back(k);
+  }
+  return distinct;
+}
+
+}  // namespace gradparity::capture
