@@ -30,6 +30,7 @@ struct RunOptions {
   std::string capture;
   bool expect = false;
   bool git_bisect = false;  // exit as `git bisect run` expects; the engine ends some runs without returning
+  std::string command;      // for the report
 };
 
 struct BisectOptions {
@@ -38,6 +39,7 @@ struct BisectOptions {
   report::Outputs outputs;
   std::string out;
   double budget = 300;  // seconds
+  std::string command;  // for the report
 };
 
 struct SelftestOptions {
@@ -47,13 +49,17 @@ struct SelftestOptions {
   Index seed = 0;
 };
 
-// The commands that need LibTorch. Each returns its exit code.
+// The commands that need LibTorch. Each returns its exit code, or throws InputError or Unavailable.
 struct Engine {
   std::function<int(const RunOptions&)> run;
   std::function<int(const BisectOptions&)> bisect;
   std::function<int(const SelftestOptions&)> selftest;
   std::function<int(bool json)> faults;
-  std::function<Strings()> versions;
+  std::function<Strings()> versions;  // lines for --version
 };
+
+// `git bisect run` skips a commit on 125, and would call it bad on 2 or 3. `main` applies this to what a command
+// returns; only code that exits by itself needs to call it.
+constexpr int for_git_bisect(int code) { return code == kParity || code == kDivergence ? code : 125; }
 
 }  // namespace gradparity::cli

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "harness/report/report.h"
 
@@ -16,7 +17,10 @@ struct Outputs {
 void check(const Outputs& outputs);
 
 // Writes each file whole or not at all, and prints the terminal report. Throws InputError for what could not be
-// written, after it has tried everything.
+// written, after it has tried everything. The user's name and home folder are taken out of all but the terminal's.
 void publish(const Report& report, const Outputs& outputs);
+
+// Writes to standard output and flushes. Throws InputError if the pipe is closed or the disk is full.
+void print(std::string_view text);
 
 }  // namespace gradparity::report

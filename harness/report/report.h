@@ -48,6 +48,7 @@ struct Bisection {
   Json smallest;          // the smallest scenario, or for a user's command the smallest settings
   bool complete = false;  // no single reduction is left; false if time ran out or the user interrupted
   std::vector<Trial> trials;
+  std::string out;  // the file that holds `smallest`
 };
 
 struct Report {
@@ -61,5 +62,19 @@ struct Report {
   Strings notes;  // what holds for all runs, the evidence of a sweep among it
   std::optional<Bisection> bisection;
 };
+
+// Fail if any run failed; else pass if all that started passed, and at least one did.
+diagnose::Verdict overall_verdict(const std::vector<Run>& runs);
+
+ExitCode exit_code(diagnose::Verdict verdict);
+
+// The verdicts' names, in the order of the enum.
+inline const Strings kVerdicts{"pass", "fail", "inconclusive"};
+
+// The run's verdict by name, or "refused".
+std::string status_of(const Run& run);
+
+// This program's version and its compiler's. The engine adds its libraries.
+std::map<std::string, std::string> base_versions();
 
 }  // namespace gradparity::report

@@ -1,0 +1,59 @@
+// The commands, and the flags that they share.
+//
+// `add_NAME` adds a subcommand with its flags, and gives `on_command` what to do if the user chose it.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "harness/cli/cli11.h"
+#include "harness/cli/options.h"
+
+namespace gradparity::cli {
+
+struct Invocation {
+  const Engine* engine = nullptr;
+  Strings arguments;            // all but the program's name
+  Strings user_command;         // those after "--", in `bisect --vary`
+  std::function<int()> action;  // the chosen command: returns the exit code, or throws InputError or Unavailable
+  bool git_bisect = false;
+};
+
+void add_run(CLI::App& app, Invocation& invocation);
+void add_diff(CLI::App& app, Invocation& invocation);
+void add_bisect(CLI::App& app, Invocation& invocation);
+void add_report(CLI::App& app, Invocation& invocation);
+void add_inspect(CLI::App& app, Invocation& invocation);
+void add_explain(CLI::App& app, Invocation& invocation);
+void add_selftest(CLI::App& app, Invocation& invocation);
+void add_faults(CLI::App& app, Invocation& invocation);
+
+// The action must own the values that the flags fill, as by holding a shared_ptr to them.
+void on_command(CLI::App& command, Invocation& invocation, std::function<int()> action);
+
+// An option that may be repeated, with one value each time, so that it never swallows a positional argument.
+CLI::Option* add_repeated(CLI::App& command, const std::string& flag, Strings& values, const std::string& help);
+
+// An option that names a file or folder. An empty name, as from an unset shell variable, is refused.
+CLI::Option* add_path(CLI::App& command, const std::string& flag, std::string& path, const std::string& help);
+
+CLI::Option* add_seconds(CLI::App& command, const std::string& flag, double& seconds, const std::string& help);
+CLI::Option* add_count(CLI::App& command, const std::string& flag, std::function<void(Index)> take,
+                       const std::string& help);
+
+// --json, --junit, --markdown and --html. The action calls report::check before its work, and report::publish after.
+void add_output_flags(CLI::App& command, report::Outputs& outputs);
+
+// --git-bisect. `main` maps the exit code.
+void add_git_bisect_flag(CLI::App& command, Invocation& invocation);
+
+// --layout, --precision, --fault and --seed.
+void add_scenario_flags(CLI::App& command, ScenarioOptions& scenario);
+
+// --backend, --device and --timeout.
+void add_launch_flags(CLI::App& command, LaunchOptions& launch);
+
+// For `Report::command`: this command line without the flags that say where the report goes.
+std::string repeatable_command(const Invocation& invocation);
+
+}  // namespace gradparity::cli

@@ -1,0 +1,55 @@
+#include "harness/cli/engine.h"
+
+#include <sstream>
+#include <unistd.h>
+
+#include "harness/cli/process.h"
+#include "harness/core/files.h"
+
+namespace gradparity::cli {
+namespace {
+
+// After exec, a missing library would end us with the loader's code 127. Asking the loader first, as ldd does, takes
+// milliseconds, since nothing of the engine runs.
+std::string load_problems(const Path& program) {
+  const Ending ending = run_child({{program.string(), "--help"}, {{"LD_TRACE_LOADED_OBJECTS", "1"}}});
+  std::set<std::string> problems;
+  std::istringstream lines(ending.output);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find("not found") != std::string::npos || line.find("error while loading") != std::string::npos) {
+      problems.insert(line.substr(line.find_first_not_of(" \t")));
+    }
+  }
+  return problems.empty() ? ending.problem : fmt::format("{}", fmt::join(problems, "; "));
+}
+
+}  // namespace
+
+const Engine& engine_of(const Invocation& invocation) {
+  if (invocation.engine != nullptr) return *invocation.engine;
+  constexpr const char* kRemedy =
+      "To get the engine, run scripts/gradparity in a checkout of gradparity's source: it installs LibTorch and MPI "
+      "and builds it. diff, inspect, explain, report and bisect --vary work without it";
+  std::error_code error;
+  const Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
+  if (!std::filesystem::exists(program, error)) {
+    throw Unavailable("the sharding engine is not installed: there is no {}. {}", program.string(), kRemedy);
+  }
+  std::string problem;
+  try {
+    problem = load_problems(program);
+  } catch (const InputError& failure) {
+    problem = failure.what();
+  }
+  if (problem.empty()) {
+    Strings arguments = invocation.arguments;
+    arguments.insert(arguments.begin(), program.string());
+    execv(program.c_str(), pointers_to(arguments).data());
+    problem = std::generic_category().message(errno);
+  }
+  throw Unavailable(
+      "the sharding engine {} cannot start: {}. Put its libraries on LD_LIBRARY_PATH, or build it anew. {}",
+      program.string(), problem, kRemedy);
+}
+
+}  // namespace gradparity::cli

@@ -1,0 +1,116 @@
+#include <charconv>
+
+#include "harness/cli/commands.h"
+#include "harness/cli/process.h"
+#include "harness/report/privacy.h"
+
+namespace gradparity::cli {
+namespace {
+
+void add_choice(CLI::App& command, const std::string& flag, std::string& choice, const Strings& valid,
+                const std::string& help) {
+  const auto take = [&choice, flag, valid](const std::string& text) {
+    choice = squeeze(text);
+    if (std::ranges::find(valid, choice) == valid.end()) {
+      throw InputError("{}: unknown value \"{}\"; {}", flag, text, suggest(text, valid));
+    }
+  };
+  command.add_option_function<std::string>(flag, take, help)->type_name(fmt::format("{}", fmt::join(valid, "|")));
+}
+
+// CLI11 would read 010 as eight, and let a number overflow.
+template <class Number>
+std::optional<Number> parse_number(const std::string& text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+}  // namespace
+
+void on_command(CLI::App& command, Invocation& invocation, std::function<int()> action) {
+  command.callback([&invocation, action = std::move(action)] { invocation.action = action; });
+}
+
+CLI::Option* add_repeated(CLI::App& command, const std::string& flag, Strings& values, const std::string& help) {
+  return command.add_option(flag, values, help)->allow_extra_args(false);
+}
+
+CLI::Option* add_path(CLI::App& command, const std::string& flag, std::string& path, const std::string& help) {
+  const auto take = [&path, flag](const std::string& text) {
+    if (text.empty() || text.starts_with("--")) throw InputError("{}: found \"{}\"; give a path", flag, text);
+    path = text;
+  };
+  return command.add_option_function<std::string>(flag, take, help)->type_name("FILE");
+}
+
+CLI::Option* add_seconds(CLI::App& command, const std::string& flag, double& seconds, const std::string& help) {
+  const auto take = [&seconds, flag](const std::string& text) {
+    constexpr double kLongest = 1e9;  // still fits a clock's nanoseconds
+    seconds = parse_number<double>(text).value_or(0);
+    if (!(seconds > 0 && seconds <= kLongest)) {
+      throw InputError("{}: found \"{}\"; give a number of seconds above 0 and up to {:g}", flag, text, kLongest);
+    }
+  };
+  return command.add_option_function<std::string>(flag, take, fmt::format("{} (default {:g})", help, seconds))
+      ->type_name("SECONDS");
+}
+
+CLI::Option* add_count(CLI::App& command, const std::string& flag, std::function<void(Index)> take,
+                       const std::string& help) {
+  const auto parse = [take = std::move(take), flag](const std::string& text) {
+    const Index count = parse_number<Index>(text).value_or(-1);
+    if (count < 0) throw InputError("{}: found \"{}\"; give a whole number of at least 0", flag, text);
+    take(count);
+  };
+  return command.add_option_function<std::string>(flag, parse, help)->type_name("N");
+}
+
+void add_output_flags(CLI::App& command, report::Outputs& outputs) {
+  const std::string group = "REPORTS (- for standard output)";
+  add_path(command, "--json", outputs.json, "All results, for tools and tickets")->group(group);
+  add_path(command, "--junit", outputs.junit, "One test case per run")->group(group);
+  add_path(command, "--markdown", outputs.markdown, "For an issue or a job summary")->group(group);
+  add_path(command, "--html", outputs.html, "One page with charts, which opens offline")->group(group);
+}
+
+void add_git_bisect_flag(CLI::App& command, Invocation& invocation) {
+  command.add_flag("--git-bisect", invocation.git_bisect, "Exit 125 in place of 2 and 3, for `git bisect run`");
+}
+
+void add_scenario_flags(CLI::App& command, ScenarioOptions& scenario) {
+  add_repeated(command, "--layout", scenario.layouts, "Such as single or fsdp=2,tp=2,sp; may be repeated")
+      ->type_name("LAYOUT");
+  add_repeated(command, "--precision", scenario.precisions, "Such as fp64, fp32 or bf16; may be repeated")
+      ->type_name("NAME");
+  add_repeated(command, "--fault", scenario.faults, "Inject one of `gradparity faults`; may be repeated")
+      ->type_name("NAME");
+  add_count(command, "--seed", [&scenario](Index seed) { scenario.seed = seed; }, "Seed of the weights and the data");
+}
+
+void add_launch_flags(CLI::App& command, LaunchOptions& launch) {
+  add_choice(command, "--backend", launch.backend, {"threads", "mpi", "nccl"},
+             "How ranks talk (default: mpi under mpirun, else threads)");
+  add_choice(command, "--device", launch.device, {"cpu", "cuda"},
+             "Where to compute (default: cuda for nccl, else cpu)");
+  add_seconds(command, "--timeout", launch.timeout, "How long to wait for a rank that has stopped");
+}
+
+std::string repeatable_command(const Invocation& invocation) {
+  static const std::set<std::string> kOutputs{"--json", "--junit", "--markdown", "--html"};
+  Strings words{"gradparity"};
+  if (const int count = process_count(); count > 1) words = {"mpirun", "-n", std::to_string(count), "gradparity"};
+  const Strings& arguments = invocation.arguments;
+  auto argument = arguments.begin();
+  for (; argument != arguments.end() && *argument != "--"; ++argument) {
+    if (kOutputs.contains(*argument) && argument + 1 != arguments.end()) {
+      ++argument;
+    } else if (!kOutputs.contains(argument->substr(0, argument->find('='))) && *argument != "--git-bisect") {
+      words.push_back(*argument);
+    }
+  }
+  words.insert(words.end(), argument, arguments.end());
+  return report::anonymous_command(words);
+}
+
+}  // namespace gradparity::cli

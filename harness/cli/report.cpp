@@ -1,0 +1,28 @@
+#include "harness/cli/commands.h"
+#include "harness/core/files.h"
+#include "harness/report/formats.h"
+
+namespace gradparity::cli {
+
+void add_report(CLI::App& app, Invocation& invocation) {
+  CLI::App& command = *app.add_subcommand("report", "Show a saved JSON report, or convert it; exits as its verdict");
+  const auto path = std::make_shared<std::string>();
+  const auto outputs = std::make_shared<report::Outputs>();
+  add_path(command, "REPORT", *path, "The file that --json wrote, or - for standard input")->required();
+  add_output_flags(command, *outputs);
+  on_command(command, invocation, [path, outputs] {
+    constexpr std::size_t kLargestReport = std::size_t{512} << 20U;
+    report::check(*outputs);
+    for (const std::string& file : {outputs->junit, outputs->markdown, outputs->html}) {
+      if (std::error_code error; std::filesystem::equivalent(file, *path, error)) {
+        throw InputError("{}: converting the report would overwrite it; choose another file", file);
+      }
+    }
+    const std::string source = *path == "-" ? "/dev/stdin" : *path;
+    const report::Report saved = report::from_json(read_file(source, kLargestReport), source);
+    report::publish(saved, *outputs);
+    return report::exit_code(saved.verdict);
+  });
+}
+
+}  // namespace gradparity::cli

@@ -1,0 +1,85 @@
+// The verdict, the findings and the grid are written here, so that they show where scripts are blocked. The page's
+// script draws the rest from the embedded JSON report.
+
+#include "harness/report/formats.h"
+#include "harness/report/markup.h"
+#include "harness/report/summary.h"
+
+namespace gradparity::report {
+namespace {
+
+const std::map<std::string, std::string_view> kTemplate{
+#include "page.inc"
+};
+
+std::string badge(const std::string& status) {
+  return fmt::format(R"(<span class="badge {}">{}</span>)", status, label_of(status));
+}
+
+std::string render(const std::vector<Line>& lines) {
+  std::string html;
+  for (const auto& [label, text] : lines) html += fmt::format("<dt>{}</dt><dd>{}</dd>\n", label, escape_xml(text));
+  return html.empty() ? "" : "<dl>\n" + html + "</dl>\n";
+}
+
+std::string render(const Block& block) {
+  return fmt::format("<article class=\"{}\">\n<p>{} <code>{}</code></p>\n{}{}</article>\n", block.status,
+                     badge(block.status), escape_xml(block.subject),
+                     block.title.empty() ? "" : "<h3>" + escape_xml(block.title) + "</h3>\n", render(block.lines));
+}
+
+std::string render(const Grid& grid) {
+  std::string html = R"(<tr><th scope="col">Layout</th>)";
+  for (const std::string& precision : grid.precisions) html += R"(<th scope="col">)" + escape_xml(precision) + "</th>";
+  for (std::size_t l = 0; l < grid.layouts.size(); ++l) {
+    html += "</tr>\n<tr><th scope=\"row\">" + escape_xml(grid.layouts[l]) + "</th>";
+    for (const std::optional<Cell>& cell : grid.cells[l]) {
+      html += cell ? fmt::format(R"(<td><button type="button" data-run="{}">{}<small>{}</small></button></td>)",
+                                 cell->run, badge(cell->status), escape_xml(cell->detail))
+                   : "<td></td>";
+    }
+  }
+  return html + "</tr>";
+}
+
+// Inside a script element only "<" can end the data, and in JSON it stands only within strings.
+std::string embeddable(const std::string& json) {
+  std::string text;
+  for (char letter : json) letter == '<' ? text += "\\u003c" : text += letter;
+  return text;
+}
+
+// Replaces each {{slot}} in one pass, so that a user's text is never taken for a slot.
+std::string fill(std::string_view page, const std::map<std::string, std::string>& slots) {
+  std::string html;
+  for (std::size_t open = page.find("{{"); open != std::string_view::npos; open = page.find("{{")) {
+    const std::size_t close = page.find("}}", open);
+    const std::string name(page.substr(open + 2, close - open - 2));
+    html += page.substr(0, open);
+    html += slots.contains(name) ? std::string_view(slots.at(name)) : kTemplate.at(name);
+    page.remove_prefix(close + 2);
+  }
+  return html += page;
+}
+
+}  // namespace
+
+std::string to_html(const Report& report) {
+  const Summary summary = summarize(report);
+  std::string first, others;
+  for (const Block& block : summary.blocks)
+    (first.empty() || block.status == "bisect" ? first : others) += render(block);
+  return fill(kTemplate.at("page.html"), {{"verdict", label_of(summary.status)},
+                                          {"badge", badge(summary.status)},
+                                          {"name", escape_xml(report.name)},
+                                          {"headline", summary.headline},
+                                          {"notes", render(summary.closing)},
+                                          {"root_cause", first},
+                                          {"grid", render(summary.grid)},
+                                          {"findings", others},
+                                          {"command", escape_xml(report.command)},
+                                          {"versions", escape_xml(provenance(report))},
+                                          {"data", embeddable(to_json(report))}});
+}
+
+}  // namespace gradparity::report

@@ -1,0 +1,178 @@
+// The fields of a JSON report, listed once for both the writer and the reader.
+//
+// `each_field(part, field)` calls `field(name, member, presence)` for each field of a part, in the file's order.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "harness/report/report.h"
+
+namespace gradparity::report {
+
+enum class Presence : std::uint8_t {
+  required,  // always written, and a report without it is damaged
+  written,   // always written
+  if_set,    // left out when empty or false
+};
+
+template <class Part, class Named>
+concept Is = std::same_as<std::remove_const_t<Part>, Named>;
+
+void each_field(Is<Axis> auto& axis, auto&& field) {
+  using enum Presence;
+  field("name", axis.name, required);
+  field("role", axis.role, required);
+  field("size", axis.size, required);
+}
+
+void each_field(Is<diagnose::Witness> auto& witness, auto&& field) {
+  using enum Presence;
+  field("ranks", witness.ranks, required);
+  field("op", witness.call.op, required);
+  field("reduce", witness.call.reduce, if_set);
+  field("dtype", witness.call.dtype, if_set);
+  field("axes", witness.call.axes, written);
+  field("elements", witness.call.elements, if_set);
+  field("phase", witness.call.phase, if_set);
+  field("microbatch", witness.call.microbatch, if_set);
+  field("keys", witness.call.keys, if_set);
+}
+
+void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {
+  using enum Presence;
+  field("cause", finding.cause, required);
+  field("step", finding.step, required);
+  field("stage", finding.stage, if_set);
+  field("axis", finding.axis, if_set);
+  field("factor", finding.factor, if_set);
+  field("rank", finding.rank, if_set);
+  field("module", finding.module, if_set);
+  field("message", finding.message, required);
+  field("tensors", finding.tensors, required);
+  field("notes", finding.notes, written);
+  field("help", finding.help, written);
+  field("evidence", finding.evidence, written);
+  field("collectives", finding.collectives, written);
+  field("consequences", finding.consequences, written);
+}
+
+void each_field(Is<diagnose::TensorResult> auto& tensor, auto&& field) {
+  using enum Presence;
+  field("step", tensor.step, required);
+  field("key", tensor.key, required);
+  field("error", tensor.error, required);
+  field("bound", tensor.bound, required);
+  field("ok", tensor.ok, required);
+  field("rank_errors", tensor.rank_errors, if_set);
+}
+
+void each_field(Is<diagnose::StepScalars> auto& step, auto&& field) {
+  using enum Presence;
+  field("step", step.step, required);
+  field("loss", step.loss, if_set);
+  field("reference_loss", step.reference_loss, if_set);
+  field("reference_grad_norm", step.reference_grad_norm, if_set);
+  field("losses", step.losses, written);
+  field("tokens", step.tokens, written);
+  field("grad_norms", step.grad_norms, written);
+  field("skipped", step.skipped, if_set);
+}
+
+void each_field(Is<diagnose::Unchecked> auto& unchecked, auto&& field) {
+  field("stage", unchecked.stage, Presence::required);
+  field("reason", unchecked.reason, Presence::required);
+}
+
+void each_field(Is<diagnose::Power> auto& power, auto&& field) {
+  using enum Presence;
+  field("overall", power.overall, required);
+  field("scale", power.scale, required);
+  field("weakest", power.weakest, required);
+  field("weakest_tensor", power.weakest_tensor, required);
+}
+
+void each_field(Is<diagnose::Override> auto& given, auto&& field) {
+  using enum Presence;
+  field("pattern", given.pattern, required);
+  field("bound", given.bound, if_set);
+  field("matched", given.matched, required);
+}
+
+void each_field(Is<OptimizerBytes> auto& bytes, auto&& field) {
+  using enum Presence;
+  field("optimizer", bytes.optimizer, required);
+  field("by_rank", bytes.by_rank, required);
+  field("adamw_by_rank", bytes.adamw_by_rank, required);
+}
+
+void each_field(Is<Run> auto& run, auto&& field) {
+  using enum Presence;
+  auto& judgement = run.judgement;
+  field("layout", run.layout, required);
+  field("precision", run.precision, required);
+  field("verdict", judgement.verdict, required);
+  field("refused", run.refused, if_set);
+  field("reason", judgement.reason, if_set);
+  field("findings", judgement.findings, required);
+  field("notes", judgement.notes, written);
+  field("bounds", judgement.bounds, if_set);
+  field("repeat", judgement.repeat, if_set);
+  field("checked", judgement.checked, written);
+  field("unchecked", judgement.unchecked, written);
+  field("power", judgement.power, if_set);
+  field("overrides", judgement.overrides, written);
+  field("mesh", judgement.mesh.axes, written);
+  field("places", judgement.places, written);
+  field("optimizer_bytes", run.optimizer_bytes, if_set);
+  field("captures", run.captures, if_set);
+  field("steps", judgement.steps, written);
+  field("tensors", judgement.tensors, written);
+}
+
+void each_field(Is<CaseSize> auto& size, auto&& field) {
+  using enum Presence;
+  field("ranks", size.ranks, required);
+  field("layers", size.layers, required);
+  field("steps", size.steps, required);
+  field("rows", size.rows, required);
+  field("features", size.features, required);
+  field("parameters", size.parameters, if_set);
+}
+
+void each_field(Is<Trial> auto& trial, auto&& field) {
+  field("change", trial.change, Presence::required);
+  field("outcome", trial.outcome, Presence::required);
+}
+
+void each_field(Is<Bisection> auto& bisection, auto&& field) {
+  using enum Presence;
+  field("step", bisection.step, if_set);
+  field("stage", bisection.stage, if_set);
+  field("module", bisection.module, if_set);
+  field("kind", bisection.kind, if_set);
+  field("needs", bisection.needs, written);
+  field("irrelevant", bisection.irrelevant, written);
+  field("before", bisection.before, if_set);
+  field("after", bisection.after, if_set);
+  field("complete", bisection.complete, required);
+  field("out", bisection.out, if_set);
+  field("smallest", bisection.smallest, if_set);
+  field("trials", bisection.trials, written);
+}
+
+void each_field(Is<Report> auto& report, auto&& field) {
+  using enum Presence;
+  field("verdict", report.verdict, required);
+  field("name", report.name, written);
+  field("command", report.command, written);
+  field("notes", report.notes, written);
+  field("versions", report.versions, written);
+  field("backend", report.backend, if_set);
+  field("device", report.device, if_set);
+  field("scenario", report.scenario, if_set);
+  field("bisection", report.bisection, if_set);
+  field("runs", report.runs, required);
+}
+
+}  // namespace gradparity::report

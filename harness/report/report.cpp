@@ -1,0 +1,35 @@
+#include "harness/report/report.h"
+
+namespace gradparity::report {
+
+using diagnose::Verdict;
+
+Verdict overall_verdict(const std::vector<Run>& runs) {
+  const auto any = [&](Verdict verdict) {
+    return std::ranges::any_of(runs, [&](const Run& run) { return !run.refused && run.judgement.verdict == verdict; });
+  };
+  if (any(Verdict::fail)) return Verdict::fail;
+  return any(Verdict::pass) && !any(Verdict::inconclusive) ? Verdict::pass : Verdict::inconclusive;
+}
+
+ExitCode exit_code(Verdict verdict) {
+  return verdict == Verdict::pass ? kParity : verdict == Verdict::fail ? kDivergence : kNoVerdict;
+}
+
+std::string status_of(const Run& run) {
+  return run.refused ? "refused" : kVerdicts.at(static_cast<std::size_t>(run.judgement.verdict));
+}
+
+std::map<std::string, std::string> base_versions() {
+  const std::string version{
+#include "version.inc"
+  };
+#ifdef __clang__
+  const std::string compiler = fmt::format("Clang {}.{}.{}", __clang_major__, __clang_minor__, __clang_patchlevel__);
+#else
+  const std::string compiler = "GCC " __VERSION__;
+#endif
+  return {{"gradparity", version}, {"compiler", compiler}};
+}
+
+}  // namespace gradparity::report

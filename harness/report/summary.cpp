@@ -1,0 +1,272 @@
+#include "harness/report/summary.h"
+
+#include <cctype>
+
+#include "harness/report/fold.h"
+
+namespace gradparity::report {
+namespace {
+
+using diagnose::Finding;
+using diagnose::Verdict;
+using Runs = std::vector<const Run*>;
+
+constexpr std::size_t kMostFindings = 5, kMostPatterns = 6, kMostCalls = 3;
+
+std::size_t index_in(Strings& items, const std::string& item) {
+  const std::size_t index = std::ranges::find(items, item) - items.begin();
+  if (index == items.size()) items.push_back(item);
+  return index;
+}
+
+std::string subject_of(const Run& run) { return run.layout + (run.precision.empty() ? "" : "  ") + run.precision; }
+
+// "ddp=4 in fp32 and bf16; tp=4 in bf16"
+std::string list_runs(const Runs& runs) {
+  Strings layouts;
+  std::map<std::size_t, Strings> precisions;
+  for (const Run* run : runs) precisions[index_in(layouts, run->layout)].push_back(run->precision);
+  for (const auto& [layout, names] : precisions) layouts[layout] += " in " + in_words(names);
+  return fmt::format("{}", fmt::join(layouts, "; "));
+}
+
+std::string place_of(const Finding& finding, const Strings& keys) {
+  Strings patterns = fold(finding.tensors, keys);
+  constexpr std::string_view kUsual = "grad/";
+  if (std::ranges::all_of(patterns, [&](const std::string& pattern) { return pattern.starts_with(kUsual); })) {
+    for (std::string& pattern : patterns) pattern.erase(0, kUsual.size());
+  }
+  std::string text = fmt::format("step {}", finding.step);
+  if (finding.rank) text += fmt::format(", rank {}", *finding.rank);
+  if (finding.module) text += ", module " + *finding.module;
+  return patterns.empty() ? text : text + ", " + in_words(patterns, "and", kMostPatterns);
+}
+
+// What a user must know to trust a verdict: where its bounds came from, and what was left out.
+void add_caveats(const Runs& runs, std::vector<Line>& lines) {
+  std::set<std::pair<std::string, std::string>> said;
+  const auto say = [&](const std::string& label, const std::string& text) {
+    if (said.emplace(label, text).second) lines.push_back({label, text});
+  };
+  for (const Run* run : runs) {
+    const diagnose::Judgement& judgement = run->judgement;
+    if (judgement.bounds == "dtype") say("note", "bounds come from the compute dtype; --truth would measure them");
+    if (judgement.repeat) say("note", "a repeat of the reference widened the bounds");
+    for (const auto& [pattern, bound, matched] : judgement.overrides) {
+      say("note", fmt::format("by your override, {} ({}) {}", pattern, counted(matched, "key"),
+                              bound ? "has the bound " + scientific(*bound) : "is left out"));
+    }
+    for (const auto& [stage, reason] : judgement.unchecked) say("note", fmt::format("{} unchecked: {}", stage, reason));
+    for (const std::string& note : judgement.notes) say("note", note);
+  }
+}
+
+// The blocks of the first of some runs that came to the same end.
+std::vector<Block> blocks_of_alike(const Runs& runs) {
+  const Run& run = *runs[0];
+  Strings keys;
+  for (const auto& tensor : run.judgement.tensors) keys.push_back(tensor.key);
+  std::vector<Block> blocks;
+  for (const Finding& finding : run.judgement.findings) {
+    if (blocks.size() == kMostFindings) {
+      const auto rest = run.judgement.findings.size() - kMostFindings;
+      blocks.back().lines.push_back({"note", counted(rest, "more finding") + " in the JSON report"});
+      break;
+    }
+    blocks.push_back(block_of(finding, keys));
+  }
+  if (blocks.empty()) blocks.push_back({.status = status_of(run), .title = run.judgement.reason});
+  for (Block& block : blocks) block.subject = subject_of(run);
+  if (runs.size() > 1) blocks[0].lines.push_back({"also", list_runs({runs.begin() + 1, runs.end()})});
+  add_caveats({&run}, blocks.back().lines);
+  return blocks;
+}
+
+// What passing runs would have caught: for each precision, the weakest claim that any of them makes.
+Block block_of_passes(const Runs& runs) {
+  Strings precisions, stages;
+  std::map<std::size_t, diagnose::Power> powers;
+  for (const Run* run : runs) {
+    for (const std::string& stage : run->judgement.checked) index_in(stages, stage);
+    const auto& power = run->judgement.power;
+    if (!power) continue;
+    diagnose::Power& worst = powers.try_emplace(index_in(precisions, run->precision), *power).first->second;
+    worst.overall = std::max(worst.overall, power->overall);
+    worst.scale = std::max(worst.scale, power->scale);
+    if (power->weakest > worst.weakest) worst = {worst.overall, worst.scale, power->weakest, power->weakest_tensor};
+  }
+  Block block{.status = "pass", .subject = runs.size() == 1 ? subject_of(*runs[0]) : counted(runs.size(), "run")};
+  if (!stages.empty()) block.title = "checked " + in_words(stages);
+  for (const auto& [precision, power] : powers) {
+    block.lines.push_back(
+        {"power", fmt::format("{} catches a gradient error of {} overall, {} in scale, and {} in the "
+                              "weakest tensor, {}",
+                              precisions[precision], scientific(power.overall), scientific(power.scale),
+                              scientific(power.weakest), power.weakest_tensor)});
+  }
+  add_caveats(runs, block.lines);
+  return block;
+}
+
+std::string describe(const CaseSize& size) {
+  return fmt::format("{}, {}, {}, {}, {}", counted(size.ranks, "rank"), counted(size.layers, "layer"),
+                     counted(size.steps, "step"), counted(size.rows, "row"), counted(size.features, "feature"));
+}
+
+Block block_of_bisection(const Bisection& found) {
+  Block block{.status = "bisect", .subject = counted(found.trials.size(), "rerun")};
+  block.title = found.complete ? "no single reduction is left" : "unfinished: this is the best case so far";
+  const auto say = [&](const char* label, const std::string& text) {
+    if (!text.empty()) block.lines.push_back({label, text});
+  };
+  if (found.step) {
+    say("where", fmt::format("step {}{}{}", *found.step, found.stage.empty() ? "" : ", stage " + found.stage,
+                             found.module.empty() ? "" : ", module " + found.module));
+  }
+  say("kind", found.kind);
+  std::string needs = found.needs.empty() ? "" : "needs " + in_words(found.needs);
+  if (!found.irrelevant.empty()) {
+    needs += fmt::format("{}{} {} matter", needs.empty() ? "" : "; ", in_words(found.irrelevant),
+                         found.irrelevant.size() == 1 ? "doesn't" : "don't");
+  }
+  say("which", needs);
+  if (found.before) say("from", describe(*found.before));
+  say("to", found.after ? describe(*found.after) : found.smallest.is_null() ? "" : dump(found.smallest));
+  say("wrote", found.out);
+  return block;
+}
+
+std::string optimizer_note(const Run& run) {
+  const auto most = [](const std::vector<Index>& bytes) {
+    return in_bytes(bytes.empty() ? 0 : std::ranges::max(bytes));
+  };
+  const OptimizerBytes& bytes = *run.optimizer_bytes;
+  return fmt::format("{} in {}: {} keeps at most {} of state on a rank, where AdamW would keep {}", run.layout,
+                     run.precision, bytes.optimizer, most(bytes.by_rank), most(bytes.adamw_by_rank));
+}
+
+Cell cell_of(const Run& run, std::size_t index) {
+  Cell cell{.status = status_of(run), .run = index};
+  if (!run.judgement.findings.empty()) {
+    cell.detail = run.judgement.findings[0].cause;
+  } else if (cell.status == "pass") {
+    double nearest = -1;
+    for (const auto& tensor : run.judgement.tensors) {
+      if (tensor.bound > 0 && tensor.error <= tensor.bound) nearest = std::max(nearest, tensor.error / tensor.bound);
+    }
+    if (nearest >= 0) cell.detail = fmt::format("{:.0f}% of bound", nearest * 100);
+  }
+  return cell;
+}
+
+Grid grid_of(const std::vector<Run>& runs) {
+  Grid grid;
+  for (const Run& run : runs) index_in(grid.precisions, run.precision);
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    const std::size_t column = index_in(grid.precisions, runs[i].precision);
+    std::size_t row = 0;  // a run that is listed twice gets a row of its own, so that neither hides the other
+    while (row < grid.layouts.size() && (grid.layouts[row] != runs[i].layout || grid.cells[row][column])) ++row;
+    if (row == grid.layouts.size()) {
+      grid.layouts.push_back(runs[i].layout);
+      grid.cells.emplace_back(grid.precisions.size());
+    }
+    grid.cells[row][column] = cell_of(runs[i], i);
+  }
+  return grid;
+}
+
+std::string headline_of(const Report& report) {
+  std::map<std::string, Index> counts;
+  for (const Run& run : report.runs) ++counts[status_of(run)];
+  const auto total = static_cast<Index>(report.runs.size());
+  Strings parts;
+  for (const auto& [status, words] : {std::pair{"fail", "failed"},
+                                      {"inconclusive", "had no verdict"},
+                                      {"pass", "passed"},
+                                      {"refused", "could not apply"}}) {
+    const Index count = counts[status];
+    if (count == 0) continue;
+    parts.push_back(parts.empty() ? fmt::format("{} of {} {}", count, counted(total, "run"), words)
+                                  : fmt::format("{} {}", count, words));
+  }
+  return parts.empty() ? "nothing was compared" : fmt::format("{}", fmt::join(parts, ", "));
+}
+
+// Runs with the same signature differ only in their numbers.
+Strings signature_of(const Run& run) {
+  Strings signature{status_of(run), run.judgement.reason};
+  for (const Finding& finding : run.judgement.findings) {
+    signature.push_back(fmt::format("{} {} {}", finding.cause, finding.step, finding.axis.value_or("")));
+    signature.insert(signature.end(), finding.tensors.begin(), finding.tensors.end());
+  }
+  return signature;
+}
+
+}  // namespace
+
+Block block_of(const Finding& finding, const Strings& keys) {
+  Block block{.status = "fail", .title = finding.cause + ": " + finding.message};
+  block.lines.push_back({"at", place_of(finding, keys)});
+  for (const std::string& note : finding.notes) block.lines.push_back({"note", note});
+  if (const Index count = finding.consequences; count > 0) {
+    block.lines.push_back(
+        {"note", fmt::format("{} follow{} from this one", counted(count, "later difference"), count == 1 ? "s" : "")});
+  }
+  for (std::size_t i = 0; i < std::min(finding.collectives.size(), kMostCalls); ++i) {
+    const auto& [ranks, call] = finding.collectives[i];
+    block.lines.push_back({"call", list_ranks(ranks) + ": " + core::describe(call)});
+  }
+  if (finding.collectives.size() > kMostCalls) {
+    block.lines.push_back({"call", fmt::format("{} more in the JSON report", finding.collectives.size() - kMostCalls)});
+  }
+  if (!finding.help.empty()) block.lines.push_back({"help", finding.help});
+  return block;
+}
+
+std::vector<Block> blocks_of(const Run& run) {
+  return status_of(run) == "pass" ? std::vector{block_of_passes({&run})} : blocks_of_alike({&run});
+}
+
+Summary summarize(const Report& report) {
+  Summary summary{kVerdicts.at(static_cast<std::size_t>(report.verdict)), headline_of(report), grid_of(report.runs)};
+  std::map<Strings, Runs> alike;
+  Runs passes;
+  for (const Run& run : report.runs) (status_of(run) == "pass" ? passes : alike[signature_of(run)]).push_back(&run);
+  for (const char* status : {"fail", "inconclusive", "refused"}) {
+    for (const Run& run : report.runs) {
+      if (status_of(run) != status) continue;
+      const Runs& group = alike[signature_of(run)];
+      if (group[0] == &run) std::ranges::move(blocks_of_alike(group), std::back_inserter(summary.blocks));
+    }
+  }
+  if (!passes.empty() && report.verdict != Verdict::fail) summary.blocks.push_back(block_of_passes(passes));
+  if (report.bisection) summary.blocks.push_back(block_of_bisection(*report.bisection));
+
+  for (const std::string& note : report.notes) summary.closing.push_back({"note", note});
+  std::set<std::string> layouts;
+  for (const Run& run : report.runs) {
+    const auto& bytes = run.optimizer_bytes;
+    if (bytes && bytes->by_rank != bytes->adamw_by_rank && layouts.insert(run.layout).second) {
+      summary.closing.push_back({"note", optimizer_note(run)});
+    }
+  }
+  return summary;
+}
+
+std::string label_of(const std::string& status) {
+  std::string label = status == "inconclusive" ? "no verdict" : status;
+  for (char& letter : label) letter = static_cast<char>(std::toupper(static_cast<unsigned char>(letter)));
+  return label;
+}
+
+std::string provenance(const Report& report) {
+  Strings parts;
+  for (const auto& [name, version] : report.versions) {
+    parts.insert(name == "gradparity" ? parts.begin() : parts.end(), name + " " + version);
+  }
+  if (!report.backend.empty()) parts.push_back("back end " + report.backend);
+  if (!report.device.empty()) parts.push_back("device " + report.device);
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+}  // namespace gradparity::report

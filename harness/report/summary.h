@@ -1,0 +1,57 @@
+// A report in words, once for all the formats that people read. The text is raw: each format escapes it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/report/report.h"
+
+namespace gradparity::report {
+
+struct Line {
+  std::string label, text;  // "at", "note", "help"
+};
+
+// A message as a compiler would give it.
+struct Block {
+  std::string status;   // fail, pass, inconclusive, refused, or bisect
+  std::string subject;  // "tp=4  bf16"
+  std::string title;    // "missing_sync: 4 gradients were never summed over axis tp"
+  std::vector<Line> lines;
+};
+
+struct Cell {
+  std::string status;
+  std::string detail;  // the root cause, or how near the worst tensor came to its bound
+  std::size_t run = 0;
+};
+
+struct Grid {
+  Strings layouts, precisions;
+  std::vector<std::vector<std::optional<Cell>>> cells;  // by layout, then precision
+};
+
+struct Summary {
+  std::string status;    // the report's verdict
+  std::string headline;  // "9 of 21 runs diverge"
+  Grid grid;
+  std::vector<Block> blocks;  // the root cause first; runs that say the same share a block
+  std::vector<Line> closing;  // the notes that hold for all runs
+};
+
+Summary summarize(const Report& report);
+
+// One run's blocks alone.
+std::vector<Block> blocks_of(const Run& run);
+
+// `keys` are all that were compared, so that a pattern claims no layer that is sound.
+Block block_of(const diagnose::Finding& finding, const Strings& keys = {});
+
+// "PASS", "FAIL", "NO VERDICT".
+std::string label_of(const std::string& status);
+
+// "gradparity 0.1.0, compiler Clang 22.1.0, back end threads"
+std::string provenance(const Report& report);
+
+}  // namespace gradparity::report

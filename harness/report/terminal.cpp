@@ -1,0 +1,142 @@
+#include "harness/report/terminal.h"
+
+#include <cstdlib>
+#include <unistd.h>
+
+namespace gradparity::report {
+namespace {
+
+// The columns that a byte of UTF-8 adds. From U+3000 up, where the wide scripts lie, a character counts as two.
+std::size_t columns_of(char letter) {
+  const auto byte = static_cast<unsigned char>(letter);
+  return byte >= 0xe3 ? 2 : (byte & 0xc0U) == 0x80 ? 0 : 1;
+}
+
+std::size_t columns_of(std::string_view text) {
+  std::size_t columns = 0;
+  for (char letter : text) columns += columns_of(letter);
+  return columns;
+}
+
+// The bytes of the longest start of `text` that fits.
+std::size_t fitting(std::string_view text, std::size_t columns) {
+  std::size_t bytes = 0;
+  for (std::size_t used = 0; bytes < text.size() && (used += columns_of(text[bytes])) <= columns;) ++bytes;
+  return bytes;
+}
+
+std::string pad(std::string text, std::size_t columns) {
+  return text.append(columns - std::min(columns, columns_of(text)), ' ');
+}
+
+// Colours the first `bytes` of the text, once it has been laid out.
+std::string paint(std::string text, std::size_t bytes, const std::string& status, bool colour) {
+  if (!colour) return text;
+  const int code = status == "pass" ? 32 : status == "fail" ? 31 : status == "bisect" ? 36 : 33;
+  return fmt::format("\x1b[1;{}m{}", code, text.insert(std::min(bytes, text.size()), "\x1b[0m"));
+}
+
+std::string heading(const std::string& status, const std::string& text, bool colour) {
+  const std::string label = label_of(status);
+  return paint(wrap(label + "  ", text, 8), label.size(), status, colour);
+}
+
+std::string render(const std::vector<Line>& lines) {
+  std::string text;
+  for (const auto& [label, line] : lines) text += wrap(pad("  " + label, 8), line, 8);
+  return text;
+}
+
+std::string word_of(const Cell& cell) { return cell.status == "fail" ? "FAIL" : cell.status; }
+
+std::string render(const Grid& grid, bool colour) {
+  constexpr std::size_t kWidestLayout = 36, kWidestCell = 26;
+  const auto text_of = [&](const std::optional<Cell>& cell) {
+    return cell ? shorten(word_of(*cell) + (cell->detail.empty() ? "" : " ") + cell->detail, kWidestCell) : "-";
+  };
+  std::size_t first_width = 6;
+  Strings layouts, precisions;
+  std::vector<std::size_t> widths;
+  for (const std::string& layout : grid.layouts) {
+    first_width = std::max(first_width, columns_of(layouts.emplace_back(shorten(layout, kWidestLayout))));
+  }
+  for (std::size_t p = 0; p < grid.precisions.size(); ++p) {
+    widths.push_back(columns_of(precisions.emplace_back(shorten(grid.precisions[p], kWidestCell))));
+    for (const auto& row : grid.cells) widths[p] = std::max(widths[p], columns_of(text_of(row[p])));
+  }
+  std::string text;
+  const auto end_line = [&] { text.erase(text.find_last_not_of(' ') + 1).push_back('\n'); };
+  // Precisions that do not fit beside each other go on in a second table.
+  for (std::size_t begin = 0, end = 0; begin < widths.size(); begin = end) {
+    for (std::size_t used = 2 + first_width; end < widths.size() && (used += 2 + widths[end]) <= kColumns;) ++end;
+    text += "  " + pad("layout", first_width);
+    for (std::size_t p = begin; p < end; ++p) text += "  " + pad(precisions[p], widths[p]);
+    end_line();
+    for (std::size_t l = 0; l < layouts.size(); ++l) {
+      text += "  " + pad(layouts[l], first_width);
+      for (std::size_t p = begin; p < end; ++p) {
+        const std::optional<Cell>& cell = grid.cells[l][p];
+        const std::string padded = pad(text_of(cell), widths[p]);
+        text += "  " + (cell ? paint(padded, word_of(*cell).size(), cell->status, colour) : padded);
+      }
+      end_line();
+    }
+    end_line();
+  }
+  return text;
+}
+
+}  // namespace
+
+bool is_terminal(int file) {
+  const char* kind = std::getenv("TERM");
+  return isatty(file) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+bool use_colour() {
+  const char* plain = std::getenv("NO_COLOR");
+  return is_terminal(STDOUT_FILENO) && (plain == nullptr || *plain == '\0');
+}
+
+std::string shorten(std::string_view text, std::size_t columns) {
+  const std::string shown = printable(text);
+  return columns_of(shown) <= columns ? shown : shown.substr(0, fitting(shown, columns - 3)) + "...";
+}
+
+std::string wrap(const std::string& lead, std::string_view text, std::size_t indent) {
+  const std::string shown = printable(text);
+  std::string lines, start = lead;
+  std::string_view rest = shown;
+  do {
+    std::size_t cut = fitting(rest, kColumns - std::min(columns_of(start), kColumns - 2));
+    if (const std::size_t space = rest.rfind(' ', cut); cut < rest.size() && space != std::string::npos && space > 0) {
+      cut = space;
+    }
+    start += rest.substr(0, cut);
+    lines += start.substr(0, start.find_last_not_of(' ') + 1) + '\n';
+    rest.remove_prefix(std::min(rest.find_first_not_of(' ', cut), rest.size()));
+    start.assign(indent, ' ');
+  } while (!rest.empty());
+  return lines;
+}
+
+std::string to_terminal(const Block& block, bool colour) {
+  return heading(block.status, block.subject + (block.subject.empty() ? "" : "  ") + block.title, colour) +
+         render(block.lines);
+}
+
+std::string to_terminal(const diagnose::Finding& finding, const std::string& subject, bool colour) {
+  Block block = block_of(finding);
+  block.subject = subject;
+  return to_terminal(block, colour);
+}
+
+std::string to_terminal(const Report& report, bool colour) {
+  const Summary summary = summarize(report);
+  std::string text = render(summary.grid, colour);
+  for (const Block& block : summary.blocks) text += to_terminal(block, colour) + '\n';
+  const std::string name = report.name.empty() ? "" : report.name + ": ";
+  return text + heading(summary.status, name + summary.headline, colour) + render(summary.closing);
+}
+
+}  // namespace gradparity::report
