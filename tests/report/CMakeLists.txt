@@ -1,0 +1,1 @@
+gradparity_test(report SOURCES report_test.cpp LINK gradparity::report)
