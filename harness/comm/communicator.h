@@ -11,6 +11,7 @@
 namespace gradparity::comm {
 
 class Transport;
+struct Operation;
 
 // Contiguous elements in host or device memory.
 struct Buffer {
@@ -31,6 +32,10 @@ struct Call {
 };
 
 // One rank's handle, valid inside World::run. Over a group of one rank a collective copies, and is not in the ledger.
+//
+// No data moves until the whole group has made the same call. A call throws if the run has failed: let that unwind the
+// rank. Input and output may overlap only where the smaller is this rank's part of the larger. On the host, reductions
+// add in rank order and round to the dtype each time, so they give the same bits on every rank and back end.
 class Communicator {
  public:
   Communicator(Mesh mesh, int rank, Transport& transport);
@@ -52,6 +57,8 @@ class Communicator {
   std::vector<Collective> take_ledger();
 
  private:
+  void perform(Operation operation, const Call& call);
+
   Mesh mesh_;
   int rank_;
   Transport& transport_;

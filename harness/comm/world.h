@@ -34,10 +34,12 @@ struct Failure {
 
 struct WorldOptions {
   Backend backend = Backend::threads;
+  // How long ranks may wait while no rank makes a call, and how long a process may give no sign of life.
   std::chrono::duration<double> timeout{60};
   // Called from any thread of one process, the leader if it is alive, when a rank cannot be made to return. It should
   // save what there is, and gives the code with which the whole job then ends.
   std::function<int(const Failure&)> on_fatal;
+  std::size_t chunk_bytes = std::size_t{4} << 20U;  // the most in one MPI message, whose count is an int
 };
 
 class World {
@@ -51,7 +53,7 @@ class World {
   virtual int local_process() const = 0;  // among those on this node: it picks the GPU
   virtual int local_processes() const = 0;
 
-  // Every process calls these, in the same order.
+  // Every process calls these, in the same order. If one does not, they throw Unavailable on the others.
 
   // Runs `body` once per rank: on a thread each, or in the first mesh.size() processes while the others idle.
   // Every process gets the same answer. After a failure the world can run again.
@@ -66,6 +68,11 @@ class World {
 
 // This process's index, if an MPI launcher started it. Reads the environment alone.
 std::optional<int> launched_process();
+
+// The last call of `main`, on every path, once all is printed. A launcher kills the job when one process fails, so this
+// waits for all of them, and gives the code for all to exit with: the leader's, or if that is 0 the highest. Processes
+// that still expected this one are told `why` it left. Without a launcher it gives `code`.
+int finish_job(int code, const std::string& why = "");
 
 // The back ends in this build, each with its library's version.
 std::vector<std::string> describe_backends();

@@ -1,0 +1,113 @@
+#include "harness/comm/mpi/backend.h"
+
+#include "harness/comm/mpi/collectives.h"
+#include "harness/comm/mpi/job.h"
+#include "harness/comm/mpi/wire.h"
+#include "harness/comm/nccl/collectives.h"
+#include "harness/core/error.h"
+#include "harness/core/text.h"
+
+namespace gradparity::comm::mpi {
+namespace {
+
+using nlohmann::json;
+
+Transfer whole(int peer, std::string& bytes) {
+  return {peer, reinterpret_cast<std::byte*>(bytes.data()), bytes.size()};
+}
+
+class ProcessWorld final : public World, Transport {
+ public:
+  explicit ProcessWorld(const WorldOptions& options)
+      : options_(options), job_(Job::join(options)), link_(job_.link()), host_(link_, options.chunk_bytes) {
+    if (options.backend == Backend::nccl) device_.emplace(job_, options.timeout.count());
+    job_.watcher().configure(options);
+  }
+
+  ~ProcessWorld() override {
+    device_.reset();
+    job_.forget_on_fatal(options_);
+  }
+
+  int process() const override { return link_.process(); }
+  int processes() const override { return link_.processes(); }
+  int local_process() const override { return link_.local_process(); }
+  int local_processes() const override { return link_.local_processes(); }
+
+  std::optional<Failure> run(const Mesh& mesh, const std::function<void(Communicator&)>& body) override {
+    if (mesh.size() > processes()) {
+      throw InputError("{0} needs {1} ranks, but the job has {2}. Start it with mpirun -n {1}", mesh.describe(),
+                       mesh.size(), processes());
+    }
+    job_.meet("run " + mesh.describe());
+    job_.watcher().begin(mesh);
+    if (process() < mesh.size()) {
+      const auto error = error_of([&] {
+        Communicator communicator(mesh, process(), *this);
+        body(communicator);
+      });
+      link_.send(0, Channel::appeal, {{"leave", error ? json(*error) : json()}});
+    }
+    std::optional<Failure> outcome = unpack_outcome(link_.receive(Channel::ruling).body);
+    if (outcome && device_) device_->reset();
+    return outcome;
+  }
+
+  // Here and in collect, the second meeting tells the senders that the receivers found the memory.
+  void share(std::string& bytes) override {
+    bytes.resize(job_.meet("share", bytes.size())[0].get<std::size_t>());
+    std::vector<Transfer> sends, receives;
+    for (int p = 1; p < processes() && process() == 0; ++p) sends.push_back(whole(p, bytes));
+    if (process() != 0) receives.push_back(whole(0, bytes));
+    job_.meet("finish sharing");
+    link_.exchange(sends, receives, options_.chunk_bytes);
+  }
+
+  std::vector<std::string> collect(std::string bytes) override {
+    const json sizes = job_.meet("collect", bytes.size());
+    std::vector<std::string> all(process() == 0 ? processes() : 0);
+    std::vector<Transfer> sends, receives;
+    for (int p = 1; p < all.size(); ++p) {
+      all[p].resize(sizes[p].get<std::size_t>());
+      receives.push_back(whole(p, all[p]));
+    }
+    if (process() != 0) sends.push_back(whole(0, bytes));
+    job_.meet("finish collecting");
+    link_.exchange(sends, receives, options_.chunk_bytes);
+    if (process() == 0) all[0] = std::move(bytes);
+    return all;
+  }
+
+ private:
+  void perform(const Request& request, const Operation& operation) override {
+    link_.send(0, Channel::appeal, {{"arrive", pack(request)}});
+    if (!link_.receive(Channel::ruling).body.get<bool>()) throw Aborted();
+    device_ ? device_->perform(request, operation) : host_.perform(operation);
+  }
+
+  bool takes_device_memory() const override { return device_.has_value(); }
+
+  void copy(const Buffer& from, const Buffer& to, void* stream) override {
+    device_ ? device_->copy(from, to, stream) : Transport::copy(from, to, stream);
+  }
+
+  WorldOptions options_;
+  Job& job_;
+  Link& link_;
+  HostCollectives host_;
+  std::optional<nccl::DeviceCollectives> device_;
+};
+
+}  // namespace
+
+std::unique_ptr<World> open_world(const WorldOptions& options) { return std::make_unique<ProcessWorld>(options); }
+
+std::string library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string all = text.data();
+  return all.substr(0, all.find_first_of(",\n"));
+}
+
+}  // namespace gradparity::comm::mpi

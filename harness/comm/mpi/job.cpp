@@ -1,0 +1,100 @@
+#include "harness/comm/mpi/job.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+
+#include "harness/comm/watchdog.h"
+#include "harness/core/error.h"
+
+namespace gradparity::comm {
+namespace mpi {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kExit = "exit";
+constexpr double kStartUp = 5;  // seconds by which healthy processes may differ in loading their libraries
+
+Job* joined = nullptr;  // never destroyed: other threads may outlive main
+
+}  // namespace
+
+Job::Job(const WorldOptions& options) { watcher_.emplace(link_, options); }
+
+Job& Job::join(const WorldOptions& options) {
+  if (joined != nullptr) {
+    if (!joined->watcher_) throw Unavailable("the MPI job has already finished");
+    return *joined;
+  }
+  // There are no heartbeats yet. The leader speaks first, and the next process if it is the leader that is missing.
+  const double patience = options.timeout.count() + kStartUp + 2 * std::min(launched_process().value_or(0), 2);
+  const Deadline deadline(patience, [&] {
+    std::_Exit(last_words(
+        options,
+        {Failure::Kind::timeout, {}, fmt::format("not every process joined the MPI job within {:g} s", patience)}));
+  });
+  joined = new Job({.timeout = options.timeout});
+  std::atexit([] { joined->finish(kParity, ""); });
+  return *joined;
+}
+
+json Job::gather(const std::string& step, const json& note) {
+  if (link_.process() != 0) {
+    link_.send(0, Channel::meeting, json::array({step, note}));
+    return link_.receive(Channel::meeting).body;
+  }
+  json all = json::array({json::array({step, note})});
+  for (int p = 1; p < link_.processes(); ++p) {
+    Message message = link_.receive(Channel::meeting);
+    all[message.from] = std::move(message.body);
+  }
+  for (int p = 1; p < link_.processes(); ++p) link_.send(p, Channel::meeting, all);
+  return all;
+}
+
+json Job::meet(const std::string& step, const json& note) {
+  json notes = json::array();
+  for (const json& other : gather(step, note)) {
+    const auto theirs = other[0].get<std::string>();
+    if (theirs == kExit) {
+      const auto why = other[1][1].get<std::string>();
+      throw Unavailable("rank {} left the job early{}{}", notes.size(), why.empty() ? "" : ": ", why);
+    }
+    if (theirs != step) {
+      throw Unavailable("rank {} is about to {}, but rank {} to {}. Give every process the same arguments and files",
+                        link_.process(), step, notes.size(), theirs);
+    }
+    notes.push_back(other[1]);
+  }
+  return notes;
+}
+
+int Job::finish(int code, const std::string& why) {
+  if (!watcher_) return code;
+  std::cout.flush();
+  std::fflush(nullptr);
+  json all;
+  do {
+    all = gather(kExit, json::array({code, why}));
+  } while (!std::ranges::all_of(all, [](const json& other) { return other[0] == kExit; }));
+  code = all[0][1][0].get<int>();
+  if (code == kParity) {
+    for (const json& other : all) code = std::max(code, other[1][0].get<int>());
+  }
+  watcher_.reset();
+  const Deadline deadline(10, [] {
+    std::_Exit(last_words({}, {Failure::Kind::timeout, {}, "a process froze as the MPI job was ending"}));
+  });
+  link_.close();
+  return code;
+}
+
+}  // namespace mpi
+
+int finish_job(int code, const std::string& why) {
+  if (mpi::joined != nullptr) return mpi::joined->finish(code, why);
+  return launched_process() ? mpi::Job::join({}).finish(code, why) : code;
+}
+
+}  // namespace gradparity::comm

@@ -1,0 +1,91 @@
+#include "harness/comm/nccl/collectives.h"
+
+#include "harness/comm/nccl/loader.h"
+#include "harness/comm/watchdog.h"
+#include "harness/core/error.h"
+#include "harness/core/text.h"
+
+namespace gradparity::comm::nccl {
+
+DeviceCollectives::DeviceCollectives(mpi::Job& job, double timeout_seconds) : job_(job), timeout_(timeout_seconds) {
+  const mpi::Link& link = job.link();
+  const auto error = error_of([&] {
+    plugin_ = &load_plugin();
+    if (const int devices = plugin_->count_devices(); devices < link.local_processes()) {
+      throw Unavailable(
+          "{} share a node with {}, and NCCL needs a GPU for each. Start at most {} there, or let them share a GPU "
+          "with "
+          "--backend threads --device cuda",
+          counted(link.local_processes(), "rank"), counted(devices, "visible GPU"), devices);
+    }
+    plugin_->use_device(link.local_process());
+  });
+  const nlohmann::json errors = job.meet("open NCCL", error.value_or(""));
+  for (int p = 0; p < errors.size(); ++p) {
+    const auto text = errors[p].get<std::string>();
+    if (text.empty()) continue;
+    const bool everywhere = std::ranges::count(errors, errors[p]) == errors.size();
+    throw Unavailable("the nccl back end cannot run{}: {}", everywhere ? "" : fmt::format(" on rank {}", p), text);
+  }
+}
+
+void DeviceCollectives::reset() {
+  if (cliques_.empty()) return;
+  const int rank = job_.link().process();
+  const Deadline deadline(timeout_ + 5, [&] {
+    job_.watcher().end_job({Failure::Kind::timeout, {rank}, fmt::format("rank {} is stuck in ncclCommAbort", rank)});
+  });
+  cliques_.clear();
+}
+
+void DeviceCollectives::wait(Clique& clique, const std::string& what) const {
+  for (Stopwatch watch; !clique.idle();) {
+    if (job_.watcher().run_failed()) throw Aborted();
+    const double waited = watch.total();
+    if (waited > timeout_) {
+      throw Unavailable(
+          "NCCL did not finish {} in {:g} s, though the whole group had made the same call. Set "
+          "NCCL_DEBUG=INFO to see why, or raise --timeout",
+          what, timeout_);
+    }
+    std::this_thread::sleep_for(std::chrono::duration<double>(std::clamp(waited / 8, 1e-5, 1e-2)));
+  }
+}
+
+Clique& DeviceCollectives::clique_for(const Operation& operation) {
+  const std::vector<int>& group = operation.group;
+  std::unique_ptr<Clique>& clique = cliques_[group];
+  // The choice of device is per thread, and autograd has threads of its own.
+  const auto use_device = [&] { plugin_->use_device(job_.link().local_process()); };
+  if (clique) return use_device(), *clique;
+  // The first member sends the id, or zeros if it could not make one, so that the others are not left waiting.
+  UniqueId id{};
+  std::optional<std::string> error;
+  std::vector<mpi::Transfer> sends, receives;
+  if (operation.index == 0) {
+    error = error_of([&] { id = plugin_->new_id(); });
+    for (const int peer : std::span(group).subspan(1)) sends.push_back({peer, id.data(), id.size()});
+  } else {
+    receives.push_back({group[0], id.data(), id.size()});
+  }
+  job_.link().exchange(sends, receives, id.size());
+  if (error) throw std::runtime_error(*error);
+  if (id == UniqueId{}) throw Aborted();
+  use_device();
+  clique = plugin_->connect(id, static_cast<int>(group.size()), operation.index);
+  wait(*clique, "connecting " + list_ranks(group));
+  return *clique;
+}
+
+void DeviceCollectives::perform(const Request& request, const Operation& operation) {
+  try {
+    Clique& clique = clique_for(operation);
+    clique.start(operation);
+    wait(clique, describe(request.call));
+  } catch (...) {
+    reset();  // the kernels must stop before unwinding frees their buffers
+    throw;
+  }
+}
+
+}  // namespace gradparity::comm::nccl

@@ -1,0 +1,36 @@
+// Collectives on device memory: an NCCL communicator for each group, set up over MPI.
+#pragma once
+
+#include <map>
+
+#include "harness/comm/mpi/job.h"
+#include "harness/comm/nccl/plugin.h"
+
+namespace gradparity::comm::nccl {
+
+class DeviceCollectives {
+ public:
+  // Every process calls it, and takes its node-local GPU. If one cannot, all throw Unavailable.
+  DeviceCollectives(mpi::Job& job, double timeout_seconds);
+  ~DeviceCollectives() { reset(); }
+
+  // The whole group calls it, having agreed on the operation. It returns when the device has finished, so at most one
+  // communicator is ever at work on a GPU, and an error belongs to the call that caused it.
+  void perform(const Request& request, const Operation& operation);
+
+  void copy(const Buffer& from, const Buffer& to, void* stream) const { plugin_->copy(from, to, stream); }
+
+  // Aborts every communicator. After a failed run all processes call it, so that they agree on which ones exist.
+  void reset();
+
+ private:
+  Clique& clique_for(const Operation& operation);
+  void wait(Clique& clique, const std::string& what) const;
+
+  mpi::Job& job_;
+  double timeout_;
+  const Plugin* plugin_ = nullptr;
+  std::map<std::vector<int>, std::unique_ptr<Clique>> cliques_;  // by group
+};
+
+}  // namespace gradparity::comm::nccl

@@ -1,0 +1,167 @@
+#include "harness/comm/nccl/plugin.h"
+
+#include <bit>
+#include <cuda_runtime_api.h>
+#include <fmt/format.h>
+#include <nccl.h>
+#include <optional>
+
+namespace gradparity::comm::nccl {
+namespace {
+
+void check(cudaError_t result, const char* call) {
+  if (result != cudaSuccess) throw std::runtime_error(fmt::format("{}: {}", call, cudaGetErrorString(result)));
+}
+
+// A non-blocking communicator may answer any call with ncclInProgress.
+void check(ncclResult_t result, const char* call) {
+  if (result == ncclSuccess || result == ncclInProgress) return;
+  const std::string_view detail = ncclGetLastError(nullptr);
+  throw std::runtime_error(
+      fmt::format("{}: {}{}{}", call, ncclGetErrorString(result), detail.empty() ? "" : "; ", detail));
+}
+
+std::optional<ncclDataType_t> native_type(DType type) {
+  switch (type) {
+    case DType::fp64: return ncclFloat64;
+    case DType::fp32: return ncclFloat32;
+    case DType::bf16: return ncclBfloat16;
+    case DType::fp16: return ncclFloat16;
+    case DType::i64: return ncclInt64;
+    case DType::i32: return ncclInt32;
+    case DType::i8: return ncclInt8;
+    case DType::u64: return ncclUint64;
+    case DType::u32: return ncclUint32;
+    case DType::u8: return ncclUint8;
+    default: return std::nullopt;
+  }
+}
+
+ncclRedOp_t native_op(Reduce how) {
+  return std::array{ncclSum, ncclAvg, ncclMax, ncclMin}.at(static_cast<std::size_t>(how));
+}
+
+class NcclClique final : public Clique {
+ public:
+  NcclClique() = default;
+  NcclClique(const NcclClique&) = delete;
+  NcclClique& operator=(const NcclClique&) = delete;
+
+  // Unlike ncclCommDestroy, this waits for no peer. After a healthy run nothing is under way, so nothing is lost.
+  ~NcclClique() override {
+    if (comm_ != nullptr) ncclCommAbort(comm_);
+  }
+
+  void connect(const UniqueId& id, int ranks, int index) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // only then can a call that waits for a dead peer be aborted
+    check(ncclCommInitRankConfig(&comm_, ranks, std::bit_cast<ncclUniqueId>(id), index, &config),
+          "ncclCommInitRankConfig");
+  }
+
+  void start(const Operation& o) override {
+    const std::optional<ncclDataType_t> native = native_type(o.input.dtype);
+    if (!native && (o.op == Op::all_reduce || o.op == Op::reduce_scatter)) {
+      throw std::runtime_error(fmt::format("the nccl back end cannot reduce {}", name_of(o.input.dtype)));
+    }
+    // What NCCL has no type for travels as bytes.
+    const ncclDataType_t type = native.value_or(ncclUint8);
+    const std::size_t count = native ? o.input.count : bytes_of(o.input);
+    auto* const stream = static_cast<cudaStream_t>(o.stream);
+    stream_ = stream;
+    if (count == 0) return;
+    void *in = o.input.data, *out = o.output.data;
+    switch (o.op) {
+      case Op::all_reduce:
+        return check(ncclAllReduce(in, out, count, type, native_op(o.how), comm_, stream), "ncclAllReduce");
+      case Op::reduce_scatter:
+        return check(ncclReduceScatter(in, out, o.output.count, type, native_op(o.how), comm_, stream),
+                     "ncclReduceScatter");
+      case Op::all_gather: return check(ncclAllGather(in, out, count, type, comm_, stream), "ncclAllGather");
+      case Op::broadcast: return check(ncclBroadcast(in, out, count, type, o.root, comm_, stream), "ncclBroadcast");
+      case Op::all_to_all: return all_to_all(o, count / o.group.size(), type);
+      case Op::barrier: return;  // the ranks have met on the host
+    }
+  }
+
+  bool idle() override {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(comm_, &state), "ncclCommGetAsyncError");
+    check(state, "NCCL");
+    // Until NCCL has left this state its kernel may not be on the stream, and an empty stream would prove nothing.
+    if (state == ncclInProgress) return false;
+    if (!stream_) return true;
+    const cudaError_t result = cudaStreamQuery(*stream_);
+    if (result == cudaErrorNotReady) return false;
+    check(result, "cudaStreamQuery");
+    return true;
+  }
+
+ private:
+  // Sends and receives make progress together only inside one group, which must be closed even after an error.
+  void all_to_all(const Operation& o, std::size_t each, ncclDataType_t type) {
+    const std::size_t bytes = bytes_of(o.input) / o.group.size();
+    check(ncclGroupStart(), "ncclGroupStart");
+    try {
+      for (int peer = 0; peer < o.group.size(); ++peer) {
+        check(ncclSend(at(o.input, peer * bytes), each, type, peer, comm_, *stream_), "ncclSend");
+        check(ncclRecv(at(o.output, peer * bytes), each, type, peer, comm_, *stream_), "ncclRecv");
+      }
+    } catch (...) {
+      ncclGroupEnd();
+      throw;
+    }
+    check(ncclGroupEnd(), "ncclGroupEnd");
+  }
+
+  ncclComm_t comm_ = nullptr;
+  std::optional<cudaStream_t> stream_;  // of the last operation; null is the default stream
+};
+
+class NcclPlugin final : public Plugin {
+ public:
+  std::string version() const override {
+    int code = 0;
+    check(ncclGetVersion(&code), "ncclGetVersion");
+    return fmt::format("NCCL {}.{}.{}, CUDA {}.{}", code / 10000, code / 100 % 100, code % 100, CUDART_VERSION / 1000,
+                       CUDART_VERSION % 1000 / 10);
+  }
+
+  int count_devices() const override {
+    int driver = 0, count = 0;
+    check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+    if (driver == 0) throw std::runtime_error("no NVIDIA driver is installed, so there is no GPU to use");
+    check(cudaGetDeviceCount(&count), "no GPU can be used");
+    return count;
+  }
+
+  void use_device(int index) const override { check(cudaSetDevice(index), "cudaSetDevice"); }
+
+  UniqueId new_id() const override {
+    ncclUniqueId id{};
+    check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    return std::bit_cast<UniqueId>(id);
+  }
+
+  std::unique_ptr<Clique> connect(const UniqueId& id, int ranks, int index) const override {
+    auto clique = std::make_unique<NcclClique>();
+    clique->connect(id, ranks, index);
+    return clique;
+  }
+
+  void copy(const Buffer& from, const Buffer& to, void* stream) const override {
+    if (from.count == 0 || from.data == to.data) return;
+    check(cudaMemcpyAsync(to.data, from.data, bytes_of(from), cudaMemcpyDeviceToDevice,
+                          static_cast<cudaStream_t>(stream)),
+          "cudaMemcpyAsync");
+  }
+};
+
+}  // namespace
+
+const Plugin* gradparity_nccl_plugin_1() {
+  static const NcclPlugin plugin;
+  return &plugin;
+}
+
+}  // namespace gradparity::comm::nccl

@@ -1,0 +1,151 @@
+#include "harness/comm/threads.h"
+
+#include <fmt/format.h>
+
+#include "harness/comm/reduce.h"
+#include "harness/comm/referee.h"
+#include "harness/comm/watchdog.h"
+
+namespace gradparity::comm {
+namespace {
+
+// Does the whole group's work on one thread, so that a collective costs each of the others a single sleep.
+void move_data(const std::vector<const Operation*>& members) {
+  const Operation& first = *members[0];
+  const std::size_t ranks = members.size(), in = bytes_of(first.input), out = bytes_of(first.output);
+  std::vector<const std::byte*> inputs(ranks);
+  const auto reduce_into = [&](const Operation& member, std::size_t offset) {
+    for (std::size_t r = 0; r < ranks; ++r) inputs[r] = at(members[r]->input, offset);
+    reduce(inputs, member.output, first.how);
+  };
+  if (first.op == Op::all_reduce) reduce_into(first, 0);
+  for (const Operation* to : members) {
+    switch (first.op) {
+      case Op::all_reduce:
+      case Op::broadcast: copy_bytes(to->output.data, members[first.root]->output.data, out); break;
+      case Op::reduce_scatter: reduce_into(*to, to->index * out); break;
+      case Op::all_gather:
+        for (const Operation* from : members) copy_bytes(at(to->output, from->index * in), from->input.data, in);
+        break;
+      case Op::all_to_all:
+        for (const std::size_t part = in / ranks; const Operation* from : members) {
+          copy_bytes(at(to->output, from->index * part), at(from->input, to->index * part), part);
+        }
+        break;
+      case Op::barrier: break;
+    }
+  }
+}
+
+class Run final : public Transport {
+ public:
+  Run(const Mesh& mesh, const WorldOptions& options)
+      : options_(options), referee_(mesh, options.timeout.count()), seats_(mesh.size()) {}
+
+  void perform(const Request& request, const Operation& operation) override {
+    const int rank = operation.group[operation.index];
+    Seat& seat = seats_[rank];
+    std::unique_lock lock(mutex_);
+    seat.operation = &operation;
+    seat.answer = Answer::none;
+    const std::vector<int> group = referee_.arrive(rank, request);
+    answer(referee_.take_refused(), Answer::refused);
+    if (!group.empty()) {
+      lock.unlock();
+      // The others sleep on until they are answered, so their buffers stay put.
+      const auto error = error_of([&] {
+        std::vector<const Operation*> members(group.size());
+        for (std::size_t m = 0; m < group.size(); ++m) members[m] = seats_[group[m]].operation;
+        move_data(members);
+      });
+      lock.lock();
+      answer(group, error ? Answer::refused : Answer::done);
+      if (error) throw std::runtime_error(*error);
+    }
+    seat.wake.wait(lock, [&] { return seat.answer != Answer::none; });
+    if (seat.answer == Answer::refused) throw Aborted();
+  }
+
+  void leave(int rank, const std::optional<std::string>& error) {
+    const std::lock_guard lock(mutex_);
+    referee_.leave(rank, error);
+    answer(referee_.take_refused(), Answer::refused);
+    if (referee_.over()) over_.notify_one();
+  }
+
+  // Keeps the referee's time until every rank has left.
+  std::optional<Failure> supervise() {
+    std::unique_lock lock(mutex_);
+    for (Stopwatch watch; !over_.wait_for(lock, std::chrono::milliseconds(50), [&] { return referee_.over(); });) {
+      referee_.tick(watch.lap());
+      answer(referee_.take_refused(), Answer::refused);
+      if (referee_.stuck()) std::_Exit(last_words(options_, *referee_.outcome()));
+    }
+    return referee_.outcome();
+  }
+
+ private:
+  enum class Answer : std::uint8_t { none, done, refused };
+  struct Seat {
+    const Operation* operation = nullptr;
+    Answer answer = Answer::none;
+    std::condition_variable wake;
+  };
+
+  void answer(const std::vector<int>& ranks, Answer answer) {
+    for (const int rank : ranks) {
+      seats_[rank].answer = answer;
+      seats_[rank].wake.notify_one();
+    }
+  }
+
+  const WorldOptions& options_;
+  std::mutex mutex_;
+  std::condition_variable over_;
+  Referee referee_;
+  std::vector<Seat> seats_;
+};
+
+class ThreadWorld final : public World {
+ public:
+  explicit ThreadWorld(WorldOptions options) : options_(std::move(options)) {}
+
+  int process() const override { return 0; }
+  int processes() const override { return 1; }
+  int local_process() const override { return 0; }
+  int local_processes() const override { return 1; }
+  void share(std::string& /*bytes*/) override {}
+
+  std::vector<std::string> collect(std::string bytes) override {
+    std::vector<std::string> all;
+    all.push_back(std::move(bytes));
+    return all;
+  }
+
+  std::optional<Failure> run(const Mesh& mesh, const std::function<void(Communicator&)>& body) override {
+    Run run(mesh, options_);
+    const auto be_rank = [&](int rank) {
+      run.leave(rank, error_of([&] {
+                  Communicator communicator(mesh, rank, run);
+                  body(communicator);
+                }));
+    };
+    std::vector<std::jthread> threads;
+    for (int rank = 0; rank < mesh.size(); ++rank) {
+      if (const auto error = error_of([&] { threads.emplace_back(be_rank, rank); })) {
+        run.leave(rank,
+                  fmt::format("no thread could be started ({}). Use fewer ranks, or raise ulimit -u and -v", *error));
+      }
+    }
+    return run.supervise();
+  }
+
+ private:
+  WorldOptions options_;
+};
+
+}  // namespace
+
+std::unique_ptr<World> open_threads(const WorldOptions& options) { return std::make_unique<ThreadWorld>(options); }
+
+}  // namespace gradparity::comm

@@ -1,0 +1,57 @@
+// What a back end gives the front class.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+#include "harness/comm/communicator.h"
+
+namespace gradparity::comm {
+
+enum class Op : std::uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, barrier };
+
+// A collective as one rank asks for it. A group must agree on all but the call's phase, microbatch and keys.
+struct Request {
+  Collective call;
+  int root = 0;
+};
+
+// A checked collective with its buffers.
+struct Operation {
+  Op op = Op::barrier;
+  Buffer input, output;  // the same for all_reduce and broadcast
+  Reduce how = Reduce::sum;
+  int root = 0;
+  std::vector<int> group;
+  int index = 0;  // this rank's, within the group
+  void* stream = nullptr;
+};
+
+inline std::size_t bytes_of(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
+inline std::byte* at(const Buffer& buffer, std::size_t byte) { return static_cast<std::byte*>(buffer.data) + byte; }
+
+// Unwinds a rank whose run has failed elsewhere.
+class Aborted : public std::runtime_error {
+ public:
+  Aborted() : std::runtime_error("the run was stopped by a failure on another rank") {}
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // Waits until the group agrees on `request`, then moves the data. Throws Aborted if it never will.
+  virtual void perform(const Request& request, const Operation& operation) = 0;
+
+  virtual bool takes_device_memory() const { return false; }
+
+  // Stands in for a collective over one rank.
+  virtual void copy(const Buffer& from, const Buffer& to, void* stream);
+};
+
+// memcpy that allows no bytes, and copying onto itself.
+void copy_bytes(void* to, const void* from, std::size_t bytes);
+
+}  // namespace gradparity::comm

@@ -1,0 +1,97 @@
+// What only the nccl back end does, against the double.
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include "tests/comm/harness.h"
+#include "tests/comm/vendor_double.h"
+
+namespace gradparity::comm::test {
+namespace {
+
+using Catch::Matchers::ContainsSubstring;
+
+// These cases come last, so the first also answers for the contract suite.
+struct Double {
+  Double() {
+    CHECK(vendor().misuse == std::vector<std::string>{});
+    vendor() = {};
+  }
+  ~Double() {
+    CHECK(vendor().misuse == std::vector<std::string>{});
+    CHECK(vendor().alive == 0);
+    vendor() = {};
+  }
+};
+
+TEST_CASE_METHOD(Double, "each process takes its node's GPU, and each group connects once", "[.nccl]") {
+  const auto world = open_world();
+  CHECK(vendor().device == world->local_process());
+  for (int run = 0; run < 2; ++run) {
+    CHECK(message_of(world->run(mesh_of(2, 3), [](Communicator& comm) {
+            expect(comm.takes_device_memory());
+            for (const char* axis : {"a", "b", "a"}) count_heads(comm, {axis});
+          })) == "");
+  }
+  CHECK(vendor().connected == 2);
+}
+
+TEST_CASE_METHOD(Double, "work is ordered after what is on the caller's stream", "[.nccl]") {
+  CHECK(message_of(open_world()->run(mesh_of(2), [](Communicator& comm) {
+          Stream stream;
+          std::array<float, 2> computed{}, copied{}, swapped{};
+          const auto buffer = [](std::array<float, 2>& values) { return Buffer{values.data(), 2, DType::fp32}; };
+          stream.emplace_back([&] { return computed.fill(1.0F + comm.rank()), true; });
+          comm.all_gather(buffer(computed), buffer(copied), {.axes = {"b"}, .stream = &stream});
+          comm.all_to_all(buffer(copied), buffer(swapped), {.axes = {"a"}, .stream = &stream});
+          expect(swapped == std::array{1.0F, 2.0F});
+          stream.emplace_back([&] { return swapped[0] = 10, true; });
+          comm.all_reduce(buffer(swapped), Reduce::sum, {.axes = {"a"}, .stream = &stream});
+          expect(swapped == std::array{20.0F, 4.0F} && stream.empty());
+        })) == "");
+}
+
+TEST_CASE_METHOD(Double, "an error on one rank ends the run for all, and the next run connects afresh", "[.nccl]") {
+  const auto [failing, text] = GENERATE(table<std::string, std::string>({
+      {"cudaSetDevice", "cudaSetDevice: invalid device ordinal"},
+      {"ncclGetUniqueId", "ncclGetUniqueId: unhandled system error"},
+      {"ncclCommInitRankConfig", "ncclCommInitRankConfig: unhandled system error"},
+      {"ncclAllReduce", "ncclAllReduce: internal error"},
+      {"ncclSend", "ncclSend: invalid usage"},
+      {"async", "NCCL: remote process exited or there was a network error; from the double"},
+      {"stream", "cudaStreamQuery: an illegal memory access"},
+  }));
+  const auto world = open_world();
+  const auto body = [](Communicator& comm) {
+    count_heads(comm, {"a"});
+    Values input(DType::u8, 3), output(DType::u8, 3);
+    comm.all_to_all(input.all(), output.all(), {{"a"}});
+  };
+  if (world->process() == 0) vendor().failing = failing;
+  const auto failure = world->run(mesh_of(3), body);
+  vendor().failing = "";
+  CHECK_THAT(message_of(failure), ContainsSubstring("rank 0 failed: " + text));
+  CHECK(failure.value().culprits == std::vector{0});
+  CHECK(vendor().alive == 0);
+  CHECK(message_of(world->run(mesh_of(3), body)) == "");
+}
+
+TEST_CASE_METHOD(Double, "a kernel that never ends is aborted at the time-out", "[.nccl]") {
+  const auto world = open_world(1);
+  vendor().failing = "stall";
+  const auto failure = world->run(mesh_of(2), [](Communicator& comm) { count_heads(comm, {"a"}); });
+  CHECK_THAT(message_of(failure), ContainsSubstring("NCCL did not finish all_reduce(sum) of 4 fp32 over a in 1 s"));
+  CHECK(failure.value().kind != Failure::Kind::mismatch);
+  CHECK(vendor().alive == 0);
+}
+
+TEST_CASE_METHOD(Double, "without a GPU for each rank, every process says what is missing", "[.nccl]") {
+  vendor().devices = 2;
+  CHECK_THROWS_WITH(open_world(), ContainsSubstring("6 ranks share a node with 2 visible GPUs"));
+  vendor().devices = launched_process() == 4 ? 0 : 8;
+  CHECK_THROWS_WITH(open_world(), ContainsSubstring("on rank 4: no GPU can be used: no CUDA-capable device"));
+  vendor().driver = 0;
+  CHECK_THROWS_WITH(open_world(), ContainsSubstring("cannot run: no NVIDIA driver"));
+}
+
+}  // namespace
+}  // namespace gradparity::comm::test
