@@ -1,0 +1,3 @@
+gradparity_library(scenario
+  SOURCES layout.cpp precision.cpp read.cpp write.cpp
+  LINK gradparity::core)

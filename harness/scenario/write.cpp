@@ -1,0 +1,95 @@
+#include "harness/scenario/scenario.h"
+
+namespace gradparity::scenario {
+namespace {
+
+// Leaves out what is unset or empty.
+template <class T>
+void put(Json& object, const char* key, const T& value) {
+  if constexpr (requires { value.has_value(); }) {
+    if (value) object[key] = *value;
+  } else if (!value.empty()) {
+    object[key] = value;
+  }
+}
+
+Json json_of(const Optimizer& optimizer) {
+  Json object{{"name", name_of(optimizer.kind)}, {"lr", optimizer.lr}, {"weight_decay", optimizer.weight_decay}};
+  if (optimizer.kind == Optimizer::Kind::sgd) {
+    object["momentum"] = optimizer.momentum;
+  } else {
+    object["betas"] = {optimizer.beta1, optimizer.beta2};
+    object["eps"] = optimizer.eps;
+  }
+  for (const Group& group : optimizer.groups) {
+    object["groups"].push_back({{"parameters", group.parameters}, {"by", name_of(group.by)}});
+  }
+  return object;
+}
+
+Json json_of(const Train& train) {
+  return {{"steps", train.steps},
+          {"accumulation", train.accumulation},
+          {"max_norm", train.max_norm},
+          {"optimizer", json_of(train.optimizer)},
+          {"freeze", train.freeze},
+          {"recompute", train.recompute.empty() ? Json(train.recompute_blocks) : Json(train.recompute)},
+          {"label_smoothing", train.label_smoothing},
+          {"loss_chunks", train.loss_chunks},
+          {"loss_weight", train.loss_weight},
+          {"common_weights", train.common_weights}};
+}
+
+Json json_of(const Sharding& sharding) {
+  Json object{{"fsdp", name_of(sharding.fsdp)},
+              {"ddp_modules", sharding.ddp_modules},
+              {"ignored", sharding.ignored},
+              {"reshard_after_forward", sharding.reshard_after_forward},
+              {"bucket_bytes", sharding.bucket_bytes}};
+  put(object, "units", sharding.units);
+  return object;
+}
+
+Json json_of(const Fault& fault) {
+  Json object{{"name", fault.name}};
+  put(object, "parameters", fault.parameters);
+  put(object, "ranks", fault.ranks);
+  put(object, "step", fault.step);
+  put(object, "factor", fault.factor);
+  return object;
+}
+
+Json json_of(const Expect& expect) {
+  Json object{{"verdict", expect.verdict}};
+  put(object, "cause", expect.cause);
+  put(object, "axis", expect.axis);
+  put(object, "factor", expect.factor);
+  put(object, "module", expect.module);
+  put(object, "tensors", expect.tensors);
+  put(object, "step", expect.step);
+  return object;
+}
+
+}  // namespace
+
+Json to_json(const Scenario& scenario) {
+  const Data& data = scenario.data;
+  Json object{{"format", kFormat},
+              {"model", scenario.model},
+              {"data", {{"batch", data.batch}, {"sequence", data.sequence}, {"ragged", data.ragged}}},
+              {"train", json_of(scenario.train)},
+              {"sharding", json_of(scenario.sharding)},
+              {"faults", Json::array()},
+              {"seed", scenario.seed}};
+  put(object, "name", scenario.name);
+  put(object, "description", scenario.description);
+  put(object, "origin", scenario.origin);
+  if (scenario.capture.activations) object["capture"]["activations"] = *scenario.capture.activations;
+  for (const Precision& precision : scenario.precisions) object["precisions"].push_back(precision.to_json());
+  for (const Layout& layout : scenario.layouts) object["layouts"].push_back(layout.name());
+  for (const Fault& fault : scenario.faults) object["faults"].push_back(json_of(fault));
+  if (scenario.expect) object["expect"] = json_of(*scenario.expect);
+  return object;
+}
+
+}  // namespace gradparity::scenario

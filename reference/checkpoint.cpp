@@ -1,0 +1,145 @@
+#include "reference/checkpoint.h"
+
+#include <cstring>
+#include <set>
+
+#include "harness/core/error.h"
+
+namespace gradparity::reference {
+namespace {
+
+constexpr std::size_t kMostConfigBytes = std::size_t{64} << 20;
+
+// Bookkeeping, text generation and other tasks' heads.
+// clang-format off
+const Strings kInertOptions{
+    "_*", "*_token_id", "*_version", "*_penalty", "output_*", "return_dict*", "architectures", "model_type", "dtype",
+    "torch_dtype", "use_cache", "initializer_range", "gradient_checkpointing", "transformers.js_config", "torchscript",
+    "tokenizer_class", "task_specific_params", "finetuning_task", "problem_type", "id2label", "label2id", "num_labels",
+    "is_decoder", "chunk_size_feed_forward", "use_bfloat16", "tf_legacy_loss", "tie_encoder_decoder", "do_sample",
+    "early_stopping", "max_length", "min_length", "num_beams", "num_beam_groups", "num_return_sequences", "temperature",
+    "top_k", "top_p", "typical_p", "*no_repeat_ngram_size", "bad_words_ids", "*suppress_tokens", "prefix",
+    "remove_invalid_values"};
+// clang-format on
+
+bool present(const Path& path) {
+  std::error_code error;
+  return std::filesystem::exists(path, error);
+}
+
+Json read_json(const Path& path) { return parse_written_json(read_file(path, kMostConfigBytes), path.string()); }
+
+Tensor to_float(const capture::Stored& stored) {
+  const Tensor copy = at::empty(stored.shape, scalar_type(stored.dtype));
+  std::memcpy(copy.data_ptr(), stored.data, stored.bytes());
+  return copy.to(at::kFloat);
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const Value& model, const scenario::Scenario& scenario) : folder_(model["checkpoint"].string()) {
+  const Path beside = scenario.source.parent_path() / folder_;
+  if (folder_.is_relative() && present(beside / "config.json")) {
+    // Relative to the working folder, where a report's command repeats the run.
+    folder_ = beside.is_absolute() ? std::filesystem::proximate(beside) : beside.lexically_normal();
+    if (!present(folder_ / "config.json")) folder_ = beside;  // ".." led through a link
+  }
+  if (!present(folder_ / "config.json")) {
+    model["checkpoint"].refuse(fmt::format(
+        "\"{}\" is not a folder with a config.json; give a downloaded Hugging Face model's folder", folder_.string()));
+  }
+  config_ = read_json(folder_ / "config.json");
+}
+
+void Checkpoint::require(const std::string& key, const Json& value) const {
+  const Value option = config()[key];
+  if (option && option.json() != value) {
+    option.refuse(fmt::format("only {} is implemented; use a checkpoint without this option", dump(value)));
+  }
+}
+
+void Checkpoint::allow(const Strings& known) const {
+  const Json fixed{{"add_cross_attention", false}, {"is_encoder_decoder", false}, {"pruned_heads", Json::object()}};
+  for (const std::string& key : config().keys()) {
+    if (fixed.contains(key)) {
+      require(key, fixed[key]);
+    } else if (config()[key] && !matches_any(known, key) && !matches_any(kInertOptions, key)) {
+      config()[key].refuse("this option is not implemented; if it leaves the model as it is, remove it from the file");
+    }
+  }
+}
+
+std::map<std::string, capture::Stored> Checkpoint::read_tensors() const {
+  std::set<std::string> files{"model.safetensors"};
+  if (!present(folder_ / "model.safetensors")) {
+    const Path path = folder_ / "model.safetensors.index.json";
+    if (!present(path)) {
+      throw InputError(
+          "{}: there is no model.safetensors and no model.safetensors.index.json; save the weights as "
+          "safetensors",
+          folder_.string());
+    }
+    const Json index = read_json(path);
+    const Value map = Value(index, path.string())["weight_map"];
+    if (map.keys().empty()) map.refuse("it lists no weights; download the checkpoint again");
+    files.clear();
+    for (const std::string& name : map.keys()) {
+      const std::string file = map[name].string();
+      if (Path(file).has_parent_path()) map[name].refuse("give the name of a file in the checkpoint's own folder");
+      files.insert(file);
+    }
+  }
+  std::map<std::string, capture::Stored> tensors;
+  for (const std::string& file : files) {
+    capture::Safetensors part = capture::read_safetensors(folder_ / file);
+    tensors.merge(part.tensors);
+    if (!part.tensors.empty()) {
+      throw InputError("{}: {} is also in another file; download the checkpoint again", (folder_ / file).string(),
+                       part.tensors.begin()->first);
+    }
+    if (!part.unsupported.empty()) {
+      throw InputError("{}: {} has the dtype {}; use a checkpoint that is not quantised", (folder_ / file).string(),
+                       part.unsupported.begin()->first, part.unsupported.begin()->second);
+    }
+  }
+  return tensors;
+}
+
+void Checkpoint::bind(const Blueprint& blueprint, const std::string& prefix, const Strings& leftovers) {
+  auto tensors = read_tensors();
+  const auto refusal = [&](const std::string& name, const std::string& problem) {
+    return InputError("{}: the weight {} {}", folder_.string(), name, problem);
+  };
+  for (const Parameter& parameter : blueprint.parameters()) {
+    const std::string& name = parameter.name;
+    auto found = tensors.extract(name);
+    if (!found && name.starts_with(prefix)) found = tensors.extract(name.substr(prefix.size()));
+    // Writers keep either name of a tied weight, or both.
+    auto twin = parameter.shared ? tensors.extract("lm_head.weight") : decltype(found)();
+    if (!found) std::swap(found, twin);
+    if (!found) throw refusal(name, "is missing; check that config.json belongs to these files");
+    const capture::Stored& stored = weights_[name] = found.mapped();
+    if (stored.shape != parameter.shape) {
+      throw refusal(name, fmt::format("has the shape {}, but config.json implies {}; check that they belong together",
+                                      to_string(stored.shape), to_string(parameter.shape)));
+    }
+    if (!is_float(stored.dtype) || size_of(stored.dtype) == 1) {
+      throw refusal(name, fmt::format("is {}; use a checkpoint that is not quantised", name_of(stored.dtype)));
+    }
+    const Tensor values = to_float(stored);
+    if (!std::isfinite(values.sum(at::kDouble).item<double>())) {
+      throw refusal(name, "holds NaN or infinity; use an undamaged checkpoint");
+    }
+    if (twin && (twin.mapped().shape != stored.shape || !to_float(twin.mapped()).equal(values))) {
+      throw refusal(twin.key(), "differs from " + name + ", to which it is tied; set tie_word_embeddings to false");
+    }
+  }
+  for (const auto& [name, stored] : tensors) {
+    if (matches_any(leftovers, name)) continue;
+    throw refusal(name, "has no place in the model; check that config.json belongs to these files");
+  }
+}
+
+Tensor Checkpoint::load(const std::string& name) const { return to_float(weights_.at(name)); }
+
+}  // namespace gradparity::reference

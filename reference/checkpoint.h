@@ -1,0 +1,44 @@
+// A Hugging Face folder: config.json, and one or several safetensors files.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "harness/capture/safetensors.h"
+#include "harness/core/fields.h"
+#include "reference/blueprint.h"
+#include "reference/tensor.h"
+
+namespace gradparity::reference {
+
+// All that can be wrong with the folder is an InputError from the constructor, `allow`, `require` or `bind`.
+class Checkpoint {
+ public:
+  // `model` is the scenario's "model" object. A relative folder is sought beside the scenario, then in the working one.
+  Checkpoint(const Value& model, const scenario::Scenario& scenario);
+
+  const Path& folder() const { return folder_; }
+  Value config() const { return {config_, (folder_ / "config.json").string()}; }
+
+  // Refuses, by name, any option besides `known` and those that no model's training step reads.
+  void allow(const Strings& known) const;
+
+  // Refuses any value of this option but the one that we implement.
+  void require(const std::string& key, const Json& value) const;
+
+  // Maps the files, and finds each of the blueprint's parameters in them, with or without `prefix`. Tensors that fit
+  // `leftovers` are buffers that old versions saved; any other extra is refused.
+  void bind(const Blueprint& blueprint, const std::string& prefix, const Strings& leftovers);
+
+  bool has(const std::string& name) const { return weights_.contains(name); }
+  Tensor load(const std::string& name) const;  // a new fp32 tensor
+
+ private:
+  std::map<std::string, capture::Stored> read_tensors() const;
+
+  Path folder_;
+  Json config_;
+  std::map<std::string, capture::Stored> weights_;
+};
+
+}  // namespace gradparity::reference

@@ -1,0 +1,45 @@
+// The parts of a Llama, for the families that hold one.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "reference/context.h"
+#include "reference/model.h"
+
+namespace gradparity::reference {
+
+struct LlamaNames {
+  std::string embed = "embed", layers = "layers", norm = "norm", head = "head";
+  std::string attn_norm = "attn_norm", attn = "attn", q = "wq", k = "wk", v = "wv", o = "wo";
+  std::string mlp_norm = "mlp_norm", gate = "gate", up = "up", down = "down";
+
+  static LlamaNames under(const std::string& module);
+};
+
+struct Llama {
+  static constexpr const char* kFrequencies = "rotary.inv_freq";  // a buffer
+
+  LlamaNames names;
+  Index dim = 0, layers = 0, heads = 0, kv_heads = 0, head_dim = 0, ffn = 0, vocab = 0;
+  bool qk_norm = false, tied = false, attention_bias = false, mlp_bias = false, causal = true;
+  double attention_dropout = 0, residual_dropout = 0, eps = 1e-5, theta = 10000;
+  std::optional<Index> padding;  // the token whose embedding gets no gradient
+
+  // Reads a scenario's options, and lets `extra` keys pass.
+  static Llama read(const Value& model, const Strings& extra, Blueprint& blueprint);
+
+  void describe_stack(Blueprint& blueprint) const;  // the layers and the last norm
+  void describe(Blueprint& blueprint) const;        // the whole language model
+
+  Tensor frequencies() const;
+  Tensor embed(Context& context, const Tensor& ids) const;
+  Tensor stack(Context& context, Tensor x, Index sequence) const;
+  Tensor loss(Context& context, const Tensor& embedded, const Tensor& labels) const;
+
+ private:
+  Tensor attention(Context& context, const std::string& name, const Tensor& x) const;
+  Tensor feed_forward(Context& context, const std::string& name, const Tensor& x) const;
+};
+
+}  // namespace gradparity::reference

@@ -1,0 +1,50 @@
+// The training step on one device: what every sharded run is judged against.
+#pragma once
+
+#include <vector>
+
+#include "harness/scenario/scenario.h"
+#include "reference/model.h"
+#include "reference/optimizer.h"
+#include "reference/tensor.h"
+
+namespace gradparity::reference {
+
+struct StepResult {
+  // In the capture format's order. Nothing writes to these tensors again. They are on the step's device, except for
+  // inputs and token counts. A skipped step has no grad_norm or clipped/, and a parameter without a gradient no grad/.
+  std::vector<Record> records;
+  bool skipped = false;  // the loss scaler met an overflow
+};
+
+class PlainStep {
+ public:
+  // The model and the scenario must outlive the step.
+  PlainStep(const Model& model, const scenario::Scenario& scenario, scenario::Precision precision,
+            at::Device device = at::kCPU, bool activations = false);
+
+  // Runs step `number`. Microbatch m takes the m-th run of batch / accumulation consecutive rows.
+  StepResult step(int number);
+
+  // The master weights, frozen ones too.
+  const NamedTensors& weights() const { return weights_; }
+
+  // Replaces these weights, cast to the master dtype. The optimizer keeps its state.
+  void load_weights(const NamedTensors& weights);
+
+ private:
+  NamedTensors backward(int number, std::vector<Record>& records);
+  void clip(NamedTensors& grads, std::vector<Record>& records) const;
+  void record(const std::string& prefix, const NamedTensors& tensors, std::vector<Record>& records) const;
+
+  const Model& model_;
+  const scenario::Scenario& scenario_;
+  scenario::Precision precision_;
+  at::Device device_;
+  bool activations_;
+  double loss_scale_;
+  NamedTensors weights_, buffers_;
+  Optimizer optimizer_;
+};
+
+}  // namespace gradparity::reference

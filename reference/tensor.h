@@ -1,0 +1,31 @@
+// ATen's tensors and dtypes, in the project's terms.
+#pragma once
+
+#include <ATen/ATen.h>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "harness/core/box.h"
+#include "harness/core/dtype.h"
+
+namespace gradparity::reference {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+using NamedTensors = std::map<std::string, Tensor>;
+
+// A tensor under its capture key. The quantity is `scale` times the values.
+struct Record {
+  std::string key;
+  Tensor tensor;
+  double scale = 1;
+};
+
+at::ScalarType scalar_type(DType type);
+DType dtype_of(const Tensor& tensor);
+
+// In fp32, or as it is if that is fp64.
+inline Tensor widen(const Tensor& x) { return x.scalar_type() == at::kDouble ? x : x.to(at::kFloat); }
+
+}  // namespace gradparity::reference
