@@ -134,7 +134,10 @@ std::unique_ptr<Model> make_model(const Scenario& scenario) {
     model->blueprint_.options["checkpoint"] = folder;
   } else {
     // A misspelt "family" or "checkpoint" is best reported as that.
-    if (!options["family"] && options.keys().size() == 1) options.allow({"family", "checkpoint"});
+    for (const std::string& key : options["family"] ? Strings{} : options.keys()) {
+      if (!matches_any({"fam*", "*mily", "check*", "*point"}, squeeze(key)) || !options[key]) continue;
+      options[key].refuse("unknown key; " + suggest(key, {"family", "checkpoint"}));
+    }
     family = options["family"].choice(keys_of(families()));
     model = families().at(family)(options, scenario);
   }

@@ -1,0 +1,1 @@
+gradparity_test(reference SOURCES reference_test.cpp LINK gradparity::reference)

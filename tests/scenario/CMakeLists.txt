@@ -1,0 +1,1 @@
+gradparity_test(scenario SOURCES scenario_test.cpp LINK gradparity::scenario)
