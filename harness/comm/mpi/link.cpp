@@ -186,7 +186,10 @@ void Link::exchange(std::span<const Transfer> sends, std::span<const Transfer> r
         ring(transfer.peer, Listener::worker);
         moved = Clock::now();
       }
-      busy = busy || requests[t] != MPI_REQUEST_NULL;
+      if (requests[t] == MPI_REQUEST_NULL) continue;
+      busy = true;
+      // Where processes may not read each other's memory, a message goes in fragments that both ends must keep moving.
+      ring(transfer.peer, Listener::worker);
     }
     if (!busy) return;
     nap(Listener::worker, moved);
