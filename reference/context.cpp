@@ -68,6 +68,7 @@ Tensor Context::product(const Linear& linear, const Tensor& x) {
     const Tensor input = to_float8(Operand::input, x);
     y = matmul(name, input, to_float8(Operand::weight, weight));
     if (y.requires_grad()) y.register_hook([this](const Tensor& grad) { return to_float8(Operand::gradient, grad); });
+    y = at::alias(y);  // so that hooks on the output see its gradient before this rounding
   } else {
     y = matmul(name, x, weight);
   }

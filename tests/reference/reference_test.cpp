@@ -1,11 +1,9 @@
 // What the reference promises an engine. Its numbers are checked against Python PyTorch in test_oracles.py.
-#include <catch2/catch_test_macros.hpp>
-#include <catch2/generators/catch_generators.hpp>
-#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "harness/core/error.h"
 #include "reference/context.h"
 #include "reference/step.h"
+#include "tests/reference/catch_with_torch.h"
 
 namespace gradparity::reference {
 namespace {
@@ -39,7 +37,7 @@ NamedTensors by_key(const StepResult& result) {
 }
 
 double error_of(const Tensor& x, const Tensor& truth) {
-  return ((x.to(at::kDouble) - truth).norm() / truth.norm()).item<double>();
+  return ((x.to(at::kDouble) - truth).norm() / truth.to(at::kDouble).norm()).item<double>();
 }
 
 // Runs a model on its initial weights, and checks that it keeps to its blueprint.
