@@ -6,6 +6,9 @@ option(GRADPARITY_TESTS "Build the tests, where Catch2 is found" ${PROJECT_IS_TO
 set(GRADPARITY_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 include(cmake/targets.cmake)
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+endif()
 include(third_party/dependencies.cmake)
 
 foreach(folder core scenario capture compare diagnose report comm cli)

@@ -1,0 +1,59 @@
+# The Python wheel's build: the judge alone, on a machine that may have nothing but a compiler.
+
+# Installs from conda-forge the libraries that CMake does not find, at the versions that the manifest pins.
+function(gradparity_fetch_missing)
+  set(packages nlohmann_json fmt CLI11 hwy)
+  set(least_versions 3.11 9 2.3 1.1)
+  set(conda_names nlohmann_json fmt cli11 libhwy)
+  set(missing)
+  foreach(package least conda_name IN ZIP_LISTS packages least_versions conda_names)
+    find_package(${package} ${least} QUIET)
+    if(NOT ${package}_FOUND)
+      file(STRINGS ${PROJECT_SOURCE_DIR}/third_party/conda-packages.txt spec REGEX "^${conda_name}[=<>]")
+      list(APPEND missing ${spec})
+    endif()
+  endforeach()
+  if(NOT missing)
+    return()
+  endif()
+
+  set(folder ${PROJECT_BINARY_DIR}/fetched)
+  list(JOIN missing "\n" manifest)
+  list(JOIN missing ", " names)
+  message(STATUS "gradparity: fetching ${names} from conda-forge")
+  file(WRITE ${folder}/packages.txt "${manifest}\n")
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/third_party/install.py ${folder}/packages.txt ${folder}/prefix
+            ${folder}/cache
+    RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "gradparity: could not fetch ${names} from conda-forge. Install them with your package "
+                        "manager, or add their folder to CMAKE_PREFIX_PATH.")
+  endif()
+  set(CMAKE_PREFIX_PATH ${CMAKE_PREFIX_PATH} ${folder}/prefix PARENT_SCOPE)
+endfunction()
+
+# The program may need nothing at run time but the system's C++ library and what lies beside it.
+function(gradparity_bundle)
+  # A prebuilt fmt may need a newer C++ library than the compiler's.
+  get_property(libraries GLOBAL PROPERTY GRADPARITY_LIBRARIES)
+  foreach(library IN LISTS libraries)
+    foreach(property LINK_LIBRARIES INTERFACE_LINK_LIBRARIES)
+      get_property(linked TARGET ${library} PROPERTY ${property})
+      list(TRANSFORM linked REPLACE "fmt::fmt(>|$)" "fmt::fmt-header-only\\1")
+      set_property(TARGET ${library} PROPERTY ${property} ${linked})
+    endforeach()
+  endforeach()
+
+  set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
+  install(TARGETS gradparity RUNTIME DESTINATION gradparity/bin COMPONENT wheel)
+  get_target_property(kind hwy::hwy TYPE)
+  if(kind STREQUAL SHARED_LIBRARY)
+    # A wheel holds no links, so the file takes the name that the loader asks for.
+    install(PROGRAMS $<TARGET_FILE:hwy::hwy> DESTINATION gradparity/bin RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>
+            COMPONENT wheel)
+  endif()
+endfunction()
+
+gradparity_fetch_missing()
+cmake_language(DEFER CALL gradparity_bundle)

@@ -1,0 +1,45 @@
+"""Checks that a sharded PyTorch training step computes what one device would.
+
+`record` writes captures from a training loop, `replay` makes the unsharded run from a sharded capture, and `diff` and
+`assert_parity` judge them. Only `record` and `replay` import PyTorch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import GradparityError, InputError, RecordingError
+from .judge import ParityError, assert_parity, diff
+from .layout import Block, Split
+from .report import Finding, Power, Report, Run, TensorResult
+
+if TYPE_CHECKING:
+    from .recording import Recording, record
+    from .replaying import Replay, replay
+
+__all__ = [
+    "Block",
+    "Finding",
+    "GradparityError",
+    "InputError",
+    "ParityError",
+    "Power",
+    "Recording",
+    "RecordingError",
+    "Replay",
+    "Report",
+    "Run",
+    "Split",
+    "TensorResult",
+    "assert_parity",
+    "diff",
+    "record",
+    "replay",
+]
+
+_NEED_TORCH = {"record": "recording", "Recording": "recording", "replay": "replaying", "Replay": "replaying"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_NEED_TORCH[name]}", __name__), name)

@@ -1,0 +1,305 @@
+"""Follows the loop from step to step, and keeps the recorder's own failures away from it."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .errors import InputError, RecordingError, say
+from .files import claim_folder, file_name, new_run_id
+from .mesh import Mesh
+from .modules import walk
+from .operators import Observer, Watch
+from .optimizers import among, held_tensors
+from .options import Options
+from .parameters import Parameter, are_swapped, find_buffers, find_parameters
+from .step import Step
+from .tensors import local_of
+
+_P = ParamSpec("_P")
+_COPIED = ["input", "param", "buffer", "state"]
+_SHOWN = 3  # names in a message
+
+
+class Session:
+    """A step opens with a forward pass, and stays open after its update until the next one, for a late `log`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        steps: range,
+        options: Options,
+        find_mesh: Callable[[list[Any], list[Any]], Mesh],
+    ) -> None:
+        self.folder, self.optimizers, self.options, self._steps = folder, optimizers, options, steps
+        self._model, self._find_mesh = model, find_mesh
+        self._copied: dict[str, Tensor] | None = None  # a replay's inputs
+        self.step: Step | None = None  # None between the steps that are recorded
+        self.written: list[int] = []
+        self.failure: Exception | None = None
+        self.on_done: Callable[[], None] = lambda: None
+        self.updated = False  # the open step has seen an optimizer's step
+        self.differentiated = False  # and a backward pass
+        self._logged_early: set[str] = set()  # the names that it was given before its update
+        self._index, self._open, self.is_over = -1, False, False
+        self._stepped: list[Optimizer] = []
+        self._watches: dict[str, Watch] = {}
+        self._run = ""
+        self.modules = walk(model)
+        self.parameters: list[Parameter] = []
+        self._discover()
+
+    def start(self, overwrite: bool) -> None:
+        if self._copied is None:
+            self._run = new_run_id(self.mesh.world_size)
+            claim_folder(self.folder, self._run, overwrite)
+            self._announce()
+
+    def replay(self, run: str, step: int, inputs: dict[str, Tensor]) -> None:
+        """Makes this the recording of one step of a replay, whose folder is claimed already."""
+        self._run, self._index, self._steps, self._copied = run, step - 1, range(step, step + 1), inputs
+
+    def guarded(self, function: Callable[_P, None]) -> Callable[_P, None]:
+        """An error in `function` ends the recording, not the step: the other ranks would wait for this one."""
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
+            if self.is_over:
+                return
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                self.failure = error
+                say(f"rank {self.mesh.rank} stops recording: {error}")
+                self._stop()
+
+        return call
+
+    # The loop's events.
+
+    def ensure_step(self, forward_has_run: bool = False) -> None:
+        """Opens the next step, unless one is under way."""
+        if self._open and not self.updated:
+            return
+        self._close(None)
+        self._index += 1
+        self._open, self.updated, self.differentiated = True, False, False
+        self._stepped, self._logged_early = [], set()
+        if self._index >= self._steps.stop:
+            self._stop()
+        elif self._index in self._steps:
+            self._discover()
+            path = self.folder / file_name(self._index, self.mesh.rank)
+            self.step = Step(path, self.modules, self.parameters, self.mesh, self.options)
+            self.step.begin(forward_has_run)
+            if self._copied is not None:
+                self.step.batch.fix_inputs(self._copied)
+            if self.mesh.world_size > 1:
+                self._watch("c10d", self.step.ledger.observers())
+
+    def prepare_for_log(self, names: set[str]) -> None:
+        """A name that this loop logs before its update, and now logs again after it, begins the next step."""
+        saw_forward = self.step is None or self.step.batch.forwards > 0
+        early = self._logged_early - {"loss", "grad_norm", "max_norm"} if saw_forward else self._logged_early
+        if not self._open or (self.updated and names <= early):
+            self.ensure_step(forward_has_run="loss" in names)
+        if not self.updated:
+            self._logged_early |= names
+
+    def is_complete(self) -> bool:
+        return self.is_over or (self.updated and self._index == self._steps[-1])
+
+    def begin_forward(self) -> None:
+        self.ensure_step()
+        self.stop_watching_gradients()
+        if self.step:
+            self.step.ledger.phase, self.step.ledger.microbatch = "forward", len(self.step.losses.backward)
+
+    def begin_backward(self, root: Callable[[], float]) -> None:
+        self.ensure_step(forward_has_run=True)
+        self.stop_watching_gradients()
+        self.differentiated = True
+        if self.step:
+            self.step.begin_backward(root())
+
+    def watch_gradients(self) -> None:
+        """From the end of a backward pass until the optimizer or the next forward pass."""
+        if self.step:
+            self.step.ledger.phase = "sync"
+            if not self.updated:
+                self._watch("aten", self.step.hand_clip.observers())
+
+    def stop_watching_gradients(self) -> None:
+        self._unwatch("aten")
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        if self.optimizers:
+            return any(optimizer is given for given in self.optimizers)
+        return bool(among(self.parameters, held_tensors(optimizer)))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        again = any(optimizer is earlier for earlier in self._stepped)
+        if again or not self._open:
+            self.ensure_step(forward_has_run=True)
+        self.stop_watching_gradients()
+        self._stepped.append(optimizer)
+        if self.step:
+            self.step.take_state(optimizer)
+            later = [
+                tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)
+            ]
+            self.step.before_update(optimizer, later)
+            self._warn_of_strangers(optimizer)
+
+    def after_update(self) -> None:
+        self.updated = True
+        if len(self._stepped) >= len(self.optimizers):
+            self._unwatch("c10d")
+
+    def finish(self, error: BaseException | None) -> None:
+        """Publishes the open step. Raises what went wrong with the recording, unless the loop has its own error."""
+        try:
+            self.guarded(self._close)(error)
+        finally:
+            self._stop()
+            self.release()
+        if error is not None:
+            return
+        if self.failure is not None:
+            kind = InputError if isinstance(self.failure, InputError) else RecordingError
+            kept = f"; the files of steps {self.written} are whole" if self.written else ""
+            raise kind(f"the capture in {self.folder} is incomplete: {self.failure}{kept}") from self.failure
+        if not self.written:
+            raise RecordingError(
+                f"nothing was recorded in {self.folder}: the loop ended before the backward pass of step "
+                f"{self._steps.start}; run the training loop inside the `with` block"
+            )
+        if len(self.written) < len(self._steps):
+            self._say_once(f"the loop ended after {len(self.written)} of {len(self._steps)} steps")
+
+    def _announce(self) -> None:
+        """Prints what will be written: an estimate, without inputs and activations."""
+        wants = self.options.wants
+        size = sum(
+            b.nbytes for name, b in find_buffers(self.modules).items() if wants(f"buffer/{name}") and not b.is_sparse
+        )
+        state = 0
+        for parameter in self.parameters:
+            values = parameter.value().values
+            trained = parameter.tensor.requires_grad
+            kinds = ("param", "updated", "grad", "clipped") if trained else ("param", "updated")
+            size += values.nbytes * sum(wants(f"{kind}/{parameter.name}") for kind in kinds)
+            state += 2 * values.nbytes * (trained and wants(f"state/{parameter.name}/exp_avg"))  # as Adam keeps
+        fresh = self._steps.start == 0 and not any(optimizer.state for optimizer in self.optimizers)
+        total = (size * len(self._steps) + state * (len(self._steps) - fresh)) * self.mesh.world_size
+        first, last = self._steps[0], self._steps[-1]
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        extra = ", and the activations" if self.options.activations else ""
+        self._say_once(
+            f"recording {steps} of {self.mesh.describe()} into {self.folder}: about {_in_bytes(total)}{extra}"
+        )
+
+    def _discover(self) -> None:
+        """Looks again before each step, since a trainer may shard the model after the recording has begun."""
+        modules = walk(self._model)
+        parameters = find_parameters(modules)
+        if self.parameters and are_swapped(parameters):
+            return
+        self.modules, self.parameters = modules, parameters
+        self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
+        for parameter in parameters:
+            if nn.parameter.is_lazy(parameter.tensor):
+                raise InputError(f"{parameter.name} is not initialised yet; run one forward pass before recording")
+            parameter.place(self.mesh, self.options.placement)
+
+    def _close(self, error: BaseException | None) -> None:
+        step = self.step
+        for namespace in list(self._watches):
+            self._unwatch(namespace)
+        if step is None:
+            return
+        whole = self.updated and len(self._stepped) >= len(self.optimizers)
+        # Leaving a loop early through a generator or sys.exit(0) is no failure.
+        ended = error is None or isinstance(error, GeneratorExit) or getattr(error, "code", 1) in (0, None)
+        aborted = None if whole or ended else f"{type(error).__name__}: {error}"
+        if aborted is None and not (self.differentiated or self.updated):
+            step.file.discard()
+            self.step = None
+            return
+        if aborted is None:
+            step.take_gradients()
+        header: dict[str, Any] = {"step": self._index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
+        header |= {"mesh": self.mesh.header(), "run": self._run}
+        if self._copied is not None:
+            header["copied"] = _COPIED
+        step.publish(header, updated=self.updated and aborted is None, aborted=aborted)
+        self.step = None
+        if not self.written and aborted is None and self._copied is None:
+            self._report_gaps(step)
+        self.written.append(self._index)
+
+    def _report_gaps(self, step: Step) -> None:
+        for reason, count in Counter(step.left_out.values()).items():
+            keys = [key for key, why in step.left_out.items() if why == reason]
+            more = f" and {count - _SHOWN} more" if count > _SHOWN else ""
+            self._say_once(f"left out {', '.join(keys[:_SHOWN])}{more}: {reason}")
+        for patterns in (self.options.include, self.options.exclude):
+            for pattern in patterns.unmatched(step.offered):
+                if not pattern.startswith(("state", "input")):
+                    self._say_once(f"the {patterns.option} pattern {pattern!r} matched no key")
+
+    def _warn_of_strangers(self, optimizer: Optimizer) -> None:
+        known = {id(parameter.tensor) for parameter in self.parameters}
+        strangers = sum(id(tensor) not in known for tensor in held_tensors(optimizer))
+        if strangers and not self.written:
+            self._say_once(f"{type(optimizer).__name__} holds {strangers} tensors that are not the model's parameters")
+
+    def _say_once(self, message: str) -> None:
+        if self.mesh.rank == 0:
+            say(message)
+
+    def _watch(self, namespace: str, observers: dict[str, Observer]) -> None:
+        if namespace not in self._watches:
+            self._watches[namespace] = Watch(namespace, {name: self.guarded(f) for name, f in observers.items()})
+
+    def _unwatch(self, namespace: str) -> None:
+        if namespace in self._watches:
+            self._watches.pop(namespace).close()
+
+    def _stop(self) -> None:
+        self.is_over = True
+        step, self.step = self.step, None
+        try:
+            if step is not None:
+                step.file.discard()
+        finally:
+            if self.failure is None:
+                self.release()
+
+    def release(self) -> None:
+        """Takes every hook away. After a failure this waits for the end, since a kernel cannot remove itself."""
+        for namespace in list(self._watches):
+            self._unwatch(namespace)
+        self.on_done()
+
+
+def backward_root(tensors: Any, weights: Any) -> float:
+    """The number that a backward pass differentiates, or NaN."""
+    if isinstance(tensors, (list, tuple)) and len(tensors) == 1:
+        tensors = tensors[0]
+    if weights is not None or not isinstance(tensors, Tensor) or tensors.numel() != 1:
+        return math.nan
+    return float(local_of(tensors))
+
+
+def _in_bytes(size: float) -> str:
+    units = ("bytes", "KiB", "MiB", "GiB", "TiB")
+    power = min(int(math.log(max(size, 1), 1024)), len(units) - 1)
+    return f"{size / 1024**power:.{1 if power else 0}f} {units[power]}"
