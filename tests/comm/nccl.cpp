@@ -77,8 +77,11 @@ TEST_CASE_METHOD(Double, "an error on one rank ends the run for all, and the nex
 
 TEST_CASE_METHOD(Double, "a kernel that never ends is aborted at the time-out", "[.nccl]") {
   const auto world = open_world(1);
-  vendor().failing = "stall";
-  const auto failure = world->run(mesh_of(2), [](Communicator& comm) { count_heads(comm, {"a"}); });
+  const auto failure = world->run(mesh_of(2, 2), [](Communicator& comm) {
+    count_heads(comm, {"b"});
+    vendor().failing = "stall";
+    count_heads(comm, {"a"});
+  });
   CHECK_THAT(message_of(failure), ContainsSubstring("NCCL did not finish all_reduce(sum) of 4 fp32 over a in 1 s"));
   CHECK(failure.value().kind != Failure::Kind::mismatch);
   CHECK(vendor().alive == 0);

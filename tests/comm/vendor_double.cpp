@@ -27,7 +27,7 @@ struct ncclComm {
   std::vector<int> processes;  // by rank; -1 until that one has said hello
   int delay = 2;               // polls until the last call has gone through
   std::function<void()> launch;
-  bool aborted = false, launched = false;
+  bool aborted = false, launched = false, working = false;
 };
 
 namespace {
@@ -106,10 +106,11 @@ bool usable(ncclComm* comm) {
 ncclResult_t enqueue(ncclComm* comm, cudaStream_t stream, const Stream& work) {
   comm->delay = 2;
   comm->launch = [=] {
-    comm->launched = true;
+    comm->launched = comm->working = true;
     for (const auto& piece : work) {
       stream_of(stream).emplace_back([=] { return comm->aborted || (!fails("stall") && piece()); });
     }
+    stream_of(stream).emplace_back([=] { return comm->working = false, true; });
   };
   return ncclInProgress;
 }
@@ -230,6 +231,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   rule(!std::exchange(comm->aborted, true), "aborted twice");
   rule(group_depth == 0, "a group was left open");
+  const auto at_work = [](const ncclComm& other) { return !other.aborted && other.working; };
+  rule(std::ranges::none_of(comms, at_work), "an abort would wait for another communicator's kernel");
   --vendor().alive;
   return ncclSuccess;
 }

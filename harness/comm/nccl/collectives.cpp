@@ -29,12 +29,14 @@ DeviceCollectives::DeviceCollectives(mpi::Job& job, double timeout_seconds) : jo
   }
 }
 
-void DeviceCollectives::reset() {
+void DeviceCollectives::reset(const std::vector<int>& busy) {
   if (cliques_.empty()) return;
   const int rank = job_.link().process();
   const Deadline deadline(timeout_ + 5, [&] {
     job_.watcher().end_job({Failure::Kind::timeout, {rank}, fmt::format("rank {} is stuck in ncclCommAbort", rank)});
   });
+  // Freeing an idle communicator waits for the device, so a kernel that is stuck there must be stopped first.
+  cliques_.erase(busy);
   cliques_.clear();
 }
 
@@ -83,7 +85,7 @@ void DeviceCollectives::perform(const Request& request, const Operation& operati
     clique.start(operation);
     wait(clique, describe(request.call));
   } catch (...) {
-    reset();  // the kernels must stop before unwinding frees their buffers
+    reset(operation.group);  // the kernels must stop before unwinding frees their buffers
     throw;
   }
 }

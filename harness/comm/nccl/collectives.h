@@ -20,8 +20,9 @@ class DeviceCollectives {
 
   void copy(const Buffer& from, const Buffer& to, void* stream) const { plugin_->copy(from, to, stream); }
 
-  // Aborts every communicator. After a failed run all processes call it, so that they agree on which ones exist.
-  void reset();
+  // Aborts every communicator, that of the `busy` group first. After a failed run all processes call it, so that they
+  // agree on which ones exist.
+  void reset(const std::vector<int>& busy = {});
 
  private:
   Clique& clique_for(const Operation& operation);
