@@ -16,17 +16,11 @@ constexpr const char* kExitCodes = "Exit: 0 parity, 1 divergence, 2 bad usage or
 
 void add_commands(CLI::App& app, Invocation& invocation) {
   add_run(app, invocation);
-#ifdef GRADPARITY_HAS_DIFF
   add_diff(app, invocation);
-#endif
   add_bisect(app, invocation);
   add_report(app, invocation);
-#ifdef GRADPARITY_HAS_INSPECT
   add_inspect(app, invocation);
-#endif
-#ifdef GRADPARITY_HAS_EXPLAIN
   add_explain(app, invocation);
-#endif
   add_selftest(app, invocation);
   add_faults(app, invocation);
 }

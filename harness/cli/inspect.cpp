@@ -1,0 +1,100 @@
+#include "harness/diagnose/inspect.h"
+
+#include "harness/cli/commands.h"
+#include "harness/compare/bounds.h"
+#include "harness/report/terminal.h"
+
+namespace gradparity::cli {
+namespace {
+
+std::string describe_precision(const capture::Step& step) {
+  const capture::Precision& meant = step.first().precision;
+  Strings parts{fmt::format("compute {}{}", name_of(compare::compute_dtype(step)),
+                            meant.compute ? "" : " (the gradients' dtype)")};
+  for (const auto& [label, type] : {std::pair("reduce", meant.reduce), std::pair("master", meant.master),
+                                    std::pair("accumulate", meant.accumulate), std::pair("floor", meant.floor)}) {
+    if (type) parts.push_back(fmt::format("{} {}", label, name_of(*type)));
+  }
+  if (meant.tf32) parts.emplace_back("tf32");
+  if (meant.float8) parts.emplace_back("float8");
+  if (!meant.overrides.empty()) parts.push_back(counted(meant.overrides.size(), "override"));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string describe_mesh(const Mesh& mesh) {
+  Strings axes;
+  for (const Axis& axis : mesh.axes) {
+    axes.push_back(fmt::format("{}={} ({})", axis.name, axis.size, axis.role == Role::data ? "data" : "tensor"));
+  }
+  return axes.empty() ? "none: one device" : fmt::format("{}", fmt::join(axes, ", "));
+}
+
+std::string table_of(const diagnose::StepSummary& step) {
+  std::size_t width = 0;
+  for (const auto& tensor : step.tensors) width = std::max(width, printable(tensor.key).size());
+  width = std::min<std::size_t>(width, 44);
+  std::string text =
+      fmt::format("  {:<{}}  {:<13} {:<5} {:>8}  {}\n", "key", width, "shape", "dtype", "norm", "placement");
+  for (const auto& tensor : step.tensors) {
+    const std::string key = printable(tensor.key);
+    if (key.size() > width) text += report::wrap("  ", key, 4);
+    const std::string lead = fmt::format("  {:<{}}  {:<13} {:<5} {:>8}  ", key.size() > width ? "" : key, width,
+                                         to_string(tensor.shape), name_of(tensor.dtype), scientific(tensor.norm));
+    text += report::wrap(lead, tensor.placement, width + 34);
+  }
+  return text;
+}
+
+int inspect(const std::string& folder) {
+  const auto capture = capture::Capture::open(folder);
+  const auto steps = capture.steps();
+  const auto first = capture.step(steps.front());
+  const auto line = [](std::string_view label, const std::string& text) {
+    return report::wrap(fmt::format("{:<11}", label), text, 11);
+  };
+  report::print(line("capture", folder) + line("ranks", std::to_string(first->ranks())) +
+                line("mesh", describe_mesh(first->mesh())) +
+                line("steps", steps.size() == 1 ? std::to_string(steps[0])
+                                                : fmt::format("{} to {}", steps.front(), steps.back())) +
+                line("precision", describe_precision(*first)));
+
+  std::string findings;
+  Index bytes = 0;
+  bool aborted = false;
+  for (Index number : steps) {
+    const auto step = capture.step(number);
+    const diagnose::StepSummary summary = diagnose::inspect(*step);
+    bytes += summary.bytes;
+    std::string state = step->skipped().empty() ? "" : ", skipped by " + list_ranks(step->skipped());
+    if (const auto ranks = step->aborted(); !ranks.empty()) {
+      state += fmt::format(", aborted on {}: {}", list_ranks(ranks), *step->records()[ranks[0]].aborted);
+      aborted = true;
+    }
+    report::print("\n" + line(fmt::format("step {}", number),
+                              fmt::format("{}, {}, {}{}", counted(summary.tensors.size(), "key"),
+                                          counted(summary.collectives, "collective"), in_bytes(summary.bytes), state)));
+    report::print(table_of(summary));
+    // Later steps only inherit what went wrong.
+    if (!findings.empty()) continue;
+    for (const diagnose::Finding& finding : summary.findings)
+      findings += "\n" + report::to_terminal(finding, "", report::use_colour());
+  }
+  report::print("\n" + line("size", in_bytes(bytes)));
+  report::print(!findings.empty() ? findings
+                                  : line("checks",
+                                         "no disagreeing replicas, wrong norm, second reduction, mismatched collective "
+                                         "or NaN. Only a diff against a reference shows parity."));
+  return !findings.empty() ? kDivergence : aborted ? kNoVerdict : kParity;
+}
+
+}  // namespace
+
+void add_inspect(CLI::App& app, Invocation& invocation) {
+  CLI::App& command =
+      *app.add_subcommand("inspect", "Show what a capture holds, and run the checks that need no reference");
+  const auto folder = std::make_shared<std::string>();
+  add_path(command, "CAPTURE", *folder, "A capture's folder")->required();
+  on_command(command, invocation, [folder] { return inspect(*folder); });
+}
+
+}  // namespace gradparity::cli

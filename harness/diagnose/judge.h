@@ -1,0 +1,20 @@
+// The judge: compares two captures, and names the cause of the earliest difference.
+#pragma once
+
+#include <vector>
+
+#include "harness/capture/capture.h"
+#include "harness/diagnose/judgement.h"
+
+namespace gradparity::diagnose {
+
+struct JudgeOptions {
+  const capture::Capture* truth = nullptr;   // the reference in a finer precision: it makes the bounds measured
+  const capture::Capture* repeat = nullptr;  // the reference once more: its distance widens the bounds
+  std::vector<Override> overrides;           // the last that matches a key holds
+};
+
+// Throws InputError for an override that matches nothing, and for a truth or repeat that has nothing to compare.
+Judgement judge(const capture::Capture& reference, const capture::Capture& candidate, const JudgeOptions& options = {});
+
+}  // namespace gradparity::diagnose

@@ -1,0 +1,75 @@
+#include "harness/diagnose/ledger.h"
+
+#include <algorithm>
+#include <set>
+
+namespace gradparity::diagnose {
+
+bool reduces_gradients(const Collective& call, const Mesh& mesh) {
+  return (call.op == "all_reduce" || call.op == "reduce_scatter") &&
+         (call.reduce == "sum" || call.reduce == "avg" || call.reduce.empty()) &&
+         (call.phase == "backward" || call.phase == "sync" || call.phase.empty()) && mesh.size(call.axes) > 1;
+}
+
+Strings gradient_keys(const Collective& call, const capture::Step& step) {
+  Strings keys;
+  for (const std::string& key : call.keys) {
+    const std::string full = key.starts_with("grad/") ? key : "grad/" + key;
+    if (step.has(full)) keys.push_back(full);
+  }
+  return keys;
+}
+
+std::optional<Twice> reduced_twice(const capture::Step& step) {
+  std::map<std::pair<bool, std::string>, std::set<std::string>> found;  // by uncertainty and axis
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    std::set<std::tuple<std::string, std::string, std::optional<int>>> seen;
+    for (const Collective& call : *record.collectives) {
+      if (!reduces_gradients(call, step.mesh())) continue;
+      const Strings carried = gradient_keys(call, step);
+      for (const std::string& axis : step.mesh().wide(call.axes)) {
+        for (const std::string& key : std::set(carried.begin(), carried.end())) {
+          if (!seen.emplace(key, axis, call.microbatch).second) found[{!call.microbatch, axis}].insert(key);
+        }
+      }
+    }
+  }
+  if (found.empty()) return std::nullopt;
+  const auto& where = found.begin()->first;
+  Twice twice{.axis = where.second, .keys = step.keys("grad"), .certain = !where.first};
+  std::erase_if(twice.keys, [&](const std::string& key) { return !found.begin()->second.contains(key); });
+  return twice;
+}
+
+void add_witness(std::vector<Witness>& witnesses, int rank, Collective call) {
+  // A rank that made a call twice gets two lines.
+  const auto same =
+      std::ranges::find_if(witnesses, [&](const Witness& w) { return w.call == call && w.ranks.back() != rank; });
+  if (same != witnesses.end()) {
+    same->ranks.push_back(rank);
+  } else {
+    witnesses.push_back({{rank}, std::move(call)});
+  }
+}
+
+std::vector<Witness> witnesses_of(const capture::Step& step, const std::string& key) {
+  constexpr std::size_t kMostLines = 32;
+  const std::string name = capture::name_in(key), gradient = "grad/" + name;
+  std::vector<Witness> witnesses;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    for (const Collective& call : *record.collectives) {
+      const auto carried =
+          std::ranges::find_if(call.keys, [&](const auto& k) { return k == key || k == name || k == gradient; });
+      if (carried == call.keys.end()) continue;
+      Collective shown = call;
+      shown.keys = {*carried};
+      add_witness(witnesses, record.rank, std::move(shown));
+      if (witnesses.size() > kMostLines) witnesses.pop_back();
+    }
+  }
+  return witnesses;
+}
+
+}  // namespace gradparity::diagnose

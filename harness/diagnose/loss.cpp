@@ -1,0 +1,125 @@
+#include "harness/diagnose/loss.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+namespace gradparity::diagnose {
+namespace {
+
+// A scalar over all ranks, whether it is stored as [] or [1]. Ranks with different rows have different values, so a
+// writer that declares nothing of them is read as `averaged` or summed over the data axes.
+std::optional<TensorView> scalar(const Step* step, const std::string& key, bool averaged) {
+  if (step == nullptr || !step->has(key) || elements(step->shape(key)) != 1) return std::nullopt;
+  std::vector<capture::Block> blocks = TensorView(*step, key).blocks();
+  for (capture::Block& block : blocks) block = {{}, block.data, {}, block.dtype, block.scale, block.rank};
+  const TensorView view(*step, key, {}, blocks);
+  if (!step->pieces(key).front().entry->partial.empty()) return view;
+  AxisNames axes = step->axes(Role::data);
+  if (std::ranges::all_of(axes, [&](const std::string& axis) { return spread_along(view, axis) == 0; })) return view;
+  for (capture::Block& block : blocks) block.scale /= averaged ? step->mesh().size(axes) : 1;
+  return TensorView(*step, key, {}, blocks).summed_over(axes);
+}
+
+double value_of(const Field& field) { return compare::read(field, {0, 1})[0]; }
+
+struct Terms {
+  std::vector<double> losses, tokens;
+  double per_rank = 1;
+};
+
+// One loss and token count per data rank, or per microbatch of each.
+std::optional<Terms> terms_of(const Step& step, const std::string& prefix) {
+  Terms terms;
+  const AxisNames sharing = step.axes(Role::tensor);
+  for (int rank = 0; rank < step.ranks(); ++rank) {
+    if (step.leader(rank, sharing) != rank) continue;
+    const auto losses = step.values(prefix + "loss", rank), tokens = step.values(prefix + "tokens", rank);
+    if (losses.empty() || losses.size() != tokens.size()) return std::nullopt;
+    terms.losses.insert(terms.losses.end(), losses.begin(), losses.end());
+    terms.tokens.insert(terms.tokens.end(), tokens.begin(), tokens.end());
+    terms.per_rank = static_cast<double>(losses.size());
+  }
+  return terms;
+}
+
+std::optional<Reweighting> reweigh(const Step& step, const std::string& prefix, double expected) {
+  const auto terms = terms_of(step, prefix);
+  if (!terms || terms->losses.size() < 2) return std::nullopt;
+  const auto count = static_cast<double>(terms->losses.size());
+  double tokens = 0, weighted = 0, skew = 0;
+  for (std::size_t i = 0; i < terms->losses.size(); ++i) {
+    tokens += terms->tokens[i];
+    weighted += terms->tokens[i] > 0 ? terms->losses[i] * terms->tokens[i] : 0;
+  }
+  for (double own : terms->tokens) skew += own > 0 ? own / tokens * std::pow(tokens / count / own - 1, 2) : 0;
+  // A loop logs each mean as it is, or already divided by the microbatches, the ranks or both.
+  std::vector<double> readings;
+  for (double divisor : {1.0, terms->per_rank, count / terms->per_rank, count})
+    readings.push_back(divisor * weighted / tokens);
+  const double best = std::ranges::min(readings, {}, [&](double value) { return std::abs(value - expected); });
+  const double plain = std::accumulate(terms->losses.begin(), terms->losses.end(), 0.0) / count;
+  return Reweighting{best, std::sqrt(skew), !prefix.empty(), plain * best / (weighted / tokens)};
+}
+
+}  // namespace
+
+std::vector<double> by_rank(const Step& step, const std::string& key) {
+  if (!step.has(key)) return {};
+  std::vector<double> values(step.ranks(), std::numeric_limits<double>::quiet_NaN());
+  for (const auto& [rank, entry] : step.pieces(key)) {
+    if (!entry->empty()) values[rank] = entry->stored[0] * entry->scale;
+  }
+  return values;
+}
+
+LossEvidence compare_losses(const LossInputs& in, const Overrides& overrides) {
+  LossEvidence evidence;
+  const auto tokens = scalar(&in.candidate, "tokens", false), expected_tokens = scalar(&in.reference, "tokens", false);
+  if (tokens && expected_tokens && !overrides.ignores("tokens")) {
+    evidence.tokens = value_of(tokens->copy(0));
+    evidence.expected_tokens = value_of(expected_tokens->copy(0));
+    // Equal counts with no declared combination may each be one rank's.
+    const bool undeclared = in.candidate.pieces("tokens").front().entry->partial.empty();
+    const double summed = *evidence.tokens * in.candidate.mesh().size(Role::data);
+    if (undeclared && summed == *evidence.expected_tokens) evidence.tokens = summed;
+  }
+
+  const auto seen = scalar(&in.candidate, "loss", true), expected = scalar(&in.reference, "loss", true);
+  if (seen) evidence.combined = value_of(seen->copy(0));
+  if (expected) evidence.expected = value_of(expected->copy(0));
+  if (!seen || !expected || overrides.ignores("loss")) return evidence;
+
+  Comparison& loss = evidence.loss.emplace(Comparison{.key = "loss", .view = *seen, .reference = expected->copy(0)});
+  if (const auto truth = scalar(in.truth, "loss", true)) loss.truth = truth->copy(0);
+  if (const auto repeat = scalar(in.repeat, "loss", true)) loss.repeat = repeat->copy(0);
+  loss.measure();
+  // Terms of both signs can cancel, and leave their rounding errors.
+  double size = loss.observed.size;
+  const auto values = by_rank(in.candidate, "loss");
+  const auto negative = [](double value) { return value < 0; };
+  if (std::ranges::any_of(values, negative) && !std::ranges::all_of(values, negative)) {
+    for (double value : values) size = std::max(size, std::abs(value));
+  }
+  const double noise = loss.observed.noise.value_or(0);
+  const double stored = std::max(unit_roundoff(in.candidate.dtype("loss")), unit_roundoff(in.reference.dtype("loss")));
+  const double bound = compare::loss_bound(in.rounding, in.measured && loss.truth ? std::optional(0.0) : std::nullopt);
+  const double length = (bound + 4 * stored + in.drift / 4) * size + 4 * (noise + loss.observed.repeat);
+  loss.allow(length, length, overrides);
+
+  const double gap = std::abs(*evidence.combined - *evidence.expected);
+  for (const char* prefix : {"", "microbatch_"}) {
+    const auto reading = reweigh(in.candidate, prefix, *evidence.expected);
+    if (!reading || !(reading->skew > 0)) continue;
+    // The reading must account for the loss that was logged, which a rightly weighted one it does not.
+    if (!(std::abs(reading->plain - *evidence.combined) <= (16 * stored + 1e-6) * size)) continue;
+    const double miss = std::abs(reading->loss - *evidence.expected);
+    const bool best = !evidence.reweighted || miss < std::abs(evidence.reweighted->loss - *evidence.expected);
+    // Losses that were weighted rightly grow with their tokens, so weighting them again adds about skew^2 to them.
+    const bool not_weighted_yet = miss <= reading->skew * reading->skew * size / 16;
+    if (best && miss <= loss.allowed && (miss <= gap / 4 || not_weighted_yet)) evidence.reweighted = reading;
+  }
+  return evidence;
+}
+
+}  // namespace gradparity::diagnose

@@ -1,0 +1,47 @@
+#include "harness/diagnose/overrides.h"
+
+#include <algorithm>
+
+#include "harness/capture/record.h"
+#include "harness/core/error.h"
+
+namespace gradparity::diagnose {
+namespace {
+
+// A pattern without a kind speaks of every kind of key with that name.
+bool fits(const std::string& pattern, const std::string& key) {
+  return matches(pattern, key) || (pattern.find('/') == std::string::npos && matches(pattern, capture::name_in(key)));
+}
+
+}  // namespace
+
+Overrides::Overrides(std::vector<Override> list, const std::set<std::string>& keys) : list_(std::move(list)) {
+  for (Override& item : list_) {
+    item.matched = std::ranges::count_if(keys, [&](const std::string& key) { return fits(item.pattern, key); });
+    if (item.matched > 0) continue;
+    throw InputError("{} \"{}\" matches no key of either capture; {}", item.bound ? "--bound" : "--ignore",
+                     item.pattern, suggest(item.pattern, {keys.begin(), keys.end()}));
+  }
+}
+
+const Override* Overrides::find(const std::string& key) const {
+  const auto found =
+      std::find_if(list_.rbegin(), list_.rend(), [&](const Override& item) { return fits(item.pattern, key); });
+  if (found != list_.rend()) return &*found;
+  // What is computed from a gradient cannot be held to more than the gradient is.
+  if (list_.empty() || !(key.starts_with("clipped/") || key.starts_with("updated/"))) return nullptr;
+  const Override* source = find("grad/" + capture::name_in(key));
+  return source != nullptr && !source->bound ? source : nullptr;
+}
+
+bool Overrides::ignores(const std::string& key) const {
+  const Override* item = find(key);
+  return item != nullptr && !item->bound;
+}
+
+std::optional<double> Overrides::bound(const std::string& key) const {
+  const Override* item = find(key);
+  return item != nullptr ? item->bound : std::nullopt;
+}
+
+}  // namespace gradparity::diagnose

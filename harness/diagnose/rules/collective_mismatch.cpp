@@ -1,0 +1,99 @@
+// The ranks of a group disagree on a collective, or one never arrives at it.
+
+#include <algorithm>
+#include <map>
+
+#include "harness/diagnose/ledger.h"
+#include "harness/diagnose/rules.h"
+#include "harness/diagnose/wording.h"
+
+namespace gradparity::diagnose::rules {
+namespace {
+
+// Shards may be uneven, so only reductions and broadcasts must agree on their size.
+bool agree(const Collective* a, const Collective* b) {
+  if (a == nullptr || b == nullptr) return a == b;
+  const bool sized = a->op != "all_gather" && a->op != "all_to_all" && a->elements && b->elements;
+  return a->op == b->op && a->reduce == b->reduce && (!a->dtype || !b->dtype || a->dtype == b->dtype) &&
+         (!sized || a->elements == b->elements);
+}
+
+struct Disagreement {
+  AxisNames axes;
+  std::size_t position = 0;
+  std::map<int, const Collective*> calls;  // null for a rank that never arrived
+};
+
+std::vector<Disagreement> find_disagreements(const Step& step) {
+  std::map<AxisNames, std::map<int, std::vector<const Collective*>>> calls;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) return {};
+    for (const Collective& call : *record.collectives) {
+      const AxisNames axes = step.mesh().wide(call.axes);
+      if (!axes.empty() && call.op != "other") calls[axes][record.rank].push_back(&call);
+    }
+  }
+  std::vector<Disagreement> found;
+  for (auto& [axes, by_rank] : calls) {
+    std::map<int, std::vector<int>> groups;
+    for (int rank = 0; rank < step.ranks(); ++rank) groups[step.leader(rank, axes)].push_back(rank);
+    for (const auto& [leader, ranks] : groups) {
+      for (std::size_t i = 0;; ++i) {
+        Disagreement here{axes, i};
+        for (int rank : ranks) here.calls[rank] = i < by_rank[rank].size() ? by_rank[rank][i] : nullptr;
+        const Collective* first = here.calls.begin()->second;
+        if (!std::ranges::all_of(here.calls, [&](const auto& call) { return agree(first, call.second); })) {
+          found.push_back(std::move(here));
+          break;
+        }
+        if (first == nullptr) break;
+      }
+    }
+  }
+  return found;
+}
+
+// A rank that stopped with an error of its own, with no call pending, left the others waiting: that is no mismatch.
+bool a_rank_died(const Step& step, const std::vector<Disagreement>& found) {
+  std::set<int> waiting, absent;
+  std::set<std::string> complaints;
+  for (const Disagreement& group : found) {
+    for (const auto& [rank, call] : group.calls) (call != nullptr ? waiting : absent).insert(rank);
+  }
+  for (int rank : waiting) complaints.insert(step.records()[rank].aborted.value_or(""));
+  return std::ranges::any_of(absent, [&](int rank) {
+    const auto& error = step.records()[rank].aborted;
+    if (waiting.contains(rank) || !error || complaints.contains(*error)) return false;
+    return !matches_any({"*timeout*", "*timedout*", "*time-out*"}, squeeze(*error));
+  });
+}
+
+}  // namespace
+
+Answer collective_mismatch(const Step& step) {
+  const auto found = find_disagreements(step);
+  if (found.empty() || a_rank_died(step, found)) return std::nullopt;
+  const Disagreement& group = found[0];
+  std::vector<std::pair<const Collective*, std::vector<int>>> camps;
+  for (const auto& item : group.calls) {
+    auto camp = std::ranges::find_if(camps, [&](const auto& other) { return agree(other.first, item.second); });
+    if (camp == camps.end()) camp = camps.insert(camp, {item.second, {}});
+    camp->second.push_back(item.first);
+  }
+  // The smallest camp is the odd one; of equals, the one that never arrived.
+  std::ranges::stable_sort(camps, {},
+                           [](const auto& camp) { return std::pair(camp.second.size(), camp.first != nullptr); });
+  Finding finding{.cause = "collective_mismatch", .axis = group.axes[0], .rank = camps[0].second[0]};
+  finding.message = fmt::format("{} did not make the others' call number {} over {}", list_ranks(camps[0].second),
+                                group.position + 1, name_axes(group.axes));
+  for (const auto& [call, ranks] : camps) {
+    finding.notes.push_back(
+        fmt::format("{}: {}", list_ranks(ranks), call != nullptr ? describe(*call) : "never arrived"));
+    if (call == nullptr) continue;
+    finding.collectives.push_back({ranks, *call});
+    if (finding.tensors.empty()) finding.tensors = call->keys;
+  }
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules

@@ -1,0 +1,42 @@
+// The ranks together did not see the reference's rows.
+
+#include "harness/diagnose/rules.h"
+#include "harness/diagnose/wording.h"
+
+namespace gradparity::diagnose::rules {
+
+Answer data_mismatch(const Evidence& evidence) {
+  const RowMatch& rows = evidence.rows;
+  Finding finding{.cause = "data_mismatch", .tensors = rows.keys, .axis = rows.axis};
+  if (rows.replicas_differ) {
+    finding.message = fmt::format("the ranks of axis {} should share their rows, but have different ones", *rows.axis);
+    return finding;
+  }
+  if (rows.state == RowMatch::State::different) {
+    finding.message = "the ranks together did not see the reference's rows";
+    finding.notes.push_back(
+        fmt::format("they saw {} for the reference's {}: {} missing, {} seen again, {} not in the reference",
+                    counted(rows.seen, "row"), rows.expected, rows.missing, rows.repeated, rows.foreign));
+    if (rows.missing + rows.repeated + rows.foreign == 0)
+      finding.notes = {"the rows start alike, but are cut to other lengths"};
+    if (rows.axis) finding.notes.push_back(fmt::format("all ranks of axis {} have the same rows", *rows.axis));
+    finding.evidence = {{"missing", rows.missing}, {"repeated", rows.repeated}, {"foreign", rows.foreign}};
+    return finding;
+  }
+  if (const Suspects inputs = failing(evidence.fixed_inputs); !inputs.empty()) {
+    finding.tensors = keys_of(inputs);
+    finding.message = with_verb(inputs.size(), "input", "differs", "differ") + " from the reference's";
+    finding.notes.push_back(against_bound(worst_of(inputs)));
+    return finding;
+  }
+  const LossEvidence& loss = evidence.loss;
+  if (!loss.tokens || std::abs(*loss.tokens - *loss.expected_tokens) <= 1e-6 * *loss.expected_tokens)
+    return std::nullopt;
+  finding.tensors = {"tokens"};
+  finding.message = fmt::format("the ranks' losses have {} terms together, and the reference's has {}", *loss.tokens,
+                                *loss.expected_tokens);
+  finding.evidence = {{"tokens", *loss.tokens}, {"reference_tokens", *loss.expected_tokens}};
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules

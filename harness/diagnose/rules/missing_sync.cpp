@@ -1,0 +1,89 @@
+// Replicas differ along an axis, and their sum or mean is the reference.
+
+#include <algorithm>
+#include <map>
+
+#include "harness/diagnose/rules.h"
+#include "harness/diagnose/wording.h"
+
+namespace gradparity::diagnose::rules {
+namespace {
+
+struct Repair {
+  AxisNames axes;
+  int divisor = 1;  // 1 for a sum
+  double distance = 0;
+};
+
+// Over several axes a framework may sum some and average the others.
+std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
+  const AxisNames axes = disagreeing_axes(tensor.view, step, tensor.allowed_spread / 4);
+  for (const AxisNames& subset : subsets_of(step.mesh().wide(axes))) {
+    const TensorView summed = tensor.view.summed_over(subset);
+    std::set<int> divisors{1};
+    for (const AxisNames& averaged : subsets_of(subset)) divisors.insert(step.mesh().size(averaged));
+    for (int divisor : divisors) {
+      double distance = 0;
+      for (std::size_t k : summed.distinct_copies()) {
+        distance = worse(distance, compare::measure(summed.copy(k) * (1.0 / divisor), tensor.baseline()).distance());
+      }
+      // Averaging independent rounding errors brings replicas at most 1.4 times nearer.
+      if (distance <= tensor.allowed && distance <= tensor.distance / 2) return Repair{subset, divisor, distance};
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Answer missing_sync(const Evidence& evidence, const Suspects& suspects) {
+  const Step& step = evidence.candidate();
+  std::map<AxisNames, std::vector<std::pair<const Comparison*, Repair>>> by_axes;
+  for (const Comparison* tensor : suspects) {
+    if (!(tensor->spread > 0)) continue;
+    if (const auto repair = find_repair(*tensor, step)) by_axes[repair->axes].emplace_back(tensor, *repair);
+  }
+  if (by_axes.empty()) return std::nullopt;
+  // The axis that most tensors lack is the finding's; a tensor that lacks others too belongs to it.
+  std::map<std::string, std::size_t> votes;
+  for (const auto& [axes, repaired] : by_axes) {
+    for (const std::string& axis : axes) votes[axis] += repaired.size();
+  }
+  const std::string axis = std::ranges::max(step.axes(), {}, [&](const std::string& name) { return votes[name]; });
+  std::erase_if(by_axes, [&](const auto& item) { return std::ranges::count(item.first, axis) == 0; });
+
+  Finding finding{.cause = "missing_sync", .axis = axis};
+  std::set<const Comparison*> explained;
+  for (const auto& [axes, repaired] : by_axes) {
+    for (const auto& [tensor, repair] : repaired) explained.insert(tensor);
+  }
+  for (const Comparison* tensor : suspects) {
+    if (explained.contains(tensor)) finding.tensors.push_back(tensor->key);
+  }
+  const auto& [example, repair] =
+      std::ranges::max_element(by_axes, {}, [](const auto& item) { return item.second.size(); })->second[0];
+  const bool gradient = example->key.starts_with("grad/");
+  if (!gradient) finding.module = capture::name_in(example->key);
+  finding.message =
+      fmt::format("{} never {} over {}", with_verb(explained.size(), gradient ? "gradient" : "tensor", "was", "were"),
+                  repair.divisor == 1 ? "summed" : "averaged", name_axes(repair.axes));
+  finding.notes.push_back(fmt::format("the {} replicas differ; their {} matches the reference ({})",
+                                      step.mesh().size(repair.axes), repair.divisor == 1 ? "sum" : "mean",
+                                      against_bound(example->relative(repair.distance), example->bound())));
+  finding.evidence = {{"error", example->error()},
+                      {"error_when_reduced", example->relative(repair.distance)},
+                      {"bound", example->bound()}};
+  if (step.mesh().axes[*step.mesh().find(axis)].role == Role::tensor) {
+    finding.help =
+        gradient
+            ? fmt::format(
+                  "a replicated weight that sees only local heads or positions needs an all-reduce (sum) over {}", axis)
+            : fmt::format(
+                  "a row-parallel output, and the gradient of a column-parallel input, need an all-reduce (sum) over "
+                  "{}",
+                  axis);
+  }
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules

@@ -1,0 +1,57 @@
+// The gradients are right, but weights stay where the reference's move.
+
+#include <algorithm>
+#include <set>
+
+#include "harness/diagnose/rules.h"
+#include "harness/diagnose/wording.h"
+
+namespace gradparity::diagnose::rules {
+namespace {
+
+// The ranks whose part stayed as it was although the reference's moved.
+std::set<int> still_ranks(const Evidence& evidence, const Comparison& update) {
+  const std::string key = "param/" + capture::name_in(update.key);
+  const Shape& shape = update.view.shape();
+  const auto before = whole_field(&evidence.candidate(), key, shape),
+             expected = whole_field(&evidence.reference(), key, shape);
+  std::map<int, std::pair<double, double>> moves;
+  for (const capture::Block& block : update.view.blocks()) {
+    auto& [own, reference] = moves[block.rank];
+    own += compare::measure(Field(shape, {block}).crop(block.box), before->crop(block.box)).dd;
+    reference += compare::measure(update.reference.crop(block.box), expected->crop(block.box)).dd;
+  }
+  std::set<int> ranks;
+  for (const auto& [rank, move] : moves) {
+    if (move.first == 0 && move.second > 0) ranks.insert(rank);
+  }
+  return ranks;
+}
+
+}  // namespace
+
+Answer not_updated(const Evidence& evidence, const Suspects& suspects) {
+  Finding finding{.cause = "not_updated"};
+  std::set<int> ranks;
+  for (const Comparison* update : suspects) {
+    std::set<int> still = still_ranks(evidence, *update);
+    if (!still.empty()) finding.tensors.push_back(update->key);
+    ranks.merge(still);
+  }
+  const auto skipped = evidence.candidate().skipped();
+  const bool some_skipped = !skipped.empty() && !evidence.excused;
+  if (finding.tensors.empty() && !some_skipped) return std::nullopt;
+  if (finding.tensors.empty()) ranks.insert(skipped.begin(), skipped.end());
+  finding.message = finding.tensors.empty() ? "the update was skipped"
+                                            : counted(finding.tensors.size(), "parameter") + " did not move";
+  if (std::ssize(ranks) < evidence.candidate().ranks())
+    finding.message += " on " + list_ranks({ranks.begin(), ranks.end()});
+  if (ranks.size() == 1 && evidence.candidate().ranks() > 1) finding.rank = *ranks.begin();
+  finding.notes.push_back(
+      some_skipped
+          ? fmt::format("only {} skipped the step; a loss scaler's overflow flag must be shared", list_ranks(skipped))
+          : "their gradients match, and the reference's weights moved");
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules
