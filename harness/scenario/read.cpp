@@ -74,6 +74,9 @@ Train read_train(const Value& value) {
   Train train;
   train.steps = value["steps"].integer_or(train.steps, 1, kMostSteps);
   train.accumulation = value["accumulation"].integer_or(train.accumulation, 1, 1024);
+  if (value.json().contains("max_norm") && !value["max_norm"]) {
+    value["max_norm"].refuse("null is ambiguous here; give 0 for no clipping, or remove the key for the default");
+  }
   train.max_norm = value["max_norm"].number_or(train.max_norm, 0, 1e30);
   train.optimizer = read_optimizer(value["optimizer"]);
   train.freeze = value["freeze"].strings();

@@ -115,6 +115,7 @@ TEST_CASE("a bad scenario is refused with the file, the field and the remedy") {
       {R"("data": {"batch": 7})", "give 8, or leave it out"},
       {R"("layouts": ["ddp=4093", "ddp=4091"])", "separate scenarios"},
       {R"("train": {"steps": 0})", "train.steps: found 0"},
+      {R"("train": {"max_norm": null})", "give 0 for no clipping"},
       {R"("train": {"optimizer": "adam"})", R"(did you mean "adamw"?)"},
       {R"("train": {"optimizer": {"name": "adamw", "momentum": 0.9}})", "train.optimizer.momentum: unknown key"},
       {R"("train": {"optimizer": {"name": "adamw", "betas": [0.9]}})", "give two numbers"},
