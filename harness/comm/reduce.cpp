@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <type_traits>
@@ -71,9 +72,9 @@ void fold(std::span<const std::byte* const> inputs, const Buffer& output, Reduce
         }
       };
       if (how == Reduce::max) {
-        combine([](auto a, auto b) { return b > a || b != b ? b : a; });
+        combine([](auto a, auto b) { return b > a || std::isnan(b) ? b : a; });
       } else if (how == Reduce::min) {
-        combine([](auto a, auto b) { return b < a || b != b ? b : a; });
+        combine([](auto a, auto b) { return b < a || std::isnan(b) ? b : a; });
       } else {
         combine([](auto a, auto b) { return add(a, b); });
       }

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "harness/comm/referee.h"
 #include "harness/core/error.h"

@@ -65,33 +65,32 @@ void check_all_collectives(Communicator& comm, const Call& call, DType dtype, st
 TEST_CASE("every collective is exact for every dtype, size and reduction", "[contract]") {
   const auto world = open_world();
   const int ranks = GENERATE(1, 2, 3);
-  CHECK(message_of(world->run(mesh_of(ranks), [](Communicator& comm) {
-          for (const DType dtype : kTypes) {
-            check_all_collectives(comm, {{"a"}}, dtype, 0, Reduce::sum);
-            check_all_collectives(comm, {{"a"}}, dtype, 4099, Reduce::sum);
-            for (const Reduce how : {Reduce::sum, Reduce::avg, Reduce::max, Reduce::min}) {
-              check_all_collectives(comm, {{"a"}}, dtype, how == Reduce::sum ? 1 : 5, how);
-            }
-          }
-        })) == "");
+  check_passes(world->run(mesh_of(ranks), [](Communicator& comm) {
+    for (const DType dtype : kTypes) {
+      check_all_collectives(comm, {{"a"}}, dtype, 0, Reduce::sum);
+      check_all_collectives(comm, {{"a"}}, dtype, 4099, Reduce::sum);
+      for (const Reduce how : {Reduce::sum, Reduce::avg, Reduce::max, Reduce::min}) {
+        check_all_collectives(comm, {{"a"}}, dtype, how == Reduce::sum ? 1 : 5, how);
+      }
+    }
+  }));
 }
 
 TEST_CASE("groups follow the axes, in any combination", "[contract]") {
   const auto world = open_world();
   const Mesh mesh = GENERATE(mesh_of(2, 3), mesh_of(3, 1, 2), mesh_of(1, 2, 2));
-  CHECK(message_of(world->run(mesh, [](Communicator& comm) {
-          for (const AxisNames& axes : std::vector<AxisNames>{{}, {"a"}, {"b"}, {"c"}, {"c", "a"}, {"a", "b", "c"}}) {
-            check_all_collectives(comm, {axes}, DType::bf16, 7, Reduce::sum);
-          }
-        })) == "");
+  check_passes(world->run(mesh, [](Communicator& comm) {
+    for (const AxisNames& axes : std::vector<AxisNames>{{}, {"a"}, {"b"}, {"c"}, {"c", "a"}, {"a", "b", "c"}}) {
+      check_all_collectives(comm, {axes}, DType::bf16, 7, Reduce::sum);
+    }
+  }));
 }
 
 TEST_CASE("buffers longer than a message arrive whole", "[contract]") {
   const auto world = open_world(60, GENERATE(13, 200));
-  CHECK(message_of(world->run(mesh_of(3), [](Communicator& comm) {
-          for (const DType dtype : {DType::fp64, DType::bf16})
-            check_all_collectives(comm, {{"a"}}, dtype, 53, Reduce::avg);
-        })) == "");
+  check_passes(world->run(mesh_of(3), [](Communicator& comm) {
+    for (const DType dtype : {DType::fp64, DType::bf16}) check_all_collectives(comm, {{"a"}}, dtype, 53, Reduce::avg);
+  }));
 
   const auto text_of = [](int process) { return std::string(process * 150, 'a') + std::string("\0\xff!", 3); };
   std::string shared = text_of(world->process() == 0 ? 2 : 4);
@@ -107,47 +106,47 @@ TEST_CASE("on the host, sums go in rank order and round at every step", "[host]"
     std::mt19937 random(rank);
     return Values(dtype, 3000, [&](std::size_t) { return std::normal_distribution<double>()(random); });
   };
-  CHECK(message_of(open_world()->run(mesh_of(5), [&](Communicator& comm) {
-          for (const DType dtype : {DType::fp64, DType::fp32, DType::bf16, DType::fp16}) {
-            Values sum = noise(dtype, 0), values = noise(dtype, comm.rank());
-            for (int rank = 1; rank < 5; ++rank) {
-              sum = Values(dtype, 3000, [&, next = noise(dtype, rank)](std::size_t i) { return sum[i] + next[i]; });
-            }
-            comm.all_reduce(values.all(), Reduce::sum, {{"a"}});
-            expect(values == sum);
-          }
-        })) == "");
+  check_passes(open_world()->run(mesh_of(5), [&](Communicator& comm) {
+    for (const DType dtype : {DType::fp64, DType::fp32, DType::bf16, DType::fp16}) {
+      Values sum = noise(dtype, 0), values = noise(dtype, comm.rank());
+      for (int rank = 1; rank < 5; ++rank) {
+        sum = Values(dtype, 3000, [&, next = noise(dtype, rank)](std::size_t i) { return sum[i] + next[i]; });
+      }
+      comm.all_reduce(values.all(), Reduce::sum, {{"a"}});
+      expect(values == sum);
+    }
+  }));
 }
 
 TEST_CASE("on the host, no reduction hides a NaN or an overflow, and integers keep all their bits", "[host]") {
-  CHECK(message_of(open_world()->run(mesh_of(3), [](Communicator& comm) {
-          for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
-            for (const Reduce how : {Reduce::sum, Reduce::avg, Reduce::max, Reduce::min}) {
-              Values values(dtype, 3, [&](std::size_t i) { return i == comm.rank() ? NAN : 1.0; });
-              comm.all_reduce(values.all(), how, {{"a"}});
-              expect(std::isnan(values[0]) && std::isnan(values[1]) && std::isnan(values[2]));
-            }
-            Values large(dtype, 1, [&](std::size_t) { return dtype == DType::fp16 ? 6e4 : 3e38; });
-            comm.all_reduce(large.all(), Reduce::sum, {{"a"}});
-            expect(std::isinf(large[0]));
-          }
-          std::int64_t wide = -(std::int64_t{1} << 60) - comm.rank();
-          comm.all_reduce({&wide, 1, DType::i64}, Reduce::avg, {{"a"}});
-          expect(wide == -(std::int64_t{1} << 60) - 1);
-        })) == "");
+  check_passes(open_world()->run(mesh_of(3), [](Communicator& comm) {
+    for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
+      for (const Reduce how : {Reduce::sum, Reduce::avg, Reduce::max, Reduce::min}) {
+        Values values(dtype, 3, [&](std::size_t i) { return i == comm.rank() ? NAN : 1.0; });
+        comm.all_reduce(values.all(), how, {{"a"}});
+        expect(std::isnan(values[0]) && std::isnan(values[1]) && std::isnan(values[2]));
+      }
+      Values large(dtype, 1, [&](std::size_t) { return dtype == DType::fp16 ? 6e4 : 3e38; });
+      comm.all_reduce(large.all(), Reduce::sum, {{"a"}});
+      expect(std::isinf(large[0]));
+    }
+    std::int64_t wide = -(std::int64_t{1} << 60) - comm.rank();
+    comm.all_reduce({&wide, 1, DType::i64}, Reduce::avg, {{"a"}});
+    expect(wide == -(std::int64_t{1} << 60) - 1);
+  }));
 }
 
 TEST_CASE("the ledger has each call over more than one rank", "[contract]") {
-  CHECK(message_of(open_world()->run(mesh_of(2, 1, 2), [](Communicator& comm) {
-          Values whole(DType::bf16, 8), part(DType::bf16, 2);
-          comm.reduce_scatter(whole.all(), part.all(), Reduce::avg, {{"c", "b", "a"}, "sync", 1, {"grad/w"}});
-          comm.all_reduce(part.all(), Reduce::sum, {{"b"}});
-          comm.barrier({{"c"}, "update"});
-          expect(comm.take_ledger() ==
-                 std::vector<Collective>{{"reduce_scatter", "avg", DType::bf16, {"a", "c"}, 8, "sync", 1, {"grad/w"}},
-                                         {.op = "barrier", .axes = {"c"}, .phase = "update"}});
-          expect(comm.take_ledger().empty());
-        })) == "");
+  check_passes(open_world()->run(mesh_of(2, 1, 2), [](Communicator& comm) {
+    Values whole(DType::bf16, 8), part(DType::bf16, 2);
+    comm.reduce_scatter(whole.all(), part.all(), Reduce::avg, {{"c", "b", "a"}, "sync", 1, {"grad/w"}});
+    comm.all_reduce(part.all(), Reduce::sum, {{"b"}});
+    comm.barrier({{"c"}, "update"});
+    expect(comm.take_ledger() ==
+           std::vector<Collective>{{"reduce_scatter", "avg", DType::bf16, {"a", "c"}, 8, "sync", 1, {"grad/w"}},
+                                   {.op = "barrier", .axes = {"c"}, .phase = "update"}});
+    expect(comm.take_ledger().empty());
+  }));
 }
 
 TEST_CASE("arguments that do not fit are refused", "[contract]") {
@@ -167,11 +166,11 @@ TEST_CASE("arguments that do not fit are refused", "[contract]") {
 }
 
 TEST_CASE("256 ranks run as threads", "[threads]") {
-  CHECK(message_of(open_world()->run(mesh_of(4, 16, 4), [](Communicator& comm) {
-          for (const AxisNames& axes : std::vector<AxisNames>{{"c"}, {"b"}, {"a", "b"}, {"a", "b", "c"}}) {
-            count_heads(comm, axes);
-          }
-        })) == "");
+  check_passes(open_world()->run(mesh_of(4, 16, 4), [](Communicator& comm) {
+    for (const AxisNames& axes : std::vector<AxisNames>{{"c"}, {"b"}, {"a", "b"}, {"a", "b", "c"}}) {
+      count_heads(comm, axes);
+    }
+  }));
 }
 
 }  // namespace

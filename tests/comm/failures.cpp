@@ -15,7 +15,7 @@ using Ranks = std::vector<int>;
 Failure failure_of(const Mesh& mesh, const std::function<void(Communicator&)>& body, double timeout = 60) {
   const auto world = open_world(timeout);
   const std::optional<Failure> failure = world->run(mesh, body);
-  CHECK(message_of(world->run(mesh, [](Communicator& comm) { count_heads(comm, {"a", "b", "c"}); })) == "");
+  check_passes(world->run(mesh, [](Communicator& comm) { count_heads(comm, {"a", "b", "c"}); }));
   REQUIRE(failure);
   return *failure;
 }
@@ -113,7 +113,7 @@ TEST_CASE("a slow rank passes within the time-out, and beyond it is a time-out",
     if (comm.rank() == 1) pause(1.5);
     count_heads(comm, {"a"});
   };
-  CHECK(message_of(open_world()->run(mesh_of(3), body)) == "");
+  check_passes(open_world()->run(mesh_of(3), body));
   const Failure failure = failure_of(mesh_of(3), body, 0.5);
   CHECK(failure.kind == Kind::timeout);
   CHECK(failure.culprits == Ranks{1});

@@ -33,6 +33,11 @@ inline void expect(bool condition, std::source_location where = std::source_loca
 
 inline std::string message_of(const std::optional<Failure>& failure) { return failure ? failure->message : ""; }
 
+inline void check_passes(const std::optional<Failure>& failure) {
+  INFO(message_of(failure));
+  CHECK_FALSE(failure.has_value());
+}
+
 // Elements of any dtype, read and written as doubles.
 class Values {
  public:

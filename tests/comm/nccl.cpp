@@ -1,5 +1,6 @@
 // What only the nccl back end does, against the double.
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_container_properties.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "tests/comm/harness.h"
@@ -13,11 +14,11 @@ using Catch::Matchers::ContainsSubstring;
 // These cases come last, so the first also answers for the contract suite.
 struct Double {
   Double() {
-    CHECK(vendor().misuse == std::vector<std::string>{});
+    CHECK_THAT(vendor().misuse, Catch::Matchers::IsEmpty());
     vendor() = {};
   }
   ~Double() {
-    CHECK(vendor().misuse == std::vector<std::string>{});
+    CHECK_THAT(vendor().misuse, Catch::Matchers::IsEmpty());
     CHECK(vendor().alive == 0);
     vendor() = {};
   }
@@ -27,27 +28,27 @@ TEST_CASE_METHOD(Double, "each process takes its node's GPU, and each group conn
   const auto world = open_world();
   CHECK(vendor().device == world->local_process());
   for (int run = 0; run < 2; ++run) {
-    CHECK(message_of(world->run(mesh_of(2, 3), [](Communicator& comm) {
-            expect(comm.takes_device_memory());
-            for (const char* axis : {"a", "b", "a"}) count_heads(comm, {axis});
-          })) == "");
+    check_passes(world->run(mesh_of(2, 3), [](Communicator& comm) {
+      expect(comm.takes_device_memory());
+      for (const char* axis : {"a", "b", "a"}) count_heads(comm, {axis});
+    }));
   }
   CHECK(vendor().connected == 2);
 }
 
 TEST_CASE_METHOD(Double, "work is ordered after what is on the caller's stream", "[.nccl]") {
-  CHECK(message_of(open_world()->run(mesh_of(2), [](Communicator& comm) {
-          Stream stream;
-          std::array<float, 2> computed{}, copied{}, swapped{};
-          const auto buffer = [](std::array<float, 2>& values) { return Buffer{values.data(), 2, DType::fp32}; };
-          stream.emplace_back([&] { return computed.fill(1.0F + comm.rank()), true; });
-          comm.all_gather(buffer(computed), buffer(copied), {.axes = {"b"}, .stream = &stream});
-          comm.all_to_all(buffer(copied), buffer(swapped), {.axes = {"a"}, .stream = &stream});
-          expect(swapped == std::array{1.0F, 2.0F});
-          stream.emplace_back([&] { return swapped[0] = 10, true; });
-          comm.all_reduce(buffer(swapped), Reduce::sum, {.axes = {"a"}, .stream = &stream});
-          expect(swapped == std::array{20.0F, 4.0F} && stream.empty());
-        })) == "");
+  check_passes(open_world()->run(mesh_of(2), [](Communicator& comm) {
+    Stream stream;
+    std::array<float, 2> computed{}, copied{}, swapped{};
+    const auto buffer = [](std::array<float, 2>& values) { return Buffer{values.data(), 2, DType::fp32}; };
+    stream.emplace_back([&] { return computed.fill(1.0F + comm.rank()), true; });
+    comm.all_gather(buffer(computed), buffer(copied), {.axes = {"b"}, .stream = &stream});
+    comm.all_to_all(buffer(copied), buffer(swapped), {.axes = {"a"}, .stream = &stream});
+    expect(swapped == std::array{1.0F, 2.0F});
+    stream.emplace_back([&] { return swapped[0] = 10, true; });
+    comm.all_reduce(buffer(swapped), Reduce::sum, {.axes = {"a"}, .stream = &stream});
+    expect(swapped == std::array{20.0F, 4.0F} && stream.empty());
+  }));
 }
 
 TEST_CASE_METHOD(Double, "an error on one rank ends the run for all, and the next run connects afresh", "[.nccl]") {
@@ -72,7 +73,7 @@ TEST_CASE_METHOD(Double, "an error on one rank ends the run for all, and the nex
   CHECK_THAT(message_of(failure), ContainsSubstring("rank 0 failed: " + text));
   CHECK(failure.value().culprits == std::vector{0});
   CHECK(vendor().alive == 0);
-  CHECK(message_of(world->run(mesh_of(3), body)) == "");
+  check_passes(world->run(mesh_of(3), body));
 }
 
 TEST_CASE_METHOD(Double, "a kernel that never ends is aborted at the time-out", "[.nccl]") {

@@ -19,7 +19,7 @@ CASES = {
     ("mpi", "freeze-share", 0): (3, "fatal [0]: rank 0 gave no sign of life"),
     ("mpi", "freeze-collect", 1): (3, "fatal [1]: rank 1 gave no sign of life"),
     ("mpi", "freeze-collect", 3): (3, "fatal [3]: rank 3 gave no sign of life"),
-    ("mpi", "freeze-start", 2): (3, "not every process joined"),
+    ("mpi", "freeze-start", 2): (3, "fatal [2]: not every process joined"),
     ("mpi", "kill-run", 1): (137, ""),
     ("mpi", "busy-share", 0): (0, "leader: done"),
     ("mpi", "throw-start", -1): (2, "leader: bad input"),

@@ -223,7 +223,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
       rule(std::exchange(comm->processes.at(std::stoi(*hello)), p) == -1, "two processes have one rank");
     }
   }
-  if (comm->delay > 0 && --comm->delay == 0 && comm->launch) std::exchange(comm->launch, {})();
+  comm->delay = std::max(comm->delay - 1, 0);
+  if (comm->delay == 0 && comm->launch) std::exchange(comm->launch, {})();
   *state = comm->launched && fails("async") ? ncclRemoteError : ready(*comm) ? ncclSuccess : ncclInProgress;
   return ncclSuccess;
 }

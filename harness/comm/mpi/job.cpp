@@ -2,10 +2,13 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
+#include <unistd.h>
 
 #include "harness/comm/watchdog.h"
 #include "harness/core/error.h"
+#include "harness/core/text.h"
 
 namespace gradparity::comm {
 namespace mpi {
@@ -15,6 +18,23 @@ using nlohmann::json;
 
 constexpr const char* kExit = "exit";
 constexpr double kStartUp = 5;  // seconds by which healthy processes may differ in loading their libraries
+
+// Before MPI has started, a rank can be named only if it is stopped and shares our launcher process.
+std::vector<int> stopped_siblings() {
+  std::vector<int> ranks;
+  std::ifstream children(fmt::format("/proc/{0}/task/{0}/children", getppid()));
+  for (std::string id; children >> id;) {
+    std::string stat;
+    std::getline(std::ifstream("/proc/" + id + "/stat"), stat);
+    if (stat.find(") T ") == std::string::npos) continue;
+    std::ifstream environment("/proc/" + id + "/environ");
+    for (std::string entry; std::getline(environment, entry, '\0');) {
+      if (entry.starts_with("PMIX_RANK=")) ranks.push_back(std::stoi(entry.substr(entry.find('=') + 1)));
+    }
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
 
 Job* joined = nullptr;  // never destroyed: other threads may outlive main
 
@@ -30,9 +50,10 @@ Job& Job::join(const WorldOptions& options) {
   // There are no heartbeats yet. The leader speaks first, and the next process if it is the leader that is missing.
   const double patience = options.timeout.count() + kStartUp + 2 * std::min(launched_process().value_or(0), 2);
   const Deadline deadline(patience, [&] {
-    std::_Exit(last_words(
-        options,
-        {Failure::Kind::timeout, {}, fmt::format("not every process joined the MPI job within {:g} s", patience)}));
+    Failure failure{Failure::Kind::timeout, stopped_siblings(),
+                    fmt::format("not every process joined the MPI job within {:g} s", patience)};
+    if (!failure.culprits.empty()) failure.message += "; stopped: " + list_ranks(failure.culprits);
+    std::_Exit(last_words(options, failure));
   });
   joined = new Job({.timeout = options.timeout});
   std::atexit([] { joined->finish(kParity, ""); });
