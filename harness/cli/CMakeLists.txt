@@ -1,7 +1,12 @@
+# `bisect --vary` needs no engine.
+if(NOT GRADPARITY_ENGINE AND NOT TARGET gradparity::bisect)
+  add_subdirectory(../bisect ${PROJECT_BINARY_DIR}/harness/bisect)
+endif()
+
 gradparity_library(cli
   SOURCES bisect.cpp cli11.cpp diff.cpp engine.cpp explain.cpp faults.cpp flags.cpp inspect.cpp main.cpp
-          process.cpp report.cpp run.cpp selftest.cpp
-  LINK gradparity::report gradparity::diagnose $<BUILD_INTERFACE:CLI11::CLI11>
+          process.cpp report.cpp run.cpp selftest.cpp vary.cpp
+  LINK gradparity::bisect gradparity::report gradparity::diagnose $<BUILD_INTERFACE:CLI11::CLI11>
   PCH cli)
 # Parsing a command line takes no time, but optimising CLI11's templates does.
 target_compile_options(gradparity_cli PRIVATE -O0)

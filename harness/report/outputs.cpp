@@ -28,10 +28,10 @@ bool is_standard_output(const std::string& file) { return file == "-" || file ==
 
 }  // namespace
 
-void check(const Outputs& outputs) {
-  std::map<Path, const char*> taken;
-  for (const Format& format : kFormats) {
-    const std::string& file = outputs.*format.file;
+void check(const Outputs& outputs, std::map<std::string, std::string> others) {
+  for (const Format& format : kFormats) others[format.flag] = outputs.*format.file;
+  std::map<Path, std::string> taken;
+  for (const auto& [flag, file] : others) {
     if (file.empty() || file == "/dev/null") continue;
     Path place = "-";
     if (!is_standard_output(file)) {
@@ -40,8 +40,8 @@ void check(const Outputs& outputs) {
       place = std::filesystem::weakly_canonical(std::filesystem::absolute(file), error);
       if (error) place = file;
     }
-    if (const auto [first, fresh] = taken.emplace(place, format.flag); !fresh) {
-      throw InputError("{} and {} both write to {}; give each a file of its own", first->second, format.flag,
+    if (const auto [first, fresh] = taken.emplace(place, flag); !fresh) {
+      throw InputError("{} and {} both write to {}; give each a file of its own", first->second, flag,
                        is_standard_output(file) ? "standard output" : file);
     }
   }

@@ -1,6 +1,7 @@
 // Where a command's report goes.
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -14,7 +15,8 @@ struct Outputs {
 };
 
 // Throws InputError for a file that cannot be written, or for two formats in one place. Call it before the work.
-void check(const Outputs& outputs);
+// `others` are further files that the command writes, by flag.
+void check(const Outputs& outputs, std::map<std::string, std::string> others = {});
 
 // Writes each file whole or not at all, and prints the terminal report. Throws InputError for what could not be
 // written, after it has tried everything. The user's name and home folder are taken out of all but the terminal's.

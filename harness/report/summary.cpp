@@ -26,7 +26,9 @@ std::string list_runs(const Runs& runs) {
   Strings layouts;
   std::map<std::size_t, Strings> precisions;
   for (const Run* run : runs) precisions[index_in(layouts, run->layout)].push_back(run->precision);
-  for (const auto& [layout, names] : precisions) layouts[layout] += " in " + in_words(names);
+  for (const auto& [layout, names] : precisions) {
+    if (names != Strings{""}) layouts[layout] += " in " + in_words(names);
+  }
   return fmt::format("{}", fmt::join(layouts, "; "));
 }
 
@@ -115,7 +117,7 @@ std::string describe(const CaseSize& size) {
 
 Block block_of_bisection(const Bisection& found) {
   Block block{.status = "bisect", .subject = counted(found.trials.size(), "rerun")};
-  block.title = found.complete ? "no single reduction is left" : "unfinished: this is the best case so far";
+  block.title = found.complete ? "no single reduction is left" : "the best case so far; a smaller one may exist";
   const auto say = [&](const char* label, const std::string& text) {
     if (!text.empty()) block.lines.push_back({label, text});
   };
@@ -126,7 +128,8 @@ Block block_of_bisection(const Bisection& found) {
   say("kind", found.kind);
   std::string needs = found.needs.empty() ? "" : "needs " + in_words(found.needs);
   if (!found.irrelevant.empty()) {
-    needs += fmt::format("{}{} {} matter", needs.empty() ? "" : "; ", in_words(found.irrelevant),
+    needs += fmt::format("{}{} {} matter", needs.empty() ? "" : "; ",
+                         in_words(found.irrelevant, "and", found.irrelevant.size()),
                          found.irrelevant.size() == 1 ? "doesn't" : "don't");
   }
   say("which", needs);

@@ -154,7 +154,7 @@ def test_a_damaged_report_is_refused_and_replaces_nothing(gradparity, tmp_path, 
     ("flags", "reason"),
     [
         (["--json", "-", "--html", "-"], "both write to standard output"),
-        (["--json", "a", "--html", "./a"], "both write to ./a"),
+        (["--json", "a", "--html", "./a"], "both write to a"),
         (["--json", "a", "--html", "missing/b"], "create its folder"),
         (["--html", "in.json"], "would overwrite"),
     ],

@@ -1,0 +1,176 @@
+#include "harness/cli/vary.h"
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <sstream>
+#include <unistd.h>
+
+#include "harness/bisect/settings_search.h"
+#include "harness/cli/process.h"
+#include "harness/compare/bounds.h"
+#include "harness/diagnose/judge.h"
+
+namespace gradparity::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using capture::Capture;
+
+constexpr const char* kFolderVariable = "GRADPARITY_CAPTURE";
+
+std::atomic<bool> interrupted = false;
+
+// The command has a process group of its own, so the terminal's signals reach only us, and we pass them on.
+void catch_interrupts() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    if (std::signal(number, [](int) { interrupted = true; }) == SIG_IGN && number == SIGHUP)
+      std::signal(number, SIG_IGN);
+  }
+}
+
+// Replaces each {NAME} in one pass, so that a value is never read as a placeholder. Other braces stay.
+std::string substitute(std::string_view argument, const Json& values) {
+  std::string text;
+  for (std::size_t i = 0; i < argument.size(); ++i) {
+    const std::size_t close = argument[i] == '{' ? argument.find('}', i) : std::string_view::npos;
+    const auto value = close == std::string_view::npos
+                           ? values.end()
+                           : values.find(std::string(argument.substr(i + 1, close - i - 1)));
+    text += value == values.end() ? std::string(1, argument[i]) : value->get<std::string>();
+    if (value != values.end()) i = close;
+  }
+  return text;
+}
+
+// A setting that reaches no argument would pass under every value.
+void check_placeholders(const std::vector<bisect::Setting>& settings, const Strings& command) {
+  if (command.empty())
+    throw InputError("--vary needs a command; give it after --, as in `-- python train.py {{NAME}}`");
+  for (const bisect::Setting& setting : settings) {
+    if (setting.name == "capture") throw InputError("--vary: {{capture}} stands for the folder; choose another name");
+    const std::string placeholder = "{" + setting.name + "}";
+    if (std::ranges::none_of(command, [&](const auto& word) { return word.find(placeholder) != std::string::npos; })) {
+      throw InputError("--vary {}: the command has no {}; write it where the value belongs", setting.name, placeholder);
+    }
+  }
+}
+
+void show_end(const std::string& output, std::size_t most_lines) {
+  Strings lines;
+  std::istringstream stream(output);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  for (std::size_t i = lines.size() - std::min(lines.size(), most_lines); i < lines.size(); ++i) {
+    bisect::print_progress("      | " + lines[i]);
+  }
+}
+
+// A new folder, so that no capture of an earlier bisect is ever judged.
+class Workspace {
+ public:
+  explicit Workspace(const std::string& keep) : kept_(!keep.empty()) {
+    std::error_code error;
+    const Path parent = kept_ ? fs::absolute(keep, error) : fs::temp_directory_path(error);
+    if (!error) fs::create_directories(parent, error);
+    std::string name = (parent / "gradparity-bisect-XXXXXX").string();
+    if (error || mkdtemp(name.data()) == nullptr) {
+      throw InputError("cannot make a folder for captures in {}: {}; give another with --capture", parent.string(),
+                       error ? error.message() : std::generic_category().message(errno));
+    }
+    root_ = name;
+  }
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { release(root_); }
+
+  bool kept() const { return kept_; }
+
+  // Numbered as the lines of progress are.
+  Path next_folder() {
+    Path folder = root_ / std::to_string(++count_);
+    fs::create_directory(folder);
+    return folder;
+  }
+
+  void release(const Path& folder) const {
+    if (std::error_code error; !kept_) fs::remove_all(folder, error);
+  }
+
+ private:
+  bool kept_;
+  Path root_;
+  int count_ = 0;
+};
+
+class Job {
+ public:
+  Job(const VaryOptions& vary, const bisect::Control& control) : vary_(vary), control_(control), workspace_(vary.keep) {
+    if (!vary.reference.empty()) reference_ = Capture::open(vary.reference);
+    if (!vary.truth.empty()) truth_ = Capture::open(vary.truth);
+  }
+
+  // The first call is the baseline's.
+  report::Report operator()(Json values) {
+    const Path folder = workspace_.next_folder();
+    const bool baseline = std::exchange(first_, false), is_reference = !reference_;
+    values["capture"] = folder.string();
+    report::Run run;
+    if (workspace_.kept()) run.captures["candidate"] = folder.string();
+    try {
+      record(values, folder, baseline);
+      const Capture candidate = Capture::open(folder);
+      run.precision = name_of(compare::compute_dtype(*candidate.step(candidate.steps().front())));
+      // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
+      if (is_reference) reference_ = candidate;
+      run.judgement = diagnose::judge(*reference_, candidate, {.truth = truth_ ? &*truth_ : nullptr});
+    } catch (const InputError& error) {
+      if (baseline)
+        throw InputError("the baseline: {}. The command must record into {{capture}}, which is also ${}", error.what(),
+                         kFolderVariable);
+      run.judgement.reason = error.what();
+    } catch (const Unavailable& error) {
+      run.judgement.reason = error.what();
+    }
+    if (!is_reference) workspace_.release(folder);
+    return {.runs = {run}};
+  }
+
+ private:
+  void record(const Json& values, const Path& folder, bool baseline) const {
+    bisect::Control one_run{.budget = vary_.timeout.value_or(std::numeric_limits<double>::infinity())};
+    Child child{.environment = {{kFolderVariable, folder.string()}},
+                .give_up = [&] { return control_.reason_to_stop() || one_run.reason_to_stop(); }};
+    for (const std::string& argument : vary_.command) child.arguments.push_back(substitute(argument, values));
+    const Ending ending = run_child(child);
+    if (ending.problem.empty()) return;
+    if (const auto reason = control_.reason_to_stop()) throw Unavailable("{}", *reason);
+    // A command's output may name users and hosts, so it goes to the terminal, and never into the report.
+    show_end(ending.output, baseline ? 20 : 3);
+    if (one_run.reason_to_stop()) throw Unavailable("the command outlasted the --timeout of {:g} s", *vary_.timeout);
+    throw Unavailable("the command failed: {}", ending.problem);
+  }
+
+  const VaryOptions& vary_;
+  const bisect::Control& control_;
+  Workspace workspace_;
+  std::optional<Capture> reference_, truth_;
+  bool first_ = true;
+};
+
+}  // namespace
+
+int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
+  const std::vector<bisect::Setting> settings = bisect::parse_settings(vary.settings);
+  check_placeholders(settings, vary.command);
+  bisect::check_files(options.out, options.outputs);
+  catch_interrupts();
+  const bisect::Control control{options.budget, [] { return interrupted.load(); }, bisect::print_progress};
+  Job job(vary, control);
+  report::Report report = bisect::bisect_settings(settings, std::ref(job), control);
+  report.name = Path(vary.command[0]).filename().string();
+  report.command = options.command;
+  report.versions = report::base_versions();
+  return bisect::conclude(std::move(report), options.out, options.outputs);
+}
+
+}  // namespace gradparity::cli

@@ -1,0 +1,1 @@
+gradparity_test(bisect SOURCES search_test.cpp LINK gradparity::bisect)
