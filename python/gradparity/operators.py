@@ -36,11 +36,25 @@ class Watch:
 
 
 def _kernel(operator: OpOverload[..., Any], observer: Observer) -> Callable[..., Any]:
-    names = [argument.name for argument in operator._schema.arguments]
+    schema = operator._schema.arguments
+    names = [argument.name for argument in schema]
+    tensors = [index for index, argument in enumerate(schema) if isinstance(argument.type, torch.TensorType)]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         observer(dict(zip(names, args, strict=False), **kwargs))
-        # Unlike `redispatch`, this turns a Python number back into the wrapped tensor that it was.
-        return operator._op_dk((keys & _BELOW).highestPriorityTypeId(), *args, **kwargs)
+        keys = keys & _BELOW
+        numbers = [index for index in tensors if isinstance(args[index], (int, float, complex))]
+        if numbers:
+            # As in `x.mul_(2)`: the number was a tensor on its way here, and `redispatch` cannot make it one again.
+            # `_op_dk` can, but it crashes unless the back end has a kernel of its own.
+            key = keys.highestPriorityTypeId()
+            if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+                return operator._op_dk(key, *args, **kwargs)
+            args = tuple(_as_tensor(value) if index in numbers else value for index, value in enumerate(args))
+        return operator.redispatch(keys, *args, **kwargs)
 
     return eager(kernel)
+
+
+def _as_tensor(number: complex) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")

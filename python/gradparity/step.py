@@ -260,11 +260,12 @@ class Step:
 
     def _store(self, key: str, part: Part, fields: dict[str, Any], absent: bool = False) -> None:
         self.offered.add(key)
+        values = None if absent else on_host(part.values)
         self.file.expect(key)
         if part.values.numel() == 0 and not part.layout.is_whole:
             return
         for index, place in part.layout.blocks():
-            self.file.add(key, None if absent else on_host(part.values[index]), place | fields)
+            self.file.add(key, None if values is None else values[index].contiguous(), place | fields)
 
     def _wait_for_devices(self) -> None:
         """FSDP and DDP finish their work on streams of their own."""
