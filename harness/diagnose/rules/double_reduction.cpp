@@ -29,6 +29,11 @@ struct Probe {
   std::map<int, Spot> twins;  // by rank
 };
 
+// A flat shard can hold a parameter whole, so only what every rank holds is no shard.
+bool is_shard(const Comparison& tensor, const Entry& entry, const Step& step) {
+  return !entry.empty() && tensor.view.copies() < step.ranks();
+}
+
 // What the reference has where these stored values belong.
 std::vector<double> expected_at(const Spot& spot, Index length) {
   const Index start = spot.start + (spot.entry->flat ? spot.entry->flat->begin : 0);
@@ -39,7 +44,7 @@ std::vector<Probe> choose_probes(const Suspects& suspects, const Step& step, int
   std::vector<Probe> probes;
   for (const Comparison* tensor : suspects) {
     for (const auto& [holder, entry] : step.pieces(tensor->key)) {
-      if (holder != rank || entry->empty() || entry->stored.size() == tensor->view.size()) continue;
+      if (holder != rank || !is_shard(*tensor, *entry, step)) continue;
       const capture::Stored& values = entry->stored;
       const Index length = std::min(kProbeLength, values.size());
       for (Index part = 0; part < kProbesPerShard; ++part) {
@@ -75,7 +80,7 @@ void find_twins(std::vector<Probe>& probes, const Evidence& evidence, int rank) 
   for (const Comparison& tensor : evidence.gradients) {
     for (const auto& [peer, entry] : step.pieces(tensor.key)) {
       const Index size =
-          entry->empty() || peer == rank || entry->stored.size() == tensor.view.size() ? 0 : entry->stored.size();
+          peer == rank || !is_shard(tensor, *entry, step) ? 0 : entry->stored.size();
       for (Index i = 0; i < size; ++i) {
         const double value = entry->stored[i];
         if (!wanted[slot(value)]) continue;
@@ -188,7 +193,7 @@ Answer double_reduction(const Evidence& evidence, const Suspects& suspects) {
   std::map<int, std::size_t> shards;
   for (const Comparison* tensor : suspects) {
     for (const auto& [rank, entry] : step.pieces(tensor->key)) {
-      if (!entry->empty() && entry->stored.size() < tensor->view.size()) ++shards[rank];
+      if (is_shard(*tensor, *entry, step)) ++shards[rank];
     }
   }
   if (shards.empty()) return std::nullopt;
