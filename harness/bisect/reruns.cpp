@@ -16,8 +16,7 @@ std::optional<std::string> Control::reason_to_stop() const {
 void print_progress(const std::string& line) { std::fputs(report::wrap("", line, 6).c_str(), stderr); }
 
 Outcome Outcome::of(const report::Report& report) {
-  if (report.runs.empty()) return {Kind::unknown, "unknown"};
-  const report::Run& run = report.runs[0];
+  const report::Run& run = report.runs.at(0);
   if (run.refused) return {Kind::refused, "refused"};
   if (run.judgement.verdict == diagnose::Verdict::pass) return {Kind::pass, "pass"};
   if (run.judgement.verdict != diagnose::Verdict::fail || run.judgement.findings.empty()) {
@@ -34,13 +33,12 @@ report::Report Reruns::run(const Json& candidate, const std::string& change) {
   try {
     last_ = runner_(candidate);
   } catch (const Unavailable& error) {
-    if (trials_.empty()) throw;  // nothing can run here, as when the back end is missing
     last_ = {.runs = {{.judgement = {.reason = error.what()}}}};
   }
   const Outcome outcome = known_[dump(candidate)] = Outcome::of(last_);
   trials_.push_back({change, outcome.name});
   if (control_.progress) {
-    const bool explain = outcome.kind == Outcome::Kind::unknown && !last_.runs.empty();
+    const bool explain = outcome.kind == Outcome::Kind::unknown;
     control_.progress(fmt::format("{:>4}  {}: {}{}", trials_.size(), change, outcome.name,
                                   explain ? " (" + last_.runs[0].judgement.reason + ")" : ""));
   }
@@ -80,18 +78,20 @@ void check_files(const std::string& out, const report::Outputs& outputs) {
   if (out == "-") throw InputError("--out: give a file; the JSON report, as with --json -, also holds the case");
 }
 
-int conclude(report::Report report, const std::string& out, const report::Outputs& outputs) {
-  std::optional<std::string> problem;
-  if (!out.empty() && report.bisection && !report.bisection->smallest.is_null()) {
-    try {
-      write_file(out, {report.bisection->smallest.dump(2, ' ', false, Json::error_handler_t::replace), "\n"});
-      report.bisection->out = out;
-    } catch (const InputError& error) {
-      problem = error.what();
-    }
+void write_smallest(report::Report& report, const std::string& out) {
+  if (out.empty() || !report.bisection) return;
+  write_file(out, {report.bisection->smallest.dump(2, ' ', false, Json::error_handler_t::replace), "\n"});
+  report.bisection->out = out;
+}
+
+int conclude(report::Report report, const std::string& out, const std::function<void(const report::Report&)>& publish) {
+  try {
+    write_smallest(report, out);
+  } catch (const InputError&) {
+    publish(report);
+    throw;
   }
-  report::publish(report, outputs);
-  if (problem) throw InputError("{}", *problem);
+  publish(report);
   return report::exit_code(report.verdict);
 }
 

@@ -12,7 +12,8 @@
 
 namespace gradparity::bisect {
 
-// The black box. It runs one case, and returns a report with one run. It throws InputError for an invalid case.
+// The black box. It runs one case, and returns a report with one run. It throws InputError for an invalid case,
+// and Unavailable for one that broke down.
 using Runner = std::function<report::Report(const Json&)>;
 
 struct Control {
@@ -68,9 +69,11 @@ class Reruns {
 // Fills in the step, stage and module of the failed run's first difference.
 void locate(const report::Run& run, report::Bisection& bisection);
 
-// Writes the smallest case, if the report has one and `out` names a file, and publishes the report even if that
-// fails. Returns the exit code.
-int conclude(report::Report report, const std::string& out, const report::Outputs& outputs);
+// Writes the smallest case, if the report has one and `out` names a file, and notes that in the report.
+void write_smallest(report::Report& report, const std::string& out);
+
+// Writes the smallest case, publishes the report even if that fails, and returns the exit code.
+int conclude(report::Report report, const std::string& out, const std::function<void(const report::Report&)>& publish);
 
 // Throws InputError unless all these files can be written and are distinct. Call it before the search.
 void check_files(const std::string& out, const report::Outputs& outputs);

@@ -13,8 +13,9 @@ using Kind = Outcome::Kind;
 // The bisection of one failing run.
 class Search {
  public:
-  Search(Reruns& reruns, const Json& failing, report::Report& report)
-      : reruns_(reruns),
+  Search(const Subject& subject, Reruns& reruns, const Json& failing, report::Report& report)
+      : subject_(subject),
+        reruns_(reruns),
         report_(report),
         found_(report.bisection.emplace()),
         cause_(Outcome::of(report).name),
@@ -23,7 +24,10 @@ class Search {
         cases_(1, failing) {}
 
   void run() {
+    report_.verdict = Verdict::fail;
+    found_.before = subject_.measure(original_);
     locate(report_.runs[0], found_);
+    announce();
     try {
       find_place();
       find_kind();
@@ -34,16 +38,35 @@ class Search {
       report_.notes.push_back(fmt::format("bisect stopped early: {}", stop.what()));
     }
     confirm();
+    announce();
   }
 
  private:
   const Json& best() const { return cases_.back(); }
   bool same(const Outcome& outcome) const { return outcome.failed() && outcome.name == cause_; }
 
+  // The best case as it is written.
+  Json smallest() const {
+    Json scenario = best();
+    for (const char* key : {"name", "description", "origin"}) scenario.erase(key);
+    scenario["expect"] = {{"verdict", "fail"}, {"cause", cause_}};
+    return scenario;
+  }
+
+  void announce() {
+    found_.smallest = smallest();
+    found_.after = subject_.measure(best());
+    found_.trials = reruns_.trials();
+    if (subject_.on_best) subject_.on_best(report_);
+  }
+
   // Makes the candidate the best case if it fails with the same cause.
   Outcome propose(const Json& candidate, const std::string& change) {
     Outcome outcome = reruns_.attempt(candidate, change);
-    if (same(outcome) && candidate != best()) cases_.push_back(candidate);
+    if (same(outcome) && candidate != best()) {
+      cases_.push_back(candidate);
+      announce();
+    }
     return outcome;
   }
 
@@ -167,25 +190,18 @@ class Search {
 
   // Runs the very text that will be written. If a failure comes and goes, a larger case that repeats is worth more.
   void confirm() {
-    for (; !cases_.empty(); cases_.pop_back()) {
-      Json smallest = best();
-      for (const char* key : {"name", "description", "origin"}) smallest.erase(key);
-      smallest["expect"] = {{"verdict", "fail"}, {"cause", cause_}};
-      const Control& control = reruns_.control();
-      const bool repeats = !control.is_interrupted() && same(Outcome::of(reruns_.run(smallest, "the smallest, again")));
-      if (repeats || control.is_interrupted()) {
-        if (!repeats) report_.notes.emplace_back("the smallest case failed once, but was not run again");
-        found_.smallest = std::move(smallest);
-        return;
-      }
-      if (std::exchange(found_.complete, false)) {
-        report_.notes.emplace_back("the smallest case did not fail again, so the failure is not deterministic");
-      }
-      if (control.reason_to_stop() && cases_.size() > 2) cases_.resize(2);  // leaves the original to try
+    const Control& control = reruns_.control();
+    for (bool first = true; !control.is_interrupted(); first = false) {
+      if (same(Outcome::of(reruns_.run(smallest(), "the smallest, again")))) return;
+      found_.complete = false;
+      if (first) report_.notes.emplace_back("a case did not fail again, so the failure may not be deterministic");
+      if (cases_.size() == 1) break;
+      cases_.resize(control.reason_to_stop() ? 1 : cases_.size() - 1);
     }
-    report_.notes.emplace_back("no case failed a second time, so none was written");
+    report_.notes.emplace_back("the written case was seen to fail only once");
   }
 
+  const Subject& subject_;
   Reruns& reruns_;
   report::Report& report_;
   report::Bisection& found_;
@@ -219,19 +235,18 @@ report::Report bisect_scenario(const Subject& subject, const Control& control) {
   for (const Json& one : runs_of(subject.scenario)) {
     stopped = runs.empty() ? std::nullopt : control.reason_to_stop();
     if (stopped) break;
-    report = reruns.run(one, layout_of(one).name() + " " + precision_name(one["precisions"][0]));
+    const std::string layout = layout_of(one).name(), precision = precision_name(one["precisions"][0]);
+    try {
+      report = reruns.run(one, layout + " " + precision);
+    } catch (const InputError& error) {
+      report.runs = {{layout, precision, {.reason = error.what()}, true}};
+    }
     if (Outcome::of(report).failed()) {
-      Search(reruns, one, report).run();
-      report::Bisection& found = *report.bisection;
-      found.before = subject.measure(one);
-      if (!found.smallest.is_null()) found.after = subject.measure(found.smallest);
-      found.trials = reruns.trials();
-      report.verdict = Verdict::fail;
+      Search(subject, reruns, one, report).run();
       return report;
     }
-    if (report.runs.empty()) stopped = "a run was cut short";
-    runs.insert(runs.end(), report.runs.begin(), report.runs.end());
-    if (stopped) break;
+    runs.push_back(report.runs.at(0));
+    std::tie(runs.back().layout, runs.back().precision) = std::tie(layout, precision);
   }
   report.runs = std::move(runs);
   report.scenario = subject.scenario;

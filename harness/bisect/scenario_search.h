@@ -6,9 +6,11 @@
 namespace gradparity::bisect {
 
 struct Subject {
-  Json scenario;  // resolved, with every default of the model filled in
+  Json scenario;  // valid and resolved, with every default of the model filled in
   Runner run;     // gets scenarios with one layout and one precision
   std::function<report::CaseSize(const Json&)> measure;
+  // Gets the report so far whenever the best case changes, for a caller that may have to end at once. Optional.
+  std::function<void(const report::Report&)> on_best;
 };
 
 // Bisects the first of the scenario's runs that fails. The report holds that run and the bisection, whose smallest

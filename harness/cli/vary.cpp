@@ -170,7 +170,8 @@ int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
   report.name = Path(vary.command[0]).filename().string();
   report.command = options.command;
   report.versions = report::base_versions();
-  return bisect::conclude(std::move(report), options.out, options.outputs);
+  return bisect::conclude(std::move(report), options.out,
+                          [&](const report::Report& whole) { report::publish(whole, options.outputs); });
 }
 
 }  // namespace gradparity::cli

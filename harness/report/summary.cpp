@@ -86,10 +86,10 @@ std::vector<Block> blocks_of_alike(const Runs& runs) {
 
 // What passing runs would have caught: for each precision, the weakest claim that any of them makes.
 Block block_of_passes(const Runs& runs) {
-  Strings precisions, stages;
+  Strings precisions, stages = runs[0]->judgement.checked;
   std::map<std::size_t, diagnose::Power> powers;
   for (const Run* run : runs) {
-    for (const std::string& stage : run->judgement.checked) index_in(stages, stage);
+    std::erase_if(stages, [&](const auto& stage) { return std::ranges::count(run->judgement.checked, stage) == 0; });
     const auto& power = run->judgement.power;
     if (!power) continue;
     diagnose::Power& worst = powers.try_emplace(index_in(precisions, run->precision), *power).first->second;

@@ -149,7 +149,7 @@ function heatMap(run, tensors, axisName) {
     return [html("th", { scope: "row", class: "key" }, tensor.key), ...errors.map((error) => {
       if (Number.isNaN(error)) return "\u2013";
       const level = error <= Number(tensor.bound) ? 0 : 0.15 + 0.65 * Math.min(1, error / largest || 1);
-      return html("td", { style: `--level: ${level}` }, Number(error.toPrecision(3)).toExponential().replace("e+", "e"));
+      return html("td", { style: `--level: ${level}` }, error >= 0.01 ? error.toPrecision(3) : scientific(error));
     })];
   });
   const heads = ranks.map((rank) => [`rank ${rank}`, html("br", {}), html("small", {}, placeOf(run, rank))]);

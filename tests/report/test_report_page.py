@@ -78,7 +78,7 @@ def test_the_evidence_is_drawn_and_follows_the_grid(visit):
         return {...failing, read, then: texts("#run h2")}"""
     seen = visit(samples.sweep(), probe)
     assert seen["ranks"] == ["fsdp 0, tp 0", "fsdp 1, tp 0", "fsdp 0, tp 1", "fsdp 1, tp 1"]
-    assert seen["heat"] == ["9e-1", "9e-1", "3e-1", "\u2013"]
+    assert seen["heat"] == ["0.900", "0.900", "0.300", "\u2013"]
     assert seen["call"][:3] == ["reduce_scatter(sum)", "fsdp", "fp32"]
     assert seen["scalars"] == ["3", "fsdp 1, tp 1", "4.9", "70", "Infinity"]
     assert seen["read"].startswith("grad/layers.0.attn.wq.weight: error")

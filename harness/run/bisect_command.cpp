@@ -1,0 +1,90 @@
+#include "harness/bisect/scenario_search.h"
+#include "harness/run/bench.h"
+#include "harness/run/commands.h"
+#include "harness/run/footprint.h"
+#include "harness/run/session.h"
+
+namespace gradparity::run {
+namespace {
+
+report::CaseSize measure(const Json& json) {
+  const scenario::Scenario scenario = scenario::parse_scenario(json);
+  const auto model = reference::make_model(scenario);
+  const reference::Blueprint& blueprint = model->blueprint();
+  // A checkpoint has no "dim" among its options; its first parameter is an embedding.
+  const Index width = blueprint.options.value("dim", blueprint.parameters().at(0).shape.back());
+  return {.ranks = scenario.layouts.at(0).ranks(),
+          .layers = std::ssize(blueprint.blocks),
+          .steps = scenario.train.steps,
+          .rows = scenario.data.batch,
+          .features = width,
+          .parameters = parameter_count(blueprint)};
+}
+
+// The leader searches, and sends each case that is worth running to the other processes. No bytes means the end.
+void send(const Machine& machine, std::string bytes) { machine.world().share(bytes); }
+
+void follow(const Machine& machine) {
+  for (std::string bytes; machine.world().share(bytes), !bytes.empty(); bytes.clear()) {
+    Bench(scenario::parse_scenario(parse_json(bytes, "the leader's case")), machine).run_all();
+  }
+}
+
+// Sets `broken` if an error leaves the other processes in the middle of a run.
+report::Report lead(const Machine& machine, const Json& candidate, bool& broken) {
+  Bench bench(scenario::parse_scenario(candidate), machine);
+  const scenario::Scenario& scenario = bench.scenario();
+  if (const auto obstacle = bench.obstacle(scenario.layouts.at(0), scenario.precisions.at(0), scenario.faults)) {
+    return {.runs = {{.judgement = {.reason = *obstacle}, .refused = true}}};
+  }
+  try {
+    send(machine, dump(candidate));
+    return bench.run_all();
+  } catch (const std::exception& error) {
+    broken = !machine.threaded();
+    const std::string_view message = error.what();
+    throw Unavailable("{}", message.substr(0, message.find('\n')));
+  }
+}
+
+}  // namespace
+
+int bisect_command(const cli::BisectOptions& options) {
+  bool broken = false;
+  const bisect::Control control{options.budget, [&] { return broken; }, bisect::print_progress};
+  scenario::Scenario scenario = read_scenario(options.scenario);
+  Session session(options.outputs, false);
+  const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  if (!machine.leads()) {
+    follow(machine);
+    return kParity;  // finish_job gives it the leader's code
+  }
+  bisect::check_files(options.out, options.outputs);
+  report::Report plan = Bench(std::move(scenario), machine).plan();
+  plan.command = options.command;
+  session.begin(plan);
+
+  const auto signed_off = [&](report::Report report) {
+    report.name = plan.name;
+    report.command = plan.command;
+    machine.describe(report);
+    return report;
+  };
+  // A signal or a frozen rank ends the process from another thread, so the best case is always on disk already.
+  const auto keep = [&](const report::Report& so_far) {
+    report::Report report = signed_off(so_far);
+    std::error_code error;
+    if (!std::filesystem::is_other(options.out, error)) bisect::write_smallest(report, options.out);
+    session.begin(std::move(report));
+  };
+  bisect::Subject subject{plan.scenario, [&](const Json& one) { return lead(machine, one, broken); }, measure, keep};
+  // The smallest case may be written to another folder.
+  if (Json& model = subject.scenario["model"]; model.contains("checkpoint")) {
+    model["checkpoint"] = std::filesystem::absolute(model["checkpoint"].get<std::string>()).lexically_normal().string();
+  }
+  const report::Report report = signed_off(bisect::bisect_scenario(subject, control));
+  if (!broken) send(machine, "");
+  return bisect::conclude(report, options.out, [&](const report::Report& whole) { session.publish(whole); });
+}
+
+}  // namespace gradparity::run
