@@ -1,0 +1,41 @@
+// How a layout treats each parameter, as data. It follows from the blueprint alone, so it is known before any rank
+// runs.
+#pragma once
+
+#include "reference/blueprint.h"
+
+namespace gradparity::parallel {
+
+// Who reduces a gradient over the data axes.
+enum class Keeper : std::uint8_t {
+  ddp,    // whole on every data rank; reduced in buckets during the backward pass
+  fsdp,   // sharded over the fsdp axis
+  apart,  // ignored by FSDP: whole, and reduced after the backward pass
+};
+
+struct Placement {
+  const reference::Parameter* parameter = nullptr;
+
+  // Tensor parallelism cuts dimension `dim`, and each of its fused `segments` by itself.
+  std::optional<int> dim;
+  Shape segments;
+  bool partial = false;  // whole on every tp rank, each of which computes a part of the gradient
+
+  Keeper keeper = Keeper::ddp;
+  std::string unit;  // FSDP's; empty for the root
+
+  const std::string& name() const { return parameter->name; }
+
+  // The stretches of `dim` that one tp rank holds, side by side.
+  std::vector<Range> ranges(int tp, int index) const;
+  Shape local_shape(int tp, int index) const;
+};
+
+// In the blueprint's order. The blueprint must outlive them.
+std::vector<Placement> place_parameters(const reference::Blueprint& blueprint, const scenario::Layout& layout,
+                                        const scenario::Sharding& sharding);
+
+// Whether `name` is `module` or lies inside it.
+bool within(const std::string& module, const std::string& name);
+
+}  // namespace gradparity::parallel

@@ -1,0 +1,225 @@
+#include "harness/parallel/rank.h"
+
+#include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/autograd.h>
+
+namespace gradparity::parallel {
+namespace {
+
+template <class Value>
+Value through(const Seam<Value&>& seam, Value value) {
+  seam(value);
+  return value;
+}
+
+Job with_precision(Job job, const Seams& seams) {
+  seams.precision(job.precision);
+  return job;
+}
+
+}  // namespace
+
+Rank::Rank(Job job, comm::Communicator& communicator, const Seams& seams)
+    : job_(with_precision(std::move(job), seams)),
+      seams_(seams),
+      collectives_(communicator),
+      blueprint_(through(seams.blueprint, job_.model.blueprint())),
+      workspace_{collectives_, seams, job_.scenario, job_.precision, job_.device},
+      shards_(make_shards()),
+      ddp_(workspace_, kept_by(Keeper::ddp), true),
+      apart_(workspace_, kept_by(Keeper::apart), false),
+      fsdp_(workspace_, kept_by(Keeper::fsdp)),
+      context_(workspace_, blueprint_, job_.layout, shards_, buffers_, fsdp_),
+      optimizer_(workspace_),
+      loss_scale_(job_.precision.loss_scale > 0 ? job_.precision.loss_scale : 1) {
+  // On a GPU, autograd would run all ranks' backward passes on one thread, where the first collective blocks the rest.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  context_.watcher().enabled = job_.activations;
+  // One whole parameter at a time, so that a rank never holds the model.
+  for (Shard& shard : shards_) shard.weight.copy_(shard.cut(initial(shard.name())));
+  for (const reference::Buffer& buffer : blueprint_.buffers)
+    buffers_[buffer.name] = initial(buffer.name).to(job_.device);
+}
+
+std::deque<Shard> Rank::make_shards() const {
+  std::deque<Shard> shards;
+  for (Placement& placement : place_parameters(blueprint_, job_.layout, job_.scenario.sharding)) {
+    shards.emplace_back(std::move(placement), collectives_);
+  }
+  return shards;
+}
+
+std::vector<Shard*> Rank::kept_by(Keeper keeper) {
+  std::vector<Shard*> kept;
+  for (Shard& shard : shards_) {
+    if (shard.placement.keeper == keeper) kept.push_back(&shard);
+  }
+  return kept;
+}
+
+Tensor Rank::initial(const std::string& name) const {
+  const bool added = blueprint_.find(name) != nullptr && job_.model.blueprint().find(name) == nullptr;
+  Tensor whole = added ? Tensor() : job_.model.initial(name);
+  seams_.initial(name, whole);
+  return whole;
+}
+
+void Rank::load_weights(const reference::NamedTensors& weights) {
+  for (Shard& shard : shards_) {
+    if (const auto found = weights.find(shard.name()); found != weights.end())
+      shard.weight.copy_(shard.cut(found->second));
+  }
+}
+
+std::vector<GradientBuffer*> Rank::gradient_buffers() {
+  std::vector<GradientBuffer*> all = fsdp_.buffers();
+  for (Ddp* wrapper : {&ddp_, &apart_}) {
+    for (GradientBuffer& bucket : wrapper->buffers()) all.push_back(&bucket);
+  }
+  return all;
+}
+
+void Rank::show(Observer& observer, const std::string& kind, Tensor Shard::* values) const {
+  for (const Shard& shard : shards_) {
+    if ((shard.*values).defined()) observer.on_shard(kind, shard, shard.*values);
+  }
+}
+
+// The data ranks share out each of the reference's microbatches, so that float8's amax spans the same rows.
+std::vector<Range> Rank::own_rows() const {
+  std::vector<Range> rows;
+  for (int index = 0; index < job_.scenario.train.accumulation; ++index) {
+    const Range all = balanced(job_.scenario.data.batch, job_.scenario.train.accumulation, index);
+    const Range own = balanced(all.size(), collectives_.size(kData), collectives_.index(kData));
+    rows.push_back({all.begin + own.begin, all.begin + own.end});
+  }
+  return through(seams_.rows, rows);
+}
+
+// Note [Gradient scaling]
+// Each microbatch's summed loss is divided by the terms of the whole step, and every reduction is a plain sum. No mesh
+// size enters anywhere.
+void Rank::run_passes(int number, Observer& observer) {
+  const std::vector<Range> rows = own_rows();
+  std::vector<reference::Batch> parts;
+  Shape terms;
+  {
+    const reference::Batch batch = job_.model.batch(number);
+    for (const Range& range : rows) {
+      terms.push_back(job_.model.terms(parts.emplace_back(reference::select_rows(batch, range, job_.device))));
+    }
+    for (const auto& [name, whole] : batch) {
+      Tensors own;
+      for (const Range& range : rows) own.push_back(whole.slice(0, range.begin, range.end));
+      observer.on_whole({"input/" + name, at::cat(own)});
+    }
+  }
+  show(observer, "param", &Shard::weight);
+  for (const auto& [name, buffer] : buffers_) observer.on_whole({"buffer/" + name, buffer});
+  const Tensor tokens = at::tensor(terms, at::kLong), all_terms = tokens.sum().to(job_.device);
+  collectives_.all_reduce(all_terms, kData);
+
+  const at::AutoGradMode tracking(true);
+  Tensors sums, losses;
+  for (int index = 0; index < std::ssize(rows); ++index) {
+    collectives_.phase = "forward";
+    collectives_.microbatch = index;
+    bool sync = index + 1 == std::ssize(rows);
+    seams_.sync(index, sync);
+    ddp_.begin_pass(sync);
+    apart_.begin_pass(sync);
+    fsdp_.begin_pass(sync);
+    context_.begin({.step = number, .index = index, .first_row = rows[index].begin});
+    const Tensor sum = job_.model.forward(context_, parts[index]) * job_.scenario.train.loss_weight;
+    const Weighting weighting = through(seams_.weighting, {terms[index], 1 / all_terms.item<double>(), loss_scale_});
+    sums.push_back(sum.detach());
+    losses.push_back(sum.detach() * weighting.loss);
+
+    collectives_.phase = "backward";
+    if (sum.requires_grad()) torch::autograd::backward({sum * (weighting.loss * weighting.backward)});
+    fsdp_.end_pass();
+    ddp_.end_pass();
+    collectives_.phase = "sync";
+    apart_.end_pass();
+  }
+
+  const Range positions = context_.positions();
+  const Index sequence = job_.scenario.data.sequence;
+  for (const reference::Record& record : context_.watcher().take_activations())
+    observer.on_activation(record, positions, sequence);
+  observer.on_term({"tokens", tokens.sum()});
+  observer.on_term({"loss", at::stack(losses).sum()});
+  observer.on_whole({"microbatch_tokens", tokens});
+  observer.on_whole({"microbatch_loss", at::stack(sums) / tokens.to(job_.device)});
+  for (const reference::Record& record : context_.watcher().take_gradients()) {
+    observer.on_activation({record.key, record.tensor, 1 / loss_scale_}, positions, sequence);
+  }
+}
+
+void Rank::finish_gradients() {
+  const std::vector<GradientBuffer*> buffers = gradient_buffers();
+  for (GradientBuffer* buffer : buffers) buffer->reduce_partials();
+  // A parameter that any rank used has a gradient on all; one that none used has none, and is not decayed.
+  Shape flags;
+  for (const Shard& shard : shards_) flags.push_back(shard.used ? 1 : 0);
+  Tensor used = at::tensor(flags, workspace_.options(DType::i64));
+  collectives_.all_reduce(used, kData, Reduce::max);
+  used = used.cpu();
+  for (std::size_t i = 0; i < shards_.size(); ++i) shards_[i].used = used.const_data_ptr<Index>()[i] != 0;
+
+  seams_.after_reduction(*this);
+  const double unscale = through(seams_.unscale, 1 / loss_scale_);
+  for (GradientBuffer* buffer : buffers) buffer->publish(unscale);
+  seams_.after_backward(*this);
+}
+
+bool Rank::overflowed() {
+  const Tensor found = at::zeros({}, workspace_.options(DType::i64));
+  for (const Shard& shard : shards_) {
+    if (shard.grad.defined()) found.add_(shard.grad.isfinite().logical_not().any());
+  }
+  collectives_.all_reduce(found, through(seams_.overflow_axes, kWorld), Reduce::max);
+  return found.item<Index>() > 0;
+}
+
+void Rank::clip(Observer& observer) {
+  const double max_norm = job_.scenario.train.max_norm;
+  const double norm = round_to(job_.precision.master, global_norm(workspace_, shards_));
+  observer.on_whole({"grad_norm", at::scalar_tensor(norm, reference::scalar_type(job_.precision.master))});
+  const double coefficient =
+      through(seams_.clip_coefficient, max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1);
+  for (const Shard& shard : shards_) {
+    if (shard.grad.defined() && coefficient != 1) shard.grad.mul_(coefficient);
+  }
+  show(observer, "clipped", &Shard::grad);
+}
+
+bool Rank::step(int number, Observer& observer) {
+  const at::NoGradGuard untracked;
+  collectives_.phase = "forward";
+  collectives_.microbatch = 0;
+  seams_.before_step(*this);
+  for (GradientBuffer* buffer : gradient_buffers()) buffer->clear();
+  for (Ddp* wrapper : {&ddp_, &apart_}) wrapper->begin_step();
+  run_passes(number, observer);
+  for (Ddp* wrapper : {&ddp_, &apart_}) wrapper->end_step();
+  finish_gradients();
+  show(observer, "grad", &Shard::grad);
+
+  collectives_.phase = "clip";
+  const bool skipped = job_.precision.loss_scale > 0 && overflowed();
+  if (skipped) {
+    loss_scale_ /= 2;
+  } else {
+    clip(observer);
+    collectives_.phase = "update";
+    for (Shard& shard : shards_) {
+      if (shard.grad.defined()) optimizer_.update(shard);
+    }
+  }
+  seams_.after_update(*this);
+  show(observer, "updated", &Shard::weight);
+  return !skipped;
+}
+
+}  // namespace gradparity::parallel

@@ -1,0 +1,73 @@
+// One rank of a sharded run. It holds only its own part of the model, and learns the rest through collectives.
+#pragma once
+
+#include <deque>
+
+#include "harness/parallel/context.h"
+#include "harness/parallel/ddp.h"
+#include "harness/parallel/optimizer.h"
+#include "reference/model.h"
+
+namespace gradparity::parallel {
+
+// Sees each stage of a step as it is made. It must copy what it keeps.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void on_shard(const std::string& /*kind*/, const Shard& /*shard*/, const Tensor& /*values*/) {}
+  virtual void on_whole(const reference::Record& /*record*/) {}  // a buffer, an input or a scalar
+  virtual void on_term(const reference::Record& /*record*/) {}   // to be summed over the data axes
+  virtual void on_activation(const reference::Record& /*record*/, Range /*positions*/, Index /*sequence*/) {}
+};
+
+// The model and the scenario must outlive the rank.
+struct Job {
+  const reference::Model& model;
+  const scenario::Scenario& scenario;
+  scenario::Layout layout;
+  scenario::Precision precision;
+  at::Device device = at::kCPU;
+  bool activations = false;
+};
+
+class Rank {
+ public:
+  Rank(Job job, comm::Communicator& communicator, const Seams& seams);
+
+  // Keeps this rank's part of each of these whole weights, as when a checkpoint is loaded.
+  void load_weights(const reference::NamedTensors& weights);
+
+  // Returns false if the loss scaler skipped the update.
+  bool step(int number, Observer& observer);
+
+  Collectives& collectives() { return collectives_; }
+  std::deque<Shard>& shards() { return shards_; }
+  std::vector<GradientBuffer*> gradient_buffers();
+  const ShardedOptimizer& optimizer() const { return optimizer_; }
+
+ private:
+  std::deque<Shard> make_shards() const;
+  std::vector<Shard*> kept_by(Keeper keeper);
+  Tensor initial(const std::string& name) const;
+  std::vector<Range> own_rows() const;
+  void run_passes(int number, Observer& observer);
+  void finish_gradients();
+  bool overflowed();
+  void clip(Observer& observer);
+  void show(Observer& observer, const std::string& kind, Tensor Shard::* values) const;
+
+  Job job_;
+  const Seams& seams_;
+  Collectives collectives_;
+  reference::Blueprint blueprint_;
+  Workspace workspace_;
+  std::deque<Shard> shards_;
+  reference::NamedTensors buffers_;
+  Ddp ddp_, apart_;
+  Fsdp fsdp_;
+  ShardedContext context_;
+  ShardedOptimizer optimizer_;
+  double loss_scale_;
+};
+
+}  // namespace gradparity::parallel
