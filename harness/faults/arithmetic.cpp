@@ -1,0 +1,113 @@
+// Forward and backward passes that compute something else: TP's sums, dropout's masks and float8's scales.
+
+#include "harness/faults/needs.h"
+
+namespace gradparity::faults {
+namespace {
+
+using parallel::TpSum;
+using reference::Style;
+
+bool has_style(const Facts& facts, const std::string& module, Style style) {
+  const reference::PlanEntry* entry = facts.blueprint().planned(module);
+  return entry != nullptr && entry->style == style;
+}
+
+// Whether one of the fault's row-parallel linears has a bias, or lacks one.
+Need row_linear(const std::string& words, bool bias) {
+  return {words, [bias](const Facts& facts) {
+            return std::ranges::any_of(facts.blueprint().linears(), [&](const auto& item) {
+              const Strings& patterns = facts.limits.parameters;
+              const bool chosen =
+                  patterns.empty() || covers_any(patterns, item.first) || covers_any(patterns, item.first + ".weight");
+              return chosen && item.second.bias == bias && has_style(facts, item.first, Style::row);
+            });
+          }};
+}
+
+auto skip_sum(TpSum skipped, Style style) {
+  return [=](Seams& seams, const Scope& scope) {
+    seams.tp_sum += [=](const std::string& module, TpSum which, bool& made) {
+      if (which == skipped && scope.hits(module) && has_style(scope.facts(), module, style)) made = false;
+    };
+  };
+}
+
+}  // namespace
+
+Faults arithmetic_faults() {
+  return {
+      {"missing_output_sum",
+       "missing_sync",
+       "A row-parallel linear's partial outputs are never summed.",
+       kParameters | kStep,
+       {needs::tp(), needs::no_sp(), row_linear("a row-parallel linear without a bias", false), needs::activations()},
+       "{}",
+       skip_sum(TpSum::output, Style::row)},
+      {"missing_input_gradient_sum",
+       "missing_sync",
+       "The partial gradients of a column-parallel input are never summed.",
+       kStep,
+       {needs::tp(), needs::no_sp(), needs::activations()},
+       "{}",
+       skip_sum(TpSum::input_gradient, Style::region)},
+      {"missing_sp_gradient_sum",
+       "backward_divergence",
+       "The backward pass of SP's all-gather splits where it should reduce-scatter.",
+       kStep,
+       {needs::tp(), {"sp", [](const Facts& facts) { return facts.job.layout.sp; }}, needs::activations()},
+       "{}",
+       skip_sum(TpSum::input_gradient, Style::region)},
+      {"bias_on_every_rank",
+       "forward_divergence",
+       "A row-parallel bias is added before the sum, and so tp times.",
+       kParameters | kStep,
+       {needs::tp(), row_linear("a row-parallel linear with a bias", true), needs::activations()},
+       R"({"model": {"bias": true}})",
+       [](Seams& seams, const Scope& scope) {
+         seams.bias_before_sum +=
+             [scope](const std::string& module, bool& before) { before = before || scope.hits(module); };
+       }},
+      {"same_dropout_everywhere",
+       "forward_divergence",
+       "Every rank draws the dropout masks of the first rows, heads and positions.",
+       kStep,
+       {needs::ranks(), needs::dropout(), needs::activations()},
+       R"({"model": {"dropout": 0.2}})",
+       [](Seams& seams, const Scope& scope) {
+         seams.dropout_window += [scope](reference::Window& window, const reference::Cut&) {
+           if (scope.now()) std::ranges::fill(window.offset, 0);
+         };
+       }},
+      {"new_masks_in_recomputation",
+       "backward_divergence",
+       "Activation checkpointing does not restore the random state.",
+       kStep,
+       {{"train.recompute", [](const Facts& f) { return !f.blueprint().recomputed(f.job.scenario.train).empty(); }},
+        needs::dropout(),
+        needs::activations()},
+       R"({"model": {"dropout": 0.2}, "train": {"recompute": true}})",
+       [](Seams& seams, const Scope& scope) {
+         seams.dropout_site +=
+             [scope](std::string& site, bool recomputing) { site += scope.now() && recomputing ? " again" : ""; };
+       }},
+      {"local_amax",
+       "forward_divergence",
+       "Each rank takes float8's scale from its own shard.",
+       kStep,
+       {needs::ranks(),
+        {"model.float8",
+         [](const Facts& f) {
+           return std::ranges::any_of(f.blueprint().linears(), [](const auto& item) { return item.second.float8; });
+         }},
+        {"fp64, as float8's own noise hides it otherwise",
+         [](const Facts& facts) { return facts.job.precision.compute == DType::fp64; }},
+        needs::activations()},
+       R"({"model": {"float8": true}})",
+       [](Seams& seams, const Scope& scope) {
+         seams.amax_axes += [scope](AxisNames& axes) { axes = scope.now() ? AxisNames{} : axes; };
+       }},
+  };
+}
+
+}  // namespace gradparity::faults

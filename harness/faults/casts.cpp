@@ -1,0 +1,107 @@
+// Values that pass through a narrower type than the scenario says.
+
+#include "harness/faults/needs.h"
+
+namespace gradparity::faults {
+namespace {
+
+using reference::Tensors;
+using scenario::Precision;
+
+// Autocast inside each module, with the policy casting its outputs back: nothing shows in the forward pass.
+void fp16_autocast(Seams& seams, const Scope& /*scope*/) {
+  seams.precision += [](Precision& precision) { precision.autocast = DType::fp16; };
+  seams.module_output += [](const std::string&, Tensors& outputs) {
+    for (Tensor& output : outputs) output = output.dim() > 0 ? output.to(at::kBFloat16) : output;
+  };
+}
+
+// The norms whose outputs are captured.
+Strings watched_norms(const Facts& facts) {
+  Strings norms;
+  for (const std::string& module : facts.blueprint().watched) {
+    const bool chosen = facts.limits.parameters.empty() || covers_any(facts.limits.parameters, module);
+    if (chosen && matches_any({"*norm", "*norm?", "*.ln_f"}, module)) norms.push_back(module);
+  }
+  return norms;
+}
+
+void norm_output_dtype(Seams& seams, const Scope& scope) {
+  seams.module_output += [scope, norms = watched_norms(scope.facts())](const std::string& module, Tensors& outputs) {
+    if (scope.now() && std::ranges::count(norms, module) > 0) outputs[0] = outputs[0].to(at::kHalf);
+  };
+}
+
+}  // namespace
+
+Faults cast_faults() {
+  return {
+      {"narrow_reduce",
+       "cast_mismatch",
+       "Gradients are reduced in bf16.",
+       kParameters | kStep,
+       {needs::reduction(), needs::wider_than_bf16("reduction", &Precision::reduce)},
+       "{}",
+       [](Seams& seams, const Scope& scope) {
+         seams.route += [scope](const Shard& shard, parallel::Route& route) {
+           route.dtype = scope.hits(shard.name()) ? DType::bf16 : route.dtype;
+         };
+       }},
+      {"narrow_accumulation",
+       "cast_mismatch",
+       "Microbatches' gradients are added up in bf16.",
+       0,
+       {needs::microbatches(), needs::wider_than_bf16("accumulation", &Precision::accumulate)},
+       "{}",
+       [](Seams& seams, const Scope&) {
+         seams.precision += [](Precision& precision) { precision.accumulate = DType::bf16; };
+       }},
+      {"buffers_cast",
+       "cast_mismatch",
+       "A cast of the whole model rounds its buffers to bf16.",
+       0,
+       {{"a model with buffers", [](const Facts& facts) { return !facts.blueprint().buffers.empty(); }}},
+       "{}",
+       [](Seams& seams, const Scope& scope) {
+         seams.initial += [scope](const std::string& name, Tensor& whole) {
+           if (whole.defined() && scope.facts().blueprint().find(name) == nullptr) whole = whole.to(at::kBFloat16);
+         };
+       }},
+      {"master_weights_rounded",
+       "cast_mismatch",
+       "The updated master weights pass through bf16.",
+       kParameters | kStep,
+       {needs::trained()},
+       "{}",
+       [](Seams& seams, const Scope& scope) {
+         seams.after_update += [scope](Rank& rank) {
+           for (const Shard& shard : rank.shards()) {
+             if (shard.trainable() && scope.hits(shard.name())) shard.weight.copy_(shard.weight.to(at::kBFloat16));
+           }
+         };
+       }},
+      {"fp16_autocast",
+       "cast_mismatch",
+       "An fp16 autocast runs over a bf16 policy with no loss scaling, so small gradients underflow.",
+       0,
+       {{"bf16 without autocast",
+         [](const Facts& f) { return f.job.precision.compute == DType::bf16 && !f.job.precision.autocast; }},
+        {"small gradients: train.loss_weight <= 0.01",
+         [](const Facts& facts) { return facts.job.scenario.train.loss_weight <= 0.01; }},
+        needs::activations()},
+       R"({"train": {"loss_weight": 0.001}})",
+       fp16_autocast},
+      {"norm_output_dtype",
+       "cast_mismatch",
+       "A norm returns fp16.",
+       kParameters | kStep,
+       {{"norms that return another dtype",
+         [](const Facts& f) { return f.job.precision.compute != DType::fp16 || f.job.precision.autocast; }},
+        {"a norm whose output is captured",
+         [](const Facts& facts) { return facts.job.activations && !watched_norms(facts).empty(); }}},
+       "{}",
+       norm_output_dtype},
+  };
+}
+
+}  // namespace gradparity::faults

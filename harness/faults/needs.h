@@ -1,0 +1,32 @@
+// The needs that several faults share.
+#pragma once
+
+#include "harness/faults/fault.h"
+
+namespace gradparity::faults {
+
+// Whether the gradient is reduced over ranks that hold the same elements, or summed over tp.
+bool has_replicas(const Facts& facts, const Placement& placement);
+bool has_partials(const Facts& facts, const Placement& placement);
+
+namespace needs {
+
+Need several(const std::string& words, const AxisNames& axes);
+Need ranks();
+Need data_ranks();
+Need tp();
+Need no_sp();
+Need fsdp_shards();
+Need shards();     // by fsdp or tp
+Need reduction();  // any of a gradient
+Need trained();    // any parameter
+Need microbatches();
+Need second_step();
+Need activations();
+Need dropout();
+Need scaler();
+Need clipping();
+Need wider_than_bf16(const std::string& what, DType scenario::Precision::* type);
+
+}  // namespace needs
+}  // namespace gradparity::faults

@@ -1,0 +1,91 @@
+// Right gradients, and an optimizer or a loop that does the wrong thing with them.
+
+#include "harness/faults/needs.h"
+#include "reference/optimizer.h"
+
+namespace gradparity::faults {
+namespace {
+
+using parallel::UpdatePlan;
+
+auto change_update(void (*change)(const Scope&, const Shard&, UpdatePlan&)) {
+  return [change](Seams& seams, const Scope& scope) {
+    seams.update += [change, scope](const Shard& shard, UpdatePlan& plan) {
+      if (scope.hits(shard.name())) change(scope, shard, plan);
+    };
+  };
+}
+
+void never_zeroed(Seams& seams, const Scope& scope) {
+  const auto left = std::make_shared<reference::NamedTensors>();
+  seams.after_update += [left](Rank& rank) {
+    for (const Shard& shard : rank.shards()) {
+      if (shard.grad.defined()) (*left)[shard.name()] = shard.grad.clone();
+    }
+  };
+  seams.after_backward += [left, scope](Rank& rank) {
+    for (const Shard& shard : rank.shards()) {
+      if (shard.grad.defined() && left->contains(shard.name()) && scope.hits(shard.name()))
+        shard.grad.add_(left->at(shard.name()));
+    }
+  };
+}
+
+// Whether one of Adam-mini's blocks lies on more than one rank.
+bool block_spans_ranks(const Facts& facts) {
+  return facts.any([&](const Placement& placement) {
+    const reference::Blocks blocks = reference::blocks_of(facts.job.scenario, *placement.parameter);
+    const bool by_tp =
+        placement.dim && facts.size(parallel::kTp) > 1 && (placement.dim != blocks.dim || blocks.count == 1);
+    const bool flat = facts.job.scenario.sharding.fsdp == scenario::Sharding::Fsdp::flat;
+    const bool by_fsdp = placement.keeper == parallel::Keeper::fsdp && facts.size(parallel::kFsdp) > 1 &&
+                         (flat || blocks.dim != 0 || blocks.count == 1);
+    return !blocks.per_element && (by_tp || by_fsdp);
+  });
+}
+
+}  // namespace
+
+Faults update_faults() {
+  return {
+      {"never_zeroed",
+       "stale_gradient",
+       "Gradients carry over from the step before.",
+       kParameters | kStep,
+       {needs::trained(), needs::second_step()},
+       R"({"train": {"max_norm": 1}})",
+       never_zeroed},
+      {"optimizer_before_sharding",
+       "not_updated",
+       "The optimizer holds the tensors from before FSDP replaced them.",
+       kParameters | kRanks | kStep,
+       {needs::fsdp_shards()},
+       "{}",
+       change_update([](const Scope&, const Shard& shard, UpdatePlan& plan) {
+         plan.apply = shard.placement.keeper != parallel::Keeper::fsdp;
+       })},
+      {"local_block_mean",
+       "wrong_update",
+       "Adam-mini takes a block's mean over the local shard.",
+       kParameters | kRanks | kStep,
+       {{"adam_mini, with a block that spans ranks", block_spans_ranks}},
+       R"({"train": {"optimizer": "adam_mini"}})",
+       change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.local_blocks = true; })},
+      {"scaled_learning_rate",
+       "wrong_update",
+       "The learning rate is multiplied by a factor, 2 by default.",
+       kParameters | kRanks | kStep | kFactor,
+       {needs::trained()},
+       "{}",
+       change_update([](const Scope& scope, const Shard&, UpdatePlan& plan) { plan.settings.lr *= scope.factor(2); })},
+      {"optimizer_state_lost",
+       "wrong_update",
+       "The optimizer starts afresh in every step.",
+       kParameters | kStep,
+       {needs::trained(), needs::second_step()},
+       "{}",
+       change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.keep_state = false; })},
+  };
+}
+
+}  // namespace gradparity::faults
