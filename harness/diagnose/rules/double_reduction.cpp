@@ -79,8 +79,7 @@ void find_twins(std::vector<Probe>& probes, const Evidence& evidence, int rank) 
   const Step& step = evidence.candidate();
   for (const Comparison& tensor : evidence.gradients) {
     for (const auto& [peer, entry] : step.pieces(tensor.key)) {
-      const Index size =
-          peer == rank || !is_shard(tensor, *entry, step) ? 0 : entry->stored.size();
+      const Index size = peer == rank || !is_shard(tensor, *entry, step) ? 0 : entry->stored.size();
       for (Index i = 0; i < size; ++i) {
         const double value = entry->stored[i];
         if (!wanted[slot(value)]) continue;

@@ -1,0 +1,10 @@
+gradparity_library(run
+  SOURCES bench.cpp engine.cpp faults_command.cpp footprint.cpp generator.cpp machine.cpp outcome.cpp recording.cpp
+          run_command.cpp selftest_command.cpp session.cpp
+  LINK gradparity::faults gradparity::cli
+  PCH reference)
+add_library(gradparity::engine ALIAS gradparity_run)
+
+add_executable(gradparity-engine main.cpp)
+target_link_libraries(gradparity-engine PRIVATE gradparity::engine)
+add_dependencies(programs gradparity-engine)

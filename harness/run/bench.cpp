@@ -1,0 +1,277 @@
+#include "harness/run/bench.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "harness/diagnose/judge.h"
+#include "harness/faults/catalogue.h"
+#include "harness/report/sweep.h"
+#include "harness/run/footprint.h"
+#include "harness/run/outcome.h"
+#include "harness/run/recording.h"
+#include "reference/step.h"
+
+namespace gradparity::run {
+namespace {
+
+using scenario::Layout;
+using scenario::Precision;
+
+// From this many parameters on, kernels use several cores, and module outputs are captured only when asked for.
+constexpr Index kLargeModel = 2'000'000;
+
+// Byte strings one after another, each behind its length.
+void append_part(std::string& bytes, const std::string& part) {
+  const std::uint64_t length = part.size();
+  bytes.append(reinterpret_cast<const char*>(&length), sizeof length).append(part);
+}
+
+std::vector<std::string_view> parts_of(std::string_view bytes) {
+  std::vector<std::string_view> parts;
+  for (std::uint64_t length = 0; !bytes.empty(); bytes.remove_prefix(sizeof length + length)) {
+    std::memcpy(&length, bytes.data(), sizeof length);
+    parts.push_back(bytes.substr(sizeof length, length));
+  }
+  return parts;
+}
+
+void share_weights(comm::World& world, reference::NamedTensors& weights) {
+  capture::Safetensors file;
+  for (const auto& [name, weight] : weights) file.tensors[name] = stored(weight);
+  std::string bytes = world.process() == 0 ? capture::serialize(file) : "";
+  world.share(bytes);
+  if (world.process() == 0) return;
+  for (const auto& [name, values] : capture::parse_safetensors(bytes, nullptr, "weights").tensors)
+    weights[name] = tensor_of(values).clone();
+}
+
+std::string run_name(const Layout& layout, const Precision& precision) { return layout.name() + "-" + precision.name; }
+
+}  // namespace
+
+Bench::Bench(scenario::Scenario scenario, const Machine& machine)
+    : scenario_(std::move(scenario)),
+      machine_(machine),
+      model_(reference::make_model(scenario_)),
+      large_(parameter_count(model_->blueprint()) >= kLargeModel) {
+  const reference::Blueprint& blueprint = model_->blueprint();
+  const int processes = machine.world().processes();
+  if (scenario_.layouts.empty()) {
+    std::ranges::copy_if(scenario::default_layouts(), std::back_inserter(scenario_.layouts), [&](const Layout& layout) {
+      return scenario_.batch_fits(layout) && !blueprint.obstacle(layout, scenario_.data) &&
+             (machine.threaded() || layout.ranks() <= processes);
+    });
+  }
+  for (const Layout& layout : scenario_.layouts) {
+    if (machine.threaded() || layout.ranks() <= processes) continue;
+    throw InputError(
+        "{}: layouts: {} needs {} ranks, and {} started; use mpirun -n {}, or run without mpirun on threads",
+        scenario_.where(), layout.name(), layout.ranks(),
+        processes == 1 ? "1 process was" : fmt::format("{} processes were", processes), layout.ranks());
+  }
+  scenario_.model = blueprint.options;
+  scenario_.capture.activations = scenario_.capture.activations.value_or(!large_);
+  faults::check_faults(scenario_, blueprint);
+  if (machine.leads()) check_room();
+}
+
+void Bench::check_room() const {
+  std::optional<parallel::Job> largest;
+  double most = -1;
+  for (const Layout& layout : scenario_.layouts) {
+    for (const Precision& precision : scenario_.precisions) {
+      const double bytes = footprint(job(layout, precision), !machine_.threaded());
+      if (bytes > most) largest.emplace(job(layout, precision));
+      most = std::max(most, bytes);
+    }
+  }
+  if (largest) check_footprint(*largest, !machine_.threaded());
+}
+
+parallel::Job Bench::job(const Layout& layout, const Precision& precision) const {
+  return {*model_, scenario_, layout, precision, machine_.device(), *scenario_.capture.activations};
+}
+
+Path Bench::folder_of(const std::string& name) const { return captures_ / name; }
+
+void Bench::keep_captures_in(const Path& folder) {
+  captures_ = folder;
+  if (!machine_.leads()) return;
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error)
+    throw InputError("--capture {}: {}; choose a folder that can be written", folder.string(), error.message());
+  check_writable(folder / "capture");
+  capture::check_replaceable(folder_of("truth"));
+  for (const Precision& precision : scenario_.precisions) {
+    capture::check_replaceable(folder_of("reference-" + precision.name));
+    for (const Layout& layout : scenario_.layouts) capture::check_replaceable(folder_of(run_name(layout, precision)));
+  }
+}
+
+std::optional<std::string> Bench::obstacle(const Layout& layout, const Precision& precision,
+                                           const std::vector<scenario::Fault>& faults) const {
+  return faults::obstacle(faults, job(layout, precision));
+}
+
+report::Report Bench::plan() const {
+  report::Report report{.name = scenario_.name, .scenario = scenario::to_json(scenario_), .notes = model_->notes()};
+  machine_.describe(report);
+  for (const Layout& layout : scenario_.layouts) {
+    for (const Precision& precision : scenario_.precisions) {
+      const auto refusal = obstacle(layout, precision, scenario_.faults);
+      report.runs.push_back({.layout = layout.name(),
+                             .precision = precision.name,
+                             .judgement = {.reason = refusal.value_or("it has not run"), .mesh = layout.mesh()},
+                             .refused = refusal.has_value()});
+    }
+  }
+  if (std::ranges::all_of(report.runs, &report::Run::refused)) {
+    const report::Run& last = report.runs.back();
+    throw InputError("{}: faults: under {} in {}, {}; choose a layout, precision or model that has that",
+                     scenario_.where(), last.layout, last.precision, last.judgement.reason);
+  }
+  return report;
+}
+
+// Note [Common weights]
+// Adam turns a rounding error in a tiny gradient into a whole step, so runs that are all correct drift apart, and the
+// bounds of later steps would have to allow for it. Instead every run starts each step from the truth's weights,
+// rounded to fp32. Optimizer state is never touched, so a fault in it still shows.
+capture::Capture Bench::run_unsharded(const Precision& precision, bool is_truth) {
+  machine_.use_cores(1, large_);
+  const c10::DeviceGuard on_device(machine_.device());
+  reference::PlainStep plain(*model_, scenario_, precision, machine_.device(), *scenario_.capture.activations);
+  const bool serves_as_reference = std::ranges::count(scenario_.precisions, precision) > 0;
+  std::vector<capture::Record> records;
+  for (int step = 0; step < scenario_.train.steps; ++step) {
+    if (is_truth && step > 0 && scenario_.train.common_weights) {
+      for (const auto& [name, weight] : plain.weights()) {
+        if (model_->blueprint().parameter(name).trainable) common_[step][name] = weight.to(at::kCPU, at::kFloat);
+      }
+    }
+    plain.load_weights(common_[step]);
+    const reference::StepResult result = plain.step(step);
+    capture::Record& record = records.emplace_back(blank_record(job({}, precision), 0, step));
+    record.skipped = result.skipped;
+    for (const reference::Record& tensor : result.records) {
+      // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
+      if (!serves_as_reference && captures_.empty() && tensor.key.starts_with("clipped/")) continue;
+      record.entries.push_back(whole_entry(tensor));
+    }
+  }
+  return capture::Capture::of(std::move(records));
+}
+
+void Bench::prepare_baselines(const Precision& precision) {
+  const Precision exact = Precision::of(DType::fp64);
+  if (!std::exchange(prepared_, true)) {
+    common_.resize(scenario_.train.steps);
+    if (machine_.leads()) truth_ = run_unsharded(exact, true);
+    if (truth_ && !captures_.empty()) truth_->write(folder_of("truth"));
+    for (std::size_t step = 1; step < common_.size() && !machine_.threaded(); ++step)
+      share_weights(machine_.world(), common_[step]);
+  }
+  if (reference_precision_ == precision) return;
+  reference_.reset();
+  if (machine_.leads()) reference_ = precision == exact ? *truth_ : run_unsharded(precision, false);
+  if (reference_ && !captures_.empty()) reference_->write(folder_of("reference-" + precision.name));
+  reference_precision_ = precision;
+}
+
+Bench::Sharded Bench::run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const {
+  const int ranks = job.layout.ranks();
+  std::vector<std::vector<capture::Record>> records(ranks);
+  Sharded result{.bytes = {name_of(scenario_.train.optimizer.kind), Shape(ranks), Shape(ranks)}};
+  // The others wait here while the leader runs the reference or judges, so that the run's clock starts for all at once.
+  std::string go;
+  machine_.world().share(go);
+  result.failure = machine_.world().run(job.layout.mesh(), [&](comm::Communicator& communicator) {
+    machine_.use_cores(ranks, large_);
+    const c10::DeviceGuard on_device(machine_.device());
+    const int index = communicator.rank();
+    int step = 0;
+    const parallel::Seams seams = faults::attach(faults, job, index, step);
+    parallel::Rank rank(job, communicator, seams);
+    for (; step < scenario_.train.steps; ++step) {
+      rank.load_weights(common_[step]);
+      capture::Record record = blank_record(job, index, step);
+      Recorder recorder(record);
+      record.skipped = !rank.step(step, recorder);
+      record.collectives = communicator.take_ledger();
+      records[index].push_back(std::move(record));
+    }
+    result.bytes.by_rank[index] = rank.optimizer().bytes();
+    result.bytes.adamw_by_rank[index] = rank.optimizer().adamw_bytes();
+  });
+  for (auto& own : records) std::ranges::move(own, std::back_inserter(result.records));
+  if (!machine_.threaded()) gather(result);
+  return result;
+}
+
+// Ranks on other nodes share no files with the leader, so their records travel as the bytes of those files.
+void Bench::gather(Sharded& result) const {
+  const int process = machine_.world().process();
+  std::string bytes;
+  if (process > 0 && process < std::ssize(result.bytes.by_rank)) {
+    append_part(bytes, dump({result.bytes.by_rank[process], result.bytes.adamw_by_rank[process]}));
+    for (capture::Record& record : result.records)
+      append_part(bytes, capture::serialize(to_safetensors(std::exchange(record, {}))));
+  }
+  std::vector<std::string> all = machine_.world().collect(std::move(bytes));
+  for (std::size_t rank = 1; rank < std::min(all.size(), result.bytes.by_rank.size()); ++rank) {
+    const auto owner = std::make_shared<const std::string>(std::move(all[rank]));
+    const std::string source = fmt::format("rank {}", rank);
+    const auto parts = parts_of(*owner);
+    const Json counts = parse_json(parts.at(0), source);
+    result.bytes.by_rank[rank] = counts[0];
+    result.bytes.adamw_by_rank[rank] = counts[1];
+    for (std::size_t i = 1; i < parts.size(); ++i) {
+      result.records.push_back(read_record(capture::parse_safetensors(parts[i], owner, source), source));
+    }
+  }
+}
+
+report::Run Bench::run(const Layout& layout, const Precision& precision, const std::vector<scenario::Fault>& faults) {
+  prepare_baselines(precision);
+  Sharded sharded = run_sharded(job(layout, precision), faults);
+  report::Run result{.layout = layout.name(), .precision = precision.name};
+  if (!machine_.leads()) return result;
+
+  // The steps that every rank finished are judged even if a later one failed: they may hold the root cause.
+  std::vector<int> finished(scenario_.train.steps);
+  for (const capture::Record& record : sharded.records) ++finished[record.step];
+  std::erase_if(sharded.records, [&](const capture::Record& record) { return finished[record.step] < layout.ranks(); });
+  const auto candidate = capture::Capture::of(std::move(sharded.records));
+  if (!candidate.steps().empty()) result.judgement = diagnose::judge(*reference_, candidate, {.truth = &*truth_});
+  if (sharded.failure) {
+    add_failure(*sharded.failure, std::ssize(candidate.steps()), layout.mesh(), result.judgement);
+  } else {
+    result.optimizer_bytes = std::move(sharded.bytes);
+  }
+  if (!captures_.empty() && !candidate.steps().empty()) {
+    result.captures = {{"truth", folder_of("truth")},
+                       {"reference", folder_of("reference-" + precision.name)},
+                       {"candidate", folder_of(run_name(layout, precision))}};
+    candidate.write(result.captures["candidate"]);
+  }
+  return result;
+}
+
+report::Report Bench::run_all(const std::function<void(std::size_t)>& before,
+                              const std::function<void(std::size_t, const report::Run&)>& after) {
+  report::Report report = plan();
+  const std::size_t precisions = scenario_.precisions.size();
+  for (std::size_t p = 0; p < precisions; ++p) {
+    for (std::size_t index = p; index < report.runs.size(); index += precisions) {
+      if (report.runs[index].refused) continue;
+      if (before) before(index);
+      report.runs[index] = run(scenario_.layouts[index / precisions], scenario_.precisions[p], scenario_.faults);
+      if (after) after(index, report.runs[index]);
+    }
+  }
+  report.verdict = report::overall_verdict(report.runs);
+  std::ranges::move(report::sweep_notes(report.runs), std::back_inserter(report.notes));
+  return report;
+}
+
+}  // namespace gradparity::run

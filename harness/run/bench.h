@@ -1,0 +1,67 @@
+// A scenario on the bench: its model, its unsharded runs, each made once, and sharded runs judged against them.
+#pragma once
+
+#include "harness/capture/capture.h"
+#include "harness/parallel/rank.h"
+#include "harness/run/machine.h"
+
+namespace gradparity::run {
+
+// Every process of the job makes one, and calls the same methods in the same order. Only the leader's results count.
+class Bench {
+ public:
+  // Throws InputError for whatever is wrong with the scenario, before any rank starts.
+  Bench(scenario::Scenario scenario, const Machine& machine);
+  Bench(const Bench&) = delete;
+  Bench& operator=(const Bench&) = delete;
+
+  // With every default filled in.
+  const scenario::Scenario& scenario() const { return scenario_; }
+  const reference::Model& model() const { return *model_; }
+
+  // Captures are written to folders inside this one from now on. Throws InputError if they cannot be.
+  void keep_captures_in(const Path& folder);
+
+  // The report before anything has run: one run per layout and precision, each refused or without a verdict yet.
+  // Throws InputError if all are refused.
+  report::Report plan() const;
+
+  // Why these faults cannot apply to a run.
+  std::optional<std::string> obstacle(const scenario::Layout& layout, const scenario::Precision& precision,
+                                      const std::vector<scenario::Fault>& faults) const;
+
+  // Runs and judges one. Take the runs precision by precision, as only the latest reference is kept.
+  report::Run run(const scenario::Layout& layout, const scenario::Precision& precision,
+                  const std::vector<scenario::Fault>& faults);
+
+  // Runs all of the plan. `before` gets each run's index as it starts, and `after` its result.
+  report::Report run_all(const std::function<void(std::size_t)>& before = {},
+                         const std::function<void(std::size_t, const report::Run&)>& after = {});
+
+ private:
+  struct Sharded {
+    std::vector<capture::Record> records;
+    std::optional<comm::Failure> failure;
+    report::OptimizerBytes bytes;
+  };
+
+  parallel::Job job(const scenario::Layout& layout, const scenario::Precision& precision) const;
+  void check_room() const;
+  capture::Capture run_unsharded(const scenario::Precision& precision, bool is_truth);
+  void prepare_baselines(const scenario::Precision& precision);
+  Sharded run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const;
+  void gather(Sharded& result) const;
+  Path folder_of(const std::string& name) const;
+
+  scenario::Scenario scenario_;
+  const Machine& machine_;
+  std::unique_ptr<reference::Model> model_;
+  bool large_;
+  Path captures_;
+  bool prepared_ = false;
+  std::vector<reference::NamedTensors> common_;  // by step: the weights that all runs start it from; none for the first
+  std::optional<capture::Capture> truth_, reference_;
+  std::optional<scenario::Precision> reference_precision_;
+};
+
+}  // namespace gradparity::run

@@ -1,0 +1,77 @@
+#include "harness/run/machine.h"
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <thread>
+#include <torch/version.h>
+
+namespace gradparity::run {
+namespace {
+
+const Strings kBackends{"threads", "mpi", "nccl"};
+
+comm::Backend choose_backend(const cli::LaunchOptions& options) {
+  const bool launched = comm::launched_process().has_value();
+  if (options.backend.empty()) return launched ? comm::Backend::mpi : comm::Backend::threads;
+  return static_cast<comm::Backend>(std::ranges::find(kBackends, options.backend) - kBackends.begin());
+}
+
+void require_cuda() {
+  if (!at::detail::getCUDAHooks().hasCUDART()) {
+    throw Unavailable(
+        "--device cuda: this LibTorch ({}) was built without CUDA; build against a CUDA one, as docs/gpus.md shows",
+        torch_version());
+  }
+  if (!at::globalContext().hasCUDA()) {
+    throw Unavailable(
+        "--device cuda: no usable GPU or NVIDIA driver was found; check nvidia-smi and CUDA_VISIBLE_DEVICES");
+  }
+}
+
+// The bounds assume that fp32 means fp32, and that a run repeats.
+void make_cuda_exact() {
+  at::Context& context = at::globalContext();
+  context.setDeterministicAlgorithms(true, false);
+  context.setAllowTF32CuBLAS(false);
+  context.setAllowTF32CuDNN(false);
+  context.setAllowBF16ReductionCuBLAS(false);
+  context.setAllowFP16ReductionCuBLAS(false);
+}
+
+}  // namespace
+
+std::string torch_version() { return TORCH_VERSION; }
+
+Machine::Machine(const cli::LaunchOptions& options, std::function<int(const comm::Failure&)> on_fatal)
+    : backend_(choose_backend(options)), cores_(at::get_num_threads()) {
+  const bool nccl = backend_ == comm::Backend::nccl, cuda = nccl || options.device == "cuda";
+  if (nccl && options.device == "cpu") throw InputError("--backend nccl works on GPUs alone; leave out --device cpu");
+  if (cuda) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // cuBLAS repeats only with a fixed workspace
+  world_ = comm::World::open({.backend = backend_,
+                              .timeout = std::chrono::duration<double>(options.timeout),
+                              .on_fatal = std::move(on_fatal)});
+  if (!cuda) return;
+  require_cuda();
+  make_cuda_exact();
+  device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(world_->local_process() % at::getNumGPUs()));
+}
+
+void Machine::use_cores(int ranks, bool large) const {
+  // On small tensors threads cost more than they save.
+  const int here = threaded() ? ranks : std::min(ranks, world_->local_processes());
+  const int share = static_cast<int>(std::thread::hardware_concurrency()) / here;
+  at::init_num_threads();
+  at::set_num_threads(large ? std::clamp(share, 1, cores_) : 1);
+}
+
+void Machine::describe(report::Report& report) const {
+  report.versions = report::base_versions();
+  report.versions["libtorch"] = torch_version();
+  report.backend = kBackends[static_cast<std::size_t>(backend_)];
+  report.device = device_.is_cuda() ? "cuda" : "cpu";
+  for (const std::string& backend : comm::describe_backends()) {
+    if (!threaded() && backend.starts_with(report.backend)) report.versions["backend"] = backend;
+  }
+}
+
+}  // namespace gradparity::run

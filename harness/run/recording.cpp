@@ -1,0 +1,91 @@
+#include "harness/run/recording.h"
+
+namespace gradparity::run {
+namespace {
+
+capture::Precision declare(const parallel::Job& job) {
+  const scenario::Precision& meant = job.precision;
+  const auto& linears = job.model.blueprint().linears();
+  capture::Precision declared{
+      .compute = meant.compute,
+      .reduce = meant.reduce,
+      .master = meant.master,
+      .accumulate = meant.accumulate,
+      .float8 = std::ranges::any_of(linears, [](const auto& item) { return item.second.float8; })};
+  if (meant.autocast && narrower(*meant.autocast, meant.compute)) declared.compute = meant.autocast;
+  const auto lower_floor = [&](std::optional<DType> type) {
+    if (type && narrower(*type, declared.floor.value_or(*declared.compute))) declared.floor = type;
+  };
+  lower_floor(meant.output);
+  for (const scenario::Override& item : meant.overrides) {
+    lower_floor(item.output);
+    if (item.compute || item.reduce) declared.overrides.push_back({item.module, item.compute, item.reduce});
+  }
+  return declared;
+}
+
+Json describe_optimizer(const scenario::Scenario& scenario) {
+  Json settings = scenario::to_json(scenario)["train"]["optimizer"];
+  return Json::array(
+      {{{"name", name_of(scenario.train.optimizer.kind)}, {"parameters", {"*"}}, {"settings", std::move(settings)}}});
+}
+
+}  // namespace
+
+capture::Stored stored(const at::Tensor& tensor) {
+  const auto held = std::make_shared<const at::Tensor>(tensor.detach().cpu().contiguous());
+  return {reference::dtype_of(tensor), tensor.sizes().vec(), static_cast<const std::byte*>(held->const_data_ptr()),
+          held};
+}
+
+at::Tensor tensor_of(const capture::Stored& values) {
+  return at::from_blob(const_cast<std::byte*>(values.data), values.shape, reference::scalar_type(values.dtype));
+}
+
+capture::Record blank_record(const parallel::Job& job, int rank, int step) {
+  const Mesh mesh = job.layout.mesh();
+  capture::Record record{.step = step,
+                         .rank = rank,
+                         .mesh = mesh,
+                         .place = mesh.place_of(rank),
+                         .precision = declare(job),
+                         .run = fmt::format("{} {} seed {}", job.layout.name(), job.precision.name, job.scenario.seed),
+                         .optimizers = describe_optimizer(job.scenario),
+                         .source = capture::file_name(step, rank)};
+  if (job.scenario.train.max_norm > 0) record.clips = {{.max_norm = job.scenario.train.max_norm}};
+  return record;
+}
+
+capture::Entry whole_entry(const reference::Record& record) {
+  capture::Entry entry = capture::Entry::whole(record.key, stored(record.tensor));
+  entry.scale = record.scale;
+  return entry;
+}
+
+void Recorder::on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) {
+  for (parallel::Located& part : shard.locate(values.to(at::kCPU, false, /*copy=*/true))) {
+    record_.entries.push_back({.key = kind + "/" + shard.name(),
+                               .stored = stored(part.values),
+                               .shape = shard.placement.parameter->shape,
+                               .box = std::move(part.box),
+                               .flat = part.flat});
+  }
+}
+
+void Recorder::on_whole(const reference::Record& record) { record_.entries.push_back(whole_entry(record)); }
+
+void Recorder::on_term(const reference::Record& record) {
+  on_whole(record);
+  for (const Axis& axis : record_.mesh.axes) {
+    if (axis.role == Role::data) record_.entries.back().partial[axis.name] = capture::Partial::sum;
+  }
+}
+
+void Recorder::on_activation(const reference::Record& record, Range positions, Index sequence) {
+  on_whole(record);
+  if (positions.size() == sequence) return;
+  record_.entries.back().shape[1] = sequence;
+  record_.entries.back().box.offset[1] = positions.begin;
+}
+
+}  // namespace gradparity::run

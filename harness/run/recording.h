@@ -1,0 +1,34 @@
+// From the engine's and the reference's tensors to capture records.
+#pragma once
+
+#include "harness/capture/record.h"
+#include "harness/parallel/rank.h"
+
+namespace gradparity::run {
+
+// The tensor's values on the host, without a copy where they are there already. Nothing may write to them afterwards.
+capture::Stored stored(const at::Tensor& tensor);
+
+// A tensor that shares the stored values, which must outlive it.
+at::Tensor tensor_of(const capture::Stored& values);
+
+// A record with its header filled in, and no entries.
+capture::Record blank_record(const parallel::Job& job, int rank, int step);
+
+capture::Entry whole_entry(const reference::Record& record);
+
+// Writes what one rank shows of one step into a record.
+class Recorder final : public parallel::Observer {
+ public:
+  explicit Recorder(capture::Record& record) : record_(record) {}
+
+  void on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) override;
+  void on_whole(const reference::Record& record) override;
+  void on_term(const reference::Record& record) override;
+  void on_activation(const reference::Record& record, Range positions, Index sequence) override;
+
+ private:
+  capture::Record& record_;
+};
+
+}  // namespace gradparity::run

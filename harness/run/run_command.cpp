@@ -1,0 +1,70 @@
+#include "harness/diagnose/causes.h"
+#include "harness/report/progress.h"
+#include "harness/run/bench.h"
+#include "harness/run/commands.h"
+#include "harness/run/outcome.h"
+#include "harness/run/session.h"
+
+namespace gradparity::run {
+namespace {
+
+// Notes whether every run that started went as expected, and gives the exit code of --expect.
+int compare_with(const scenario::Expect& expect, report::Report& report) {
+  int code = kParity;
+  for (const report::Run& run : report.runs) {
+    const auto difference = run.refused ? std::nullopt : surprise(run, expect);
+    if (!difference) continue;
+    report.notes.push_back(fmt::format("--expect: under {} in {}, {}", run.layout, run.precision, *difference));
+    code = run.judgement.verdict != diagnose::Verdict::inconclusive || code == kDivergence ? kDivergence : kNoVerdict;
+  }
+  if (code == kParity) report.notes.emplace_back("--expect: this is the expected outcome");
+  return code;
+}
+
+void check_expectation(const scenario::Scenario& scenario) {
+  const Strings causes = diagnose::cause_names();
+  if (!scenario.expect || scenario.expect->cause.empty() || std::ranges::count(causes, scenario.expect->cause) > 0)
+    return;
+  throw InputError("{}: expect.cause: unknown cause \"{}\"; {}", scenario.where(), scenario.expect->cause,
+                   suggest(scenario.expect->cause, causes));
+}
+
+}  // namespace
+
+int run_command(const cli::RunOptions& options) {
+  scenario::Scenario scenario = read_scenario(options.scenario);
+  check_expectation(scenario);
+  Session session(options.outputs, options.git_bisect);
+  const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  if (machine.leads()) report::check(options.outputs);
+  Bench bench(std::move(scenario), machine);
+  report::Report plan = bench.plan();
+  plan.command = options.command;
+  if (!options.capture.empty()) bench.keep_captures_in(options.capture);
+  session.begin(plan);
+
+  report::Report report;
+  try {
+    report::Progress progress(std::ranges::count(plan.runs, false, &report::Run::refused), machine.leads());
+    report = bench.run_all(
+        [&](std::size_t index) {
+          session.starting(index);
+          progress.next(plan.runs[index].layout + " " + plan.runs[index].precision);
+        },
+        [&](std::size_t index, const report::Run& run) { session.finished(index, run); });
+  } catch (const std::exception& error) {
+    // A full disk, or a reference that fails, must not lose the runs that are done.
+    const std::string_view message = error.what();
+    if (machine.leads())
+      session.end_early({.message = std::string(message.substr(0, message.find("\nException raised from")))});
+    throw;
+  }
+  if (!machine.leads()) return kParity;  // finish_job gives it the leader's code
+  report.command = options.command;
+  const int code = options.expect ? compare_with(bench.scenario().expect.value_or(scenario::Expect{}), report)
+                                  : report::exit_code(report.verdict);
+  session.publish(report);
+  return code;
+}
+
+}  // namespace gradparity::run

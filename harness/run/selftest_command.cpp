@@ -1,0 +1,143 @@
+#include "harness/faults/catalogue.h"
+#include "harness/report/progress.h"
+#include "harness/report/terminal.h"
+#include "harness/run/bench.h"
+#include "harness/run/commands.h"
+#include "harness/run/generator.h"
+#include "harness/run/session.h"
+
+namespace gradparity::run {
+namespace {
+
+using diagnose::Verdict;
+
+struct Tally {
+  Index faulty = 0, caught = 0, named = 0, correct = 0, flagged = 0;
+};
+
+std::string describe_miss(const report::Run& run) {
+  const auto& findings = run.judgement.findings;
+  const std::string what = findings.empty() ? report::status_of(run) + " " + run.judgement.reason
+                                            : findings[0].cause + ": " + findings[0].message;
+  return report::wrap("    ", fmt::format("{} {}: {}", run.layout, run.precision, what), 6);
+}
+
+// Under mpirun, the layouts that fit.
+Json fit_to(const Machine& machine, Json scenario) {
+  auto& layouts = scenario["layouts"].get_ref<Json::array_t&>();
+  std::erase_if(layouts, [&](const Json& layout) {
+    return !machine.threaded() &&
+           scenario::Layout::parse(layout.get<std::string>()).ranks() > machine.world().processes();
+  });
+  return scenario;
+}
+
+// Faults with the same example share its reference runs and their correct twins.
+void try_faults(const Machine& machine, const std::vector<const faults::Fault*>& group, Index seed, Tally& total,
+                report::Progress& progress) {
+  Bench bench(scenario::parse_scenario(fit_to(machine, scenario_for(*group[0])), {}, {.seed = seed}), machine);
+  std::map<const faults::Fault*, std::pair<Tally, std::string>> results;
+  std::string alarms;
+  for (const scenario::Precision& precision : bench.scenario().precisions) {
+    progress.next(
+        fmt::format("{} in {}", group.size() == 1 ? group[0]->name : counted(group.size(), "fault"), precision.name));
+    for (const scenario::Layout& layout : bench.scenario().layouts) {
+      bool any = false;
+      for (const faults::Fault* fault : group) {
+        const std::vector<scenario::Fault> attached{{fault->name}};
+        if (bench.obstacle(layout, precision, attached)) continue;
+        any = true;
+        const report::Run run = bench.run(layout, precision, attached);
+        auto& [tally, misses] = results[fault];
+        const bool caught = run.judgement.verdict == Verdict::fail,
+                   named = caught && run.judgement.findings[0].cause == fault->cause;
+        ++tally.faulty;
+        tally.caught += caught ? 1 : 0;
+        tally.named += named ? 1 : 0;
+        if (!named) misses += describe_miss(run);
+      }
+      if (!any) continue;
+      const report::Run twin = bench.run(layout, precision, {});
+      ++total.correct;
+      if (twin.judgement.verdict == Verdict::pass) continue;
+      ++total.flagged;
+      alarms += "false alarm\n" + describe_miss(twin);
+    }
+  }
+  progress.clear();
+  for (const faults::Fault* fault : group) {
+    const auto& [tally, misses] = results[fault];
+    // A fault that ran nowhere has proved nothing, unless mpirun has too few ranks for it.
+    total.faulty += tally.faulty == 0 && machine.threaded() ? 1 : tally.faulty;
+    total.caught += tally.caught;
+    total.named += tally.named;
+    if (machine.leads())
+      report::print(fmt::format("{:<28}{:<21}{:>2} of {:>2} named\n{}", fault->name, fault->cause, tally.named,
+                                tally.faulty, misses));
+  }
+  if (machine.leads()) report::print(alarms);
+}
+
+int test_catalogue(const Machine& machine, const cli::SelftestOptions& options) {
+  std::vector<const faults::Fault*> chosen;
+  for (const std::string& name : options.faults) {
+    chosen.push_back(&faults::fault_named(name, "--fault"));
+    if (chosen.back()->cause.empty())
+      throw InputError("--fault {}: a drill has no cause to name; give it to `gradparity run`", name);
+  }
+  for (const faults::Fault& fault : faults::catalogue()) {
+    if (options.faults.empty() && !fault.cause.empty()) chosen.push_back(&fault);
+  }
+  std::map<std::string, std::vector<const faults::Fault*>, std::greater<>> by_example;
+  for (const faults::Fault* fault : chosen) by_example[fault->example].push_back(fault);
+
+  Tally total;
+  report::Progress progress(by_example.size() * scenario_for(*chosen[0])["precisions"].size(), machine.leads());
+  for (const auto& [example, group] : by_example) try_faults(machine, group, options.seed, total, progress);
+  if (!machine.leads()) return kParity;
+  report::print(fmt::format("\n{}: caught {}/{}, named {}/{}, falsely flagged {}/{}\n", counted(chosen.size(), "fault"),
+                            total.caught, total.faulty, total.named, total.faulty, total.flagged, total.correct));
+  if (total.faulty == 0) return kNoVerdict;
+  return total.named == total.faulty && total.flagged == 0 ? kParity : kDivergence;
+}
+
+int test_random(const Machine& machine, const cli::SelftestOptions& options) {
+  Tally total;
+  double closest = 0;
+  std::string closest_name;
+  report::Progress progress(options.random, machine.leads());
+  for (Index seed = options.seed; seed < options.seed + options.random; ++seed) {
+    progress.next(fmt::format("seed {}", seed));
+    const Json scenario = fit_to(machine, random_scenario(seed));
+    if (scenario["layouts"].empty()) continue;
+    const report::Run run = Bench(scenario::parse_scenario(scenario), machine).run_all().runs[0];
+    ++total.correct;
+    if (run.judgement.verdict != Verdict::pass && machine.leads()) {
+      ++total.flagged;
+      progress.clear();
+      report::print(fmt::format("false alarm, seed {}\n{}    {}\n", seed, describe_miss(run), dump(scenario)));
+      continue;
+    }
+    for (const diagnose::TensorResult& tensor : run.judgement.tensors) {
+      if (!(tensor.error > closest * tensor.bound) || tensor.key.starts_with("param/")) continue;
+      closest = tensor.error / tensor.bound;
+      closest_name = fmt::format("{}, seed {}", tensor.key, seed);
+    }
+  }
+  progress.clear();
+  if (!machine.leads()) return kParity;
+  report::print(fmt::format("{}: falsely flagged {}/{}\n", counted(total.correct, "correct scenario"), total.flagged,
+                            total.correct));
+  if (closest > 0) report::print(fmt::format("nearest to its bound: {:.0f}% ({})\n", 100 * closest, closest_name));
+  return total.flagged > 0 ? kDivergence : total.correct == 0 ? kNoVerdict : kParity;
+}
+
+}  // namespace
+
+int selftest_command(const cli::SelftestOptions& options) {
+  Session session({}, false);
+  const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  return options.random > 0 ? test_random(machine, options) : test_catalogue(machine, options);
+}
+
+}  // namespace gradparity::run

@@ -1,0 +1,39 @@
+// Saves what a command has finished if it must end at once: on a signal, or when a rank is frozen.
+#pragma once
+
+#include <mutex>
+
+#include "harness/cli/options.h"
+#include "harness/comm/world.h"
+#include "harness/report/report.h"
+
+namespace gradparity::run {
+
+class Session {
+ public:
+  Session(report::Outputs outputs, bool git_bisect);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  // The report so far: the plan, then each run as it starts and ends.
+  void begin(report::Report plan);
+  void starting(std::size_t index);
+  void finished(std::size_t index, const report::Run& run);
+
+  // Publishes the whole report, unless an early ending got there first.
+  void publish(const report::Report& report);
+
+  // Publishes the finished runs, with no verdict for the others, and gives the exit code. Any thread may call it.
+  int end_early(const comm::Failure& failure);
+
+ private:
+  report::Outputs outputs_;
+  bool git_bisect_;
+  std::mutex mutex_;
+  std::optional<report::Report> partial_;
+  std::optional<std::size_t> current_;
+  std::optional<int> published_;  // the exit code
+};
+
+}  // namespace gradparity::run
