@@ -23,6 +23,17 @@ Sample sample(const capture::Field& field, bool as_stored) {
   return found;
 }
 
+bool starts_exact(const capture::Field& field, DType type) {
+  bool exact = true;
+  field.for_each_run({0, std::min<Index>(field.size(), 8)}, [&](const capture::Run& run) {
+    for (Index i = 0; i < run.count; ++i) {
+      const double value = load(run.data + i * size_of(run.block.dtype), run.block.dtype);
+      exact = exact && (!std::isfinite(value) || round_to(type, value) == value);
+    }
+  });
+  return exact;
+}
+
 Index count_exact(const std::vector<double>& values, DType type, double factor, DType stored) {
   const double slack = factor == 1 ? 0 : 4 * unit_roundoff(stored);
   return std::ranges::count_if(values, [&](double value) {

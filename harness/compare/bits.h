@@ -16,6 +16,9 @@ struct Sample {
 // With `as_stored`, the entries' scales are not applied.
 Sample sample(const capture::Field& field, bool as_stored);
 
+// A quick look at the first few stored values: false if the type cannot hold one of them.
+bool starts_exact(const capture::Field& field, DType type);
+
 // How many of the values, times `factor`, the type holds exactly. With a factor, a few roundings of `stored` are
 // allowed.
 Index count_exact(const std::vector<double>& values, DType type, double factor = 1, DType stored = DType::fp64);

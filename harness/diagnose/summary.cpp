@@ -63,6 +63,7 @@ void Summary::add_power(const Evidence& evidence) {
   }
   if (power.weakest_tensor.empty()) return;
   power.overall = (allowed + distance) / size;
+  power.scale = std::min(power.scale, power.overall);
   Power& all = judgement_.power ? *judgement_.power : judgement_.power.emplace(power);
   all.overall = std::max(all.overall, power.overall);
   all.scale = std::max(all.scale, power.scale);

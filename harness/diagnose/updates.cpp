@@ -214,7 +214,8 @@ class UpdateJudge {
     const double noise = measured ? std::sqrt(sums.sum[kNoise]) : 0;
     // The reference shows how little of a gradient's error this optimizer passes on: almost none, in Adam's first step.
     const double for_reference = sums.predicted(kRefWeighted, kRefPlain, common);
-    if (measured && sums.sum[kJudged] >= 64 && for_reference > 0) predicted *= std::min(1.0, 4 * noise / for_reference);
+    if (measured && sums.sum[kJudged] >= 64 && for_reference > 0)
+      predicted *= std::min(1.0, 1.5 * noise / for_reference);
     return 4 * std::max(noise, predicted) + compare::dtype_bound(master, 0) * std::sqrt(sums.sum[kBaseline]) +
            4 * master * std::sqrt(sums.sum[kWeights]);
   }

@@ -53,7 +53,7 @@ Faults update_faults() {
        "Gradients carry over from the step before.",
        kParameters | kStep,
        {needs::trained(), needs::second_step()},
-       R"({"train": {"max_norm": 1}})",
+       R"({"train": {"steps": 2, "max_norm": 1}})",
        never_zeroed},
       {"optimizer_before_sharding",
        "not_updated",
@@ -83,7 +83,7 @@ Faults update_faults() {
        "The optimizer starts afresh in every step.",
        kParameters | kStep,
        {needs::trained(), needs::second_step()},
-       "{}",
+       R"({"train": {"steps": 2, "max_norm": 1}})",
        change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.keep_state = false; })},
   };
 }

@@ -52,7 +52,11 @@ void add_caveats(const Runs& runs, std::vector<Line>& lines) {
   };
   for (const Run* run : runs) {
     const diagnose::Judgement& judgement = run->judgement;
-    if (judgement.bounds == "dtype") say("note", "bounds come from the compute dtype; --truth would measure them");
+    // Nothing is finer than fp64, so no truth would measure it.
+    if (judgement.bounds == "dtype") {
+      say("note", run->precision == "fp64" ? "in fp64 the bounds come from the compute dtype"
+                                           : "bounds come from the compute dtype; --truth would measure them");
+    }
     if (judgement.repeat) say("note", "a repeat of the reference widened the bounds");
     for (const auto& [pattern, bound, matched] : judgement.overrides) {
       say("note", fmt::format("by your override, {} ({}) {}", pattern, counted(matched, "key"),

@@ -1,7 +1,7 @@
 gradparity_library(run
-  SOURCES bench.cpp engine.cpp faults_command.cpp footprint.cpp generator.cpp machine.cpp outcome.cpp recording.cpp
-          run_command.cpp selftest_command.cpp session.cpp
-  LINK gradparity::faults gradparity::cli
+  SOURCES bench.cpp bisect_command.cpp engine.cpp faults_command.cpp footprint.cpp generator.cpp machine.cpp
+          outcome.cpp recording.cpp run_command.cpp selftest_command.cpp session.cpp
+  LINK gradparity::bisect gradparity::faults gradparity::cli
   PCH reference)
 add_library(gradparity::engine ALIAS gradparity_run)
 

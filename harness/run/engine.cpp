@@ -35,6 +35,7 @@ Strings versions() {
 int main(int argc, char** argv) {
   std::string why;
   const cli::Engine engine{.run = quiet_unless_first(run_command, why),
+                           .bisect = quiet_unless_first(bisect_command, why),
                            .selftest = quiet_unless_first(selftest_command, why),
                            .faults = faults_command,
                            .versions = versions};

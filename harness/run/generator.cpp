@@ -111,6 +111,7 @@ Json scenario_for(const faults::Fault& fault) {
     "format": 1,
     "model": {"family": "llama", "dim": 32, "layers": 2, "heads": 4, "ffn": 46, "vocab": 67, "qk_norm": true},
     "data": {"batch": 24, "sequence": 10},
+    "train": {"steps": 1},
     "precisions": ["fp64", "fp32", "bf16", "fp16"],
     "layouts": ["single", "ddp=3", "fsdp=4", "ddp=2,fsdp=2", "tp=2", "tp=4,sp", "ddp=2,tp=2", "fsdp=2,tp=2,sp"]
   })");

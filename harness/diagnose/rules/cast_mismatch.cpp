@@ -215,13 +215,16 @@ Answer by_bits(const Evidence& evidence, const Comparisons& stage, DType type) {
       if (gradient && type == *compute) computed_narrow.push_back(bits_of(evidence, tensor, type));
       continue;
     }
-    // The step's own weights can hide a rounding in their bound, and nothing else can.
-    if (tensor.ok && !tensor.key.starts_with("updated/")) continue;
+    // A rounding can hide in the bound of an update, and in that of a gradient which is computed in fp16.
+    const bool may_hide = tensor.key.starts_with("updated/") || (gradient && evidence.rounding.narrow());
+    if (tensor.ok && !may_hide) continue;
+    if (!compare::starts_exact(tensor.candidate(), type)) continue;
     const Bits bits = bits_of(evidence, tensor, type);
     // Constants such as ones are exact in any type, so the values must also be the reference's, rounded.
     const bool near = compare::measure(tensor.candidate(), tensor.reference).distance() <=
                       (gradient ? 32 : 8) * unit_roundoff(type) * compare::norm(tensor.reference, 2);
-    if (bits.narrow() && bits.values >= 2 && bits.reference_wide() && near) rounded.push_back(&tensor);
+    if (bits.narrow() && bits.values >= (tensor.ok ? 12 : 2) && bits.reference_wide() && near)
+      rounded.push_back(&tensor);
   }
   if (rounded.empty()) rounded = narrow_sums(evidence, computed_narrow);
   if (rounded.empty()) return std::nullopt;
@@ -237,7 +240,9 @@ Answer by_bits(const Evidence& evidence, const Comparisons& stage, DType type) {
 Answer cast_mismatch(const Evidence& evidence, const Comparisons& stage) {
   Answer finding = by_dtype(evidence, stage);
   if (!finding && &stage == &evidence.gradients) finding = by_ledger(evidence);
-  if (!finding) finding = by_underflow(evidence, stage);
+  // Clipped gradients and weights inherit their grid from the gradients.
+  const bool computed = &stage == &evidence.forward || &stage == &evidence.backward || &stage == &evidence.gradients;
+  if (!finding && computed) finding = by_underflow(evidence, stage);
   for (DType type : {DType::bf16, DType::fp16, DType::fp32}) {
     if (!finding) finding = by_bits(evidence, stage, type);
   }
