@@ -1,0 +1,1 @@
+gradparity_test(parallel SOURCES engine_test.cpp LINK gradparity::parallel)

@@ -1,0 +1,186 @@
+"""`gradparity run`, as a user types it."""
+
+import json
+import resource
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SCENARIOS = Path(__file__).resolve().parents[2] / "scenarios"
+QUICKSTART = SCENARIOS / "quickstart.json"
+TINY = {"family": "llama", "dim": 16, "layers": 1, "heads": 4, "ffn": 22, "vocab": 31, "qk_norm": True}
+
+
+@pytest.fixture
+def run(gradparity, tmp_path):
+    """Runs a scenario, and returns its report."""
+
+    def run(scenario, *args, code, ranks=None):
+        gradparity("run", scenario, *args, "--json", tmp_path / "report.json", code=code, ranks=ranks)
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def scenario(tmp_path):
+    def write(**fields):
+        path = tmp_path / "scenario.json"
+        base = {"model": TINY, "data": {"sequence": 8}, "precisions": ["fp32"], "layouts": ["fsdp=2"]}
+        path.write_text(json.dumps(base | fields))
+        return path
+
+    return write
+
+
+def test_the_quickstart_passes_with_the_same_numbers_on_threads_and_mpi(run, tmp_path):
+    threads = run(QUICKSTART, code=0)
+    assert (tmp_path / "report.json").stat().st_size < 1_000_000
+    assert [r["verdict"] for r in threads["runs"]] == ["pass"] * 21
+    assert all(not r["unchecked"] for r in threads["runs"])
+    mpi = run(QUICKSTART, code=0, ranks=4)
+    assert (threads["backend"], mpi["backend"]) == ("threads", "mpi")
+    assert [r["tensors"] for r in mpi["runs"]] == [r["tensors"] for r in threads["runs"]]
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(set(SCENARIOS.rglob("*.json")) - {QUICKSTART, SCENARIOS / "scenario.schema.json"}),
+    ids=lambda p: p.stem,
+)
+def test_each_scenario_has_its_expected_outcome_on_threads(run, path):
+    report = run(path, "--expect", code=0)
+    assert report["verdict"] == ("fail" if ".broken" in path.name else "pass")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "refused"),
+    [
+        ("double_all_reduce", "double_reduction", {"single"}),
+        ("missing_sync", "missing_sync", {"single", "fsdp=4"}),
+        ("local_clip_norm", "wrong_clip_norm", {"single", "ddp=4"}),
+        ("narrow_reduce", "cast_mismatch", {"single"}),
+    ],
+)
+def test_the_four_faults_are_named_wherever_they_apply(run, fault, cause, refused):
+    for result in run(QUICKSTART, "--fault", fault, code=1)["runs"]:
+        if result["layout"] in refused:
+            assert result["verdict"] == "inconclusive" and "cannot apply" in result["reason"]
+            continue
+        assert result["findings"][0]["cause"] == cause
+        if fault == "missing_sync":
+            assert result["findings"][0]["axis"] == ("ddp" if "ddp" in result["layout"] else "tp")
+
+
+def test_a_fault_that_applies_nowhere_is_refused(gradparity):
+    done = gradparity("run", QUICKSTART, "--fault", "local_clip_norm", "--layout", "ddp=4", code=2)
+    assert "local_clip_norm cannot apply" in done.stderr and not done.stdout
+
+
+def test_a_fault_keeps_to_its_parameters_rank_and_step(run, scenario):
+    fault = {"name": "scaled_gradient", "parameters": ["layers.0.mlp.up"], "ranks": [1], "step": 1, "factor": 3}
+    finding = run(scenario(faults=[fault]), code=1)["runs"][0]["findings"][0]
+    assert (finding["cause"], finding["step"], finding["rank"]) == ("wrong_scale", 1, 1)
+    assert finding["tensors"] == ["grad/layers.0.mlp.up.weight"]
+    assert finding["factor"] == pytest.approx(3, rel=1e-4)
+
+
+def test_a_common_scale_error_of_one_percent_is_caught_in_bf16(run, scenario):
+    path = scenario(**json.loads(QUICKSTART.read_text()) | {"faults": [{"name": "scaled_gradient", "factor": 1.01}]})
+    for result in run(path, "--precision", "bf16", code=1)["runs"]:
+        assert result["findings"][0]["factor"] == pytest.approx(1.01, abs=0.003)
+
+
+@pytest.mark.parametrize("ranks", [None, 5])
+def test_kept_captures_give_diff_the_same_finding(gradparity, run, tmp_path, ranks):
+    flags = ["--layout", "fsdp=2,tp=2,sp", "--precision", "bf16", "--fault", "missing_sync"]
+    result = run(QUICKSTART, *flags, "--capture", tmp_path / "kept", code=1, ranks=ranks)["runs"][0]
+    reference, candidate, truth = (
+        tmp_path / "kept" / name for name in ("reference-bf16", "fsdp=2,tp=2,sp-bf16", "truth")
+    )
+    assert len(list(candidate.iterdir())) == 4
+    done = gradparity("diff", reference, candidate, "--truth", truth, "--json", "-", code=1)
+    assert json.loads(done.stdout)["runs"][0]["findings"] == result["findings"]
+
+
+def test_a_report_repeats_its_run(run, scenario, tmp_path):
+    first = run(scenario(), "--fault", "mean_of_means", "--seed", "5", code=1)
+    saved = (tmp_path / "report.json").rename(tmp_path / "saved.json")
+    assert run(saved, code=1)["runs"] == first["runs"]
+
+
+def test_expect_fails_on_another_outcome(gradparity, scenario):
+    wrong_cause = scenario(faults=["never_clipped"], expect={"verdict": "fail", "cause": "missing_sync"})
+    assert "wrong_clip_norm" in gradparity("run", wrong_cause, "--expect", code=1).stdout
+    gradparity("run", scenario(expect={"verdict": "fail"}), "--expect", code=1)
+
+
+def test_a_step_that_overflows_is_skipped_by_all_ranks(run, scenario):
+    precision = {"compute": "fp16", "loss_scale": 2**21}
+    result = run(scenario(precisions=[precision], train={"steps": 6}, layouts=["fsdp=2,tp=2"]), code=0)["runs"][0]
+    skipped = [step.get("skipped", False) for step in result["steps"]]
+    assert skipped[0] and not skipped[-1]
+
+
+def test_adam_mini_reports_its_saving(run, scenario):
+    saving = run(scenario(train={"optimizer": "adam_mini"}), code=0)["runs"][0]["optimizer_bytes"]
+    assert all(0.5 < own / adamw < 0.6 for own, adamw in zip(saving["by_rank"], saving["adamw_by_rank"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"layouts": ["tp=3"]}, ["model.heads", "tp=3"]),
+        ({"faults": ["mising_sync"]}, ["faults[0]", '"missing_sync"']),
+        ({"faults": [{"name": "missing_sync", "ranks": [0]}]}, ["faults[0].ranks", "remove"]),
+        ({"faults": [{"name": "narrow_reduce", "parameters": ["nothing"]}]}, ["faults[0].parameters", "fits no"]),
+        ({"expect": {"cause": "wrong_scael"}}, ["expect.cause", '"wrong_scale"']),
+        ({"model": {"family": "dit"}, "layouts": ["tp=2,sp"]}, ["layouts", "remove sp"]),
+        ({"model": TINY | {"dim": 65536, "layers": 512}}, ["needs about", "shrink"]),
+        (
+            {
+                "model": {"family": "dit"},
+                "train": {
+                    "optimizer": {"name": "adam_mini", "groups": [{"parameters": "patch_embed.weight", "by": "neuron"}]}
+                },
+            },
+            ["patch_embed.weight", "convolution"],
+        ),
+    ],
+)
+def test_bad_input_is_refused_and_the_old_report_stays(gradparity, scenario, tmp_path, fields, words):
+    report = tmp_path / "old.json"
+    report.write_text("old")
+    done = gradparity("run", scenario(**fields), "--json", report, code=2)
+    assert all(word in done.stderr for word in ["scenario.json", *words]), done.stderr
+    assert report.read_text() == "old"
+
+
+def test_too_few_processes_are_refused_once(gradparity):
+    done = gradparity("run", QUICKSTART, code=2, ranks=2)
+    assert done.stderr.count("use mpirun -n 4") == 1
+
+
+def test_a_capture_never_replaces_other_files(gradparity, scenario, tmp_path):
+    notes = tmp_path / "kept" / "truth" / "notes.txt"
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
+    assert "notes.txt" in gradparity("run", scenario(), "--capture", tmp_path / "kept", code=2).stderr
+    assert notes.read_text() == "mine"
+
+
+def test_256_ranks_name_a_fault_on_one_of_them(gradparity, scenario):
+    path = scenario(
+        model=TINY,
+        data={"batch": 64, "sequence": 4},
+        train={"steps": 1, "accumulation": 1},
+        layouts=["ddp=4,fsdp=16,tp=4,sp"],
+        faults=[{"name": "local_clip_norm", "ranks": [133]}],
+    )
+    few_files = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))  # noqa: E731
+    done = subprocess.run(
+        gradparity.command_line("run", path, "--json", "-"), capture_output=True, preexec_fn=few_files
+    )
+    finding = json.loads(done.stdout)["runs"][0]["findings"][0]
+    assert (done.returncode, finding["cause"], finding["rank"]) == (1, "wrong_clip_norm", 133)

@@ -1,0 +1,20 @@
+"""The catalogue proves the harness: every fault is named, and no correct run is flagged."""
+
+import json
+import re
+
+
+def test_the_catalogue_covers_every_cause(gradparity):
+    faults = json.loads(gradparity("faults", "--json", code=0).stdout)
+    causes = set(re.findall(r"^\w+", gradparity("explain", code=0).stdout, re.MULTILINE))
+    assert len(faults) >= 30
+    assert {fault["cause"] for fault in faults} == causes - {"unexplained"}
+
+
+def test_every_fault_is_named_and_no_twin_is_flagged(gradparity):
+    totals = re.search(r"named (\d+)/(\d+), falsely flagged 0/(\d+)", gradparity("selftest", code=0).stdout)
+    assert int(totals[1]) == int(totals[2]) > 500 and int(totals[3]) > 100
+
+
+def test_a_sample_of_random_correct_scenarios_raises_no_alarm(gradparity):
+    assert "falsely flagged 0/60" in gradparity("selftest", "--random", "60", "--seed", "50", code=0).stdout
