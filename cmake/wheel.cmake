@@ -33,9 +33,15 @@ function(gradparity_fetch_missing)
   set(CMAKE_PREFIX_PATH ${CMAKE_PREFIX_PATH} ${folder}/prefix PARENT_SCOPE)
 endfunction()
 
-# The program may need nothing at run time but the system's C++ library and what lies beside it.
-function(gradparity_bundle)
-  # A prebuilt fmt may need a newer C++ library than the compiler's.
+# A prebuilt fmt may need a newer C++ library than the compiler's. Its headers alone work too, but compile slowly.
+function(gradparity_choose_fmt result)
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_LIBRARIES fmt::fmt)
+  check_cxx_source_compiles("#include <fmt/format.h>\nint main() { fmt::print(\"{}\", 1.5); }" GRADPARITY_FMT_LINKS)
+  if(GRADPARITY_FMT_LINKS)
+    set(${result} fmt::fmt PARENT_SCOPE)
+    return()
+  endif()
   get_property(libraries GLOBAL PROPERTY GRADPARITY_LIBRARIES)
   foreach(library IN LISTS libraries)
     foreach(property LINK_LIBRARIES INTERFACE_LINK_LIBRARIES)
@@ -44,15 +50,22 @@ function(gradparity_bundle)
       set_property(TARGET ${library} PROPERTY ${property} ${linked})
     endforeach()
   endforeach()
+  set(${result} fmt::fmt-header-only PARENT_SCOPE)
+endfunction()
 
+# At run time the program needs nothing but the system's C++ library and what lies beside it.
+function(gradparity_bundle)
   set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS gradparity RUNTIME DESTINATION gradparity/bin COMPONENT wheel)
-  get_target_property(kind hwy::hwy TYPE)
-  if(kind STREQUAL SHARED_LIBRARY)
-    # A wheel holds no links, so the file takes the name that the loader asks for.
-    install(PROGRAMS $<TARGET_FILE:hwy::hwy> DESTINATION gradparity/bin RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>
-            COMPONENT wheel)
-  endif()
+  gradparity_choose_fmt(fmt)
+  foreach(library ${fmt} hwy::hwy)
+    get_target_property(kind ${library} TYPE)
+    if(kind STREQUAL SHARED_LIBRARY)
+      # A wheel holds no links, so the file takes the name that the loader asks for.
+      install(PROGRAMS $<TARGET_FILE:${library}> DESTINATION gradparity/bin
+              RENAME $<TARGET_SONAME_FILE_NAME:${library}> COMPONENT wheel)
+    endif()
+  endforeach()
 endfunction()
 
 gradparity_fetch_missing()

@@ -73,10 +73,12 @@ def new_run_id(world_size: int) -> str:
     proposal = uuid.uuid4().hex
     if world_size == 1:
         return proposal
-    store = dist.distributed_c10d._get_default_store()
     # torchrun keeps its store when it restarts the workers.
     key = f"gradparity/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_distributed_runs)}"
-    return store.compare_set(key, "", proposal).decode()
+    if dist.get_backend() == "mpi":  # which has no store, but a launcher that names the job
+        job = [os.environ.get(name, "") for name in ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")]
+        return uuid.uuid5(uuid.NAMESPACE_OID, "/".join([*job, key])).hex
+    return dist.distributed_c10d._get_default_store().compare_set(key, "", proposal).decode()
 
 
 def claim_folder(folder: Path, run: str, overwrite: bool) -> None:

@@ -75,7 +75,8 @@ class Hooks:
         """Replaces a function by `around(original, *args, **kwargs)`."""
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        # Without its attributes, through which torch.compile would find the function inside a compiled one.
+        @functools.wraps(original, updated=())
         def patched(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 

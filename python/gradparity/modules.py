@@ -59,6 +59,23 @@ def fsdp2_groups(module: nn.Module) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
+    """Warnings about modules that compute something else under another layout by right."""
+    training = [named for named in modules if named.module.training]
+    for named in training:
+        module = named.module
+        rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else None
+        # Attention keeps its rate as a number.
+        rates = (rate, *(vars(module).get(name) for name in ("dropout", "attention_dropout")))
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+            yield f"dropout is on, in {named.name or 'the model'} for one; no two layouts agree unless its rate is 0"
+            break
+    for named in training if data_ranks > 1 else ():
+        if isinstance(named.module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
+            yield f"{named.name} normalises over this rank's rows alone; use SyncBatchNorm, or eval() for a comparison"
+            break
+
+
 def accelerate_precision(modules: list[Named]) -> str | None:
     """The autocast that accelerate put inside the model's `forward`, where no hook sees it if that is compiled."""
     state = sys.modules.get("accelerate.state")

@@ -43,7 +43,7 @@ def _kernel(operator: OpOverload[..., Any], observer: Observer) -> Callable[...,
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         observer(dict(zip(names, args, strict=False), **kwargs))
         keys = keys & _BELOW
-        numbers = [index for index in tensors if isinstance(args[index], (int, float, complex))]
+        numbers = [index for index in tensors if not isinstance(args[index], torch.Tensor)]
         if numbers:
             # As in `x.mul_(2)`: the number was a tensor on its way here, and `redispatch` cannot make it one again.
             # `_op_dk` can, but it crashes unless the back end has a kernel of its own.
@@ -56,5 +56,5 @@ def _kernel(operator: OpOverload[..., Any], observer: Observer) -> Callable[...,
     return eager(kernel)
 
 
-def _as_tensor(number: complex) -> torch.Tensor:
+def _as_tensor(number: Any) -> torch.Tensor:
     return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")

@@ -164,9 +164,10 @@ def find_parameters(modules: list[Named]) -> list[Parameter]:
     return list(found.values())
 
 
-def are_swapped(parameters: list[Parameter]) -> bool:
-    """Whether stand-ins have taken the parameters' places for one call, as under `functional_call`."""
-    return not all(isinstance(parameter.tensor, nn.Parameter) for parameter in parameters)
+def are_hidden(before: list[Parameter], now: list[Parameter]) -> bool:
+    """Whether stand-ins have taken the parameters' places, as under `functional_call`, or DDP over DTensors."""
+    fewer = {parameter.name for parameter in now} < {parameter.name for parameter in before}
+    return fewer or not all(isinstance(parameter.tensor, nn.Parameter) for parameter in now)
 
 
 def find_buffers(modules: list[Named]) -> dict[str, Tensor]:

@@ -80,6 +80,8 @@ def replay(
         raise InputError(f"truth must be torch.float64, torch.float32 or None, not {truth!r}")
     if any(p.unit is not None or p.spec is not None for p in find_parameters(walk(model))):
         raise InputError("replay needs the unsharded model, but this one is sharded")
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise InputError("replay needs a model on a real device, but this one is on the meta device")
     out = Path(out).absolute()
     result = Replay(out / "reference", Path(candidate).absolute(), out / "truth" if truth else None)
     runs = [(result.reference, None), *([(result.truth, truth)] if result.truth else [])]
@@ -128,6 +130,9 @@ def _replay_step(
     recording._session.replay(run, header["step"], {name: batch[name] for name in keys_of(files, "input")})
     device = next(model.parameters()).device
     autocast = None if dtype else hints.get("autocast")
+    # Without the candidate's loss scale an fp16 reference would underflow more, and so widen the bounds.
+    loss_scale = 1.0 if dtype else hints.get("loss_scale", 1.0)
+    scaler = torch.amp.GradScaler(device.type, loss_scale, enabled=loss_scale != 1)
     with recording, torch.enable_grad():
         casts = {} if dtype else _casts(model, header)
         narrow = next((cast.dtype for cast in casts.values()), None)
@@ -138,7 +143,9 @@ def _replay_step(
                 loss = loss_of(model, inputs)
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
                 raise InputError("loss(model, batch) must return one number, as a tensor that has a gradient")
-            loss.backward()
+            scaler.scale(loss).backward()
+        if scaler.is_enabled():
+            scaler.unscale_(torch.optim.SGD(model.parameters()))  # which only lists the gradients
         if any("loss" in file.entries for file in files):
             recording.log(loss=loss)
         _clip(model, header)

@@ -17,7 +17,7 @@ from .modules import walk
 from .operators import Observer, Watch
 from .optimizers import among, held_tensors
 from .options import Options
-from .parameters import Parameter, are_swapped, find_buffers, find_parameters
+from .parameters import Parameter, are_hidden, find_buffers, find_parameters
 from .step import Step
 from .tensors import local_of
 
@@ -210,7 +210,7 @@ class Session:
         """Looks again before each step, since a trainer may shard the model after the recording has begun."""
         modules = walk(self._model)
         parameters = find_parameters(modules)
-        if self.parameters and are_swapped(parameters):
+        if self.parameters and are_hidden(self.parameters, parameters):
             return
         self.modules, self.parameters = modules, parameters
         self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
@@ -246,6 +246,8 @@ class Session:
         self.written.append(self._index)
 
     def _report_gaps(self, step: Step) -> None:
+        for warning in step.warnings:
+            self._say_once(warning)
         for reason, count in Counter(step.left_out.values()).items():
             keys = [key for key, why in step.left_out.items() if why == reason]
             more = f" and {count - _SHOWN} more" if count > _SHOWN else ""

@@ -17,7 +17,7 @@ from .layout import Layout
 from .ledger import Ledger
 from .losses import Losses, scalar
 from .mesh import Mesh
-from .modules import Named, fsdp2_groups
+from .modules import Named, fsdp2_groups, layout_dependent
 from .optimizers import among, describe_optimizer, held_tensors, state_of
 from .options import Options
 from .parameters import Parameter, ask, find_buffers
@@ -36,6 +36,7 @@ class Step:
     ) -> None:
         self.modules, self.parameters, self._mesh, self._options = modules, parameters, mesh, options
         self.left_out: dict[str, str] = {}
+        self.warnings = list(layout_dependent(modules, mesh.size("data")))
         self.offered: set[str] = set()  # every key that the step produced, wanted or not
         self.batch = Batch(mesh, options, self.left_out)
         self.losses = Losses()
@@ -174,6 +175,7 @@ class Step:
     def _replay_hints(self) -> dict[str, Any]:
         return {
             "autocast": self.precision.autocast(),
+            "loss_scale": self.loss_scale,
             "casts": self.precision.casts(),
             "excluded": self._excluded(),
             "update": bool(self._optimizers) and self._state_complete and self._clips_are_known() and not self.skipped,

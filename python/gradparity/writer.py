@@ -106,6 +106,8 @@ class StepFile:
         file.seek(0)
         file.write(room.to_bytes(LENGTH_BYTES, "little") + text.ljust(room))
         file.close()
+        if self._path.exists():
+            raise FileExistsError(f"another run has written {self._path.name} meanwhile")
         os.replace(file.name, self._path)
         self.discard()
 

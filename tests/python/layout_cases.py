@@ -170,9 +170,15 @@ def fsdp1_over_tp():
     return Job(model, (mesh.get_local_rank("dp"), 2), {"clip": None})
 
 
+def ddp_over_tp():
+    mesh = mesh_of(dp=2, tp=2)
+    model = split(toy.Model(), mesh["tp"])
+    return Job(DDP(model, device_mesh=mesh["dp"]), (mesh.get_local_rank("dp"), 2), {"clip": None})
+
+
 def tensor_parallel(sequence):
     model = split(toy.Model(), init_device_mesh("cpu", (WORLD,)), sequence)
-    return Job(model, (0, 1), {"clip": whole_norm_clip}, {"activations": SUBLAYERS})
+    return Job(model, (0, 1), {} if sequence else {"clip": whole_norm_clip}, {"activations": SUBLAYERS})
 
 
 def inner_module_called():
@@ -211,6 +217,7 @@ JOBS = {
     "ddp_accumulating": ddp_accumulating,
     "ddp_compiled": lambda: Job(DDP(torch.compile(toy.Model(), backend="aot_eager", fullgraph=True))),
     "ddp_zero": lambda: Job(DDP(toy.Model()), optimizer=zero),
+    "ddp_over_tp": ddp_over_tp,
     "fsdp1": lambda: Job(flatten(toy.Model()), loop={"clip": fsdp1_clip}),
     "fsdp1_original": lambda: Job(flatten(toy.Model(), use_orig_params=True), loop={"clip": fsdp1_clip}),
     "fsdp1_tied": lambda: Job(flatten(toy.Model(tied=True)), loop={"clip": fsdp1_clip, "microbatches": 2}),

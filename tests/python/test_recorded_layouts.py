@@ -16,7 +16,7 @@ MESHES = {
     **dict.fromkeys(["fsdp2", "fsdp2_tied", "fsdp2_bf16", "fsdp2_wrapped"], DATA.format("fsdp")),
     **dict.fromkeys(["fsdp1_hybrid", "fsdp2_hybrid"], TWO_DATA),
     **dict.fromkeys(["tp", "tp_sp"], "tp:tensor=4"),
-    **dict.fromkeys(["fsdp_tp", "fsdp_tp_sp", "fsdp1_over_tp"], "dp:data=2 tp:tensor=2"),
+    **dict.fromkeys(["fsdp_tp", "fsdp_tp_sp", "fsdp1_over_tp", "ddp_over_tp"], "dp:data=2 tp:tensor=2"),
     "by_hand": "rows:data=2 heads:tensor=2",
 }
 FAULTS = {
@@ -73,7 +73,7 @@ def test_a_correct_layout_passes_against_a_run_of_its_own(results, folder, tmp_p
     model = toy.Model(tied="tied" in name)
     optimizer = toy.adamw(model)
     with gradparity.record(tmp_path, model, optimizer, steps=2, activations=layout_cases.SUBLAYERS) as recording:
-        toy.train(model, optimizer, recording.log, clip=None if name == "fsdp1_over_tp" else toy.clip)
+        toy.train(model, optimizer, recording.log, clip=None if name.endswith("over_tp") else toy.clip)
     (run,) = gradparity.assert_parity(tmp_path, folder / name).runs
     assert {"state", "data", "loss", "gradients", "update"} <= set(run.checked)
 

@@ -207,6 +207,34 @@ def test_a_loss_scale_is_undone_and_an_overflow_is_a_skipped_step(tmp_path, mode
     assert torch.equal(toy.value(skipped, "activation_grad/head"), toy.value(taken, "activation_grad/head"))
 
 
+def test_an_fp16_run_that_skips_a_step_passes_its_replay(tmp_path, model, optimizer):
+    scaler = torch.amp.GradScaler("cpu", 2.0**30, backoff_factor=2.0**-18)
+    with gradparity.record(tmp_path / "run", model, optimizer, steps=2) as recording:
+        for step in range(2):
+            with torch.autocast("cpu", torch.float16):
+                loss = loss_of(model, step)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            toy.clip(model)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            recording.log(loss=loss, labels=toy.batch(step)[1])
+    replayed = gradparity.replay(tmp_path / "run", toy.Model(), toy.replay_loss, tmp_path, optimizer=toy.adamw)
+    assert toy.read(replayed.candidate, 0).header["skipped"]
+    gradients = [toy.value(toy.read(folder, 1), f"grad/{KEY}") for folder in (replayed.candidate, replayed.reference)]
+    assert torch.equal(*gradients)
+    replayed.assert_parity()
+
+
+def test_dropout_is_pointed_out(tmp_path, model, capsys):
+    model.blocks.append(nn.Dropout(0.1))
+    for mode in (False, True):
+        with gradparity.record(tmp_path / str(mode), model.train(mode)):
+            loss_of(model).backward()
+        assert ("dropout is on, in blocks.3" in capsys.readouterr().err) == mode
+
+
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
 def test_a_closures_first_gradient_is_the_steps(tmp_path, model, kind):
     optimizer = kind(model.parameters(), lr=0.1)

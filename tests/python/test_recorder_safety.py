@@ -100,6 +100,14 @@ def test_an_earlier_capture_is_kept_unless_overwriting_is_asked_for(tmp_path, jo
     assert sorted(path.name for path in tmp_path.iterdir()) == ["notes.txt", "step0.rank0.safetensors"]
 
 
+def test_a_file_that_another_run_wrote_meanwhile_is_kept(tmp_path, job):
+    theirs = tmp_path / "step0.rank0.safetensors"
+    with pytest.raises(gradparity.RecordingError, match="another run"), gradparity.record(tmp_path, *job):
+        toy.train(*job, steps=1)
+        theirs.write_text("theirs")
+    assert list(tmp_path.iterdir()) == [theirs] and theirs.read_text() == "theirs"
+
+
 def test_the_size_is_announced_first(tmp_path, capsys):
     model = nn.Linear(512, 512, bias=False)
     optimizer = toy.adamw(model)
