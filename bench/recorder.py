@@ -29,18 +29,18 @@ VARIANTS = {
 
 
 def timed_step(model, optimizer, tokens, folder, options):
-    """From before `record` until the file is published. Returns the seconds, and the bytes written."""
-    start = time.perf_counter()
+    """From before `record` until the file is published. Returns the seconds, the CPU's seconds, and the bytes."""
+    start, cpu_start = time.perf_counter(), time.process_time()
     recording = contextlib.nullcontext() if options is None else gradparity.record(folder, model, optimizer, **options)
     with contextlib.redirect_stderr(io.StringIO()), recording:
         model(input_ids=tokens, labels=tokens).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
     size = sum(path.stat().st_size for path in folder.glob("*"))
     shutil.rmtree(folder, ignore_errors=True)
-    return seconds, size
+    return seconds, cpu, size
 
 
 def main():
@@ -67,12 +67,12 @@ def main():
         ]
 
     print(f"{MODEL}, {shape[0]} x {shape[1]} tokens, AdamW, {torch.get_num_threads()} threads, {len(rounds)} rounds")
-    print(f"{'recorder':26}{'seconds':>9}{'ratio':>7}{'range':>14}{'MiB':>7}")
+    print(f"{'recorder':26}{'seconds':>9}{'ratio':>7}{'range':>14}{'CPU ratio':>11}{'MiB':>7}")
     for name in VARIANTS:
         seconds = statistics.median(times[name][0] for times in rounds)
-        ratios = [times[name][0] / times["plain step"][0] for times in rounds]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"{name:26}{seconds:9.2f}{statistics.median(ratios):7.2f}{spread:>14}{rounds[0][name][1] / 2**20:7.0f}")
+        wall, cpu = ([times[name][clock] / times["plain step"][clock] for times in rounds] for clock in (0, 1))
+        ratios = f"{statistics.median(wall):7.2f}{min(wall):6.2f} to {max(wall):.2f}{statistics.median(cpu):11.2f}"
+        print(f"{name:26}{seconds:9.2f}{ratios}{rounds[0][name][2] / 2**20:7.0f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The adam-mini package under FSDP2: an optimizer that is not element-wise, and that communicates by itself.
+"""The adam-mini package under FSDP2: an optimizer that is not element-wise.
 
 python adam_mini_fsdp2.py captures/single
 torchrun --nproc-per-node 2 adam_mini_fsdp2.py captures/mini
@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-def train(folder, broken=False):
+def train(folder):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, use_cache=False, **sizes))
@@ -35,4 +35,4 @@ def train(folder, broken=False):
 
 
 if __name__ == "__main__":
-    main(train, __doc__)
+    main(train, __doc__, breakable=False)

@@ -29,11 +29,12 @@ def tiny_gpt2():
     return GPT2LMHeadModel(GPT2Config(**sizes, **dropout, bos_token_id=0, eos_token_id=0, use_cache=False))
 
 
-def main(train, description, **choices):
+def main(train, description, breakable=True, **choices):
     """Calls `train(folder, broken, **choices)`."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", help="where the capture goes")
-    parser.add_argument("--broken", action="store_true", help="make the mistake")
+    if breakable:
+        parser.add_argument("--broken", action="store_true", help="make the mistake")
     for name, values in choices.items():
         parser.add_argument(f"--{name}", choices=values, default=values[0])
     arguments = parser.parse_args()

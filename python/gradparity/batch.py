@@ -21,10 +21,10 @@ Item = tuple[str, Part, dict[str, Any]]  # a key, its values, and further fields
 class Batch:
     """`left_out` receives the reason for each key that cannot be recorded."""
 
-    def __init__(self, mesh: Mesh, options: Options, left_out: dict[str, str]) -> None:
+    def __init__(self, mesh: Mesh, options: Options, wants: Callable[[str], bool], left_out: dict[str, str]) -> None:
         self.forwards = 0
         self._fixed = False
-        self._mesh, self._options, self._left_out = mesh, options, left_out
+        self._mesh, self._options, self._wants, self._left_out = mesh, options, wants, left_out
         self._rows: int | None = None  # of the current forward pass
         self._inputs: dict[str, list[Part]] = {}
         self._arguments: dict[str, list[Part]] = {}  # without rows, such as positions or a count
@@ -52,7 +52,7 @@ class Batch:
         self._logged.setdefault(name, []).append(tensor.detach().clone())
 
     def _add_input(self, name: str, tensor: Tensor, has_rows: bool) -> None:
-        if not self._options.wants(f"input/{name}"):
+        if not self._wants(f"input/{name}"):
             return
         try:
             if tensor.is_nested:
@@ -87,7 +87,7 @@ class Batch:
             # Several backward passes may go through one forward pass.
             kept[forward] = replace(part, values=kept[forward].values + part.values) if forward in kept else part
 
-        return keep if self._options.wants(f"activation_grad/{name}") else None
+        return keep if self._wants(f"activation_grad/{name}") else None
 
     def inputs(self) -> Iterator[Item]:
         dim = self._options.row_dim

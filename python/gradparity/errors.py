@@ -1,5 +1,6 @@
 """What the package raises, and how it speaks."""
 
+import contextlib
 import sys
 
 
@@ -16,5 +17,6 @@ class RecordingError(GradparityError, RuntimeError):
 
 
 def say(message: str) -> None:
-    # One write, so that the lines of several ranks do not interleave.
-    sys.stderr.write(f"gradparity: {message}\n")
+    # One write, so that the lines of several ranks do not interleave. The log may lie on the disk that is full.
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"gradparity: {message}\n")

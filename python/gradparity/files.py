@@ -16,6 +16,12 @@ from .errors import InputError
 FORMAT = 1
 LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 
+# The kinds of key, in the order in which a step produces them. Only a replay reads `argument` and `microbatch`.
+KINDS = (
+    *("input", "argument", "microbatch", "param", "buffer", "state", "activation"),
+    *("tokens", "microbatch_tokens", "loss", "microbatch_loss", "activation_grad"),
+    *("grad", "grad_norm", "clipped", "updated"),
+)
 STORED_DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",

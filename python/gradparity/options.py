@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import InputError
+from .files import KINDS
 from .parameters import Placement
 
 
@@ -26,6 +27,14 @@ class Patterns:
 
     def match(self, text: str) -> bool:
         return any(pattern.fullmatch(text) for pattern in self._compiled.values())
+
+    def of_keys(self) -> "Patterns":
+        """Refuses a pattern that no key could match: a slip in `exclude` would publish what was to stay private."""
+        for text in self._compiled:
+            kind = Patterns(self.option, text.partition("/")[0])
+            if "*" not in text.partition("/")[0] and not any(map(kind.match, KINDS)):
+                raise InputError(f"{self.option}: {text!r} can match no key; keys begin with {', '.join(KINDS)}")
+        return self
 
     def unmatched(self, texts: Iterable[str]) -> list[str]:
         texts = list(texts)

@@ -175,8 +175,8 @@ def record(
     if not (placement is None or callable(placement)):
         raise InputError("placement must be a function of a name and a tensor")
     options = Options(
-        include=Patterns("include", include),
-        exclude=Patterns("exclude", exclude),
+        include=Patterns("include", include).of_keys(),
+        exclude=Patterns("exclude", exclude).of_keys(),
         activations=Patterns("activations", "*" if activations is True else activations or ()),
         placement=placement,
         precision=check_precision(precision or {}),

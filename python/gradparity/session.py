@@ -254,7 +254,7 @@ class Session:
             self._say_once(f"left out {', '.join(keys[:_SHOWN])}{more}: {reason}")
         for patterns in (self.options.include, self.options.exclude):
             for pattern in patterns.unmatched(step.offered):
-                if not pattern.startswith(("state", "input")):
+                if not pattern.startswith("state/"):  # a first step has none
                     self._say_once(f"the {patterns.option} pattern {pattern!r} matched no key")
 
     def _warn_of_strangers(self, optimizer: Optimizer) -> None:

@@ -38,7 +38,7 @@ class Step:
         self.left_out: dict[str, str] = {}
         self.warnings = list(layout_dependent(modules, mesh.size("data")))
         self.offered: set[str] = set()  # every key that the step produced, wanted or not
-        self.batch = Batch(mesh, options, self.left_out)
+        self.batch = Batch(mesh, options, self._wants, self.left_out)
         self.losses = Losses()
         self.precision = Precision(modules, parameters)
         self.ledger = Ledger(mesh, parameters, self._reduced_by_hand)

@@ -12,14 +12,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from .files import FORMAT, LENGTH_BYTES, STORED_DTYPES
+from .files import FORMAT, KINDS, LENGTH_BYTES, STORED_DTYPES
 
-# The order in which a step produces the kinds of key.
-_KINDS = (
-    *("input", "argument", "microbatch", "param", "buffer", "state", "activation"),
-    *("tokens", "microbatch_tokens", "loss", "microbatch_loss", "activation_grad"),
-    *("grad", "grad_norm", "clipped", "updated"),
-)
 _ALIGNMENT = 8
 _COPY_BYTES = 1 << 24
 
@@ -85,7 +79,7 @@ class StepFile:
             if stored.held is not None:
                 self._append(stored, stored.held)
         in_order = sorted(self._stored.items(), key=lambda item: (item[1].start, item[1].size))
-        keys = sorted(self._entries, key=lambda key: _KINDS.index(key.partition("/")[0]))
+        keys = sorted(self._entries, key=lambda key: KINDS.index(key.partition("/")[0]))
         header = {"format": FORMAT, **header, "tensors": [entry for key in keys for entry in self._entries[key]]}
         table: dict[str, Any] = {"__metadata__": {"gradparity": json.dumps(header, allow_nan=False)}}
         size = 0

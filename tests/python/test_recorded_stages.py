@@ -283,6 +283,17 @@ def test_a_child_called_module_keeps_its_name(tmp_path):
     assert list(toy.read(tmp_path).entries) == ["grad/module.weight"]
 
 
+def test_excluded_inputs_are_stored_under_no_key(tmp_path, model, capsys):
+    with gradparity.record(tmp_path, model, exclude=["input/*", "param/typo"]) as recording:
+        for length in (3, 5):
+            model(toy.batch(0)[0][:, :length]).sum().backward()
+            recording.log(count=torch.tensor(1))
+    assert toy.kinds(toy.read(tmp_path)) == {"param", "buffer", "grad"}
+    assert [line for line in capsys.readouterr().err.splitlines() if "matched no key" in line] == [
+        "gradparity: the exclude pattern 'param/typo' matched no key"
+    ]
+
+
 def test_excluded_gradients_raise_no_alarm(tmp_path, model, optimizer):
     with gradparity.record(tmp_path / "run", model, optimizer, exclude=["grad/embed.*", "updated/*"]) as recording:
         toy.train(model, optimizer, recording.log, steps=1)

@@ -73,10 +73,9 @@ def test_an_error_after_the_update_leaves_the_step_whole(tmp_path, job):
 
 
 @pytest.mark.parametrize("limit", [1 << 10, 90 << 10, 120 << 10])
-def test_a_full_disk_leaves_no_file_and_lets_the_training_finish(tmp_path, job, limit):
+def test_a_full_disk_leaves_no_file_and_lets_the_training_finish(tmp_path, job, limit, capsys):
     before = attachments(job[0])
     handler, limits = signal.signal(signal.SIGXFSZ, signal.SIG_IGN), resource.getrlimit(resource.RLIMIT_FSIZE)
-    # The limit also holds for the file in which pytest collects the output, which stays below it.
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limits[1]))
     try:
         with pytest.raises(gradparity.RecordingError, match=r"incomplete.*File too large"):
@@ -84,6 +83,7 @@ def test_a_full_disk_leaves_no_file_and_lets_the_training_finish(tmp_path, job, 
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
+    assert "stops recording" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
     assert attachments(job[0]) == before
     assert job[1].state[job[0].head.weight]["step"] == 2
@@ -145,7 +145,8 @@ def test_a_file_is_valid_whatever_room_its_header_had(tmp_path, room):
     [
         ({"steps": 0}, "steps must be"),
         ({"start": "1"}, "start must be"),
-        ({"include": "grads/*"}, "keys look like grad/embed.weight"),
+        ({"include": "grad/layers.*"}, "keys look like grad/embed.weight"),
+        ({"exclude": "inputs/*"}, "can match no key"),
         ({"exclude": [3]}, "exclude must be a pattern"),
         ({"activations": "layers.*"}, "no module is named like"),
         ({"precision": {"compute": "bfloat"}}, "use one of fp64"),
