@@ -292,8 +292,10 @@ void remember(const Evidence& evidence, History& history) {
   history.previous = evidence.sides.candidate;
   for (const Comparison& tensor : evidence.gradients) {
     const std::string name = capture::name_in(tensor.key);
-    const double noise = std::max(tensor.distance, tensor.observed.noise.value_or(0)) / std::sqrt(tensor.view.size());
-    history.gradient_noise[name] = std::max(history.gradient_noise[name], noise);
+    Errors& largest = history.gradient_noise[name];
+    const double root = std::sqrt(tensor.view.size());
+    largest = {std::max(largest.candidate, tensor.distance / root),
+               std::max(largest.reference, tensor.observed.noise.value_or(0) / root)};
     if (tensor.negligible()) history.idle.insert(name);
   }
   history.weight_distance.clear();

@@ -16,12 +16,17 @@ struct Sides {
   std::shared_ptr<const Step> reference, candidate, truth, repeat;
 };
 
+// How far the candidate, and the reference, are from the baseline.
+struct Errors {
+  double candidate = 0, reference = 0;
+};
+
 // What the earlier steps leave to this one.
 struct History {
   Index steps = 0;  // compared so far
   bool failed = false;
   std::shared_ptr<const Step> previous;           // the candidate's step before, or else the reference's
-  std::map<std::string, double> gradient_noise;   // by name: the largest error of an element, in root mean square
+  std::map<std::string, Errors> gradient_noise;   // by name: the largest error of an element, in root mean square
   std::map<std::string, double> weight_distance;  // by name: from the reference's, after the last update
   std::set<std::string> idle;                     // names whose gradients were rounding residue
   bool truth_ahead = false;                       // the truth took a step that a loss scaler made the reference skip

@@ -51,10 +51,13 @@ struct Sums {
   }
 };
 
+// A gradient's errors are taken for the candidate and, to learn what the optimizer makes of them, for the reference.
 struct Mask {
-  double noise = 0;    // the gradient's error in one element, now or earlier
-  double earlier = 0;  // earlier alone: it lives on in the optimizer's state
-  bool zeros = true;   // whether elements with no gradient are judged
+  double noise = 0;  // the larger error of one element, now or earlier
+  Errors earlier;    // earlier alone: it lives on in the optimizer's state
+  Errors
+      common;  // relative, and shared by all elements: that of the clip's coefficient, and of any norm in the optimizer
+  bool zeros = true;  // whether elements with no gradient are judged
 };
 
 Sums sum_moves(const Move& candidate, const Move& reference, const Move* truth, const Mask& mask) {
@@ -79,7 +82,8 @@ Sums sum_moves(const Move& candidate, const Move& reference, const Move* truth, 
       const bool clear = gradient > kClear * std::max(mask.noise, doubt);
       if (!clear && !(mask.zeros && gradient == 0 && doubt == 0)) continue;
       const double inverse = clear ? 1 / gradient : 0;
-      const double own_share = (own_error + mask.earlier) * inverse, ref_share = (ref_error + mask.earlier) * inverse;
+      const double own_share = (own_error + mask.earlier.candidate) * inverse,
+                   ref_share = (ref_error + mask.earlier.reference) * inverse;
       sum[kJudged] += 1;
       sum[kMoved] += ref != 0 ? 1 : 0;
       sum[kBaseline] += expected * expected;
@@ -104,14 +108,15 @@ std::optional<Move> move_in(const Step* step, const Step* after, const std::stri
               whole_field(step, "grad/" + name, shape).value_or(Field(shape, {}))};
 }
 
-// The relative error common to all elements of a move: that of the clip's coefficient, and of any norm in the
-// optimizer.
-double common_error(const Evidence& evidence) {
-  double apart = 0, size = 0, norms = 0;
+// The relative error of the global norm, and so of the clip's coefficient.
+Errors common_errors(const Evidence& evidence) {
+  double apart = 0, noise = 0, size = 0, norms = 0;
   for (const Comparison& gradient : evidence.gradients) {
-    apart = std::hypot(apart, gradient.distance + gradient.observed.noise.value_or(0));
+    apart = std::hypot(apart, gradient.distance);
+    noise = std::hypot(noise, gradient.observed.noise.value_or(0));
     size = std::hypot(size, gradient.observed.size);
   }
+  if (size == 0) return {};
   const auto& audits = evidence.clipping.norms;
   const auto expected = by_rank(evidence.reference(), "grad_norm");
   for (const NormAudit& audit : audits) {
@@ -120,12 +125,12 @@ double common_error(const Evidence& evidence) {
     const double seen = both_logged ? audit.error + std::abs(audit.logged[0] / expected[0] - 1) : HUGE_VAL;
     norms += std::fmin(seen, 2 * audit.bound + (both_logged ? apart / size : 0));
   }
-  return (size > 0 ? apart / size : 0) + norms;
+  return {apart / size + norms, noise / size};
 }
 
 class UpdateJudge {
  public:
-  UpdateJudge(const Evidence& evidence, const Sides& next) : evidence_(evidence), common_(common_error(evidence)) {
+  UpdateJudge(const Evidence& evidence, const Sides& next) : evidence_(evidence), common_(common_errors(evidence)) {
     const bool recorded =
         !evidence.reference().keys("updated").empty() && !evidence.candidate().keys("updated").empty();
     after_ = recorded ? evidence.sides : next;
@@ -156,7 +161,7 @@ class UpdateJudge {
 
     Comparison result{
         .key = "updated/" + name, .view = TensorView(*after_.candidate, key), .reference = expected->after};
-    const auto [mask, gradient_error] = mask_of(name, result.view.size());
+    const Mask mask = mask_of(name, result.view.size());
     const double master =
         std::max(unit_roundoff(after_.candidate->dtype(key)), unit_roundoff(after_.reference->dtype(key)));
     double worst_ratio = -1, length = 0, apart = 0;
@@ -164,7 +169,7 @@ class UpdateJudge {
       if (k > 0)
         own = Move{TensorView(candidate, "param/" + name).copy(k), result.view.copy(k), own_gradient(name, k, shape)};
       const Sums here = sum_moves(*own, *expected, truth ? &*truth : nullptr, mask);
-      const double limit = allowance(here, common_ + gradient_error, master, truth.has_value());
+      const double limit = allowance(here, mask.common, master, truth.has_value());
       const double ratio = here.sum[kError] == 0 ? 0 : std::sqrt(here.sum[kError]) / limit;
       const double largest = worse(sums.largest, here.largest);
       apart = worse(apart, here.sum[kApart]);
@@ -189,31 +194,34 @@ class UpdateJudge {
     return found == gradients_.end() ? Field(shape, {}) : found->second->view.copy(k);
   }
 
-  std::pair<Mask, double> mask_of(const std::string& name, Index size) const {
+  Mask mask_of(const std::string& name, Index size) const {
     const auto gradient = gradients_.find(name);
     const auto earlier = evidence_.history.gradient_noise.find(name);
-    Mask mask{.earlier = earlier == evidence_.history.gradient_noise.end() ? 0 : earlier->second};
-    double error = 0;
+    Mask mask{.earlier = earlier == evidence_.history.gradient_noise.end() ? Errors{} : earlier->second,
+              .common = common_};
+    Errors now;
     if (gradient != gradients_.end()) {
       const Comparison& tensor = *gradient->second;
-      const double distance = std::max(tensor.distance, tensor.observed.noise.value_or(0));
-      mask.noise = distance / std::sqrt(static_cast<double>(size));
-      error = std::min(1.0, tensor.relative(distance));
+      const double noise = tensor.observed.noise.value_or(0), root = std::sqrt(static_cast<double>(size));
+      now = {tensor.distance / root, noise / root};
+      mask.common.candidate += std::min(1.0, tensor.error());
+      mask.common.reference += std::min(1.0, tensor.relative(noise));
     }
     if (const auto state = state_errors_.find(name); state != state_errors_.end() && evidence_.step() > 0) {
-      mask.earlier = 2 * mask.noise;
-      error += state->second;
+      mask.earlier = {2 * now.candidate, 2 * now.reference};
+      mask.common.candidate += state->second;
     }
-    mask.noise = std::max(mask.noise, mask.earlier);
-    mask.zeros = mask.earlier == 0 && (evidence_.step() == 0 || gradient == gradients_.end());
-    return {mask, error};
+    const double before = std::max(mask.earlier.candidate, mask.earlier.reference);
+    mask.noise = std::max({now.candidate, now.reference, before});
+    mask.zeros = before == 0 && (evidence_.step() == 0 || gradient == gradients_.end());
+    return mask;
   }
 
-  static double allowance(const Sums& sums, double common, double master, bool measured) {
-    double predicted = sums.predicted(kOwnWeighted, kOwnPlain, common);
+  static double allowance(const Sums& sums, const Errors& common, double master, bool measured) {
+    double predicted = sums.predicted(kOwnWeighted, kOwnPlain, common.candidate);
     const double noise = measured ? std::sqrt(sums.sum[kNoise]) : 0;
     // The reference shows how little of a gradient's error this optimizer passes on: almost none, in Adam's first step.
-    const double for_reference = sums.predicted(kRefWeighted, kRefPlain, common);
+    const double for_reference = sums.predicted(kRefWeighted, kRefPlain, common.reference);
     if (measured && sums.sum[kJudged] >= 64 && for_reference > 0)
       predicted *= std::min(1.0, 1.5 * noise / for_reference);
     return 4 * std::max(noise, predicted) + compare::dtype_bound(master, 0) * std::sqrt(sums.sum[kBaseline]) +
@@ -221,7 +229,7 @@ class UpdateJudge {
   }
 
   const Evidence& evidence_;
-  double common_;
+  Errors common_;
   Sides after_;
   std::string prefix_;
   std::map<std::string, const Comparison*> gradients_;
