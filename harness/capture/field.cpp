@@ -61,7 +61,7 @@ std::vector<Block> blocks_of(const Entry& entry, int rank) {
   if (entry.empty()) return blocks;
   const std::byte* data = entry.stored.data;
   for (const Box& box : boxes_of(entry.box, entry.flat.value_or(Range{0, entry.box.size()}))) {
-    blocks.push_back({box, data, strides_of(box.extent), entry.stored.dtype, entry.scale, rank});
+    blocks.push_back({box, data, strides_of(box.extent), entry.stored.dtype, entry.scale, rank, &entry.partial});
     data += box.size() * size_of(entry.stored.dtype);
   }
   return blocks;

@@ -16,6 +16,7 @@ struct Block {
   DType dtype = DType::fp32;
   double scale = 1;
   int rank = 0;
+  const PartialAxes* partial = nullptr;  // its entry's
 
   Block part(const Box& inside) const;
 };

@@ -27,6 +27,7 @@ inline bool has_rows(std::string_view kind) {
 }
 
 enum class Partial : std::uint8_t { sum, avg };
+using PartialAxes = std::map<std::string, Partial>;
 
 // A stored tensor, and where it belongs.
 struct Entry {
@@ -35,7 +36,7 @@ struct Entry {
   Shape shape;                // of the whole tensor; along `row_dim`, the stored rows
   Box box;                    // where the values lie; along `row_dim`, from 0
   std::optional<Range> flat;  // the stored values are this range of the flattened box
-  std::map<std::string, Partial> partial;
+  PartialAxes partial;
   bool absent = false;
   std::optional<int> row_dim;
   std::optional<Index> row_offset;  // advisory

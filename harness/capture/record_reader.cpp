@@ -75,17 +75,20 @@ void read_mesh(const Value& header, Record& record) {
   }
 }
 
+double read_unbounded(const Value& value, double least) {
+  const bool infinite = value.json().is_string() && !value.choice({"inf", "infinity"}).empty();
+  return infinite ? std::numeric_limits<double>::infinity() : value.number(least, kLargest);
+}
+
 std::vector<Clip> read_clips(const Value& header) {
   std::vector<Clip> clips;
   for (const Value& item : header["clips"].items()) {
-    const Value type = item["norm_type"];
-    const bool largest = type.json().is_string() && !type.choice({"inf", "infinity"}).empty();
     clips.push_back({.keys = item["keys"].strings(),
-                     .norm_type = largest ? std::numeric_limits<double>::infinity() : type.number_or(2, 0.01, kLargest),
-                     .max_norm = item["max_norm"].number(0, kLargest),
+                     .norm_type = item["norm_type"] ? read_unbounded(item["norm_type"], 0.01) : 2,
+                     .max_norm = read_unbounded(item["max_norm"], 0),
                      .norm_key = item["norm_key"].string_or("grad_norm")});
   }
-  if (clips.empty() && header["max_norm"]) clips.push_back({.max_norm = header["max_norm"].number(0, kLargest)});
+  if (clips.empty() && header["max_norm"]) clips.push_back({.max_norm = read_unbounded(header["max_norm"], 0)});
   return clips;
 }
 
@@ -101,29 +104,37 @@ Collective read_collective(const Value& item) {
   return call;
 }
 
-// One number per dimension, where a missing list or a null in it leaves the fallback.
-Shape per_dimension(const Value& list, Shape fallback) {
+// One number per dimension, where a missing list or a null in it leaves the fallback, as does the dimension `skipped`.
+Shape per_dimension(const Value& list, Shape fallback, std::optional<int> skipped = std::nullopt) {
   if (!list) return fallback;
   const auto items = list.items();
   if (items.size() != fallback.size()) {
     list.refuse(fmt::format("has {} for {}; give one per dimension", counted(items.size(), "number"),
                             counted(fallback.size(), "dimension")));
   }
-  for (std::size_t d = 0; d < items.size(); ++d) fallback[d] = items[d].integer_or(fallback[d], 0, Index{1} << 56);
-  if (!checked_elements(fallback)) list.refuse(fmt::format("{} overflows; give the real sizes", to_string(fallback)));
+  for (int d = 0; d < std::ssize(items); ++d) {
+    if (d != skipped) fallback[d] = items[d].integer_or(fallback[d], 0, Index{1} << 56);
+  }
   return fallback;
 }
 
+// A rank's rows are later stacked on those of other ranks, which must not overflow either.
+constexpr Index kMostRowElements = Index{1} << 40;
+
 void place_rows(const Value& item, Entry& entry) {
   const Shape& stored = entry.stored.shape;
-  entry.shape = per_dimension(item["shape"], stored);
-  entry.box = {per_dimension(item["offset"], Shape(stored.size(), 0)), stored};
-  if (stored.empty() || (item.json().contains("row_dim") && !item["row_dim"])) return;
-  const Index dim = item["row_dim"].integer_or(0, 0, std::ssize(stored) - 1);
-  entry.row_dim = static_cast<int>(dim);
-  if (item["offset"] && item["offset"].items()[dim]) entry.row_offset = entry.box.offset[dim];
-  entry.shape[dim] = stored[dim];
-  entry.box.offset[dim] = 0;
+  if (!stored.empty() && (item["row_dim"] || !item.json().contains("row_dim"))) {
+    const Index dim = item["row_dim"].integer_or(0, -std::ssize(stored), std::ssize(stored) - 1);
+    entry.row_dim = static_cast<int>(dim < 0 ? dim + std::ssize(stored) : dim);
+  }
+  entry.shape = per_dimension(item["shape"], stored, entry.row_dim);
+  entry.box = {per_dimension(item["offset"], Shape(stored.size(), 0), entry.row_dim), stored};
+  if (checked_elements(entry.shape).value_or(Value::kLargest) > kMostRowElements) {
+    item["shape"].refuse(fmt::format("{} overflows; give the real sizes", to_string(entry.shape)));
+  }
+  if (!entry.row_dim || !item["offset"]) return;
+  const Value first = item["offset"].items()[*entry.row_dim];
+  if (first.json().is_number_unsigned()) entry.row_offset = first.integer(0);
 }
 
 void place_block(const Value& item, Entry& entry) {
@@ -133,6 +144,7 @@ void place_block(const Value& item, Entry& entry) {
   entry.box.offset = per_dimension(item["offset"], entry.box.offset);
   if (item["flat_offset"]) {
     entry.box.extent = per_dimension(item["extent"], entry.shape);
+    if (!checked_elements(entry.box.extent)) item["extent"].refuse("overflows; give the real sizes");
     const Index begin = item["flat_offset"].integer(0, Index{1} << 56);
     entry.flat = Range{begin, begin + entry.stored.size()};
     if (entry.flat->end > entry.box.size()) {
@@ -160,10 +172,10 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
     }
     entry.stored = found->second;
   }
-  if (has_rows(kind_of(entry.key)) && !entry.absent && !item["flat_offset"]) {
-    place_rows(item, entry);
-  } else {
+  if (!has_rows(kind_of(entry.key)) || item["flat_offset"]) {
     place_block(item, entry);
+  } else if (!entry.empty()) {
+    place_rows(item, entry);
   }
   for (std::size_t d = 0; d < entry.shape.size() && !entry.empty(); ++d) {
     if (entry.box.offset[d] + entry.box.extent[d] <= entry.shape[d]) continue;

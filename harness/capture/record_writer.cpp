@@ -58,15 +58,17 @@ Json to_json(const Entry& entry) {
   return json;
 }
 
+Json unbounded(double value) { return std::isinf(value) ? Json("inf") : Json(value); }
+
 void put_clips(Json& header, const std::vector<Clip>& clips) {
   if (clips.size() == 1 && clips[0].keys.empty() && clips[0].norm_type == 2 && clips[0].norm_key == "grad_norm") {
-    header["max_norm"] = clips[0].max_norm;
+    header["max_norm"] = unbounded(clips[0].max_norm);
     return;
   }
   for (const Clip& clip : clips) {
     header["clips"].push_back({{"keys", clip.keys},
-                               {"norm_type", std::isinf(clip.norm_type) ? Json("inf") : Json(clip.norm_type)},
-                               {"max_norm", clip.max_norm},
+                               {"norm_type", unbounded(clip.norm_type)},
+                               {"max_norm", unbounded(clip.max_norm)},
                                {"norm_key", clip.norm_key}});
   }
 }

@@ -1,6 +1,7 @@
 #include "harness/capture/step.h"
 
 #include <algorithm>
+#include <set>
 
 #include "harness/core/error.h"
 
@@ -59,14 +60,30 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
         refuse(fmt::format("the shape of {} ({} and {})", key, to_string(b.shape), to_string(a.shape)));
       }
       if (a.row_dim != b.row_dim || (a.row_dim && a.shape.size() != b.shape.size())) refuse("the dimensions of " + key);
-      if (a.partial != b.partial) refuse("the partial axes of " + key);
     }
   }
   // The first piece speaks for the key's shape, so it should be one that holds values.
   for (auto& [key, pieces] : pieces_) {
     std::ranges::stable_partition(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
   }
+  forget_unfinished();
   std::erase_if(keys_, [&](const std::string& key) { return !has(key); });
+}
+
+// A missing shard leaves a hole, but missing rows or terms would pass for a smaller batch or another sum.
+void Step::forget_unfinished() {
+  const std::vector<int> stopped = aborted();
+  if (stopped.empty()) return;
+  std::erase_if(pieces_, [&](const auto& item) {
+    const auto& [key, pieces] = item;
+    std::set<int> holders;
+    bool pooled = has_rows(kind_of(key)) || key == kind_of(key);
+    for (const auto& [rank, entry] : pieces) {
+      holders.insert(rank);
+      pooled = pooled || !entry->partial.empty();
+    }
+    return pooled && !std::ranges::includes(holders, stopped);
+  });
 }
 
 int Step::leader(int rank, const AxisNames& axes) const {
@@ -120,6 +137,16 @@ std::vector<double> Step::values(const std::string& key, int rank) const {
   if (entry == entries.end() || entry->empty()) return found;
   for (Index i = 0; i < entry->stored.size(); ++i) found.push_back(entry->stored[i] * entry->scale);
   return found;
+}
+
+std::size_t Step::microbatches() const {
+  std::size_t count = std::max(values("microbatch_loss", 0).size(), values("microbatch_tokens", 0).size());
+  if (count > 0 || !first().collectives) return count;
+  std::set<int> numbers;
+  for (const Collective& call : *first().collectives) {
+    if (call.microbatch.value_or(-1) >= 0) numbers.insert(*call.microbatch);
+  }
+  return numbers.size();
 }
 
 std::vector<int> Step::skipped() const {

@@ -33,7 +33,8 @@ class Step {
   AxisNames axes() const;           // those with more than one rank
   AxisNames axes(Role role) const;  // likewise
 
-  // The keys of one kind, in the order in which the step produced them. Those that no rank stores are left out.
+  // The keys of one kind, in the order in which the step produced them. Those that no rank stores are left out,
+  // and so are the rows, scalars and partial values that an aborted rank never got to.
   Strings keys(std::string_view kind) const;
   const Strings& keys() const { return keys_; }
   bool has(const std::string& key) const;
@@ -48,10 +49,15 @@ class Step {
   // A small tensor as one rank has it, scaled; empty if it has none.
   std::vector<double> values(const std::string& key, int rank) const;
 
+  // How many microbatches the first rank recorded; 0 if it doesn't say.
+  std::size_t microbatches() const;
+
   std::vector<int> skipped() const;  // ranks
   std::vector<int> aborted() const;  // ranks
 
  private:
+  void forget_unfinished();
+
   std::vector<Record> records_;
   std::map<Place, int> rank_at_;
   Strings keys_;

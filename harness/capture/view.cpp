@@ -76,16 +76,12 @@ TensorView::TensorView(const Step& step, const std::string& key)
 
 TensorView::TensorView(const Step& step, const std::string& key, Shape shape, std::vector<Block> blocks)
     : step_(&step), key_(key), shape_(std::move(shape)), blocks_(std::move(blocks)) {
-  for (const auto& [axis, how] : step.pieces(key).front().entry->partial) {
-    partial_.push_back(axis);
-    if (how == Partial::avg) weight_ /= step.mesh().size({axis});
-  }
   arrange();
 }
 
 TensorView TensorView::summed_over(const AxisNames& axes) const {
   TensorView summed = *this;
-  summed.partial_.insert(summed.partial_.end(), axes.begin(), axes.end());
+  summed.summed_.insert(summed.summed_.end(), axes.begin(), axes.end());
   summed.arrange();
   return summed;
 }
@@ -100,21 +96,35 @@ void TensorView::arrange() {
   cells_.clear();
   copies_ = 1;
   for (auto& [box, holders] : regions) {
-    // Sorting by place pairs the k-th replica of one term with the k-th of the others.
-    std::ranges::stable_sort(holders, {},
-                             [&](const Block* block) -> const Place& { return step_->place(block->rank); });
-    std::map<Place, std::vector<Block>> terms;
-    for (const Block* block : holders) {
-      Place term;
-      for (const std::string& axis : partial_) term.push_back(step_->place(block->rank)[*step_->mesh().find(axis)]);
-      terms[term].push_back(block->part(box));
-    }
-    Cell& cell = cells_.emplace_back(Cell{box});
-    for (auto& [term, replicas] : terms) {
-      copies_ = std::max(copies_, replicas.size());
-      cell.terms.push_back(std::move(replicas));
-    }
+    cells_.push_back(cell_of(box, holders));
+    for (const auto& replicas : cells_.back().terms) copies_ = std::max(copies_, replicas.size());
   }
+}
+
+// Each region has its own partial axes: of a fused QKV weight, only the replicated K and V may still need a sum.
+Cell TensorView::cell_of(const Box& box, std::vector<const Block*>& holders) const {
+  // Sorting by place pairs the k-th replica of one term with the k-th of the others.
+  std::ranges::stable_sort(holders, {}, [&](const Block* block) -> const Place& { return step_->place(block->rank); });
+  const Block& first = *holders[0];
+  AxisNames axes = summed_;
+  double weight = 1;
+  for (const auto& [axis, how] : *first.partial) {
+    axes.push_back(axis);
+    if (how == Partial::avg) weight /= step_->mesh().size({axis});
+  }
+  std::map<Place, std::vector<Block>> terms;
+  for (const Block* block : holders) {
+    if (*block->partial != *first.partial) {
+      throw InputError("{}: disagrees with {} on the partial axes of {}; declare the same for blocks that overlap",
+                       step_->records()[block->rank].source, step_->records()[first.rank].source, key_);
+    }
+    Place term;
+    for (const std::string& axis : axes) term.push_back(step_->place(block->rank)[*step_->mesh().find(axis)]);
+    terms[term].emplace_back(block->part(box)).scale *= weight;
+  }
+  Cell cell{box};
+  for (auto& [term, replicas] : terms) cell.terms.push_back(std::move(replicas));
+  return cell;
 }
 
 bool TensorView::complete() const {
@@ -126,7 +136,7 @@ bool TensorView::complete() const {
 Field TensorView::assemble(const std::function<const Block&(const std::vector<Block>&)>& pick) const {
   std::vector<Block> picked;
   for (const Cell& cell : cells_) {
-    for (const auto& replicas : cell.terms) picked.emplace_back(pick(replicas)).scale *= weight_;
+    for (const auto& replicas : cell.terms) picked.push_back(pick(replicas));
   }
   const bool tiled = picked.size() == cells_.size() && complete();
   return {shape_, std::move(picked), tiled};

@@ -10,7 +10,7 @@
 namespace gradparity::capture {
 
 // A region in which the same ranks hold every element. Its value is the sum of its terms, one per place on the
-// partial axes, and each term lists its replicas by place.
+// partial axes, and each term lists its replicas by place. The weight of a mean is in their scales.
 struct Cell {
   Box box;
   std::vector<std::vector<Block>> terms;
@@ -44,14 +44,14 @@ class TensorView {
 
  private:
   void arrange();
+  Cell cell_of(const Box& box, std::vector<const Block*>& holders) const;
   Field assemble(const std::function<const Block&(const std::vector<Block>&)>& pick) const;
 
   const Step* step_ = nullptr;
   std::string key_;
   Shape shape_;
   std::vector<Block> blocks_;
-  AxisNames partial_;
-  double weight_ = 1;  // 1 over the size of the averaged axes
+  AxisNames summed_;  // beside the blocks' own partial axes
   std::vector<Cell> cells_;
   std::size_t copies_ = 1;
 };

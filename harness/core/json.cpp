@@ -8,13 +8,33 @@
 namespace gradparity::inline core {
 namespace {
 
+// Where the string that opens at `i` closes.
+std::size_t closing_quote(std::string_view text, std::size_t i) {
+  for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
+  return i;
+}
+
+std::string quote_non_finite(std::string_view text) {
+  std::string quoted;
+  while (!text.empty()) {
+    std::size_t length = text[0] == '"' ? std::min(closing_quote(text, 0) + 1, text.size()) : 1;
+    std::string_view quote;
+    for (std::string_view word : {"Infinity", "-Infinity", "NaN"}) {
+      if (text.starts_with(word)) std::tie(length, quote) = std::pair(word.size(), "\"");
+    }
+    quoted.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(length);
+  }
+  return quoted;
+}
+
 // Counts brackets before the parser allocates anything for them.
 void check_nesting(std::string_view text, const std::string& source) {
   int depth = 0;
   for (std::size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
     if (letter == '"') {
-      for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
+      i = closing_quote(text, i);
     } else if (letter == '/' && i + 1 < text.size()) {
       const bool block = text[i + 1] == '*';
       i = std::min(block ? text.find("*/", i + 2) : text.find_first_of("\r\n", i), text.size()) + (block ? 1 : 0);
@@ -56,7 +76,10 @@ std::string from_utf16(std::string_view bytes, bool little_endian) {
 
 }  // namespace
 
-Json parse_json(std::string_view text, const std::string& source) { return parse(text, source, nullptr, false); }
+Json parse_json(std::string_view text, const std::string& source) {
+  const bool plain = text.find("Infinity") == std::string_view::npos && text.find("NaN") == std::string_view::npos;
+  return plain ? parse(text, source, nullptr, false) : parse(quote_non_finite(text), source, nullptr, false);
+}
 
 Json parse_written_json(std::string_view text, const std::string& source) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {

@@ -11,7 +11,8 @@ using Json = nlohmann::json;
 
 constexpr int kMostNesting = 64;
 
-// For JSON that programs write. `source` names it in the InputError.
+// For JSON that programs write. `source` names it in the InputError. Python's bare Infinity, -Infinity and NaN are
+// read as strings.
 Json parse_json(std::string_view text, const std::string& source);
 
 // For JSON that people write: it may have comments and a byte-order mark, and be UTF-16. A repeated key is refused.

@@ -24,6 +24,11 @@ double peak_of(const Moments& sums) { return sums.peak_b > 0 ? sums.peak_d / sum
 
 }  // namespace
 
+bool may_be_masked(const std::string& key) {
+  const std::string kind = capture::kind_of(key);
+  return kind == "input" || kind == "buffer" || kind == "activation";
+}
+
 double Comparison::relative(double length) const {
   const double unit = negligible() ? allowed : observed.size;
   return length == 0 ? 0 : length / unit;
@@ -34,11 +39,16 @@ void Comparison::measure() {
   compare::Fields fields{&first, &reference};
   if (truth) fields.push_back(&*truth);
   if (repeat) fields.push_back(&*repeat);
+  const bool masked = may_be_masked(key);
+  const auto sums_of = [masked](const compare::Window& window, std::size_t a, std::size_t b) {
+    return masked ? compare::moments_in(window, a, b)
+                  : compare::moments_of(window.values[a], window.values[b], window.count);
+  };
   const auto pass = compare::fold<Pass>(fields, [&](const compare::Window& window, Pass& sums) {
-    sums.direct += moments_in(window, 0, 1);
-    if (truth) sums.to_truth += moments_in(window, 0, 2);
-    if (truth) sums.noise += moments_in(window, 1, 2);
-    if (repeat) sums.repeat += moments_in(window, fields.size() - 1, 1);
+    sums.direct += sums_of(window, 0, 1);
+    if (truth) sums.to_truth += sums_of(window, 0, 2);
+    if (truth) sums.noise += sums_of(window, 1, 2);
+    if (repeat) sums.repeat += sums_of(window, fields.size() - 1, 1);
   });
   if (truth && !std::isfinite(pass.noise.bb)) truth.reset();
   const Moments& against = truth ? pass.to_truth : pass.direct;
@@ -53,9 +63,9 @@ void Comparison::measure() {
     if (k == 0) continue;
     const Field other = view.copy(k);
     const auto sums =
-        compare::fold<Pass>({&other, &first, &baseline()}, [](const compare::Window& window, Pass& total) {
-          total.direct += moments_in(window, 0, 1);
-          total.to_truth += moments_in(window, 0, 2);
+        compare::fold<Pass>({&other, &first, &baseline()}, [&](const compare::Window& window, Pass& total) {
+          total.direct += sums_of(window, 0, 1);
+          total.to_truth += sums_of(window, 0, 2);
         });
     spread = worse(spread, sums.direct.distance());
     peak = std::max(peak, peak_of(sums.to_truth));
@@ -110,8 +120,7 @@ double median(std::vector<double> values) {
   return *middle;
 }
 
-compare::Climate bound_by_noise(Comparisons& stage, compare::Climate climate, bool measured,
-                                const Overrides& overrides) {
+compare::Climate bound_by_noise(Comparisons& stage, compare::Climate climate, const Overrides& overrides) {
   std::vector<double> magnitudes, noises, repeats;
   for (Comparison& tensor : stage) {
     compare::Observation& seen = tensor.observed;
@@ -125,11 +134,7 @@ compare::Climate bound_by_noise(Comparisons& stage, compare::Climate climate, bo
   climate.typical_noise = median(noises);
   climate.typical_repeat = median(repeats);
   for (Comparison& tensor : stage) {
-    compare::Observation seen = tensor.observed;
-    const double noise = seen.noise.value_or(0);
-    if (!measured) seen.noise.reset();
-    // A truth that is no finer than the reference still moves the baseline, by their distance.
-    const double length = compare::allowance(seen, climate) + (measured ? 0 : noise);
+    const double length = compare::allowance(tensor.observed, climate);
     // Two replicas that round independently are some 1.4 times the noise apart, and the allowance is 4 times it.
     tensor.allow(length, length / 2, overrides);
   }

@@ -54,6 +54,9 @@ struct Comparison {
   bool explained_by(const Field& hypothesis, double growth) const;
 };
 
+// Whether an infinity in this key can be a mask, and so no fault. In a gradient or a loss it is one.
+bool may_be_masked(const std::string& key);
+
 using Comparisons = std::vector<Comparison>;
 using Suspects = std::vector<const Comparison*>;
 
@@ -65,8 +68,7 @@ const Comparison* find(const Comparisons& stage, const std::string& key);
 void measure_all(Comparisons& stage);
 
 // Bounds computed tensors by the noise of the whole stage, and returns what was found of that.
-compare::Climate bound_by_noise(Comparisons& stage, compare::Climate climate, bool measured,
-                                const Overrides& overrides);
+compare::Climate bound_by_noise(Comparisons& stage, compare::Climate climate, const Overrides& overrides);
 
 // The largest distance of a copy from the first, or from its peer along one axis.
 double spread_of(const TensorView& view);

@@ -24,7 +24,7 @@ Comparisons compare_kind(const Evidence& evidence, const std::string& kind, comp
     stage.push_back(std::move(*pair));
   }
   measure_all(stage);
-  climate = bound_by_noise(stage, climate_of(evidence), evidence.measured, evidence.overrides);
+  climate = bound_by_noise(stage, climate_of(evidence), evidence.overrides);
   return stage;
 }
 
@@ -60,14 +60,16 @@ class Activations {
                        .repeat = field(evidence_.sides.repeat.get(), key, repeat_rows_, view->shape())});
     }
     measure_all(stage);
-    bound_by_noise(stage, climate_of(evidence_), evidence_.measured, evidence_.overrides);
+    bound_by_noise(stage, climate_of(evidence_), evidence_.overrides);
 
     // Without inputs the order of the rows is a guess, which one tensor that matches bears out.
     const bool one_share =
         evidence_.candidate().mesh().size(Role::data) * evidence_.reference().mesh().size(Role::data) == 1;
-    order_known_ =
-        order_known_ || one_share || evidence_.rows.state == RowMatch::State::matched ||
-        std::ranges::any_of(stage, [](const Comparison& tensor) { return tensor.ok && !tensor.negligible(); });
+    const auto bears_out = [&](const Comparison& tensor) {
+      return tensor.ok && !tensor.negligible() && evidence_.candidate().pieces(tensor.key).front().entry->row_dim;
+    };
+    order_known_ = order_known_ || one_share || evidence_.rows.state == RowMatch::State::matched ||
+                   std::ranges::any_of(stage, bears_out);
     if (!order_known_ && !stage.empty()) {
       evidence_.unchecked[stage_name] = "the order of the ranks' rows is not known";
       return {};
@@ -77,7 +79,7 @@ class Activations {
                                                   : fmt::format("the captures have no {}/ key in common", kinds[0]);
     } else if (unfit > 0) {
       evidence_.notes.push_back(
-          fmt::format("{} of the {} pass had another shape than the reference's, and went unchecked",
+          fmt::format("{} of the {} pass went unchecked: the ranks' parts do not make up the reference's",
                       counted(unfit, "tensor"), stage_name));
     }
     return stage;
@@ -102,11 +104,11 @@ void compare_fixed_inputs(Evidence& evidence) {
     if (!candidate.has(key) || candidate.pieces(key).front().entry->row_dim || evidence.overrides.ignores(key))
       continue;
     auto pair = pair_up(evidence.reference(), candidate, key);
-    if (!pair) continue;
-    // One that varies with the rows, such as their count, is a rank's own.
-    const auto varies = [&](const std::string& axis) { return spread_along(pair->view, axis) != 0; };
-    if (std::ranges::any_of(candidate.axes(Role::data), varies)) continue;
+    if (!pair || !view_rows(candidate, key, {})) continue;
+    // Equal shares of a count, such as the batch's size, are the ranks' own too.
+    const double share = 1.0 * evidence.reference().mesh().size(Role::data) / candidate.mesh().size(Role::data);
     pair->measure();
+    if (pair->view.size() == 1 && share != 1 && std::abs(pair->direct.fit() / share - 1) < 1e-9) continue;
     const double length =
         std::max(unit_roundoff(candidate.dtype(key)), unit_roundoff(evidence.reference().dtype(key))) *
         pair->observed.size;
@@ -135,18 +137,49 @@ CommonScale fit_common_scale(const Evidence& evidence, const compare::Climate& c
   return {factor, bound, std::abs(factor - 1) <= bound || !shared};
 }
 
-// A truth or repeat of other weights or data would pass anything.
+// A truth or repeat of other weights, data or code would pass anything.
 void doubt_the_noise(Evidence& evidence, const compare::Climate& climate) {
+  constexpr double kMostTimesUsual = 256;
   const double usual = compare::dtype_bound(evidence.rounding.compute, climate.tensors);
-  const double most = evidence.step() == 0 ? std::min(0.5, std::max(256 * usual, 1e-4)) : 0.5;
-  for (const auto& [who, noise] :
-       {std::pair("truth", climate.typical_noise), std::pair("repeat", climate.typical_repeat)}) {
-    if (noise <= most) continue;
+  const double most = evidence.step() == 0 ? std::min(0.5, std::max(kMostTimesUsual * usual, 1e-4)) : 0.5;
+  const auto doubt = [&](const char* who, const std::string& what, double noise) {
     evidence.distrust = fmt::format(
-        "the {}'s gradients are {} from the reference's, which is more than rounding; record both from the same "
-        "weights and data",
-        who, scientific(noise));
+        "the {}'s {} {} from the reference's, which is more than rounding; record both from the same code, weights "
+        "and data",
+        who, what, scientific(noise));
+  };
+  for (const Comparison& tensor : evidence.gradients) {
+    // In a 16-bit type, or after a step, rounding can swamp a single tensor.
+    if (evidence.rounding.narrow() || evidence.step() > 0 || tensor.overridden) continue;
+    const compare::Observation& seen = tensor.observed;
+    const double limit = most * (seen.size + climate.magnitude * std::sqrt(static_cast<double>(seen.elements)));
+    if (seen.noise.value_or(0) > limit) doubt("truth", tensor.key + " is", *seen.noise / seen.size);
+    if (seen.repeat > limit) doubt("repeat", tensor.key + " is", seen.repeat / seen.size);
   }
+  if (climate.typical_noise > most) doubt("truth", "gradients are", climate.typical_noise);
+  if (climate.typical_repeat > most) doubt("repeat", "gradients are", climate.typical_repeat);
+}
+
+// Whether the truth shows what rounding costs this run. Any other would only move the baseline away.
+bool measures(const Step& truth, const Step& reference, const Step& candidate) {
+  const double expected = compare::rounding_of(reference).compute;
+  const bool finer = narrower(compare::compute_dtype(reference), compare::compute_dtype(truth)) ||
+                     compare::rounding_of(truth).compute < expected;
+  return finer && compare::rounding_of(candidate).compute <= expected && !reference.first().precision.float8;
+}
+
+// A writer that leaves out the `scale` for the mean over the data ranks has every module's gradient off by their
+// number.
+void excuse_unscaled_backward(Evidence& evidence) {
+  const double ranks = evidence.candidate().mesh().size(Role::data);
+  const auto unscaled = [&](const Comparison& tensor) {
+    return tensor.negligible() ? tensor.ok : tensor.explained_by(tensor.baseline() * ranks, ranks);
+  };
+  if (ranks == 1 || failing(evidence.backward).empty() || !failing(evidence.gradients).empty()) return;
+  if (!std::ranges::all_of(evidence.backward, unscaled)) return;
+  evidence.backward.clear();
+  evidence.unchecked["backward"] =
+      fmt::format("all of it is {} times the reference's, though the weights' gradients match; declare a scale", ranks);
 }
 
 bool declares_clips(const Step& step) { return !step.first().clips.empty(); }
@@ -241,12 +274,10 @@ std::unique_ptr<Evidence> gather_evidence(Sides sides, const Sides& next, const 
   auto result = std::make_unique<Evidence>(Evidence{std::move(sides), history, overrides});
   Evidence& evidence = *result;
   const Step &reference = evidence.reference(), &candidate = evidence.candidate();
+  evidence.rounding = coarser(compare::rounding_of(reference), compare::rounding_of(candidate));
+  evidence.measured = evidence.sides.truth && measures(*evidence.sides.truth, reference, candidate);
+  if (!evidence.measured) evidence.sides.truth.reset();
   const Step* truth = evidence.sides.truth.get();
-  const compare::Rounding expected = compare::rounding_of(reference), own = compare::rounding_of(candidate);
-  evidence.rounding = coarser(expected, own);
-  evidence.measured = truth != nullptr && own.compute <= expected.compute &&
-                      narrower(compare::compute_dtype(reference), compare::compute_dtype(*truth)) &&
-                      !reference.first().precision.float8;
   if (compare::compute_dtype(candidate) != compare::compute_dtype(reference) && !candidate.keys("grad").empty()) {
     evidence.notes.push_back(
         fmt::format("the candidate computes in {} and the reference in {}; the bounds allow for the coarser",
@@ -265,8 +296,8 @@ std::unique_ptr<Evidence> gather_evidence(Sides sides, const Sides& next, const 
   Activations activations(evidence);
   evidence.forward = activations.compare("forward", {"activation"});
   evidence.loss = compare_losses(
-      {reference, candidate, truth, evidence.sides.repeat.get(), evidence.rounding, evidence.measured, evidence.drift},
-      overrides);
+      {reference, candidate, truth, evidence.sides.repeat.get(), evidence.rounding, evidence.drift}, overrides);
+  if (evidence.loss.counts_differ()) evidence.notes.push_back(evidence.loss.describe_counts());
   if (!evidence.loss.loss) evidence.unchecked["loss"] = "the captures do not both have a loss";
   evidence.backward = activations.compare("backward", {"activation_grad", "input_grad"});
 
@@ -282,6 +313,7 @@ std::unique_ptr<Evidence> gather_evidence(Sides sides, const Sides& next, const 
     evidence.unchecked["gradients"] = "the captures have no grad/ key in common";
   }
   doubt_the_noise(evidence, climate);
+  excuse_unscaled_backward(evidence);
   evidence.scale = fit_common_scale(evidence, climate);
   compare_after_gradients(evidence, next);
   return result;

@@ -45,7 +45,7 @@ struct Evidence {
   const Overrides& overrides;
 
   compare::Rounding rounding;
-  bool measured = false;  // the truth is finer than the reference, and the reference as coarse as the candidate
+  bool measured = false;  // there is a truth; one that cannot measure this run's rounding is dropped
   double drift = 0;       // the relative error of gradients that earlier updates explain
 
   Comparisons state;         // weights, buffers and optimizer state

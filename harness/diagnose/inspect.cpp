@@ -63,6 +63,9 @@ StepSummary inspect(const Step& step) {
     summary.collectives += record.collectives ? std::ssize(*record.collectives) : 0;
   const bool skipped = std::ssize(step.skipped()) == step.ranks();
   const double noise = compare::dtype_bound(compare::rounding_of(step).compute, step.keys("grad").size()) / 2;
+  // Replicas that get the same gradients, bit for bit, have no rounding to drift apart by.
+  const bool in_lockstep = std::ranges::all_of(
+      step.keys("grad"), [&](const std::string& key) { return TensorView(step, key).distinct_copies().size() == 1; });
   rules::Answer overflow;
   std::map<std::pair<std::string, std::string>, Strings> split;  // by stage and axis
   std::map<std::string, double> norms;
@@ -80,17 +83,15 @@ StepSummary inspect(const Step& step) {
 
     const std::string stage = stage_of(key);
     const double spread = spread_of(*view);
-    const bool may_be_masked = key.starts_with("buffer/") || stage == "data" || stage == "forward";
     if (!std::isfinite(tensor.norm + spread) && !skipped && !overflow) {
       const Field first = view->copy(0);
-      overflow = rules::non_finite_in(key, *view, may_be_masked ? &first : nullptr);
+      overflow = rules::non_finite_in(key, *view, may_be_masked(key) ? &first : nullptr);
       if (overflow) summary.findings.push_back(complete(*overflow, step, stage));
     }
     const bool own = key == capture::kind_of(key);  // scalars differ with the rows, and norms have their own check
-    const double allowed =
-        stage == "data"
-            ? 0
-            : (stage == "state" && step.number() == 0 ? 4 * unit_roundoff(DType::fp32) : noise) * tensor.norm;
+    const bool weight = key.starts_with("param/") || key.starts_with("updated/");
+    const bool exact = (stage == "state" && step.number() == 0) || (weight && in_lockstep);
+    const double allowed = (stage == "data" ? 0 : exact ? 4 * unit_roundoff(DType::fp32) : noise) * tensor.norm;
     if (own || !(spread > allowed)) continue;
     if (const AxisNames axes = disagreeing_axes(*view, step, allowed); !axes.empty())
       split[{stage, axes[0]}].push_back(key);

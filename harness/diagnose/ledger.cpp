@@ -21,18 +21,26 @@ Strings gradient_keys(const Collective& call, const capture::Step& step) {
 }
 
 std::optional<Twice> reduced_twice(const capture::Step& step) {
+  const std::size_t microbatches = step.microbatches();
   std::map<std::pair<bool, std::string>, std::set<std::string>> found;  // by uncertainty and axis
   for (const capture::Record& record : step.records()) {
     if (!record.collectives) continue;
-    std::set<std::tuple<std::string, std::string, std::optional<int>>> seen;
+    std::map<std::pair<std::string, std::string>, std::vector<std::optional<int>>> seen;  // by axis and key
     for (const Collective& call : *record.collectives) {
       if (!reduces_gradients(call, step.mesh())) continue;
       const Strings carried = gradient_keys(call, step);
       for (const std::string& axis : step.mesh().wide(call.axes)) {
-        for (const std::string& key : std::set(carried.begin(), carried.end())) {
-          if (!seen.emplace(key, axis, call.microbatch).second) found[{!call.microbatch, axis}].insert(key);
-        }
+        for (const std::string& key : std::set(carried.begin(), carried.end()))
+          seen[{axis, key}].push_back(call.microbatch);
       }
+    }
+    for (auto& [where, when] : seen) {
+      std::ranges::sort(when);
+      const auto labelled = std::ranges::upper_bound(when, std::optional<int>());
+      const bool repeats = std::adjacent_find(labelled, when.end()) != when.end();
+      // A call that names no microbatch may belong to any, so it is one too many only beyond their number.
+      const bool surplus = labelled != when.begin() && when.size() > std::max<std::size_t>(microbatches, 1);
+      if (repeats || surplus) found[{!repeats && !step.has("microbatch_loss"), where.first}].insert(where.second);
     }
   }
   if (found.empty()) return std::nullopt;

@@ -1,6 +1,7 @@
 #include "harness/diagnose/loss.h"
 
 #include <algorithm>
+#include <fmt/format.h>
 #include <limits>
 #include <numeric>
 
@@ -12,7 +13,8 @@ namespace {
 std::optional<TensorView> scalar(const Step* step, const std::string& key, bool averaged) {
   if (step == nullptr || !step->has(key) || elements(step->shape(key)) != 1) return std::nullopt;
   std::vector<capture::Block> blocks = TensorView(*step, key).blocks();
-  for (capture::Block& block : blocks) block = {{}, block.data, {}, block.dtype, block.scale, block.rank};
+  for (capture::Block& block : blocks)
+    block = {{}, block.data, {}, block.dtype, block.scale, block.rank, block.partial};
   const TensorView view(*step, key, {}, blocks);
   if (!step->pieces(key).front().entry->partial.empty()) return view;
   AxisNames axes = step->axes(Role::data);
@@ -64,6 +66,10 @@ std::optional<Reweighting> reweigh(const Step& step, const std::string& prefix, 
 
 }  // namespace
 
+std::string LossEvidence::describe_counts() const {
+  return fmt::format("the ranks' losses have {} terms together, and the reference's has {}", *tokens, *expected_tokens);
+}
+
 std::vector<double> by_rank(const Step& step, const std::string& key) {
   if (!step.has(key)) return {};
   std::vector<double> values(step.ranks(), std::numeric_limits<double>::quiet_NaN());
@@ -103,7 +109,7 @@ LossEvidence compare_losses(const LossInputs& in, const Overrides& overrides) {
   }
   const double noise = loss.observed.noise.value_or(0);
   const double stored = std::max(unit_roundoff(in.candidate.dtype("loss")), unit_roundoff(in.reference.dtype("loss")));
-  const double bound = compare::loss_bound(in.rounding, in.measured && loss.truth ? std::optional(0.0) : std::nullopt);
+  const double bound = compare::loss_bound(in.rounding, loss.truth ? std::optional(0.0) : std::nullopt);
   const double length = (bound + 4 * stored + in.drift / 4) * size + 4 * (noise + loss.observed.repeat);
   loss.allow(length, length, overrides);
 

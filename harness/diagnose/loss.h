@@ -21,6 +21,9 @@ struct LossEvidence {
   // Set where weighting by tokens fits the reference far better than the declared combination.
   std::optional<Reweighting> reweighted;
 
+  bool counts_differ() const { return tokens && std::abs(*tokens - *expected_tokens) > 1e-6 * *expected_tokens; }
+  std::string describe_counts() const;
+
   // A loss that differs only in how the ranks' values were combined for the log says nothing of the step.
   bool differs() const { return loss && !loss->ok && !reweighted; }
 };
@@ -29,7 +32,6 @@ struct LossInputs {
   const Step &reference, &candidate;
   const Step *truth, *repeat;
   compare::Rounding rounding;
-  bool measured;
   double drift;
 };
 

@@ -63,14 +63,6 @@ class Inquiry {
 
   bool backward() {
     const Suspects first = first_of(e_.backward);
-    if (first.empty()) return false;
-    // A writer that leaves out the wrapper's mean over the data ranks has every one of them off by that factor alone.
-    const double ranks = e_.candidate().mesh().size(Role::data);
-    const auto by_convention = [&](const Comparison* tensor) {
-      return tensor->explained_by(tensor->baseline() * ranks, ranks);
-    };
-    if (ranks > 1 && failing(e_.gradients).empty() && std::ranges::all_of(failing(e_.backward), by_convention))
-      return false;
     return take("backward", rules::missing_sync(e_, first)) || take("backward", rules::backward_divergence(e_, first));
   }
 
@@ -101,24 +93,32 @@ class Inquiry {
     return !found_.empty();
   }
 
-  // Asks each rule about what the ones before it left.
+  // Asks each rule about what the ones before it left. Two are asked again, for a second axis or a second factor.
   Findings name_gradients(Suspects& rest, bool stopped) const {
     Findings named;
-    for (const auto rule : {rules::missing_gradient, rules::double_reduction, rules::missing_sync,
-                            rules::stale_gradient, rules::wrong_scale}) {
-      if ((rule == rules::missing_gradient && (stopped || (e_.excused && e_.gradients.empty()))) ||
-          (rest.empty() && !named.empty()))
-        continue;
-      Answer finding = rule(e_, rest);
-      if (!finding) continue;
-      std::erase_if(rest, [&](const Comparison* tensor) { return names(*finding, tensor->key); });
+    const auto ask = [&](Answer (*rule)(const Evidence&, const Suspects&)) {
+      Answer finding = rest.empty() && !named.empty() ? std::nullopt : rule(e_, rest);
+      if (!finding) return false;
+      const auto explained =
+          std::erase_if(rest, [&](const Comparison* tensor) { return names(*finding, tensor->key); });
       named.push_back(std::move(*finding));
-    }
+      return explained > 0;
+    };
+    if (!stopped && !(e_.excused && e_.gradients.empty())) ask(rules::missing_gradient);
+    ask(rules::double_reduction);
+    if (ask(rules::missing_sync)) ask(rules::missing_sync);
+    ask(rules::stale_gradient);
+    if (ask(rules::wrong_scale)) ask(rules::wrong_scale);
     return named;
   }
 
   bool clipping() {
     const Suspects suspects = failing(e_.clipping.clipped);
+    for (const NormAudit& norm : e_.clipping.norms) {
+      const std::string& key = norm.clip.norm_key;
+      if (!norm.ok() && take("clipping", rules::non_finite_in(key, TensorView(e_.candidate(), key), nullptr)))
+        return true;
+    }
     return cast_or_overflow("clipping", e_.clipping.clipped, suspects) ||
            take("clipping", rules::wrong_clip_norm(e_.candidate(), e_.clipping)) ||
            take("clipping", rules::unexplained(e_, suspects));

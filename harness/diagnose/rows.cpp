@@ -75,6 +75,7 @@ Table table_of(const Step& step, const Strings& keys) {
     const int dim = row_dim(step, key);
     auto row = table.rows.begin();
     for (const Share& share : shares_of(step, key)) {
+      if (!checked_elements(share.shape)) return {.whole = false};
       const TensorView view(step, key, share.shape, share.blocks);
       table.whole = table.whole && view.complete();
       if (!table.whole) return table;
@@ -108,6 +109,12 @@ Strings joint_keys(const Step& reference, const Step& run, const Overrides& over
   return best == by_counts.end() ? Strings{} : best->second;
 }
 
+// PyTorch casts to a 16-bit type by way of fp32, and rounding twice can end elsewhere than rounding once.
+double as_cast(double value, DType dtype) {
+  if (narrower(dtype, DType::fp32)) value = round_to(DType::fp32, value);
+  return (is_float(dtype) ? round_to(dtype, value) : value) + 0.0;  // -0 is 0
+}
+
 // Hashes what all rows have, in the narrower dtype. Returns whether some rows are longer than others.
 bool hash_rows(Table& a, Table& b, std::size_t k, DType dtype) {
   Shape common = a.rows[0].values[k].shape();
@@ -122,7 +129,7 @@ bool hash_rows(Table& a, Table& b, std::size_t k, DType dtype) {
   for (Table* table : {&a, &b}) {
     for (Row& row : table->rows) {
       std::vector<double> values = compare::read(row.values[k].crop(Box::whole(common)), {0, elements(common)});
-      for (double& value : values) value = (is_float(dtype) ? round_to(dtype, value) : value) + 0.0;  // -0 is 0
+      for (double& value : values) value = as_cast(value, dtype);
       const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(double));
       row.hashes.push_back(std::hash<std::string_view>{}(bytes));
     }
@@ -265,7 +272,12 @@ RowMatch match_rows(const Step& reference, const Step& run, const Overrides& ove
 
 std::optional<TensorView> view_rows(const Step& step, const std::string& key, const RowMatch& match) {
   const int dim = row_dim(step, key);
-  if (dim < 0) return TensorView(step, key);
+  if (dim < 0) {
+    TensorView view(step, key);
+    const auto varies = [&](const std::string& axis) { return spread_along(view, axis) != 0; };
+    const bool own = capture::has_rows(capture::kind_of(key)) && std::ranges::any_of(step.axes(Role::data), varies);
+    return own ? std::nullopt : std::optional(std::move(view));
+  }
   std::vector<Share> shares = shares_of(step, key);
   if (match.state != RowMatch::State::matched) std::ranges::stable_sort(shares, {}, &Share::first_row);
   const bool reorder = !match.order.empty();

@@ -26,7 +26,7 @@ struct RowMatch {
 RowMatch match_rows(const Step& reference, const Step& run, const Overrides& overrides);
 
 // An activation with the data ranks' rows joined: in the reference's order if `match` has one, else rank by rank.
-// Nothing if the ranks' parts don't fit together.
+// Nothing if the ranks' parts don't fit together, or if it has no rows and yet varies with them, as their mean does.
 std::optional<TensorView> view_rows(const Step& step, const std::string& key, const RowMatch& match);
 
 }  // namespace gradparity::diagnose

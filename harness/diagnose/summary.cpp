@@ -49,7 +49,7 @@ void Summary::add_tensors(const Evidence& evidence) {
 // An error is caught for certain once it passes the bound by the error that is there already.
 void Summary::add_power(const Evidence& evidence) {
   double allowed = 0, distance = 0, size = 0;
-  Power power{.scale = evidence.scale.bound + std::abs(evidence.scale.factor - 1)};
+  Power power;
   for (const Comparison& tensor : evidence.gradients) {
     allowed = std::hypot(allowed, tensor.allowed);
     distance = std::hypot(distance, tensor.distance);
@@ -63,7 +63,10 @@ void Summary::add_power(const Evidence& evidence) {
   }
   if (power.weakest_tensor.empty()) return;
   power.overall = (allowed + distance) / size;
-  power.scale = std::min(power.scale, power.overall);
+  // A further factor multiplies the one that is there. Where the user bounds every tensor, none was fitted.
+  const CommonScale& scale = evidence.scale;
+  const double by_fit = (scale.bound + std::abs(scale.factor - 1)) / std::min(1.0, scale.factor);
+  power.scale = scale.bound > 0 ? std::min(by_fit, power.overall) : power.overall;
   Power& all = judgement_.power ? *judgement_.power : judgement_.power.emplace(power);
   all.overall = std::max(all.overall, power.overall);
   all.scale = std::max(all.scale, power.scale);

@@ -49,9 +49,7 @@ std::vector<KnownFactor> known_factors(const Step& step) {
     factors.push_back({1 / size, "1 over " + what});
   };
   for (const AxisNames& axes : subsets_of(step.axes())) add(step.mesh().size(axes), "the size of " + name_axes(axes));
-  const std::size_t microbatches =
-      std::max(step.values("microbatch_loss", 0).size(), step.values("microbatch_tokens", 0).size());
-  if (microbatches > 1) add(static_cast<double>(microbatches), "the number of microbatches");
+  if (step.microbatches() > 1) add(static_cast<double>(step.microbatches()), "the number of microbatches");
   return factors;
 }
 

@@ -23,6 +23,11 @@ std::optional<DType> declared(const Step& step, const std::string& name, std::op
   return type;
 }
 
+// fp16 has more bits than bf16, but loses its range.
+bool loses(DType used, DType wanted) {
+  return is_float(wanted) && (narrower(used, wanted) || (used == DType::fp16 && wanted == DType::bf16));
+}
+
 // The narrowest dtype in which the candidate may keep this key.
 DType meant(const Evidence& evidence, const std::string& key) {
   const Step &reference = evidence.reference(), &candidate = evidence.candidate();
@@ -40,6 +45,7 @@ DType meant(const Evidence& evidence, const std::string& key) {
   allow(master);
   // With no master weights declared, weights may be kept in the compute dtype, but buffers have their own.
   if (!master && kind != "buffer" && compute != compare::compute_dtype(reference)) allow(compute);
+  if (kind == "buffer" && compare::compute_dtype(candidate) != DType::fp64) allow(DType::fp32);
   if (kind == "grad" || kind == "clipped") {
     const auto reduce = declared(candidate, name, &Precision::reduce, &PrecisionOverride::reduce);
     allow(reduce);
@@ -62,16 +68,21 @@ Finding finding_for(const Strings& keys, std::string message, std::string note) 
   return finding;
 }
 
+// A dtype that differs only in how the two writers store the same values.
+bool harmless(const Comparison& tensor, DType stored) {
+  if (tensor.key.starts_with("buffer/")) return tensor.distance == 0;
+  if (!capture::has_rows(capture::kind_of(tensor.key))) return false;
+  const std::vector<double> expected = compare::sample(tensor.reference, true).values;
+  return compare::count_exact(expected, stored) == std::ssize(expected);
+}
+
 Answer by_dtype(const Evidence& evidence, const Comparisons& stage) {
   const Step& candidate = evidence.candidate();
   Strings keys;
   for (const Comparison& tensor : stage) {
     if (!candidate.has(tensor.key) || tensor.overridden || tensor.key.starts_with("state/")) continue;
-    const DType stored = candidate.dtype(tensor.key), wanted = meant(evidence, tensor.key);
-    // fp16 has more bits than bf16, but loses its range.
-    const bool loses = narrower(stored, wanted) || (stored == DType::fp16 && wanted == DType::bf16);
-    const bool harmless = tensor.key.starts_with("buffer/") && tensor.distance == 0;
-    if (loses && is_float(wanted) && !harmless) keys.push_back(tensor.key);
+    const DType stored = candidate.dtype(tensor.key);
+    if (loses(stored, meant(evidence, tensor.key)) && !harmless(tensor, stored)) keys.push_back(tensor.key);
   }
   if (keys.empty()) return std::nullopt;
   const Comparison& first = *find(stage, keys[0]);
@@ -101,7 +112,7 @@ Answer by_ledger(const Evidence& evidence) {
       for (const std::string& key : carried) {
         const DType reduce = declared(step, capture::name_in(key), &Precision::reduce, &PrecisionOverride::reduce)
                                  .value_or(step.dtype(key));
-        if (!narrower(*call.dtype, reduce) || evidence.overrides.ignores(key)) continue;
+        if (!loses(*call.dtype, reduce) || evidence.overrides.ignores(key)) continue;
         if (!first) std::tie(first, wanted) = std::pair(Witness{{record.rank}, call}, reduce);
         keys.insert(key);
       }
@@ -119,18 +130,49 @@ Answer by_ledger(const Evidence& evidence) {
   return finding;
 }
 
+// Weights or activations that crossed the wire in less than anything is meant to compute in.
+Answer by_narrow_transfer(const Evidence& evidence, const Comparisons& stage) {
+  const Step& step = evidence.candidate();
+  const bool forward = &stage == &evidence.forward;
+  const Suspects suspects = failing(stage);
+  if (suspects.empty() || step.first().precision.float8) return std::nullopt;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    for (const Collective& call : *record.collectives) {
+      if (call.phase != "forward" && (forward || call.phase != "backward")) continue;
+      const double roundoff = call.dtype && step.mesh().size(call.axes) > 1 ? unit_roundoff(*call.dtype) : 0;
+      // A gradient may be meant to travel narrow, and a difference far beyond the type's rounding has another cause.
+      const bool declared_narrow = reduces_gradients(call, step.mesh()) && roundoff <= evidence.rounding.sum;
+      if (roundoff <= evidence.rounding.compute || declared_narrow) continue;
+      if (!(suspects[0]->error() <= compare::dtype_bound(roundoff, stage.size()))) continue;
+      Finding finding = finding_for(keys_of(suspects),
+                                    fmt::format("values were sent in {} where {} is meant", name_of(*call.dtype),
+                                                name_of(compare::compute_dtype(step))),
+                                    "the ledger has " + describe(call));
+      finding.axis = step.mesh().wide(call.axes)[0];
+      finding.collectives = {{{record.rank}, call}};
+      return finding;
+    }
+  }
+  return std::nullopt;
+}
+
 Answer by_underflow(const Evidence& evidence, const Comparisons& stage) {
+  // Values may carry no more bits than the compute dtype has, whatever they are stored in.
+  const DType compute = compare::compute_dtype(evidence.candidate()),
+              wide = compute == DType::fp16 ? DType::fp32 : compute;
   Strings keys;
   compare::GridCount shown;
   for (const Comparison& tensor : stage) {
     if (!evidence.candidate().has(tensor.key) || tensor.overridden) continue;
-    // Values may carry no more bits than the compute dtype has, whatever they are stored in.
-    const DType compute = compare::compute_dtype(evidence.candidate());
-    const auto grid = compare::count_on_fp16_grid(compare::sample(tensor.candidate(), true).values,
-                                                  compute == DType::fp16 ? DType::fp32 : compute);
-    if (grid.small < 12 || grid.on_grid < grid.small || (compute == DType::fp16 && tensor.ok)) continue;
-    const auto expected = compare::count_on_fp16_grid(compare::sample(tensor.reference, false).values,
-                                                      compute == DType::fp16 ? DType::fp32 : compute);
+    const std::vector<double> values = compare::sample(tensor.candidate(), true).values;
+    const auto grid = compare::count_on_fp16_grid(values, wide);
+    // Where two terms cancel, what is left lies on their grid. In bf16 that is as coarse as fp16's unless the terms are
+    // small too, which they are about as often as any value is.
+    const double telling = wide == DType::bf16 ? 1.0 * grid.small * grid.small / std::ssize(values) : grid.small;
+    if (!(telling >= 12) || grid.on_grid < grid.small || (tensor.ok && (compute == DType::fp16 || tensor.negligible())))
+      continue;
+    const auto expected = compare::count_on_fp16_grid(compare::sample(tensor.reference, false).values, wide);
     if (2 * expected.on_grid >= expected.small) continue;
     if (keys.empty()) shown = grid;
     keys.push_back(tensor.key);
@@ -182,9 +224,9 @@ bool sums_several(const Step& step) {
   return (tokens.empty() ? step.mesh().size(Role::data) : busy) > 1;
 }
 
-Suspects narrow_sums(const Evidence& evidence, const std::vector<Bits>& all) {
+Suspects narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DType type) {
   const Step& step = evidence.candidate();
-  const bool accumulates = step.values("microbatch_loss", 0).size() > 1;
+  const bool accumulates = step.microbatches() > 1;
   Suspects pooled, single;
   Index values = 0, exact = 0;
   for (const Bits& bits : all) {
@@ -199,8 +241,20 @@ Suspects narrow_sums(const Evidence& evidence, const std::vector<Bits>& all) {
     if (bits.narrow() && bits.dense && bits.values >= 256 && rounded_again) single.push_back(bits.tensor);
   }
   const bool dense = std::ranges::any_of(all, [](const Bits& bits) { return bits.dense && bits.tensor->ok; });
+  // Most sums of two bf16 values fit fp16 anyway, and in one tensor all of them may.
+  if (type != compare::compute_dtype(step) && type == DType::fp16) {
+    return dense && values >= 2048 && exact == values && pooled.size() == evidence.gradients.size() ? pooled
+                                                                                                    : Suspects{};
+  }
   if (dense && values >= 256 && exact == values && 2 * pooled.size() > all.size()) return pooled;
   return step.mesh().size(Role::tensor) == 1 && sums_several(step) ? single : Suspects{};
+}
+
+// A weight that stayed as it was says nothing of the type in which the update was made.
+bool never_moved(const Step& step, const Comparison& tensor) {
+  if (!tensor.key.starts_with("updated/")) return false;
+  const auto before = whole_field(&step, "param/" + capture::name_in(tensor.key), tensor.view.shape());
+  return before && compare::measure(tensor.candidate(), *before).dd == 0;
 }
 
 Answer by_bits(const Evidence& evidence, const Comparisons& stage, DType type) {
@@ -212,21 +266,22 @@ Answer by_bits(const Evidence& evidence, const Comparisons& stage, DType type) {
     const auto compute = declared(step, capture::name_in(tensor.key), &Precision::compute, &PrecisionOverride::compute);
     const bool gradient = tensor.key.starts_with("grad/");
     if ((gradient || capture::has_rows(capture::kind_of(tensor.key))) && compute && !narrower(type, *compute)) {
-      if (gradient && type == *compute) computed_narrow.push_back(bits_of(evidence, tensor, type));
+      const bool compressed = type == DType::fp16 && compare::starts_exact(tensor.candidate(), type);
+      if (gradient && (type == *compute || compressed)) computed_narrow.push_back(bits_of(evidence, tensor, type));
       continue;
     }
     // A rounding can hide in the bound of an update, and in that of a gradient which is computed in fp16.
     const bool may_hide = tensor.key.starts_with("updated/") || (gradient && evidence.rounding.narrow());
     if (tensor.ok && !may_hide) continue;
-    if (!compare::starts_exact(tensor.candidate(), type)) continue;
+    if (!gradient && !compare::starts_exact(tensor.candidate(), type)) continue;
     const Bits bits = bits_of(evidence, tensor, type);
+    if (!bits.narrow() || bits.values < (tensor.ok ? 12 : 2) || !bits.reference_wide() || never_moved(step, tensor))
+      continue;
     // Constants such as ones are exact in any type, so the values must also be the reference's, rounded.
-    const bool near = compare::measure(tensor.candidate(), tensor.reference).distance() <=
-                      (gradient ? 32 : 8) * unit_roundoff(type) * compare::norm(tensor.reference, 2);
-    if (bits.narrow() && bits.values >= (tensor.ok ? 12 : 2) && bits.reference_wide() && near)
-      rounded.push_back(&tensor);
+    const compare::Moments apart = compare::measure(tensor.candidate(), tensor.reference);
+    if (apart.distance() <= (gradient ? 32 : 8) * unit_roundoff(type) * apart.baseline()) rounded.push_back(&tensor);
   }
-  if (rounded.empty()) rounded = narrow_sums(evidence, computed_narrow);
+  if (rounded.empty()) rounded = narrow_sums(evidence, computed_narrow, type);
   if (rounded.empty()) return std::nullopt;
   return finding_for(keys_of(rounded),
                      fmt::format("values carry only {}'s bits where {} is meant", name_of(type),
@@ -240,8 +295,9 @@ Answer by_bits(const Evidence& evidence, const Comparisons& stage, DType type) {
 Answer cast_mismatch(const Evidence& evidence, const Comparisons& stage) {
   Answer finding = by_dtype(evidence, stage);
   if (!finding && &stage == &evidence.gradients) finding = by_ledger(evidence);
-  // Clipped gradients and weights inherit their grid from the gradients.
   const bool computed = &stage == &evidence.forward || &stage == &evidence.backward || &stage == &evidence.gradients;
+  if (!finding && computed) finding = by_narrow_transfer(evidence, stage);
+  // Clipped gradients and weights inherit their grid from the gradients.
   if (!finding && computed) finding = by_underflow(evidence, stage);
   for (DType type : {DType::bf16, DType::fp16, DType::fp32}) {
     if (!finding) finding = by_bits(evidence, stage, type);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "harness/diagnose/ledger.h"
 #include "harness/diagnose/rules.h"
@@ -11,26 +12,47 @@ namespace gradparity::diagnose::rules {
 namespace {
 
 // Shards may be uneven, so only reductions and broadcasts must agree on their size.
-bool agree(const Collective* a, const Collective* b) {
+bool agree(const Collective* a, const Collective* b, bool by_keys) {
   if (a == nullptr || b == nullptr) return a == b;
+  if (by_keys && a->keys != b->keys) return false;
   const bool sized = a->op != "all_gather" && a->op != "all_to_all" && a->elements && b->elements;
   return a->op == b->op && a->reduce == b->reduce && (!a->dtype || !b->dtype || a->dtype == b->dtype) &&
          (!sized || a->elements == b->elements);
 }
 
+using Calls = std::map<int, std::vector<const Collective*>>;  // by rank
+
+// Ranks may name different keys in one call, each those that it holds. But where all name the same keys in the end,
+// another order has added up different tensors.
+bool carry_the_same(Calls& calls, const std::vector<int>& ranks) {
+  const auto cargo = [&](int rank) {
+    std::multiset<Strings> all;
+    for (const Collective* call : calls[rank]) all.insert(call->keys);
+    return all;
+  };
+  const auto first = cargo(ranks[0]);
+  return std::ranges::all_of(ranks, [&](int rank) { return cargo(rank) == first; });
+}
+
+bool involves_all(const Collective& call) {
+  static const Strings kOps{"all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "barrier"};
+  return std::ranges::count(kOps, call.op) > 0;
+}
+
 struct Disagreement {
   AxisNames axes;
   std::size_t position = 0;
+  bool by_keys = false;
   std::map<int, const Collective*> calls;  // null for a rank that never arrived
 };
 
 std::vector<Disagreement> find_disagreements(const Step& step) {
-  std::map<AxisNames, std::map<int, std::vector<const Collective*>>> calls;
+  std::map<AxisNames, Calls> calls;
   for (const capture::Record& record : step.records()) {
     if (!record.collectives) return {};
     for (const Collective& call : *record.collectives) {
       const AxisNames axes = step.mesh().wide(call.axes);
-      if (!axes.empty() && call.op != "other") calls[axes][record.rank].push_back(&call);
+      if (!axes.empty() && involves_all(call)) calls[axes][record.rank].push_back(&call);
     }
   }
   std::vector<Disagreement> found;
@@ -38,11 +60,12 @@ std::vector<Disagreement> find_disagreements(const Step& step) {
     std::map<int, std::vector<int>> groups;
     for (int rank = 0; rank < step.ranks(); ++rank) groups[step.leader(rank, axes)].push_back(rank);
     for (const auto& [leader, ranks] : groups) {
+      const bool by_keys = carry_the_same(by_rank, ranks);
       for (std::size_t i = 0;; ++i) {
-        Disagreement here{axes, i};
+        Disagreement here{axes, i, by_keys};
         for (int rank : ranks) here.calls[rank] = i < by_rank[rank].size() ? by_rank[rank][i] : nullptr;
         const Collective* first = here.calls.begin()->second;
-        if (!std::ranges::all_of(here.calls, [&](const auto& call) { return agree(first, call.second); })) {
+        if (!std::ranges::all_of(here.calls, [&](const auto& call) { return agree(first, call.second, by_keys); })) {
           found.push_back(std::move(here));
           break;
         }
@@ -76,7 +99,8 @@ Answer collective_mismatch(const Step& step) {
   const Disagreement& group = found[0];
   std::vector<std::pair<const Collective*, std::vector<int>>> camps;
   for (const auto& item : group.calls) {
-    auto camp = std::ranges::find_if(camps, [&](const auto& other) { return agree(other.first, item.second); });
+    auto camp =
+        std::ranges::find_if(camps, [&](const auto& other) { return agree(other.first, item.second, group.by_keys); });
     if (camp == camps.end()) camp = camps.insert(camp, {item.second, {}});
     camp->second.push_back(item.first);
   }
@@ -90,6 +114,7 @@ Answer collective_mismatch(const Step& step) {
     finding.notes.push_back(
         fmt::format("{}: {}", list_ranks(ranks), call != nullptr ? describe(*call) : "never arrived"));
     if (call == nullptr) continue;
+    if (group.by_keys && !call->keys.empty()) finding.notes.back() += ", carrying " + call->keys[0];
     finding.collectives.push_back({ranks, *call});
     if (finding.tensors.empty()) finding.tensors = call->keys;
   }

@@ -12,7 +12,9 @@ Answer data_mismatch(const Evidence& evidence) {
     finding.message = fmt::format("the ranks of axis {} should share their rows, but have different ones", *rows.axis);
     return finding;
   }
-  if (rows.state == RowMatch::State::different) {
+  // A step that ended early has not read all of its microbatches.
+  const bool stopped = !evidence.candidate().aborted().empty();
+  if (rows.state == RowMatch::State::different && !(stopped && rows.repeated + rows.foreign == 0)) {
     finding.message = "the ranks together did not see the reference's rows";
     finding.notes.push_back(
         fmt::format("they saw {} for the reference's {}: {} missing, {} seen again, {} not in the reference",
@@ -29,12 +31,12 @@ Answer data_mismatch(const Evidence& evidence) {
     finding.notes.push_back(against_bound(worst_of(inputs)));
     return finding;
   }
+  // Runs count their tokens in many ways, so the counts speak only where the rows can't and the gradients differ.
   const LossEvidence& loss = evidence.loss;
-  if (!loss.tokens || std::abs(*loss.tokens - *loss.expected_tokens) <= 1e-6 * *loss.expected_tokens)
+  if (!loss.counts_differ() || rows.state == RowMatch::State::matched || stopped || failing(evidence.gradients).empty())
     return std::nullopt;
   finding.tensors = {"tokens"};
-  finding.message = fmt::format("the ranks' losses have {} terms together, and the reference's has {}", *loss.tokens,
-                                *loss.expected_tokens);
+  finding.message = loss.describe_counts();
   finding.evidence = {{"tokens", *loss.tokens}, {"reference_tokens", *loss.expected_tokens}};
   return finding;
 }

@@ -142,7 +142,8 @@ Answer from_values(const Evidence& evidence, const Suspects& suspects, int rank)
     for (const Probe& probe : probes) {
       const auto here = summed_factor(probe, step, rank, axes);
       if (!here) continue;
-      if (probe.length >= kLeastSearched) factor = here;
+      // In a 16-bit type a few values can be equal, and near the sum, by chance.
+      if (probe.length >= kLeastSearched || !evidence.rounding.narrow()) factor = here;
       mixed.insert(probe.spot.tensor);
       for (const auto& [peer, spot] : probe.twins) mixed.insert(spot.tensor);
     }

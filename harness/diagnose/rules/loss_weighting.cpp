@@ -11,13 +11,23 @@ Answer loss_weighting(const Evidence& evidence, const Suspects& suspects) {
   const LossEvidence& loss = evidence.loss;
   if (!loss.reweighted) return std::nullopt;
   compare::Moments pooled;
-  for (const Comparison& tensor : evidence.gradients) pooled += tensor.direct;
+  std::vector<double> errors;
+  double measured = 0;
+  for (const Comparison& tensor : evidence.gradients) {
+    if (tensor.overridden) continue;
+    pooled += tensor.direct;
+    measured = std::hypot(measured, tensor.observed.noise.value_or(0), tensor.observed.repeat);
+    if (!tensor.negligible()) errors.push_back(tensor.error());
+  }
   const double error = pooled.distance() / pooled.baseline(), skew = loss.reweighted->skew;
-  // Tokens' gradients are nearly unrelated, so wrong weights give an error of about their skew. A far larger error has
-  // another cause. One within the tensors' bounds counts if it is well above the noise and as large as predicted.
-  const double noise = compare::dtype_bound(evidence.rounding.compute, evidence.gradients.size()) / 4 + evidence.drift;
+  // Two correct runs are some 1.4 times the noise apart, which varies little over all tensors together.
+  const double assumed = compare::dtype_bound(evidence.rounding.compute, evidence.gradients.size()) / 2;
+  const double noise = (evidence.measured ? 0 : assumed) + 3 * measured / pooled.baseline() + evidence.drift;
+  // Tokens' gradients are nearly unrelated, so wrong weights give most tensors an error of about their skew. A far
+  // larger error, or one in a few tensors, has another cause. One within the tensors' bounds counts if it is above the
+  // noise and as large as predicted.
   const bool differ = !suspects.empty() || (error > noise && error > skew / 2);
-  if (!differ || !(error <= 4 * skew + 4 * noise)) return std::nullopt;
+  if (!differ || !(error <= 4 * skew + 2 * noise) || median(errors) < error / 16) return std::nullopt;
 
   Finding finding{.cause = "loss_weighting", .tensors = {"loss"}};
   const char* part = loss.reweighted->microbatches ? "microbatch" : "rank";

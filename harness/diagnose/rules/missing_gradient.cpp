@@ -9,11 +9,24 @@
 namespace gradparity::diagnose::rules {
 namespace {
 
-// Ranks that say so, or that hold part of the weight and none of its gradient.
-std::set<int> ranks_without(const Step& step, const std::string& key) {
+// Under ZeRO-2 every rank holds the weights whole, and only its share of the gradients.
+bool shards_gradients_alone(const Step& step) {
+  return std::ranges::any_of(step.keys("grad"), [&](const std::string& key) {
+    std::map<int, Index> weights;
+    for (const auto& [rank, entry] : step.pieces("param/" + capture::name_in(key)))
+      weights[rank] += entry->stored.size();
+    std::map<int, Index> held;
+    for (const auto& [rank, entry] : step.pieces(key)) held[rank] += entry->empty() ? 0 : entry->stored.size();
+    return std::ranges::any_of(held,
+                               [&](const auto& item) { return item.second > 0 && item.second < weights[item.first]; });
+  });
+}
+
+// Ranks that say so or, where gradients lie `with_weights`, that hold part of the weight and none of its gradient.
+std::set<int> ranks_without(const Step& step, const std::string& key, bool with_weights) {
   std::set<int> ranks;
   for (const auto& [rank, entry] : step.pieces("param/" + capture::name_in(key))) {
-    if (!entry->empty()) ranks.insert(rank);
+    if (with_weights && !entry->empty()) ranks.insert(rank);
   }
   for (const auto& [rank, entry] : step.pieces(key)) {
     if (entry->absent) ranks.insert(rank);
@@ -54,9 +67,10 @@ Answer missing_gradient(const Evidence& evidence, const Suspects& suspects) {
   Finding finding{.cause = "missing_gradient"};
   std::set<int> ranks;
   std::size_t zeros = 0;
+  const bool with_weights = !shards_gradients_alone(candidate);
   for (const std::string& key : evidence.reference().keys("grad")) {
     if (evidence.overrides.ignores(key)) continue;
-    std::set<int> lost = ranks_without(candidate, key);
+    std::set<int> lost = ranks_without(candidate, key, with_weights);
     if (lost.empty() && candidate.has(key) && TensorView(candidate, key).complete()) {
       const auto suspect = std::ranges::find(suspects, key, &Comparison::key);
       if (suspect != suspects.end()) lost = ranks_with_zeros(**suspect);

@@ -22,8 +22,7 @@ Answer non_finite_in(const std::string& key, const TensorView& view, const Field
 Answer non_finite(const Evidence& evidence, const Suspects& suspects) {
   for (const Comparison* tensor : suspects) {
     if (std::isfinite(tensor->distance + tensor->spread)) continue;
-    // An activation may be masked with infinities in both runs; a gradient or a loss may not.
-    const bool masked = tensor->key.starts_with("activation/") || tensor->key.starts_with("buffer/");
+    const bool masked = may_be_masked(tensor->key);
     Answer finding = non_finite_in(tensor->key, tensor->view, masked ? &tensor->reference : nullptr);
     if (!finding) continue;
     if (const auto skipped = evidence.candidate().skipped(); !skipped.empty() && !evidence.excused) {

@@ -20,6 +20,19 @@ Suspects scaled_by(const Suspects& suspects, double factor) {
   return explained;
 }
 
+// The factor that a tensor is off by, if any. One that is too small to show a proportion can still show a size of the
+// mesh, where rounding leaves no room for chance.
+std::optional<double> factor_of(const Evidence& evidence, const Comparison& tensor) {
+  const double factor = tensor.direct.fit();
+  if (tensor.negligible() || !tensor.explained_by(tensor.baseline() * factor, std::abs(factor))) return std::nullopt;
+  const auto fits = [&](const KnownFactor& known) {
+    return std::abs(factor / known.value - 1) <= std::min(tensor.bound(), 0.02);
+  };
+  const bool telling =
+      tensor.view.size() >= kLeastElements || std::ranges::any_of(known_factors(evidence.candidate()), fits);
+  return telling ? std::optional(factor) : std::nullopt;
+}
+
 // The fit, or the factor of the mesh that it cannot be told from.
 Finding describe_factor(const Evidence& evidence, double fitted, double doubt) {
   Finding finding{.cause = "wrong_scale", .factor = fitted, .evidence = {{"fitted_factor", fitted}}};
@@ -119,12 +132,11 @@ Answer wrong_scale(const Evidence& evidence, const Suspects& suspects) {
   Suspects best;
   std::vector<double> tried;
   for (const Comparison* tensor : suspects) {
-    const double factor = tensor->direct.fit();
-    const auto alike = [&](double other) { return std::abs(factor / other - 1) <= tensor->bound() / 4; };
-    if (tensor->view.size() < kLeastElements || tensor->negligible() || std::ranges::any_of(tried, alike)) continue;
-    if (!tensor->explained_by(tensor->baseline() * factor, std::abs(factor))) continue;
-    tried.push_back(factor);
-    if (Suspects group = scaled_by(suspects, factor); group.size() > best.size()) best = std::move(group);
+    const auto alike = [&](double other) { return std::abs(tensor->direct.fit() / other - 1) <= tensor->bound() / 4; };
+    const auto factor = std::ranges::any_of(tried, alike) ? std::nullopt : factor_of(evidence, *tensor);
+    if (!factor) continue;
+    tried.push_back(*factor);
+    if (Suspects group = scaled_by(suspects, *factor); group.size() > best.size()) best = std::move(group);
     if (2 * best.size() > suspects.size() || tried.size() == 8) break;
   }
   if (Answer some = best.size() < suspects.size() ? on_some_ranks(evidence, suspects) : std::nullopt;

@@ -1,0 +1,1 @@
+gradparity_test(capture SOURCES capture_test.cpp LINK gradparity::capture)

@@ -1,0 +1,1 @@
+gradparity_test(compare SOURCES compare_test.cpp LINK gradparity::compare)

@@ -1,0 +1,1 @@
+gradparity_test(core SOURCES core_test.cpp LINK gradparity::core)

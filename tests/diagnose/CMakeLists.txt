@@ -1,0 +1,1 @@
+gradparity_test(diagnose SOURCES judge_test.cpp LINK gradparity::diagnose)

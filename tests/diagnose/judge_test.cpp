@@ -1,0 +1,62 @@
+// The judge in memory, where the sanitizers can watch it. The rules have their tests in test_causes.py.
+
+#include "harness/diagnose/judge.h"
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "harness/diagnose/inspect.h"
+#include "tests/capture/records.h"
+
+using namespace gradparity;
+using namespace tests;
+using capture::Capture;
+using capture::Entry;
+using capture::Record;
+
+namespace {
+
+const Path kSample = Path(GRADPARITY_SOURCE_DIR) / "tests/capture/format1";
+
+// The sample's sharded run, with one kind of key changed on the ranks from `first` on.
+Capture spoiled(const std::string& kind, double factor, int first) {
+  std::vector<Record> records = Capture::open(kSample / "sharded").step(1)->records();
+  for (Record& record : records) {
+    for (Entry& entry : record.entries) {
+      if (capture::kind_of(entry.key) != kind || record.rank < first) continue;
+      std::vector<double> values(entry.stored.size());
+      for (Index i = 0; i < entry.stored.size(); ++i) values[i] = factor * entry.stored[i];
+      entry.stored = stored(entry.stored.shape, values, entry.stored.dtype);
+    }
+  }
+  return Capture::of(std::move(records));
+}
+
+}  // namespace
+
+TEST_CASE("a capture in memory is judged as one on disk is") {
+  const Capture reference = Capture::open(kSample / "single");
+  const auto judgement = diagnose::judge(reference, spoiled("grad", 1, 0), {.repeat = &reference});
+  CHECK(judgement.verdict == diagnose::Verdict::pass);
+  CHECK(judgement.checked == diagnose::kStages);
+
+  const std::vector<std::tuple<std::string, double, int, std::string>> faults{
+      {"buffer", 2, 2, "initial_state"},
+      {"input", 2, 2, "data_mismatch"},
+      {"activation", 2, 0, "forward_divergence"},
+      {"activation_grad", 3, 0, "backward_divergence"},
+      {"grad", 0, 0, "missing_gradient"},
+      {"grad", 2, 0, "wrong_scale"},
+      {"grad", NAN, 3, "non_finite"},
+      {"loss", 2, 0, "unexplained"},
+      {"grad_norm", 2, 2, "wrong_clip_norm"},
+      {"updated", 1.1, 0, "wrong_update"}};
+  for (const auto& [kind, factor, first, cause] : faults) {
+    CAPTURE(kind, factor);
+    CHECK(diagnose::judge(reference, spoiled(kind, factor, first)).findings.at(0).cause == cause);
+  }
+}
+
+TEST_CASE("inspect needs no reference") {
+  CHECK(diagnose::inspect(*spoiled("grad", 1, 0).step(1)).findings.empty());
+  CHECK(diagnose::inspect(*spoiled("grad", 2, 3).step(1)).findings.at(0).axis == "tp");
+}
