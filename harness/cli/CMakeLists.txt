@@ -1,8 +1,3 @@
-# `bisect --vary` needs no engine.
-if(NOT GRADPARITY_ENGINE AND NOT TARGET gradparity::bisect)
-  add_subdirectory(../bisect ${PROJECT_BINARY_DIR}/harness/bisect)
-endif()
-
 gradparity_library(cli
   SOURCES bisect.cpp cli11.cpp diff.cpp engine.cpp explain.cpp faults.cpp flags.cpp inspect.cpp main.cpp
           process.cpp report.cpp run.cpp selftest.cpp vary.cpp

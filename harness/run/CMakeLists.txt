@@ -4,6 +4,7 @@ gradparity_library(run
   LINK gradparity::bisect gradparity::faults gradparity::cli
   PCH reference)
 add_library(gradparity::engine ALIAS gradparity_run)
+set_target_properties(gradparity_run PROPERTIES EXPORT_NAME engine)
 
 add_executable(gradparity-engine main.cpp)
 target_link_libraries(gradparity-engine PRIVATE gradparity::engine)

@@ -173,7 +173,9 @@ Answer by_underflow(const Evidence& evidence, const Comparisons& stage) {
     if (!(telling >= 12) || grid.on_grid < grid.small || (tensor.ok && (compute == DType::fp16 || tensor.negligible())))
       continue;
     const auto expected = compare::count_on_fp16_grid(compare::sample(tensor.reference, false).values, wide);
-    if (2 * expected.on_grid >= expected.small) continue;
+    // Sums of larger values that cancel lie on the grid too, as the reference's share of such values shows.
+    const double chance = static_cast<double>(expected.on_grid + 1) / static_cast<double>(expected.small + 2);
+    if (chance > 0.5 || std::pow(chance, grid.small) > 1e-9) continue;
     if (keys.empty()) shown = grid;
     keys.push_back(tensor.key);
   }

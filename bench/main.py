@@ -1,0 +1,44 @@
+"""Runs the benchmarks' sections, all or those named, and prints a row for each measurement."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import diffs
+import engine
+import peers
+
+
+def recorder(_: Path) -> None:
+    subprocess.run([sys.executable, "-B", Path(__file__).with_name("recorder.py")], check=True)
+
+
+SECTIONS: dict[str, Callable[[Path], None]] = {
+    "quickstart": engine.quickstart,
+    "diff": diffs.throughput,
+    "diff-large": diffs.ten_times,
+    "startup": diffs.startup,
+    "step": engine.warm_step,
+    "ranks": engine.many_ranks,
+    "diff-ranks": diffs.many_ranks,
+    "peers": peers.compare,
+    "recorder": recorder,
+}
+
+
+def main() -> int:
+    names = sys.argv[1:] or list(SECTIONS)
+    if unknown := [name for name in names if name not in SECTIONS]:
+        print(f"unknown section {unknown[0]}; give any of {', '.join(SECTIONS)}", file=sys.stderr)
+        return 2
+    for name in names:
+        print(f"\n== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            SECTIONS[name](Path(folder))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
