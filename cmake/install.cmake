@@ -11,8 +11,8 @@ set(bundle_dir ${CMAKE_INSTALL_LIBDIR}/gradparity)
 file(RELATIVE_PATH to_bundle /${CMAKE_INSTALL_BINDIR} /${bundle_dir})
 set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN/${to_bundle}")
 install(TARGETS gradparity RUNTIME_DEPENDENCY_SET light RUNTIME)
-install(RUNTIME_DEPENDENCY_SET light LIBRARY DESTINATION ${bundle_dir}
-        PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so" POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib")
+install(RUNTIME_DEPENDENCY_SET light PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so" POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib"
+        LIBRARY DESTINATION ${bundle_dir})
 
 install(DIRECTORY scenarios DESTINATION ${data_dir})
 install(FILES reports/report.schema.json DESTINATION ${data_dir}/reports)

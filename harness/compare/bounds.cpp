@@ -75,11 +75,13 @@ double allowance(const Observation& tensor, const Climate& climate) {
   return bound * few * tensor.size + residue + others;
 }
 
-double scale_bound(const Rounding& rounding, double residual) {
+double scale_bound(const Rounding& rounding, double residual, std::optional<double> terms) {
   if (!rounding.narrow()) return dtype_bound(rounding.compute, 0) + rounding.sum + residual;
   // The loss's weight can round one way in one run and the other way in the other, for every token alike.
   const double common = (rounding.compute == kBf16 ? 1.7 : 4) * rounding.compute;
-  return std::max(common, residual / 4);
+  // One token's rounding errors reach all gradients, so the fewer the tokens, the more of the error is common to all.
+  const double share = terms && *terms > 0 ? std::clamp(4 / std::sqrt(*terms), 0.2, 0.7) : 0.2;
+  return std::max(common, share * residual);
 }
 
 double loss_bound(const Rounding& rounding, std::optional<double> noise) {

@@ -47,8 +47,9 @@ double allowance(const Observation& tensor, const Climate& climate);
 // An element may be this many times the tensor's relative bound off, relative to the largest element.
 constexpr double kPeakFactor = 4;
 
-// How far from 1 a factor fitted over all gradients may be, given their relative error after the fit.
-double scale_bound(const Rounding& rounding, double residual);
+// How far from 1 a factor fitted over all gradients may be, given their relative error after the fit and,
+// where known, the number of terms in the loss.
+double scale_bound(const Rounding& rounding, double residual, std::optional<double> terms);
 
 // The relative error of a loss, given the reference's own where a truth measured it.
 double loss_bound(const Rounding& rounding, std::optional<double> noise);

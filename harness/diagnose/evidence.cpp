@@ -131,7 +131,8 @@ CommonScale fit_common_scale(const Evidence& evidence, const compare::Climate& c
   const double fitted = pooled.fit(), ratio = std::copysign(pooled.norm() / pooled.baseline(), fitted);
   const double residual = std::sqrt(std::max(0.0, pooled.dd - std::pow(fitted - 1, 2) * pooled.bb) / pooled.bb);
   const double factor = (fitted + ratio) / 2;
-  const double bound = compare::scale_bound(evidence.rounding, residual) + evidence.drift / 8 + climate.typical_repeat;
+  const double bound = compare::scale_bound(evidence.rounding, residual, evidence.loss.expected_tokens) +
+                       evidence.drift / 8 + climate.typical_repeat;
   // One large tensor can carry the pooled fit, so most tensors must agree with it.
   const bool shared = (median(factors) - 1) / (factor - 1) > 0.5;
   return {factor, bound, std::abs(factor - 1) <= bound || !shared};
