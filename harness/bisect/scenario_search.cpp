@@ -166,9 +166,9 @@ class Search {
     constexpr Index kWidestGap = 256;  // between valid values, which divisibility spreads out
     const Index now = size.get(best());
     for (const Index value : ladder_below(now)) {
-      if (same(propose(size, value))) return true;
+      if (value >= size.least && same(propose(size, value))) return true;
     }
-    for (Index value = now - 1; value >= std::max<Index>(1, now - kWidestGap); --value) {
+    for (Index value = now - 1; value >= std::max(size.least, now - kWidestGap); --value) {
       if (const Outcome outcome = propose(size, value); outcome.kind != Kind::invalid) return same(outcome);
     }
     return false;
@@ -183,7 +183,7 @@ class Search {
     for (const Ingredient& ingredient : ingredients_) {
       Json candidate = best();
       ingredient.switch_off(candidate);
-      propose(candidate, "without " + ingredient.name);
+      if (candidate != best()) propose(candidate, "without " + ingredient.name);
     }
     return cases_.size() > before;
   }

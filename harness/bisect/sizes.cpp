@@ -8,6 +8,9 @@ namespace {
 
 using Pointer = Json::json_pointer;
 
+// With one token the loss and every gradient are zero. Such a case may still fail, but could not pass once fixed.
+Index least_of(const std::string& pointer) { return pointer == "/model/vocab" ? 2 : 1; }
+
 bool counts_layers(const std::string& pointer) { return pointer.ends_with("layers"); }
 
 // Every whole number among the model's options, nested ones included.
@@ -34,7 +37,9 @@ Json with_scaled_widths(Json scenario, Index from, Index to) {
   pointers.emplace_back("/data/sequence");
   for (const std::string& pointer : pointers) {
     Json& size = scenario[Pointer(pointer)];
-    if (!counts_layers(pointer) && size.get<Index>() % from == 0) size = size.get<Index>() / from * to;
+    if (!counts_layers(pointer) && size.get<Index>() % from == 0) {
+      size = std::max(least_of(pointer), size.get<Index>() / from * to);
+    }
   }
   return scenario;
 }
@@ -56,7 +61,8 @@ Size size_at(const std::string& text) {
   std::string name = text.substr(1);
   std::ranges::replace(name, '/', '.');
   const auto get = [pointer](const Json& scenario) { return scenario.value(pointer, Index{1}); };
-  return {name, get, [pointer, text, get](Json scenario, Index value) {
+  return {name, get,
+          [pointer, text, get](Json scenario, Index value) {
             const Index before = get(scenario);
             const Json scaled = text.starts_with("/model") && !counts_layers(text)
                                     ? with_scaled_widths(scenario, before, value)
@@ -66,7 +72,8 @@ Size size_at(const std::string& text) {
             std::vector<Json> ways(1, scenario);
             if (!scaled.is_null()) ways.push_back(scaled);
             return ways;
-          }};
+          },
+          least_of(text)};
 }
 
 }  // namespace

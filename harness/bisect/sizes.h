@@ -16,6 +16,7 @@ struct Size {
   // Scenarios with this size set to the value. Each is tried only if those before it are invalid: the later ones also
   // change the sizes that must stay divisible.
   std::function<std::vector<Json>(const Json&, Index)> with;
+  Index least = 1;
 };
 
 // The sizes of a resolved scenario with one layout, those that matter most first: ranks, layers, steps, rows, features.

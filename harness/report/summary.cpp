@@ -130,7 +130,11 @@ Block block_of_bisection(const Bisection& found) {
                              found.module.empty() ? "" : ", module " + found.module));
   }
   say("kind", found.kind);
-  std::string needs = found.needs.empty() ? "" : "needs " + in_words(found.needs);
+  Strings needed = found.needs;
+  for (std::string& one : needed) {
+    if (needed.size() > 1 && one.find(" or ") != std::string::npos) one = fmt::format("({})", one);
+  }
+  std::string needs = needed.empty() ? "" : "needs " + in_words(needed);
   if (!found.irrelevant.empty()) {
     needs += fmt::format("{}{} {} matter", needs.empty() ? "" : "; ",
                          in_words(found.irrelevant, "and", found.irrelevant.size()),

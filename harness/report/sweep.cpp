@@ -68,10 +68,15 @@ std::string condition(const Strings& failing, const Strings& passing) {
   return in_words(guilty, "or");
 }
 
-std::string layout_note(const Strings& failing, const Strings& passing) {
+std::string layout_note(const Strings& failing, const Strings& passing, const Strings& refused) {
+  if (passing.empty() && !refused.empty()) {
+    const std::string blamed = condition(failing, refused);
+    return blamed.empty() ? "every layout fails that the fault can apply to"
+                          : fmt::format("every layout with {} fails; the fault cannot apply to the others", blamed);
+  }
   if (passing.empty()) {
     return has(failing, "single") ? "every layout fails, even single, so the cause needs no sharding"
-                                  : "every layout fails";
+                                  : "no layout passes";
   }
   const std::string blamed = condition(failing, passing);
   if (blamed.empty()) {
@@ -86,7 +91,7 @@ std::string layout_note(const Strings& failing, const Strings& passing) {
 }  // namespace
 
 Strings sweep_notes(const std::vector<Run>& runs) {
-  Strings failing_layouts, failing_precisions, passing_layouts, passing_precisions;
+  Strings failing_layouts, failing_precisions, passing_layouts, passing_precisions, refused_layouts;
   for (const Run& run : runs) {
     if (run.refused || run.judgement.verdict != Verdict::fail) continue;
     add(failing_layouts, run.layout);
@@ -96,6 +101,7 @@ Strings sweep_notes(const std::vector<Run>& runs) {
   // A pass is evidence only where it differs from a failure in layout or in precision, and not in both.
   bool mixed = false;
   for (const Run& run : runs) {
+    if (run.refused && !has(failing_layouts, run.layout)) add(refused_layouts, run.layout);
     if (run.refused || run.judgement.verdict != Verdict::pass) continue;
     const bool layout_fails = has(failing_layouts, run.layout),
                precision_fails = has(failing_precisions, run.precision);
@@ -104,8 +110,9 @@ Strings sweep_notes(const std::vector<Run>& runs) {
     mixed = mixed || (layout_fails && precision_fails);
   }
   Strings notes;
-  if (failing_layouts.size() + passing_layouts.size() > 1) {
-    notes.push_back(layout_note(failing_layouts, passing_layouts) + (mixed ? ", though not in every precision" : ""));
+  if (failing_layouts.size() + passing_layouts.size() + refused_layouts.size() > 1) {
+    notes.push_back(layout_note(failing_layouts, passing_layouts, refused_layouts) +
+                    (mixed ? ", though not in every precision" : ""));
   }
   if (!passing_precisions.empty()) {
     notes.push_back(fmt::format("{}; only {} fail{}", pass(passing_precisions), in_words(failing_precisions),

@@ -59,6 +59,8 @@ TEST_CASE("a sweep blames no ingredient that the runs do not single out") {
   CHECK(report::sweep_notes({run_of(Verdict::fail, "tp=4"), run_of(Verdict::pass, "tp=2")}) ==
         Strings{"passing layouts: tp=2; failing: tp=4"});
   CHECK(report::sweep_notes({run_of(Verdict::fail, "tp=4"), run_of(Verdict::inconclusive, "ddp=2")}).empty());
+  CHECK(report::sweep_notes({run_of(Verdict::fail, "tp=4"), {.layout = "ddp=2", .refused = true}}) ==
+        Strings{"every layout with tp fails; the fault cannot apply to the others"});
 }
 
 TEST_CASE("folding claims only the layers that it was given") {
