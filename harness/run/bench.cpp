@@ -248,6 +248,12 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
   } else {
     result.optimizer_bytes = std::move(sharded.bytes);
   }
+  const auto is_bug = [](const scenario::Fault& fault) {
+    return !faults::fault_named(fault.name, "faults").cause.empty();
+  };
+  if (result.judgement.verdict == diagnose::Verdict::pass && std::ranges::any_of(faults, is_bug)) {
+    result.judgement.notes.emplace_back("a fault was attached, but changed nothing beyond the bounds in this run");
+  }
   if (!captures_.empty() && !candidate.steps().empty()) {
     result.captures = {{"truth", folder_of("truth")},
                        {"reference", folder_of("reference-" + precision.name)},

@@ -52,9 +52,9 @@ report::Report lead(const Machine& machine, const Json& candidate, bool& broken)
 int bisect_command(const cli::BisectOptions& options) {
   bool broken = false;
   const bisect::Control control{options.budget, [&] { return broken; }, bisect::print_progress};
-  scenario::Scenario scenario = read_scenario(options.scenario);
   Session session(options.outputs, false);
   const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  scenario::Scenario scenario = machine.read_scenario(options.scenario);
   if (!machine.leads()) {
     follow(machine);
     return kParity;  // finish_job gives it the leader's code

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "harness/cli/options.h"
-#include "harness/scenario/scenario.h"
 
 namespace gradparity::run {
 
@@ -10,9 +9,5 @@ int run_command(const cli::RunOptions& options);
 int bisect_command(const cli::BisectOptions& options);
 int selftest_command(const cli::SelftestOptions& options);
 int faults_command(bool json);
-
-inline scenario::Scenario read_scenario(const cli::ScenarioOptions& options) {
-  return scenario::read_scenario(options.path, {options.layouts, options.precisions, options.faults, options.seed});
-}
 
 }  // namespace gradparity::run

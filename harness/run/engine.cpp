@@ -12,6 +12,7 @@ template <class Options>
 std::function<int(const Options&)> quiet_unless_first(int (*command)(const Options&), std::string& why) {
   return [command, &why](const Options& options) -> int {
     if (comm::launched_process().value_or(0) == 0) return command(options);
+    if (options.launch.backend == "threads") return kParity;  // the first process has all the ranks
     try {
       return command(options);
     } catch (const InputError& error) {

@@ -56,6 +56,15 @@ Machine::Machine(const cli::LaunchOptions& options, std::function<int(const comm
   device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(world_->local_process() % at::getNumGPUs()));
 }
 
+scenario::Scenario Machine::read_scenario(const cli::ScenarioOptions& options) const {
+  std::optional<scenario::Scenario> read;
+  if (leads())
+    read = scenario::read_scenario(options.path, {options.layouts, options.precisions, options.faults, options.seed});
+  std::string bytes = read ? dump(scenario::to_json(*read)) : "";
+  world_->share(bytes);
+  return read ? std::move(*read) : scenario::parse_scenario(parse_json(bytes, options.path), options.path);
+}
+
 void Machine::use_cores(int ranks, bool large) const {
   // On small tensors threads cost more than they save.
   const int here = threaded() ? ranks : std::min(ranks, world_->local_processes());

@@ -6,6 +6,7 @@
 #include "harness/cli/options.h"
 #include "harness/comm/world.h"
 #include "harness/report/report.h"
+#include "harness/scenario/scenario.h"
 
 namespace gradparity::run {
 
@@ -20,6 +21,9 @@ class Machine {
   bool leads() const { return world_->process() == 0; }
   bool threaded() const { return backend_ == comm::Backend::threads; }
   at::Device device() const { return device_; }
+
+  // The leader reads it and sends it to the other processes, whose nodes may lack the file.
+  scenario::Scenario read_scenario(const cli::ScenarioOptions& options) const;
 
   // Lets the calling thread's kernels use its share of the cores, where `ranks` run at once.
   void use_cores(int ranks, bool large) const;

@@ -32,10 +32,10 @@ void check_expectation(const scenario::Scenario& scenario) {
 }  // namespace
 
 int run_command(const cli::RunOptions& options) {
-  scenario::Scenario scenario = read_scenario(options.scenario);
-  check_expectation(scenario);
   Session session(options.outputs, options.git_bisect);
   const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  scenario::Scenario scenario = machine.read_scenario(options.scenario);
+  check_expectation(scenario);
   if (machine.leads()) report::check(options.outputs);
   Bench bench(std::move(scenario), machine);
   report::Report plan = bench.plan();

@@ -184,3 +184,19 @@ def test_256_ranks_name_a_fault_on_one_of_them(gradparity, scenario):
     )
     finding = json.loads(done.stdout)["runs"][0]["findings"][0]
     assert (done.returncode, finding["cause"], finding["rank"]) == (1, "wrong_clip_norm", 133)
+
+
+def test_only_the_first_process_needs_the_files(gradparity, scenario, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    arguments = ["run", scenario().name, "--capture", "kept", "--json", "report.json"]
+    line = gradparity.command_line(*arguments, ranks=1)
+    program = line[-len(arguments) - 1]
+    done = subprocess.run([*line, ":", "-n", "1", "--wdir", tmp_path / "elsewhere", program, *arguments], cwd=tmp_path)
+    assert done.returncode == 0
+    assert len(list((tmp_path / "kept" / "fsdp=2-fp32").iterdir())) == 4
+    assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_threads_under_mpirun_run_once(gradparity, scenario):
+    done = gradparity("run", scenario(), "--backend", "threads", "--json", "-", ranks=2, code=0)
+    assert json.loads(done.stdout)["backend"] == "threads"
