@@ -160,7 +160,7 @@ std::optional<std::string> error_of(const std::function<void()>& body) {
   } catch (const std::exception& error) {
     // LibTorch appends a stack trace to its message.
     const std::string_view text = error.what();
-    return std::string(text.substr(0, text.find("\nException raised from")));
+    return std::string(text.substr(0, std::min(text.find("\nException raised from"), text.find("\nframe #"))));
   } catch (...) {
     return "an exception of unknown type";
   }

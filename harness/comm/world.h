@@ -37,7 +37,8 @@ struct WorldOptions {
   // How long ranks may wait while no rank makes a call, and how long a process may give no sign of life.
   std::chrono::duration<double> timeout{60};
   // Called from any thread of one process, the leader if it is alive, when a rank cannot be made to return. It should
-  // save what there is, and gives the code with which the whole job then ends.
+  // save what there is, and gives the code with which the whole job then ends. A frozen leader that is woken to be
+  // killed calls it too.
   std::function<int(const Failure&)> on_fatal;
   std::size_t chunk_bytes = std::size_t{4} << 20U;  // the most in one MPI message, whose count is an int
 };

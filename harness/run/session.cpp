@@ -1,9 +1,13 @@
 #include "harness/run/session.h"
 
+#include <atomic>
 #include <csignal>
 #include <semaphore.h>
 #include <thread>
+#include <unistd.h>
 
+#include "harness/comm/watchdog.h"
+#include "harness/report/terminal.h"
 #include "harness/run/outcome.h"
 
 namespace gradparity::run {
@@ -13,23 +17,39 @@ namespace {
 sem_t signalled;
 std::mutex active_mutex;
 Session* active = nullptr;
+std::atomic<int> code_without_verdict = kNoVerdict;
+
+// Unlike fmt::print, it does not throw where standard error is closed too.
+void complain(std::string_view message) { std::fputs(("gradparity: " + printable(message) + "\n").c_str(), stderr); }
 
 void watch_signals() {
   sem_init(&signalled, 0, 0);
   std::thread([] {
     while (sem_wait(&signalled) != 0) {
     }
-    // A launcher kills the job as soon as one process ends, so the others give the first time to write.
-    if (comm::launched_process().value_or(0) != 0) std::this_thread::sleep_for(std::chrono::seconds(1));
+    if (comm::launched_process().value_or(0) != 0) {
+      // A launcher kills the job as soon as one process ends, so the others give the first time to write.
+      std::this_thread::sleep_for(std::chrono::seconds(1));
+      std::_Exit(code_without_verdict);
+    }
+    // Publishing, here or on the main thread, may be stuck on a pipe that nobody reads.
+    const comm::Deadline deadline(5, [] { std::_Exit(code_without_verdict); });
     const std::scoped_lock lock(active_mutex);
-    std::_Exit(active != nullptr ? active->end_early({.message = "interrupted by a signal"}) : kNoVerdict);
+    std::_Exit(active != nullptr ? active->end_early({.message = "interrupted by a signal"})
+                                 : code_without_verdict.load());
   }).detach();
-  for (int signal : {SIGINT, SIGTERM, SIGHUP}) std::signal(signal, [](int) { sem_post(&signalled); });
+  const auto post = [](int) { sem_post(&signalled); };
+  std::signal(SIGINT, post);
+  std::signal(SIGTERM, post);
+  // Under nohup there is no terminal. Its SIG_IGN cannot be asked for: UCX, which MPI loads, has already replaced it.
+  std::signal(SIGHUP, SIG_IGN);
+  if (std::ranges::any_of(std::array{STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}, isatty)) std::signal(SIGHUP, post);
 }
 
 }  // namespace
 
 Session::Session(report::Outputs outputs, bool git_bisect) : outputs_(std::move(outputs)), git_bisect_(git_bisect) {
+  code_without_verdict = git_bisect ? cli::for_git_bisect(kNoVerdict) : kNoVerdict;
   static std::once_flag once;
   std::call_once(once, watch_signals);
   const std::scoped_lock lock(active_mutex);
@@ -67,6 +87,7 @@ int Session::end_early(const comm::Failure& failure) {
   const std::scoped_lock lock(mutex_);
   const bool leads = comm::launched_process().value_or(0) == 0;
   int code = kNoVerdict;
+  if (report::is_terminal(STDERR_FILENO)) std::fputs("\n", stderr);  // ends the line of progress
   if (!published_ && partial_ && leads) {
     report::Report& report = *partial_;
     if (current_)
@@ -78,10 +99,10 @@ int Session::end_early(const comm::Failure& failure) {
     try {
       report::publish(report, outputs_);
     } catch (const std::exception& error) {
-      fmt::print(stderr, "gradparity: {}\n", printable(error.what()));
+      complain(error.what());
     }
-  } else if (leads || failure.kind == comm::Failure::Kind::timeout) {
-    fmt::print(stderr, "gradparity: {}\n", printable(failure.message));
+  } else {
+    complain(failure.message);
   }
   return git_bisect_ ? cli::for_git_bisect(code) : code;
 }

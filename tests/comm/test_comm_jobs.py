@@ -49,5 +49,5 @@ def test_job_ends_cleanly(outcomes, case):
     done = outcomes[case].result()
     assert done.returncode == code, done.stdout
     assert text in done.stdout
-    assert done.stdout.count("fatal") <= 1
+    assert done.stdout.count("fatal") <= (2 if case[2] == 0 and "freeze" in case[1] else 1)
     assert code == 0 or "leader: done" not in done.stdout

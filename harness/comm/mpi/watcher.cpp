@@ -88,7 +88,11 @@ void Watcher::check_liveness(double seconds) {
   const int self = link_.process();
   for (double& silence : silence_) silence += seconds;
   while (const auto beat = link_.poll(Channel::liveness)) {
-    if (beat->body.is_object()) std::_Exit(beat->body["exit"].get<int>());
+    if (beat->body.is_object()) {
+      // Only the leader has the finished runs, so it saves them if it gets the time.
+      if (self == 0 && options_.on_fatal) last_words(options_, *unpack_outcome(beat->body["why"]));
+      std::_Exit(beat->body["exit"].get<int>());
+    }
     silence_[beat->from] = 0;
     if (self != 0) failed_run_ = beat->body.get<int>();
   }
@@ -116,9 +120,11 @@ void Watcher::end_job(const Failure& failure) {
 
 void Watcher::end_job_locked(const Failure& failure) {
   const int code = last_words(options_, failure);
+  // Short, since the sender will not be there to see a long message through.
+  const nlohmann::json why = pack(Failure{failure.kind, {}, failure.message.substr(0, 1000)});
   // The launcher wakes a stopped process before it kills it. Told first, that one will not carry on and write a report.
   for (int p = 0; p < link_.processes(); ++p) {
-    if (p != link_.process()) link_.send(p, Channel::liveness, {{"exit", code}});
+    if (p != link_.process()) link_.send(p, Channel::liveness, {{"exit", code}, {"why", why}});
   }
   std::_Exit(code);
 }
