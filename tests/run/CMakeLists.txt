@@ -1,8 +1,10 @@
 # Every scenario is its own job under mpirun, with as many processes as its largest layout has ranks.
-file(GLOB_RECURSE scenarios CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/scenarios/*.json)
+file(GLOB_RECURSE scenarios ${PROJECT_SOURCE_DIR}/scenarios/*.json)
 list(FILTER scenarios EXCLUDE REGEX "\\.schema\\.json$")
 foreach(file IN LISTS scenarios)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  # A folder changes when a file is added. A glob that is checked on every build would make none of them silent.
+  cmake_path(GET file PARENT_PATH folder)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file} ${folder})
   file(READ ${file} text)
   string(REGEX MATCHALL "\"(ddp|fsdp|tp)=[^\"]*\"" layouts "${text}")
   set(processes 1)
