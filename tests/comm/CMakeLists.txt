@@ -6,15 +6,8 @@ gradparity_test(comm SOURCES contract.cpp failures.cpp memory.cpp LINK gradparit
 
 # Every process must take the cases in one order.
 function(comm_test_under_mpirun backend cases)
-  add_test(NAME comm_${backend}
-           COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 6 $<TARGET_FILE:test_comm> --order decl ${cases})
-  set(environment GRADPARITY_TEST_BACKEND=${backend} PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
-                  OMPI_MCA_rmaps_base_oversubscribe=1)
-  execute_process(COMMAND id -u OUTPUT_VARIABLE user OUTPUT_STRIP_TRAILING_WHITESPACE)
-  if(user STREQUAL "0")
-    list(APPEND environment OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
-  endif()
-  set_tests_properties(comm_${backend} PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}")
+  gradparity_mpi_test(comm_${backend} 6 $<TARGET_FILE:test_comm> --order decl ${cases})
+  set_property(TEST comm_${backend} APPEND PROPERTY ENVIRONMENT GRADPARITY_TEST_BACKEND=${backend})
 endfunction()
 
 comm_test_under_mpirun(mpi "[contract],[host]")

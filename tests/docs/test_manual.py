@@ -1,0 +1,60 @@
+"""The commands that the manual shows work as shown, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMAND = re.compile(r"^(?:    )?(?:\$ )?(?:mpirun --oversubscribe -n (\d+) )?(?:scripts/|build/bin/)?gradparity (.*)$")
+# These stand for the reader's own files, which tests/python and tests/bisect make for the same commands.
+READERS_OWN = re.compile(r"captures/|--vary|--git-bisect")
+
+
+def commands_in(page):
+    """Each command of the page's code blocks, with the lines of output that are shown under it."""
+    found, fenced = [], False
+    for line in page.read_text().replace("\\\n", " ").splitlines():
+        fenced ^= line.startswith("```")
+        command = COMMAND.match(line) if fenced or line.startswith("    ") else None
+        if command:
+            found.append((command[1], command[2], [] if "$ " in line[:6] else None))
+        elif found and found[-1][2] is not None and fenced and not line.startswith("```"):
+            found[-1][2].append(line)
+        elif line.startswith("```") and found:
+            found.append((None, "", None))  # the output ends with its block
+    return [item for item in found if item[1] and not READERS_OWN.search(item[1])]
+
+
+def without_figures(text):
+    """Errors differ in their last digits from one processor to another."""
+    return re.sub(r"[\d.]+(e-?\d+|%)", "N", " ".join(text.split()))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
+def test_the_commands_run(gradparity, page, tmp_path):
+    (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
+    for ranks, command, shown in commands_in(page):
+        done = gradparity(*shlex.split(command, comments=True), ranks=ranks, cwd=tmp_path)
+        meant_to_fail = re.search(r"--fault|broken|^bisect|smallest", command) and not re.search(
+            "--expect|^selftest", command
+        )
+        assert done.returncode == (1 if meant_to_fail else 0), f"{command}\n{done.stdout}{done.stderr}"
+        if page.name == "README.md" and shown:
+            assert without_figures("\n".join(shown)) == without_figures(done.stdout)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_front_page_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
