@@ -11,7 +11,8 @@
 namespace gradparity::comm {
 
 // A rank that skips a call may pair its next calls with the wrong ones, and block ranks in other groups, before
-// anything shows. But all ranks run one program, so the odd one is whoever first left the order that most of them kept.
+// anything shows. So the calls are replayed in lockstep. Whole groups may rightly make calls that others do not, as
+// when their shards are empty. The first call that some of a group made and the rest did not shows the odd ranks.
 class History {
  public:
   explicit History(Mesh mesh);
@@ -29,11 +30,7 @@ class History {
     Index elements = 0;
     auto operator<=>(const Entry&) const = default;
   };
-  using Camps = std::map<Entry, std::vector<int>>;
-
-  Camps camps_at(std::size_t position, const std::vector<int>& ranks, bool by_size) const;
-  Failure verdict(std::size_t position, const Camps& camps, const Camps& everyone) const;
-  std::string deed(std::size_t position, const std::vector<int>& ranks) const;
+  class Replay;
 
   Mesh mesh_;
   std::vector<Request> kinds_;  // calls without their size, which may rightly differ between groups

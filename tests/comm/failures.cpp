@@ -91,6 +91,23 @@ TEST_CASE("the rank that skips or repeats a call is named, wherever the others c
   }
 }
 
+TEST_CASE("calls that only some groups make do not shift the blame", "[contract]") {
+  const int odd = GENERATE(1, 4), skipped = GENERATE(0, 1, 2);
+  CAPTURE(odd, skipped);
+  const Failure failure = failure_of(mesh_of(2, 3), [&](Communicator& comm) {
+    const auto call = [&](int number, const AxisNames& axes) {
+      if (comm.rank() != odd || number != skipped) count_heads(comm, axes, number + 1);
+    };
+    // The odd rank's row of the mesh makes a call that the other row does not.
+    if (comm.rank() / 3 == odd / 3) call(0, {"b"});
+    call(1, {"a", "b"});
+    if (comm.rank() < 3) call(3, {"b"});
+    call(2, {"a"});
+    comm.barrier({{"a", "b"}});
+  });
+  CHECK(failure.culprits == Ranks{odd});
+}
+
 TEST_CASE("a rank that throws unwinds the others, whatever they make of it", "[contract]") {
   const bool memory = GENERATE(false, true);
   const Failure failure = failure_of(mesh_of(2, 2), [&](Communicator& comm) {
