@@ -88,11 +88,11 @@ def compare(folder: Path) -> None:
     for text, cause in cases.items():
         (folder / "case.json").write_text(text)
         command = (PROGRAM, "run", folder / "case.json", "--capture", folder / "captures", "--json", "-")
-        report = json.loads(measure(*command, codes=(0, 1)).output)
+        report = json.loads(measure(*command, codes=(0, 1, 3)).output)
         column = "caught" if cause else "false alarms"
         for run in (run for run in report["runs"] if not run.get("refused")):
             counts["all", column] += 1
-            counts["gradparity", column] += run["verdict"] != "pass"
+            counts["gradparity", column] += run["verdict"] == "fail" if cause else run["verdict"] != "pass"
             counts["gradparity", "named"] += bool(run["findings"]) and run["findings"][0]["cause"] == cause
             for name, rule in RULES.items():
                 counts[name, column] += flags(run, report["scenario"]["train"]["steps"], rule)

@@ -40,7 +40,11 @@ Faults cast_faults() {
        "cast_mismatch",
        "Gradients are reduced in bf16.",
        kParameters | kStep,
-       {needs::reduction(), needs::wider_than_bf16("reduction", &Precision::reduce)},
+       {needs::reduction(),
+        {"reduction in fp32 or fp64",
+         [](const Facts& f) {
+           return f.any([&](const Placement& p) { return size_of(f.job.precision.policy(p.name()).reduce) > 2; });
+         }}},
        "{}",
        [](Seams& seams, const Scope& scope) {
          seams.route += [scope](const Shard& shard, parallel::Route& route) {
@@ -51,7 +55,8 @@ Faults cast_faults() {
        "cast_mismatch",
        "Microbatches' gradients are added up in bf16.",
        0,
-       {needs::microbatches(), needs::wider_than_bf16("accumulation", &Precision::accumulate)},
+       {needs::microbatches(),
+        {"accumulation in fp32 or fp64", [](const Facts& f) { return size_of(f.job.precision.accumulate) > 2; }}},
        "{}",
        [](Seams& seams, const Scope&) {
          seams.precision += [](Precision& precision) { precision.accumulate = DType::bf16; };

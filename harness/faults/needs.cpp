@@ -80,9 +80,5 @@ Need clipping() {
   return {"train.max_norm > 0", [](const Facts& facts) { return facts.job.scenario.train.max_norm > 0; }};
 }
 
-Need wider_than_bf16(const std::string& what, DType scenario::Precision::* type) {
-  return {what + " in fp32 or fp64", [type](const Facts& facts) { return size_of(facts.job.precision.*type) > 2; }};
-}
-
 }  // namespace needs
 }  // namespace gradparity::faults

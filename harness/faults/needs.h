@@ -26,7 +26,6 @@ Need activations();
 Need dropout();
 Need scaler();
 Need clipping();
-Need wider_than_bf16(const std::string& what, DType scenario::Precision::* type);
 
 }  // namespace needs
 }  // namespace gradparity::faults

@@ -38,8 +38,10 @@ bool block_spans_ranks(const Facts& facts) {
     const bool by_tp =
         placement.dim && facts.size(parallel::kTp) > 1 && (placement.dim != blocks.dim || blocks.count == 1);
     const bool flat = facts.job.scenario.sharding.fsdp == scenario::Sharding::Fsdp::flat;
+    const Shape local = placement.local_shape(facts.size(parallel::kTp), 0);
+    const Index rows = local.empty() ? 1 : chunk(local[0], facts.size(parallel::kFsdp), 0).size();
     const bool by_fsdp = placement.keeper == parallel::Keeper::fsdp && facts.size(parallel::kFsdp) > 1 &&
-                         (flat || blocks.dim != 0 || blocks.count == 1);
+                         (flat || blocks.dim != 0 || rows % blocks.span != 0);
     return !blocks.per_element && (by_tp || by_fsdp);
   });
 }

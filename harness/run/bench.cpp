@@ -248,12 +248,7 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
   } else {
     result.optimizer_bytes = std::move(sharded.bytes);
   }
-  const auto is_bug = [](const scenario::Fault& fault) {
-    return !faults::fault_named(fault.name, "faults").cause.empty();
-  };
-  if (result.judgement.verdict == diagnose::Verdict::pass && std::ranges::any_of(faults, is_bug)) {
-    result.judgement.notes.emplace_back("a fault was attached, but changed nothing beyond the bounds in this run");
-  }
+
   if (!captures_.empty() && !candidate.steps().empty()) {
     result.captures = {{"truth", folder_of("truth")},
                        {"reference", folder_of("reference-" + precision.name)},
@@ -264,7 +259,7 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
 }
 
 report::Report Bench::run_all(const std::function<void(std::size_t)>& before,
-                              const std::function<void(std::size_t, const report::Run&)>& after) {
+                              const std::function<void(std::size_t, report::Run&)>& after) {
   report::Report report = plan();
   const std::size_t precisions = scenario_.precisions.size();
   for (std::size_t p = 0; p < precisions; ++p) {

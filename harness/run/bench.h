@@ -34,9 +34,9 @@ class Bench {
   report::Run run(const scenario::Layout& layout, const scenario::Precision& precision,
                   const std::vector<scenario::Fault>& faults);
 
-  // Runs all of the plan. `before` gets each run's index as it starts, and `after` its result.
+  // Runs all of the plan. `before` gets each run's index as it starts, and `after` its result, which it may change.
   report::Report run_all(const std::function<void(std::size_t)>& before = {},
-                         const std::function<void(std::size_t, const report::Run&)>& after = {});
+                         const std::function<void(std::size_t, report::Run&)>& after = {});
 
  private:
   struct Sharded {

@@ -1,4 +1,5 @@
 #include "harness/diagnose/causes.h"
+#include "harness/faults/catalogue.h"
 #include "harness/report/progress.h"
 #include "harness/run/bench.h"
 #include "harness/run/commands.h"
@@ -19,6 +20,20 @@ int compare_with(const scenario::Expect& expect, report::Report& report) {
   }
   if (code == kParity) report.notes.emplace_back("--expect: this is the expected outcome");
   return code;
+}
+
+// Some faults turn out to do nothing only as they run, such as a missing clip where the norm is small. That is no pass,
+// unless the scenario expects one, as a workaround does.
+void doubt_idle_faults(const scenario::Scenario& scenario, report::Run& run) {
+  const auto bug = std::ranges::find_if(scenario.faults, [](const scenario::Fault& fault) {
+    return !faults::fault_named(fault.name, "faults").cause.empty();
+  });
+  const bool expected = scenario.expect && scenario.expect->verdict == "pass";
+  if (bug == scenario.faults.end() || expected || run.judgement.verdict != diagnose::Verdict::pass) return;
+  run.judgement.verdict = diagnose::Verdict::inconclusive;
+  run.judgement.reason = fmt::format(
+      "the fault {} changed nothing beyond the bounds: it has no effect here, or rounding hides it; try fp64",
+      bug->name);
 }
 
 void check_expectation(const scenario::Scenario& scenario) {
@@ -51,7 +66,10 @@ int run_command(const cli::RunOptions& options) {
           session.starting(index);
           progress.next(plan.runs[index].layout + " " + plan.runs[index].precision);
         },
-        [&](std::size_t index, const report::Run& run) { session.finished(index, run); });
+        [&](std::size_t index, report::Run& run) {
+          doubt_idle_faults(bench.scenario(), run);
+          session.finished(index, run);
+        });
   } catch (const std::exception& error) {
     // A full disk, or a reference that fails, must not lose the runs that are done.
     const std::string_view message = error.what();

@@ -200,3 +200,17 @@ def test_only_the_first_process_needs_the_files(gradparity, scenario, tmp_path):
 def test_threads_under_mpirun_run_once(gradparity, scenario):
     done = gradparity("run", scenario(), "--backend", "threads", "--json", "-", ranks=2, code=0)
     assert json.loads(done.stdout)["backend"] == "threads"
+
+
+def test_a_fault_that_turns_out_to_do_nothing_is_no_pass(run, scenario):
+    result = run(scenario(faults=["never_clipped"], train={"max_norm": 1000}), code=3)["runs"][0]
+    assert "never_clipped changed nothing" in result["reason"]
+
+
+def test_heads_that_straddle_shards_show_a_local_block_mean(run, scenario):
+    fault = {"name": "local_block_mean", "parameters": ["*.wq"]}
+    path = scenario(
+        model=TINY | {"heads": 2}, train={"optimizer": "adam_mini"}, layouts=["fsdp=2", "fsdp=4"], faults=[fault]
+    )
+    whole_heads, halves = run(path, code=1)["runs"]
+    assert whole_heads["refused"] and halves["findings"][0]["cause"] == "wrong_update"
