@@ -257,7 +257,9 @@ Summary summarize(const Report& report) {
   std::set<std::string> layouts;
   for (const Run& run : report.runs) {
     const auto& bytes = run.optimizer_bytes;
-    if (bytes && bytes->by_rank != bytes->adamw_by_rank && layouts.insert(run.layout).second) {
+    // That SGD keeps less than AdamW is no news.
+    const bool notable = bytes && bytes->optimizer != "sgd" && bytes->by_rank != bytes->adamw_by_rank;
+    if (notable && layouts.insert(run.layout).second) {
       summary.closing.push_back({"note", optimizer_note(run)});
     }
   }
