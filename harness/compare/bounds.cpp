@@ -34,7 +34,8 @@ Rounding rounding_of(const capture::Step& step) {
   // In fp64 no value is near enough to a float8 tie for two runs to round it differently.
   const bool float8 = meant.float8 && compute != DType::fp64;
   Rounding rounding{
-      .compute = std::max({roundoff(compute), roundoff(meant.floor), meant.tf32 ? kFp16 : 0, float8 ? kFloat8 : 0})};
+      .compute = std::max({roundoff(compute), roundoff(meant.floor), meant.tf32 ? kFp16 : 0, float8 ? kFloat8 : 0}),
+      .flips = float8};
   double sum = std::max({roundoff(meant.reduce), roundoff(meant.accumulate), roundoff(gradient_dtype(step))});
   for (const capture::PrecisionOverride& item : meant.overrides) {
     rounding.compute = std::max(rounding.compute, roundoff(item.compute));
@@ -46,7 +47,7 @@ Rounding rounding_of(const capture::Step& step) {
 }
 
 Rounding coarser(const Rounding& a, const Rounding& b) {
-  return {std::max(a.compute, b.compute), std::max(a.sum, b.sum)};
+  return {std::max(a.compute, b.compute), std::max(a.sum, b.sum), a.flips || b.flips};
 }
 
 double dtype_bound(double roundoff, std::size_t tensors) {
@@ -65,14 +66,13 @@ double allowance(const Observation& tensor, const Climate& climate) {
   };
   const double others =
       (rounding.sum + climate.drift) * tensor.size + from_sample(tensor.repeat, climate.typical_repeat);
-  if (tensor.noise) {
-    return from_sample(*tensor.noise, climate.typical_noise) +
-           (rounding.narrow() ? 1 : 32) * rounding.compute * tensor.size + others;
-  }
+  const double floor = (rounding.narrow() ? 1 : 32) * rounding.compute * tensor.size;
+  const double measured = tensor.noise ? from_sample(*tensor.noise, climate.typical_noise) + floor : 0;
+  if (tensor.noise && !rounding.flips) return measured + others;
   // A gradient whose terms cancel keeps their rounding errors, which are as large as in its neighbours.
   const double bound = dtype_bound(rounding.compute, climate.tensors);
   const double residue = (bound + climate.drift) / 32 * climate.magnitude * (root + 4);
-  return bound * few * tensor.size + residue + others;
+  return std::max(measured, bound * few * tensor.size + residue) + others;
 }
 
 double scale_bound(const Rounding& rounding, double residual, std::optional<double> terms) {
@@ -80,8 +80,8 @@ double scale_bound(const Rounding& rounding, double residual, std::optional<doub
   // The loss's weight can round one way in one run and the other way in the other, for every token alike.
   const double common = (rounding.compute == kBf16 ? 1.7 : 4) * rounding.compute;
   // One token's rounding errors reach all gradients, so the fewer the tokens, the more of the error is common to all.
-  const double share = terms && *terms > 0 ? std::clamp(4 / std::sqrt(*terms), 0.2, 0.7) : 0.2;
-  return std::max(common, share * residual);
+  const double few = terms && *terms > 0 ? 4 / std::sqrt(std::max(*terms, 1.0)) : 0;
+  return std::max(common * std::max(1.0, few), std::clamp(few, 0.2, 0.7) * residual);
 }
 
 double loss_bound(const Rounding& rounding, std::optional<double> noise) {

@@ -12,6 +12,8 @@ struct Rounding {
   double compute = 0;  // of the coarsest arithmetic in the forward and backward passes
   double sum = 0;      // what summing gradients over ranks and microbatches, and storing them, adds
 
+  bool flips = false;  // float8: a rounding that goes the other way spreads, and the reference may have had none
+
   bool narrow() const { return compute > unit_roundoff(DType::fp32); }
 };
 

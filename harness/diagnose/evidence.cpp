@@ -166,7 +166,7 @@ bool measures(const Step& truth, const Step& reference, const Step& candidate) {
   const double expected = compare::rounding_of(reference).compute;
   const bool finer = narrower(compare::compute_dtype(reference), compare::compute_dtype(truth)) ||
                      compare::rounding_of(truth).compute < expected;
-  return finer && compare::rounding_of(candidate).compute <= expected && !reference.first().precision.float8;
+  return finer && compare::rounding_of(candidate).compute <= expected;
 }
 
 // A writer that leaves out the `scale` for the mean over the data ranks has every module's gradient off by their

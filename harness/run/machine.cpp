@@ -5,6 +5,8 @@
 #include <thread>
 #include <torch/version.h>
 
+#include "harness/report/privacy.h"
+
 namespace gradparity::run {
 namespace {
 
@@ -60,6 +62,9 @@ scenario::Scenario Machine::read_scenario(const cli::ScenarioOptions& options) c
   std::optional<scenario::Scenario> read;
   if (leads())
     read = scenario::read_scenario(options.path, {options.layouts, options.precisions, options.faults, options.seed});
+  // A report has the user's home folder taken out of its paths.
+  if (read && read->model.contains("checkpoint") && read->model["checkpoint"].is_string())
+    read->model["checkpoint"] = report::restore_path(read->model["checkpoint"]);
   std::string bytes = read ? dump(scenario::to_json(*read)) : "";
   world_->share(bytes);
   return read ? std::move(*read) : scenario::parse_scenario(parse_json(bytes, options.path), options.path);

@@ -103,6 +103,7 @@ int test_catalogue(const Machine& machine, const cli::SelftestOptions& options) 
 
 int test_random(const Machine& machine, const cli::SelftestOptions& options) {
   Tally total;
+  Index undecided = 0;
   double closest = 0;
   std::string closest_name;
   report::Progress progress(options.random, machine.leads());
@@ -113,9 +114,11 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
     const report::Run run = Bench(scenario::parse_scenario(scenario), machine).run_all().runs[0];
     ++total.correct;
     if (run.judgement.verdict != Verdict::pass && machine.leads()) {
-      ++total.flagged;
+      const bool alarm = run.judgement.verdict == Verdict::fail;
+      ++(alarm ? total.flagged : undecided);
       progress.clear();
-      report::print(fmt::format("false alarm, seed {}\n{}    {}\n", seed, describe_miss(run), dump(scenario)));
+      report::print(fmt::format("{}, seed {}\n{}    {}\n", alarm ? "false alarm" : "no verdict", seed,
+                                describe_miss(run), dump(scenario)));
       continue;
     }
     for (const diagnose::TensorResult& tensor : run.judgement.tensors) {
@@ -126,10 +129,10 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
   }
   progress.clear();
   if (!machine.leads()) return kParity;
-  report::print(fmt::format("{}: falsely flagged {}/{}\n", counted(total.correct, "correct scenario"), total.flagged,
-                            total.correct));
+  report::print(fmt::format("{}: falsely flagged {}/{}, no verdict {}\n", counted(total.correct, "correct scenario"),
+                            total.flagged, total.correct, undecided));
   if (closest > 0) report::print(fmt::format("nearest to its bound: {:.0f}% ({})\n", 100 * closest, closest_name));
-  return total.flagged > 0 ? kDivergence : total.correct == 0 ? kNoVerdict : kParity;
+  return total.flagged > 0 ? kDivergence : total.correct == 0 || undecided > 0 ? kNoVerdict : kParity;
 }
 
 }  // namespace

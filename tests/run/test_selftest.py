@@ -18,3 +18,29 @@ def test_every_fault_is_named_and_no_twin_is_flagged(gradparity):
 
 def test_a_sample_of_random_correct_scenarios_raises_no_alarm(gradparity):
     assert "falsely flagged 0/60" in gradparity("selftest", "--random", "60", "--seed", "50", code=0).stdout
+
+
+def test_one_token_in_fp16_raises_no_alarm(gradparity, tmp_path):
+    scenario = {
+        "model": {
+            "bias": False,
+            "dim": 4,
+            "dropout": 0.0,
+            "family": "llama",
+            "ffn": 2,
+            "heads": 2,
+            "kv_heads": 2,
+            "layers": 1,
+            "qk_norm": False,
+            "tied": False,
+            "unused": False,
+            "vocab": 2,
+        },
+        "data": {"batch": 1, "ragged": False, "sequence": 1},
+        "layouts": ["tp=2"],
+        "precisions": ["fp16"],
+        "seed": 0,
+        "train": {"accumulation": 1, "steps": 1},
+    }
+    (tmp_path / "one.json").write_text(json.dumps(scenario))
+    gradparity("run", tmp_path / "one.json", code=0)
