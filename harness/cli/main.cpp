@@ -108,9 +108,7 @@ int run_guarded(Invocation& invocation) {
   } catch (const std::bad_alloc&) {
     return complain("out of memory; free some, or make the job smaller", kNoVerdict);
   } catch (const std::exception& error) {
-    // LibTorch appends a stack trace to its messages.
-    const std::string_view message = error.what();
-    return complain(message.substr(0, message.find("\nException raised from")), kNoVerdict);
+    return complain(without_trace(error.what()), kNoVerdict);
   } catch (...) {
     return complain("ended by an unknown error", kNoVerdict);
   }

@@ -158,9 +158,7 @@ std::optional<std::string> error_of(const std::function<void()>& body) {
   } catch (const std::bad_alloc&) {
     return "out of memory";
   } catch (const std::exception& error) {
-    // LibTorch appends a stack trace to its message.
-    const std::string_view text = error.what();
-    return std::string(text.substr(0, std::min(text.find("\nException raised from"), text.find("\nframe #"))));
+    return without_trace(error.what());
   } catch (...) {
     return "an exception of unknown type";
   }

@@ -106,6 +106,10 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
+std::string without_trace(std::string_view message) {
+  return std::string(message.substr(0, std::min(message.find("\nException raised from"), message.find("\nframe #"))));
+}
+
 std::string shell_quote(std::string_view argument) {
   const auto plain = [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("_-+=,./:@%").find(static_cast<char>(c)) != std::string_view::npos;

@@ -27,6 +27,9 @@ std::string squeeze(std::string_view text);
 // Control characters and broken UTF-8 as \xNN, so that users' text cannot steer a terminal.
 std::string printable(std::string_view text);
 
+// An error's message without the stack trace that LibTorch appends.
+std::string without_trace(std::string_view message);
+
 // One argument as a POSIX shell must be given it.
 std::string shell_quote(std::string_view argument);
 

@@ -117,9 +117,8 @@ void Summary::finish() {
   }
   if (judgement_.findings.empty()) {
     if (negligible_.empty()) return;
-    note(fmt::format("{}, such as {}, no larger than rounding errors in the reference; it was only checked that {} so",
-                     negligible_.size() == 1 ? "1 gradient is" : fmt::format("{} gradients are", negligible_.size()),
-                     *negligible_.begin(), negligible_.size() == 1 ? "it stays" : "they stay"));
+    note(fmt::format("rounding errors are as large as the values in {}, such as {}; only the size was checked there",
+                     counted(std::ssize(negligible_), "gradient"), *negligible_.begin()));
     return;
   }
   judgement_.power.reset();

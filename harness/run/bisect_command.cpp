@@ -42,8 +42,7 @@ report::Report lead(const Machine& machine, const Json& candidate, bool& broken)
     return bench.run_all();
   } catch (const std::exception& error) {
     broken = !machine.threaded();
-    const std::string_view message = error.what();
-    throw Unavailable("{}", message.substr(0, message.find('\n')));
+    throw Unavailable("{}", without_trace(error.what()));
   }
 }
 

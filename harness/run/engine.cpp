@@ -19,7 +19,7 @@ std::function<int(const Options&)> quiet_unless_first(int (*command)(const Optio
       why = error.what();
       return kBadInput;
     } catch (const std::exception& error) {
-      why = error.what();
+      why = without_trace(error.what());
       return kNoVerdict;
     }
   };

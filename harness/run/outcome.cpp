@@ -48,7 +48,7 @@ void add_failure(const comm::Failure& failure, Index step, const Mesh& mesh, dia
   judgement.places.clear();
   for (int rank = 0; rank < mesh.size(); ++rank) judgement.places.push_back(mesh.place_of(rank));
   judgement.power.reset();
-  const std::string message = failure.message.substr(0, failure.message.find("\nException raised from"));
+  const std::string& message = failure.message;
   if (failure.kind == comm::Failure::Kind::mismatch) {
     judgement.findings.push_back(mismatch_of(failure, step));
   } else if (!judgement.findings.empty()) {

@@ -72,9 +72,7 @@ int run_command(const cli::RunOptions& options) {
         });
   } catch (const std::exception& error) {
     // A full disk, or a reference that fails, must not lose the runs that are done.
-    const std::string_view message = error.what();
-    if (machine.leads())
-      session.end_early({.message = std::string(message.substr(0, message.find("\nException raised from")))});
+    if (machine.leads()) session.end_early({.message = without_trace(error.what())});
     throw;
   }
   if (!machine.leads()) return kParity;  // finish_job gives it the leader's code

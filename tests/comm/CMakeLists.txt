@@ -1,7 +1,3 @@
-if(NOT TARGET gradparity::comm)
-  return()
-endif()
-
 gradparity_test(comm SOURCES contract.cpp failures.cpp memory.cpp LINK gradparity::comm)
 
 # Every process must take the cases in one order.
