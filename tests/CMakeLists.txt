@@ -32,3 +32,7 @@ endif()
 foreach(folder IN LISTS folders)
   add_subdirectory(${folder})
 endforeach()
+
+if(GRADPARITY_SANITIZE MATCHES fuzzer)
+  add_subdirectory(fuzz)
+endif()
