@@ -279,10 +279,12 @@ std::unique_ptr<Evidence> gather_evidence(Sides sides, const Sides& next, const 
   evidence.measured = evidence.sides.truth && measures(*evidence.sides.truth, reference, candidate);
   if (!evidence.measured) evidence.sides.truth.reset();
   const Step* truth = evidence.sides.truth.get();
-  if (compare::compute_dtype(candidate) != compare::compute_dtype(reference) && !candidate.keys("grad").empty()) {
+  evidence.compute = compare::compute_dtype(candidate);
+  evidence.reference_compute = compare::compute_dtype(reference);
+  if (evidence.compute != evidence.reference_compute && !candidate.keys("grad").empty()) {
     evidence.notes.push_back(
         fmt::format("the candidate computes in {} and the reference in {}; the bounds allow for the coarser",
-                    name_of(compare::compute_dtype(candidate)), name_of(compare::compute_dtype(reference))));
+                    name_of(evidence.compute), name_of(evidence.reference_compute)));
   }
   const std::size_t skipped = candidate.skipped().size();
   evidence.excused = skipped == candidate.ranks() || (skipped == 0 && !reference.skipped().empty());

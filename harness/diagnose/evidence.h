@@ -44,6 +44,7 @@ struct Evidence {
   const History& history;
   const Overrides& overrides;
 
+  DType compute = DType::fp32, reference_compute = DType::fp32;
   compare::Rounding rounding;
   bool measured = false;  // there is a truth; one that cannot measure this run's rounding is dropped
   double drift = 0;       // the relative error of gradients that earlier updates explain

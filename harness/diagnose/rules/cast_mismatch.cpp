@@ -44,8 +44,8 @@ DType meant(const Evidence& evidence, const std::string& key) {
   const auto master = declared(candidate, name, &Precision::master, &PrecisionOverride::master);
   allow(master);
   // With no master weights declared, weights may be kept in the compute dtype, but buffers have their own.
-  if (!master && kind != "buffer" && compute != compare::compute_dtype(reference)) allow(compute);
-  if (kind == "buffer" && compare::compute_dtype(candidate) != DType::fp64) allow(DType::fp32);
+  if (!master && kind != "buffer" && compute != evidence.reference_compute) allow(compute);
+  if (kind == "buffer" && evidence.compute != DType::fp64) allow(DType::fp32);
   if (kind == "grad" || kind == "clipped") {
     const auto reduce = declared(candidate, name, &Precision::reduce, &PrecisionOverride::reduce);
     allow(reduce);
@@ -53,7 +53,7 @@ DType meant(const Evidence& evidence, const std::string& key) {
     if (!reduce && !master) allow(compute);
   }
   // A run that declares nothing means what it stores.
-  if (candidate.first().precision == Precision{} && kind != "buffer") allow(compare::compute_dtype(candidate));
+  if (candidate.first().precision == Precision{} && kind != "buffer") allow(evidence.compute);
   return type;
 }
 
@@ -96,6 +96,7 @@ Answer by_ledger(const Evidence& evidence) {
   const Step& step = evidence.candidate();
   const AxisNames data = step.axes(Role::data);
   std::set<std::string> keys;
+  std::set<DType> unnamed;
   std::optional<Witness> first;
   DType wanted = DType::fp32;
   for (const capture::Record& record : step.records()) {
@@ -104,11 +105,12 @@ Answer by_ledger(const Evidence& evidence) {
       if (!reduces_gradients(call, step.mesh()) || !call.dtype || !is_float(*call.dtype)) continue;
       // In the backward pass a tensor axis sums activations' gradients, and some weights', in the compute dtype.
       const bool over_data = std::ranges::find_first_of(call.axes, data) != call.axes.end();
-      if (!over_data && call.phase != "sync" && !narrower(*call.dtype, compare::compute_dtype(step))) continue;
+      if (!over_data && call.phase != "sync" && !narrower(*call.dtype, evidence.compute)) continue;
       Strings carried = gradient_keys(call, step);
       // A large reduction over a data axis in the backward pass carries gradients, even if it doesn't say which.
       const bool anonymous = call.keys.empty() && over_data && !call.phase.empty() && call.elements.value_or(0) > 16;
-      if (anonymous && step.first().precision.overrides.empty()) carried = step.keys("grad");
+      if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
+        carried = step.keys("grad");
       for (const std::string& key : carried) {
         const DType reduce = declared(step, capture::name_in(key), &Precision::reduce, &PrecisionOverride::reduce)
                                  .value_or(step.dtype(key));
@@ -145,10 +147,10 @@ Answer by_narrow_transfer(const Evidence& evidence, const Comparisons& stage) {
       const bool declared_narrow = reduces_gradients(call, step.mesh()) && roundoff <= evidence.rounding.sum;
       if (roundoff <= evidence.rounding.compute || declared_narrow) continue;
       if (!(suspects[0]->error() <= compare::dtype_bound(roundoff, stage.size()))) continue;
-      Finding finding = finding_for(keys_of(suspects),
-                                    fmt::format("values were sent in {} where {} is meant", name_of(*call.dtype),
-                                                name_of(compare::compute_dtype(step))),
-                                    "the ledger has " + describe(call));
+      Finding finding = finding_for(
+          keys_of(suspects),
+          fmt::format("values were sent in {} where {} is meant", name_of(*call.dtype), name_of(evidence.compute)),
+          "the ledger has " + describe(call));
       finding.axis = step.mesh().wide(call.axes)[0];
       finding.collectives = {{{record.rank}, call}};
       return finding;
@@ -159,8 +161,7 @@ Answer by_narrow_transfer(const Evidence& evidence, const Comparisons& stage) {
 
 Answer by_underflow(const Evidence& evidence, const Comparisons& stage) {
   // Values may carry no more bits than the compute dtype has, whatever they are stored in.
-  const DType compute = compare::compute_dtype(evidence.candidate()),
-              wide = compute == DType::fp16 ? DType::fp32 : compute;
+  const DType compute = evidence.compute, wide = compute == DType::fp16 ? DType::fp32 : compute;
   Strings keys;
   compare::GridCount shown;
   for (const Comparison& tensor : stage) {
@@ -244,7 +245,7 @@ Suspects narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DTy
   }
   const bool dense = std::ranges::any_of(all, [](const Bits& bits) { return bits.dense && bits.tensor->ok; });
   // Most sums of two bf16 values fit fp16 anyway, and in one tensor all of them may.
-  if (type != compare::compute_dtype(step) && type == DType::fp16) {
+  if (type != evidence.compute && type == DType::fp16) {
     return dense && values >= 2048 && exact == values && pooled.size() == evidence.gradients.size() ? pooled
                                                                                                     : Suspects{};
   }

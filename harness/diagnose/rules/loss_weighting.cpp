@@ -21,13 +21,13 @@ Answer loss_weighting(const Evidence& evidence, const Suspects& suspects) {
   }
   const double error = pooled.distance() / pooled.baseline(), skew = loss.reweighted->skew;
   // Two correct runs are some 1.4 times the noise apart, which varies little over all tensors together.
-  const double assumed = compare::dtype_bound(evidence.rounding.compute, evidence.gradients.size()) / 2;
-  const double noise = (evidence.measured ? 0 : assumed) + 3 * measured / pooled.baseline() + evidence.drift;
+  const double assumed = compare::dtype_bound(evidence.rounding.compute, evidence.gradients.size()) / 4;
+  const double noise = (evidence.measured ? 0 : assumed) + 2 * measured / pooled.baseline() + evidence.drift;
   // Tokens' gradients are nearly unrelated, so wrong weights give most tensors an error of about their skew. A far
   // larger error, or one in a few tensors, has another cause. One within the tensors' bounds counts if it is above the
   // noise and as large as predicted.
   const bool differ = !suspects.empty() || (error > noise && error > skew / 2);
-  if (!differ || !(error <= 4 * skew + 2 * noise) || median(errors) < error / 16) return std::nullopt;
+  if (!differ || !(error <= 4 * skew + 4 * noise) || median(errors) < error / 16) return std::nullopt;
 
   Finding finding{.cause = "loss_weighting", .tensors = {"loss"}};
   const char* part = loss.reweighted->microbatches ? "microbatch" : "rank";
