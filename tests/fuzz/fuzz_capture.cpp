@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <fmt/ranges.h>
 #include <random>
 
 #include "harness/core/error.h"
