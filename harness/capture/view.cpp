@@ -18,7 +18,8 @@ struct Budget {
   Index left = kMostTests;
 
   void spend(Index tests) {
-    if ((left -= tests) > 0) return;
+    left -= tests;
+    if (left > 0) return;
     throw InputError("{}: the blocks of {} overlap in too many ways; store fewer, larger blocks", source, key);
   }
 };
