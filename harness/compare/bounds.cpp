@@ -14,6 +14,10 @@ constexpr double kFloat8 = 0x1p-6;
 // A sharded run's error stays within this many times the unsharded run's.
 constexpr double kMeasuredFactor = 4;
 
+// In a trained model one ill-conditioned token can carry nearly all of the error, which is then a single random number,
+// and two such numbers are often far apart. A wide type has bits to spare for that.
+constexpr double kMeasuredFactorWide = 16;
+
 DType gradient_dtype(const capture::Step& step) {
   std::optional<DType> narrowest;
   for (const std::string& key : step.keys("grad")) {
@@ -62,7 +66,8 @@ double allowance(const Observation& tensor, const Climate& climate) {
   // The norm of a few errors varies more from run to run than that of many.
   const double few = 1 + 2 / root;
   const auto from_sample = [&](double own, double typical) {
-    return kMeasuredFactor * few * std::max({own, typical * tensor.size, typical * climate.magnitude});
+    return (rounding.narrow() ? kMeasuredFactor : kMeasuredFactorWide) * few *
+           std::max({own, typical * tensor.size, typical * climate.magnitude});
   };
   const double others =
       (rounding.sum + climate.drift) * tensor.size + from_sample(tensor.repeat, climate.typical_repeat);
