@@ -119,7 +119,11 @@ void compare_state(Evidence& evidence) {
   const double computed = 2 * (compare::dtype_bound(evidence.rounding.compute, evidence.state.size()) + evidence.drift);
   for (Comparison& tensor : evidence.state) {
     if (tensor.key.starts_with("param/")) continue;
-    const bool counter = !is_float(evidence.reference().dtype(tensor.key));
+    // PyTorch keeps an optimizer's step count as a float.
+    const double size = tensor.observed.size;
+    const bool counts_steps =
+        tensor.key.starts_with("state/") && tensor.view.size() == 1 && size == static_cast<double>(evidence.step());
+    const bool counter = counts_steps || !is_float(evidence.reference().dtype(tensor.key));
     // The moments of a gradient that cancels to zero are rounding residue themselves.
     const double residue = late && tensor.key.starts_with("state/")
                                ? evidence.rounding.compute * magnitude * std::sqrt(tensor.view.size())
