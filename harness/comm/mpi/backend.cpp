@@ -42,10 +42,13 @@ class ProcessWorld final : public World, Transport {
     job_.meet("run " + mesh.describe());
     job_.watcher().begin(mesh);
     if (process() < mesh.size()) {
-      const auto error = error_of([&] {
+      stopped_ = false;
+      auto error = error_of([&] {
         Communicator communicator(mesh, process(), *this);
         body(communicator);
       });
+      // Whatever a rank made of being stopped in mid-collective, it is no culprit.
+      if (stopped_) error = Aborted().what();
       link_.send(0, Channel::appeal, {{"leave", error ? json(*error) : json()}});
     }
     std::optional<Failure> outcome = unpack_outcome(link_.receive(Channel::ruling).body);
@@ -82,7 +85,12 @@ class ProcessWorld final : public World, Transport {
   void perform(const Request& request, const Operation& operation) override {
     link_.send(0, Channel::appeal, {{"arrive", pack(request)}});
     if (!link_.receive(Channel::ruling).body.get<bool>()) throw Aborted();
-    device_ ? device_->perform(request, operation) : host_.perform(operation);
+    try {
+      device_ ? device_->perform(request, operation) : host_.perform(operation);
+    } catch (const Aborted&) {
+      stopped_ = true;
+      throw;
+    }
   }
 
   bool takes_device_memory() const override { return device_.has_value(); }
@@ -96,6 +104,7 @@ class ProcessWorld final : public World, Transport {
   Link& link_;
   HostCollectives host_;
   std::optional<nccl::DeviceCollectives> device_;
+  bool stopped_ = false;
 };
 
 }  // namespace
