@@ -9,10 +9,27 @@ set(bundle_dir ${CMAKE_INSTALL_LIBDIR}/gradparity)
 # The light program carries every library that the system lacks, so that it always starts, and can say what the engine
 # is missing. The engine finds LibTorch and MPI where they were at build time, or on LD_LIBRARY_PATH.
 file(RELATIVE_PATH to_bundle /${CMAKE_INSTALL_BINDIR} /${bundle_dir})
-set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN/${to_bundle}")
-install(TARGETS gradparity RUNTIME_DEPENDENCY_SET light RUNTIME)
-install(RUNTIME_DEPENDENCY_SET light PRE_EXCLUDE_REGEXES "^ld-" "^lib(c|m|dl|rt|pthread)\\.so" POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib"
-        LIBRARY DESTINATION ${bundle_dir})
+# Run paths are linked in as installed: to change them later CMake would pad them with entries that mean the working
+# folder.
+set(as_installed BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN/${to_bundle}" ${as_installed})
+install(TARGETS gradparity RUNTIME)
+foreach(library fmt::fmt hwy::hwy)
+  get_target_property(kind ${library} TYPE)
+  get_target_property(location ${library} LOCATION)
+  if(NOT kind STREQUAL SHARED_LIBRARY OR location MATCHES "^(/usr)?/lib")
+    continue()
+  endif()
+  install(IMPORTED_RUNTIME_ARTIFACTS ${library} LIBRARY DESTINATION ${bundle_dir})
+  # Such a library may need a newer C++ runtime than the system's, which then lies beside it.
+  foreach(name libgcc_s.so.1 libstdc++.so.6)
+    cmake_path(REPLACE_FILENAME location ${name} OUTPUT_VARIABLE beside)
+    if(EXISTS ${beside})
+      file(REAL_PATH ${beside} cxx_library)
+      install(PROGRAMS ${cxx_library} DESTINATION ${bundle_dir} RENAME ${name})
+    endif()
+  endforeach()
+endforeach()
 
 install(DIRECTORY scenarios DESTINATION ${data_dir})
 install(FILES reports/report.schema.json DESTINATION ${data_dir}/reports)
@@ -25,20 +42,11 @@ install(EXPORT judge NAMESPACE gradparity:: DESTINATION ${package_dir})
 if(GRADPARITY_ENGINE)
   get_property(engine_libraries GLOBAL PROPERTY GRADPARITY_LIBRARIES)
   list(REMOVE_ITEM engine_libraries ${judge_libraries})
-  set_target_properties(gradparity-engine PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(gradparity-engine PROPERTIES ${as_installed})
   install(TARGETS gradparity-engine RUNTIME)
   install(TARGETS ${engine_libraries} EXPORT engine)
   install(EXPORT engine NAMESPACE gradparity:: DESTINATION ${package_dir})
   install(FILES third_party/torch.cmake DESTINATION ${package_dir})
-endif()
-
-# The static libraries may need a newer C++ library than the user's compiler has.
-execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libstdc++.so.6 OUTPUT_VARIABLE cxx_library
-                OUTPUT_STRIP_TRAILING_WHITESPACE)
-get_target_property(fmt_location fmt::fmt LOCATION)
-cmake_path(REPLACE_FILENAME fmt_location libstdc++.so.6 OUTPUT_VARIABLE beside_fmt)
-if(EXISTS ${beside_fmt})
-  set(cxx_library ${beside_fmt})
 endif()
 
 configure_package_config_file(cmake/gradparityConfig.cmake.in gradparityConfig.cmake INSTALL_DESTINATION ${package_dir})
