@@ -116,7 +116,8 @@ class Trial {
       result_.reason.clear();
     } else if (result_.reason.empty() && !result_.power) {
       result_.reason =
-          "no gradient could be compared: each is zero, left out, or from a step that a loss scaler skipped";
+          "no gradient could be compared: each is zero, lost in rounding, left out, or from a step that a loss scaler "
+          "skipped";
     } else if (result_.reason.empty()) {
       result_.verdict = Verdict::pass;
     }

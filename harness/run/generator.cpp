@@ -138,6 +138,8 @@ Json random_scenario(Index seed) {
   scenario["data"]["ragged"] = dice.chance(0.8);
   if (layout.fsdp) scenario["sharding"] = draw_sharding(dice, family);
   scenario["precisions"] = Json::array({draw_precision(dice, family)});
+  // In any other precision float8's noise can be as large as the gradients, which leaves nothing to judge.
+  if (scenario["model"].contains("float8")) scenario["precisions"][0] = "fp64";
   if (dice.chance(0.2)) scenario["capture"]["activations"] = false;
   return scenario;
 }
