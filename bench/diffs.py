@@ -33,7 +33,7 @@ def one_gib(dtype: torch.dtype, seed: int) -> dict[str, torch.Tensor]:
     """Gradients of 16 MiB each, which differ from another seed's by a rounding here and there."""
     values = torch.randn(4096 // dtype.itemsize, 4096, generator=torch.Generator().manual_seed(0))
     noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(seed + 1))
-    rounded = (values * (1 + noise * torch.finfo(dtype).eps / 4)).to(dtype)
+    rounded = (values * (1 + noise * torch.finfo(dtype).eps / 64)).to(dtype)
     return {f"grad/layers.{i}.weight": rounded.roll(i) for i in range(64)}
 
 

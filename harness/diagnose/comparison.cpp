@@ -72,6 +72,8 @@ void Comparison::measure() {
     if (!std::isnan(distance) && !(sums.to_truth.distance() <= distance)) worst = k;
     distance = worse(distance, sums.to_truth.distance());
   }
+  // An ill-conditioned element is far off in the reference too.
+  peak = std::max(0.0, peak - compare::kPeakFactor * std::max(truth ? peak_of(pass.noise) : 0, peak_of(pass.repeat)));
 }
 
 void Comparison::allow(double length, double between_replicas, const Overrides& overrides) {

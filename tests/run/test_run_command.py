@@ -214,3 +214,10 @@ def test_heads_that_straddle_shards_show_a_local_block_mean(run, scenario):
     )
     whole_heads, halves = run(path, code=1)["runs"]
     assert whole_heads["refused"] and halves["findings"][0]["cause"] == "wrong_update"
+
+
+def test_one_wrong_replica_among_many_is_no_missing_sync(run, scenario):
+    fault = {"name": "scaled_gradient", "ranks": [13]}
+    path = scenario(layouts=["ddp=32"], precisions=["bf16"], train={"steps": 1, "accumulation": 1}, faults=[fault])
+    finding = run(path, code=1)["runs"][0]["findings"][0]
+    assert (finding["cause"], finding["rank"]) == ("wrong_scale", 13)

@@ -44,3 +44,7 @@ def test_one_token_in_fp16_raises_no_alarm(gradparity, tmp_path):
     }
     (tmp_path / "one.json").write_text(json.dumps(scenario))
     gradparity("run", tmp_path / "one.json", code=0)
+
+
+def test_an_element_that_is_ill_conditioned_in_the_reference_too_raises_no_alarm(gradparity):
+    gradparity("selftest", "--random", "1", "--seed", "966", code=0)

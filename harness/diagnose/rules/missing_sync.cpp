@@ -18,6 +18,13 @@ struct Repair {
 // Over several axes a framework may sum some and average the others.
 std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
   const AxisNames axes = disagreeing_axes(tensor.view, step, tensor.allowed_spread / 4);
+  // One wrong replica among many right ones leaves their mean near the reference too, so the typical one is the
+  // measure.
+  std::vector<double> distances;
+  for (std::size_t k = 0; k < tensor.view.copies() && !axes.empty(); ++k) {
+    distances.push_back(compare::measure(tensor.view.copy(k), tensor.baseline()).distance());
+  }
+  const double typical = median(distances);
   for (const AxisNames& subset : subsets_of(step.mesh().wide(axes))) {
     const TensorView summed = tensor.view.summed_over(subset);
     std::set<int> divisors{1};
@@ -28,7 +35,7 @@ std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
         distance = worse(distance, compare::measure(summed.copy(k) * (1.0 / divisor), tensor.baseline()).distance());
       }
       // Averaging independent rounding errors brings replicas at most 1.4 times nearer.
-      if (distance <= tensor.allowed && distance <= tensor.distance / 2) return Repair{subset, divisor, distance};
+      if (distance <= tensor.allowed && distance < typical / 2) return Repair{subset, divisor, distance};
     }
   }
   return std::nullopt;

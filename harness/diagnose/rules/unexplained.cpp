@@ -19,7 +19,7 @@ Answer unexplained(const Evidence& evidence, const Suspects& suspects) {
   }
   finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
   if (worst.distance <= worst.allowed && worst.replicas_agree()) {
-    finding.notes.push_back(fmt::format("one element is off by {} of the largest", scientific(worst.peak)));
+    finding.notes.push_back(fmt::format("one element is off by at least {} of the largest", scientific(worst.peak)));
   }
   if (const AxisNames axes = disagreeing_axes(worst.view, evidence.candidate(), worst.allowed_spread); !axes.empty()) {
     finding.axis = axes[0];
