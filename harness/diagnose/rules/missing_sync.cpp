@@ -25,6 +25,7 @@ std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
     distances.push_back(compare::measure(tensor.view.copy(k), tensor.baseline()).distance());
   }
   const double typical = median(distances);
+  if (typical <= tensor.allowed / 4) return std::nullopt;  // no further off than rounding takes it
   for (const AxisNames& subset : subsets_of(step.mesh().wide(axes))) {
     const TensorView summed = tensor.view.summed_over(subset);
     std::set<int> divisors{1};

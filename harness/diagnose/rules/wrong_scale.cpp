@@ -98,7 +98,7 @@ Answer on_some_ranks(const Evidence& evidence, const Suspects& suspects) {
     const bool fits =
         std::sqrt(left) <= std::min(tensor->allowed + 1e-7 * tensor->observed.size, furthest.distance() / 4);
     if (!fits || here.empty() || here.size() == by_rank.size() ||
-        (!factor && tensor->view.size() < 16 * std::ssize(by_rank)))
+        (!factor && tensor->view.size() * tensor->view.copies() < 16 * by_rank.size()))
       continue;
     factor = f;
     ranks.merge(here);
