@@ -7,10 +7,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import _released
+from .capture.layout import Block, Split
 from .errors import GradparityError, InputError, RecordingError
 from .judge import ParityError, assert_parity, diff
-from .layout import Block, Split
-from .report import Finding, Power, Report, Run, TensorResult
+from .judge.report import Finding, Power, Report, Run, TensorResult
 
 if TYPE_CHECKING:
     from .recording import Recording, record
@@ -36,10 +37,15 @@ __all__ = [
     "replay",
 ]
 
+_released.install()
+
+# No package may be called `record` or `replay`: importing it would replace the function.
 _NEED_TORCH = {"record": "recording", "Recording": "recording", "replay": "replaying", "Replay": "replaying"}
 
 
 def __getattr__(name: str) -> Any:
+    if name in _released.MOVED:
+        return import_module(f".{name}", __name__)
     if name not in _NEED_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_NEED_TORCH[name]}", __name__), name)

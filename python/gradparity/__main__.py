@@ -1,3 +1,3 @@
-from .program import main
+from .judge.program import main
 
 main()

@@ -21,6 +21,12 @@ ENVIRONMENT = {
 }
 
 
+def python(*args, **environment):
+    return subprocess.run(
+        [sys.executable, *args], env=os.environ | ENVIRONMENT | environment, capture_output=True, text=True
+    )
+
+
 def launch(module, ranks, folder):
     """Returns a function from a case's name to what it returned on each rank."""
     command = [sys.executable, __file__, module, str(ranks), str(folder)]

@@ -1,14 +1,11 @@
 """`diff`, `assert_parity` and the command, which all hand over to the C++ program."""
 
 import math
-import os
-import subprocess
-import sys
 
 import gradparity
 import pytest
 import toy
-from launch import ENVIRONMENT
+from launch import python
 
 KEY = "grad/head.weight"
 
@@ -22,12 +19,6 @@ def captures(tmp_path_factory):
             toy.token_loss(model(toy.batch(0)[0]), toy.batch(0)[1]).backward()
             model.head.weight.grad *= factor
     return folder
-
-
-def python(*args, **environment):
-    return subprocess.run(
-        [sys.executable, *args], env=os.environ | ENVIRONMENT | environment, capture_output=True, text=True
-    )
 
 
 def test_a_pass_states_its_power(captures, monkeypatch):

@@ -5,7 +5,7 @@ import layout_cases
 import pytest
 import torch
 import toy
-from gradparity.reader import assemble, read_steps
+from gradparity.capture.reader import assemble, read_steps
 from launch import launch
 
 DATA, TWO_DATA = "{}:data=4", "replicate:data=2 shard:data=2"

@@ -10,6 +10,7 @@ import toy
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import clip_grad_norm_  # bound before any recording begins
+from toy import loss_of
 
 KEY = "blocks.1.up.weight"
 
@@ -22,11 +23,6 @@ def model():
 @pytest.fixture
 def optimizer(model):
     return toy.adamw(model)
-
-
-def loss_of(model, step=0):
-    tokens, labels = toy.batch(step)
-    return toy.token_loss(model(tokens), labels)
 
 
 def true_gradient():

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import gradparity
 import pytest
 import torch
-from gradparity.layout import declared_layout
-from gradparity.mesh import Mesh, _factorise, _Group
-from gradparity.tensors import spec_layout
+from gradparity.adapters.dtensor import spec_layout
+from gradparity.capture.layout import declared_layout
+from gradparity.model.mesh import Group, Mesh, _factorise
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -80,7 +80,7 @@ def test_every_rank_finds_the_same_axes(seed):
         groups = []
         for dims in [*([dim] for dim in known), known[:2]]:
             ranks = grid[tuple(slice(None) if dim in dims else at for dim, at in enumerate(place))]
-            groups.append(_Group(ranks.flatten().tolist(), "+".join(map(str, dims))))
+            groups.append(Group(ranks.flatten().tolist(), "+".join(map(str, dims))))
         mesh = Mesh(_factorise(groups, order, {}), order, grid[place].item())
         names = [str(dim) if dim in known else "dp" for dim in range(4)]
         assert mesh.places() == dict(zip(names, zip(sizes, place, strict=True), strict=True))
@@ -88,4 +88,4 @@ def test_every_rank_finds_the_same_axes(seed):
 
 def test_groups_that_form_no_mesh_are_refused():
     with pytest.raises(gradparity.InputError, match="regular mesh"):
-        _factorise([_Group([0, 1, 3], "odd")], list(range(6)), {})
+        _factorise([Group([0, 1, 3], "odd")], list(range(6)), {})

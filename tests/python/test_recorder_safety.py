@@ -7,7 +7,7 @@ import gradparity
 import pytest
 import torch
 import toy
-from gradparity.writer import StepFile
+from gradparity.capture.writer import StepFile
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, _runtime_utils

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from gradparity.reader import RankFile
+from gradparity.capture.reader import RankFile
 from torch import nn
 
 VOCAB, DIM, HIDDEN, ROWS, LENGTH = 37, 16, 22, 8, 8  # 37 and 22 make uneven shards
@@ -56,6 +56,11 @@ def token_loss(logits, labels, reduction="mean"):
 
 def replay_loss(model, inputs):
     return token_loss(model(inputs["tokens"]), inputs["labels"])
+
+
+def loss_of(model, step=0):
+    tokens, labels = batch(step)
+    return token_loss(model(tokens), labels)
 
 
 def adamw(model):

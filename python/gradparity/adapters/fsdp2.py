@@ -1,0 +1,74 @@
+"""`fully_shard`. Its shards are DTensors, which that adapter places."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+from ..model.mesh import Group, wrapper_groups
+from ..model.modules import Named, join
+from ..model.parameters import Claim, Parameter
+from ..recording.events import Events
+from ..recording.patches import Patches
+from .interface import Adapter, Policy
+
+
+class Fsdp2Adapter(Adapter):
+    def claims(self, modules: list[Named]) -> Iterator[Claim]:
+        units: dict[tuple[int, str], Any] = {}
+        for unit in _units(modules):
+            info = unit._module_info
+            holders = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
+            units |= {(id(module), label): unit for module, label in holders}
+        for named in modules:
+            for label, held in named.module._parameters.items():
+                unit = units.get((id(named.module), label))
+                if unit is not None and held is not None:
+                    tensor = held if unit.sharded_state.name == "SHARDED" else unit.sharded_param
+                    yield Claim(named.module, label, Parameter(join(named.name, label), named.name, tensor, unit))
+
+    def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterable[Group]:
+        meshes = [group.mesh_info for group in _groups(modules)]
+        for name, attribute in (("fsdp", "shard_process_group"), ("replicate", "replicate_process_group")):
+            yield from wrapper_groups(name, [getattr(mesh, attribute, None) for mesh in meshes])
+
+    def data_reduction(self, modules: list[Named]) -> str | None:
+        groups = _groups(modules)
+        return "sum" if groups and all(group.gradient_divide_factor == 1 for group in groups) else None
+
+    def policies(self, modules: list[Named], parameters: list[Parameter]) -> Mapping[str, Policy]:
+        by_unit = {id(unit): unit.mp_policy for unit in _units(modules)}
+        return {
+            p.name: Policy(policy.param_dtype, policy.reduce_dtype or policy.param_dtype or p.tensor.dtype)
+            for p in parameters
+            if (policy := by_unit.get(id(p.unit)))
+        }
+
+    def attach(self, events: Events, patches: Patches) -> None:
+        def reduce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with events.reducing(args[0]):
+                return original(*args, **kwargs)
+
+        patches.wrap(_fsdp_param_group, "foreach_reduce", reduce)
+
+
+def fsdp2_groups(module: nn.Module) -> list[Any]:
+    """The parameter groups that `fully_shard` made for this module."""
+    if not isinstance(module, FSDPModule):
+        return []
+    state: Any = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _groups(modules: list[Named]) -> list[Any]:
+    return [group for named in modules for group in fsdp2_groups(named.module)]
+
+
+def _units(modules: list[Named]) -> list[Any]:
+    return [unit for group in _groups(modules) for unit in group.fsdp_params]
+
+
+ADAPTER = Fsdp2Adapter()

@@ -1,0 +1,132 @@
+"""What an adapter tells the recorder and a replay about one framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.optim import Optimizer
+
+    from ..capture.layout import Layout
+    from ..model.mesh import Group, Mesh
+    from ..model.modules import Named
+    from ..model.parameters import Claim, Layouts, Parameter
+    from ..recording.events import Events
+    from ..recording.patches import Patches
+
+
+class Policy(NamedTuple):
+    """The dtypes in which a wrapper computes with a parameter and reduces its gradient."""
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+
+
+class Computation(NamedTuple):
+    """What a step's forward pass was found to compute in."""
+
+    device: str
+    dtype: str | None  # of most of the model, by its short name
+    modules: list[tuple[nn.Module, str | None]]  # each with its own
+
+
+class Adapter:
+    """An adapter overrides what its framework changes. None, False or nothing means that it has no say.
+
+    Every adapter is asked about every model, since frameworks mix. An exception is never taken for an answer: it
+    refuses the recording, or ends it with an error. No method may communicate or change a value of the job.
+    """
+
+    # Names.
+
+    def wrapped_child(self, module: nn.Module) -> str | None:
+        """If the module is a wrapper, the label of the child that takes its name."""
+        return None
+
+    def is_compiled(self, module: nn.Module, parent: nn.Module | None) -> bool:
+        """Whether compiled code begins here, so that no hook runs on the module or below it."""
+        return False
+
+    def claims(self, modules: list[Named]) -> Iterable[Claim]:
+        """The parameters that a wrapper has taken over from their modules."""
+        return ()
+
+    def check_parameter(self, name: str, tensor: Tensor) -> None:
+        """Raises InputError for an unclaimed parameter that cannot be recorded."""
+
+    # The mesh.
+
+    axis_roles: Mapping[str, str] = MappingProxyType({})  # by the names that the framework's users give to axes
+
+    def spec(self, tensor: Tensor) -> Any:
+        """The framework's own description of a sharded weight. The next two methods get those of all adapters."""
+        return None
+
+    def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterable[Group]:
+        return ()
+
+    def device_meshes(self, specs: Sequence[Any]) -> Iterable[DeviceMesh]:
+        """Their names label the axes, and their order numbers the ranks."""
+        return ()
+
+    def data_reduction(self, modules: list[Named]) -> str | None:
+        """How the data ranks' gradients are combined: "avg" or "sum"."""
+        return None
+
+    # Weights, gradients and optimizer state.
+
+    def layouts(self, parameter: Parameter, mesh: Mesh, declared: Layout | None) -> Layouts | None:
+        """`declared` is what the user's placement function says of the weight."""
+        return None
+
+    def gradient(self, parameter: Parameter) -> Tensor | None:
+        """The local gradient, where it is kept elsewhere than in `grad`."""
+        return None
+
+    def optimizer_state(self, optimizer: Optimizer, parameter: Parameter) -> Mapping[str, Any] | None:
+        """The local state by slot, where it is kept elsewhere than in the optimizer's `state`."""
+        return None
+
+    # Tensor types that know their own place.
+
+    def local_tensor(self, tensor: Tensor) -> Tensor | None:
+        return None
+
+    def tensor_layout(self, tensor: Tensor, mesh: Mesh) -> Layout | None:
+        return None
+
+    def traced_layout(self, output: Tensor, mesh: Mesh) -> Layout | None:
+        """Of a plain tensor that was computed from such a one."""
+        return None
+
+    def is_pending(self, tensor: Tensor) -> bool:
+        """Whether its local value is still to be reduced."""
+        return False
+
+    # Precision.
+
+    def policies(self, modules: list[Named], parameters: list[Parameter]) -> Mapping[str, Policy]:
+        """By the parameter's name."""
+        return {}
+
+    def autocast(self, modules: list[Named]) -> str | None:
+        """The short name of an autocast dtype that no hook may see."""
+        return None
+
+    def casts_buffers(self, modules: list[Named]) -> bool:
+        """Whether the buffers will be cast once the first forward pass has begun."""
+        return False
+
+    def precision(self, computation: Computation) -> Mapping[str, Any]:
+        """Further fields of the header's `precision`."""
+        return {}
+
+    # The step's events.
+
+    def attach(self, events: Events, patches: Patches) -> None:
+        """Makes the framework report to `events`. What goes through `patches` is undone when the recording ends."""

@@ -1,0 +1,1 @@
+"""The capture format: its files, its layouts and its vocabulary."""

@@ -1,0 +1,1 @@
+"""A model as the unsharded run would see it: names, mesh, and the place of each local tensor."""

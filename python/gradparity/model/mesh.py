@@ -1,0 +1,214 @@
+"""Finds the mesh of ranks from the process groups that a model uses.
+
+Every usual layout numbers its ranks in mixed radix, so a group is a set of digits. The places at which the groups'
+digits begin and end cut the world into axes, and each rank finds the same ones without asking the others.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..adapters.registry import active, first
+from ..errors import InputError
+from .modules import Named
+
+MeshOption = DeviceMesh | Mapping[str, dist.ProcessGroup] | None
+
+# An axis is called one of these, or that and a suffix after an underscore. Adapters add their own.
+_NAMES_BY_ROLE = {
+    "data": ("dp", "data", "batch", "replica", "replicate", "shard"),
+    "tensor": ("tp", "mp", "tensor", "model"),
+    "pipeline": ("pp", "pipe", "pipeline"),
+    "context": ("cp", "context", "ulysses", "ring"),
+    "expert": ("ep", "expert", "experts"),
+}
+
+
+class Evidence(IntEnum):
+    """What tells an axis's role, weakest first."""
+
+    NOTHING = 0
+    NAME = 1
+    WRAPPER = 2  # a wrapper reduces gradients over it
+    CUT = 3  # a weight is cut over it, and not by such a wrapper
+    DECLARED = 4
+
+
+@dataclass(frozen=True)
+class Group:
+    """The ranks that this one shares something with, and what that says about their axis."""
+
+    ranks: Sequence[int]
+    name: str
+    role: str = "data"
+    evidence: Evidence = Evidence.NOTHING
+    named: bool = False  # by the user, and not after its wrapper
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    role: str
+    size: int
+    stride: int
+
+    def index_of(self, position: int) -> int:
+        return position // self.stride % self.size
+
+
+class Mesh:
+    """The axes of more than one rank, slowest first."""
+
+    def __init__(self, axes: Sequence[Axis] = (), order: Sequence[int] = (0,), rank: int = 0) -> None:
+        self.axes, self.rank, self.world_size = list(axes), rank, len(order)
+        self._positions = {rank: position for position, rank in enumerate(order)}
+        self._known: dict[dist.ProcessGroup, list[str]] = {}
+
+    def names(self, role: str) -> list[str]:
+        return [axis.name for axis in self.axes if axis.role == role]
+
+    def size(self, role: str) -> int:
+        return math.prod(axis.size for axis in self.axes if axis.role == role)
+
+    def places(self) -> dict[str, tuple[int, int]]:
+        """Each axis's size, and this rank's index on it."""
+        return {axis.name: (axis.size, axis.index_of(self._positions[self.rank])) for axis in self.axes}
+
+    def header(self) -> list[dict[str, Any]]:
+        places = self.places()
+        return [{"name": a.name, "role": a.role, "size": a.size, "index": places[a.name][1]} for a in self.axes]
+
+    def describe(self) -> str:
+        return ",".join(f"{axis.name}={axis.size}" for axis in self.axes) or "single"
+
+    def axes_of(self, group: dist.ProcessGroup) -> list[str]:
+        """The axes that a group spans, or none if it is not made of whole axes."""
+        if group not in self._known:
+            positions = [self._positions.get(rank, 0) for rank in dist.get_process_group_ranks(group)]
+            spanned = [axis for axis in self.axes if len(set(map(axis.index_of, positions))) > 1]
+            whole = math.prod(axis.size for axis in spanned) == len(positions)
+            self._known[group] = [axis.name for axis in spanned] if whole else []
+        return self._known[group]
+
+
+def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, roles: Mapping[str, str]) -> Mesh:
+    """`specs` are the parameters' own, for the adapters. An axis that nothing explains is a data axis."""
+    alone = isinstance(given, Mapping) and not given
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return Mesh()
+    meshes = [given] if isinstance(given, DeviceMesh) else []
+    meshes += (mesh for adapter in active() for mesh in adapter.device_meshes(specs))
+    meshes += filter(
+        None, (vars(named.module).get(key) for named in modules for key in ("device_mesh", "_device_mesh"))
+    )
+    meshes = [mesh for mesh in meshes if isinstance(mesh, DeviceMesh)]
+    roots = list({id(root): root for root in (mesh._get_root_mesh() for mesh in meshes)}.values())
+
+    groups = _adapters_groups(modules, specs)
+    if alone:
+        if any(len(group.ranks) > 1 for group in groups):
+            raise InputError("mesh={} records this process alone, but the model is distributed over several")
+        return Mesh()
+    named: list[tuple[str, Sequence[int]]] = []
+    if isinstance(given, Mapping):
+        named += [(name, dist.get_process_group_ranks(group)) for name, group in given.items()]
+    for mesh in roots + meshes:
+        named += [(name, ranks_along(mesh, dim)) for dim, name in enumerate(mesh.mesh_dim_names or ())]
+    groups += [_named_group(name, ranks, roles) for name, ranks in named]
+
+    world = dist.get_world_size()
+    order = next((root.mesh.flatten().tolist() for root in roots if root.size() == world), list(range(world)))
+    axes = _factorise([group for group in groups if len(group.ranks) > 1], order, roles)
+    if unknown := set(roles) - {name for name, _ in named} - {axis.name for axis in axes}:
+        raise InputError(f"roles names {sorted(unknown)}, but the axes are {[axis.name for axis in axes]}")
+    for axis in axes:
+        _check_role(axis.name, axis.role)
+    return Mesh(axes, order, dist.get_rank())
+
+
+def _check_role(name: str, role: str) -> None:
+    if role not in ("data", "tensor"):
+        raise InputError(
+            f"the mesh axis {name!r} is for {role} parallelism, which is not supported yet; record with that axis "
+            f"at size 1, or if it is something else pass roles={{{name!r}: 'data'}} or 'tensor'"
+        )
+
+
+def ranks_along(mesh: DeviceMesh, dim: int) -> list[int]:
+    # Read from the rank table, since a dimension need not have a process group.
+    index: list[Any] = list(mesh.get_coordinate() or ())
+    index[dim] = slice(None)
+    return sorted(mesh.mesh[tuple(index)].tolist())
+
+
+def role_by_name(name: str) -> str | None:
+    stem = name.lower().partition("_")[0]
+    own = next((role for role, names in _NAMES_BY_ROLE.items() if stem in names), None)
+    return own or first(adapter.axis_roles.get(stem) for adapter in active())
+
+
+def wrapper_groups(name: str, groups: Iterable[dist.ProcessGroup | None]) -> Iterator[Group]:
+    """Those over which a wrapper reduces gradients, each once."""
+    for group in dict.fromkeys(groups):
+        if group is not None:
+            yield Group(sorted(dist.get_process_group_ranks(group)), name, "data", Evidence.WRAPPER)
+
+
+def _named_group(name: str, ranks: Sequence[int], roles: Mapping[str, str]) -> Group:
+    role = roles.get(name) or role_by_name(name)
+    if role and len(ranks) > 1:
+        _check_role(name, role)
+    evidence = Evidence.DECLARED if name in roles else Evidence.NAME if role else Evidence.NOTHING
+    return Group(ranks, name, role or "data", evidence, named=True)
+
+
+def _adapters_groups(modules: list[Named], specs: Sequence[Any]) -> list[Group]:
+    groups = [group for adapter in active() for group in adapter.groups(modules, specs)]
+    wrapped = {tuple(group.ranks) for group in groups if group.evidence is Evidence.WRAPPER}
+    return [group for group in groups if group.evidence is not Evidence.CUT or tuple(group.ranks) not in wrapped]
+
+
+def _digits(positions: list[int]) -> list[tuple[int, int]] | None:
+    """The pairs of stride and stride x size that generate these positions, if there are such."""
+    offsets = [position - positions[0] for position in positions]
+    digits = []
+    while len(offsets) > 1:
+        stride = offsets[1]
+        size = next((i for i, offset in enumerate(offsets) if offset != i * stride), len(offsets))
+        rest = offsets[::size]
+        if offsets != [base + i * stride for base in rest for i in range(size)] or positions[0] // stride % size:
+            return None
+        digits.append((stride, stride * size))
+        offsets = rest
+    return digits
+
+
+def _factorise(groups: list[Group], order: list[int], roles: Mapping[str, str]) -> list[Axis]:
+    position_of = {rank: position for position, rank in enumerate(order)}
+    irregular = "the process groups do not form a regular mesh; pass mesh=, a DeviceMesh over all ranks"
+    spans: list[tuple[Group, list[tuple[int, int]]]] = []
+    for group in groups:
+        digits = _digits(sorted(position_of[rank] for rank in group.ranks))
+        if digits is None:
+            raise InputError(f"{irregular} ({group.name} has ranks {list(group.ranks)})")
+        spans.append((group, digits))
+    cuts = sorted({1, len(order), *(cut for _, digits in spans for digit in digits for cut in digit)})
+    axes: list[Axis] = []
+    for low, high in reversed(list(itertools.pairwise(cuts))):
+        if high % low:
+            raise InputError(irregular)
+        over = [group for group, digits in spans if any(start <= low and high <= end for start, end in digits)]
+        # The smallest group says most about this axis: a larger one only includes it.
+        over.sort(key=lambda group: (len(group.ranks), not group.named))
+        role = max(over, key=lambda group: group.evidence).role if over else "data"
+        base = over[0].name if over else "dp"
+        taken = {axis.name for axis in axes}
+        name = next(name for i in itertools.count(1) if (name := f"{base}{i}" if i > 1 else base) not in taken)
+        axes.append(Axis(name, roles.get(name, role), high // low, low))
+    return axes

@@ -1,0 +1,63 @@
+"""Sees through the wrappers around a model's modules."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import nn
+
+from ..adapters.registry import active, first
+
+_M = TypeVar("_M")
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str  # as in the unwrapped model; a wrapper shares the name of what it wraps
+    module: nn.Module
+    compiled: bool  # its hooks would run inside compiled code
+
+
+def walk(model: nn.Module) -> list[Named]:
+    """Every module once, parents first."""
+    seen: set[int] = set()
+    adapters = active()
+
+    def visit(name: str, module: nn.Module, parent: Named | None) -> Iterator[Named]:
+        if id(module) in seen:
+            return
+        seen.add(id(module))
+        compiled = any(adapter.is_compiled(module, parent.module if parent else None) for adapter in adapters)
+        named = Named(name, module, compiled or bool(parent and parent.compiled))
+        yield named
+        wrapped = first(adapter.wrapped_child(module) for adapter in adapters)
+        for label, child in module._modules.items():
+            if child is not None:
+                yield from visit(name if label == wrapped else join(name, label), child, named)
+
+    return list(visit("", model, None))
+
+
+def of_type(modules: list[Named], kind: type[_M]) -> list[_M]:
+    return [named.module for named in modules if isinstance(named.module, kind)]
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
+    """Warnings about modules that compute something else under another layout by right."""
+    training = [named for named in modules if named.module.training]
+    for named in training:
+        module = named.module
+        rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else None
+        # Attention keeps its rate as a number.
+        rates = (rate, *(vars(module).get(name) for name in ("dropout", "attention_dropout")))
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+            yield f"dropout is on, in {named.name or 'the model'} for one; no two layouts agree unless its rate is 0"
+            break
+    for named in training if data_ranks > 1 else ():
+        if isinstance(named.module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
+            yield f"{named.name} normalises over this rank's rows alone; use SyncBatchNorm, or eval() for a comparison"
+            break

@@ -1,0 +1,70 @@
+"""What a capture says about optimizers."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..adapters.registry import active, first
+from ..errors import InputError
+from .parameters import Parameter
+
+
+def unwrap_optimizers(given: Any) -> list[Optimizer]:
+    """The optimizers that really step, inside wrappers that keep one as their `optimizer`."""
+    found = []
+    for optimizer in given if isinstance(given, (list, tuple)) else [] if given is None else [given]:
+        while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = optimizer.optimizer
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(optimizer)}")
+        found.append(optimizer)
+    return found
+
+
+def held_tensors(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def among(parameters: list[Parameter], tensors: list[Tensor]) -> list[Parameter]:
+    wanted = set(map(id, tensors))
+    return [parameter for parameter in parameters if id(parameter.tensor) in wanted]
+
+
+def describe_optimizer(optimizer: Optimizer, parameters: list[Parameter]) -> Iterator[dict[str, Any]]:
+    """One entry of the header's `optimizers` for each distinct choice of settings."""
+    names: dict[int, list[str]] = {}
+    for parameter in parameters:
+        names.setdefault(id(parameter.tensor), []).append(parameter.name)
+    entries: dict[str, dict[str, Any]] = {}
+    for group in optimizer.param_groups:
+        settings = {name: plain for name, value in group.items() if (plain := _plain(value)) is not None}
+        entry = entries.setdefault(
+            repr(settings), {"name": type(optimizer).__name__, "parameters": [], "settings": settings}
+        )
+        entry["parameters"] += [name for tensor in group["params"] for name in names.get(id(tensor), ())]
+    return iter(entries.values())
+
+
+def state_of(optimizer: Optimizer, parameter: Parameter) -> Iterator[tuple[str, Tensor | None, bool]]:
+    """Each slot's name, its values if they are numbers, and whether the optimizer keeps it as a Python number."""
+    kept = first(adapter.optimizer_state(optimizer, parameter) for adapter in active())
+    state = optimizer.state.get(parameter.tensor, {}) if kept is None else kept
+    for slot, value in state.items():
+        if isinstance(value, (int, float)):
+            yield str(slot), torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64), True
+        elif value is not None:
+            yield str(slot), value if isinstance(value, Tensor) else None, False
+
+
+def _plain(value: Any) -> Any:
+    """A setting as JSON holds it, or None."""
+    if type(value) is Tensor and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, tuple):
+        items = [_plain(item) for item in value]
+        return None if None in items else items
+    return value if isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)) else None

@@ -1,0 +1,140 @@
+"""Collects a step's inputs and activations over its microbatches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.layout import Layout
+from ..model.mesh import Mesh
+from ..model.parameters import ask
+from ..model.tensors import Part, UnreadableError, as_real, is_distributed, local_of, on_host, part_of, traced_layout
+from .options import Options
+from .rows import gradient_layout, join_rows, named_tensors, shared_rows
+
+Item = tuple[str, Part, dict[str, Any]]  # a key, its values, and further fields of its entry
+
+
+class Batch:
+    """`left_out` receives the reason for each key that cannot be recorded."""
+
+    def __init__(self, mesh: Mesh, options: Options, wants: Callable[[str], bool], left_out: dict[str, str]) -> None:
+        self.forwards = 0
+        self._fixed = False
+        self._mesh, self._options, self._wants, self._left_out = mesh, options, wants, left_out
+        self._rows: int | None = None  # of the current forward pass
+        self._inputs: dict[str, list[Part]] = {}
+        self._arguments: dict[str, list[Part]] = {}  # without rows, such as positions or a count
+        self._logged: dict[str, list[Tensor]] = {}
+        self._outputs: dict[str, dict[int, Part]] = {}  # by key and forward pass
+
+    def begin_forward(self, inputs: dict[str, Tensor]) -> None:
+        self.forwards += 1
+        dim = self._options.row_dim
+        rows = [local_of(tensor).shape[dim] for tensor in inputs.values() if tensor.ndim > dim and not tensor.is_nested]
+        # What is broadcast over the rows has one, and may come first.
+        self._rows = next((count for count in rows if count != 1), rows[0] if rows else None)
+        for name, tensor in () if self._fixed else inputs.items():
+            has_rows = tensor.is_nested or (tensor.ndim > dim and local_of(tensor).shape[dim] == self._rows)
+            self._add_input(name, tensor, has_rows)
+
+    def fix_inputs(self, inputs: dict[str, Tensor]) -> None:
+        """Records these in place of what the model is called with, which a replay may have cast."""
+        self._fixed = True
+        for name, tensor in inputs.items():
+            self.add_logged(name, tensor)
+
+    def add_logged(self, name: str, tensor: Tensor) -> None:
+        """An input that the loop logged. One that the model was given as well is there already."""
+        self._logged.setdefault(name, []).append(tensor.detach().clone())
+
+    def _add_input(self, name: str, tensor: Tensor, has_rows: bool) -> None:
+        if not self._wants(f"input/{name}"):
+            return
+        try:
+            if tensor.is_nested:
+                raise UnreadableError("it is a nested tensor")
+            part = self._kept(part_of(tensor, self._mesh))
+        except UnreadableError as error:
+            self._left_out[f"input/{name}"] = str(error)
+        else:
+            (self._inputs if has_rows else self._arguments).setdefault(name, []).append(part)
+
+    def add_output(self, name: str, output: Any) -> Callable[[Tensor], None] | None:
+        """Keeps a module's first output. Returns the hook that keeps its gradient."""
+        tensor = next((tensor for _, tensor in named_tensors("", output)), None)
+        key, forward, dim = f"activation/{name}", self.forwards, self._options.row_dim
+        if tensor is None:
+            return None
+        try:
+            if forward in self._outputs.get(key, ()):
+                raise UnreadableError("its module runs more than once in a forward pass")
+            part = Part(local_of(tensor), self._output_layout(key, tensor))
+            if tensor.ndim <= dim or part.values.shape[dim] != self._rows:
+                raise UnreadableError(f"its dimension {dim} is not the batch's rows")
+            self._outputs.setdefault(key, {})[forward] = self._kept(shared_rows(part, dim, self._mesh))
+        except UnreadableError as error:
+            self._left_out[key] = str(error)
+            return None
+        layout = part.layout
+
+        def keep(gradient: Tensor) -> None:
+            part = self._kept(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
+            kept = self._outputs.setdefault(f"activation_grad/{name}", {})
+            # Several backward passes may go through one forward pass.
+            kept[forward] = replace(part, values=kept[forward].values + part.values) if forward in kept else part
+
+        return keep if self._wants(f"activation_grad/{name}") else None
+
+    def inputs(self) -> Iterator[Item]:
+        dim = self._options.row_dim
+        for name in [name for name in self._logged if name not in self._inputs and name not in self._arguments]:
+            for tensor in self._logged[name]:
+                self._add_input(name, tensor, tensor.ndim > dim)
+        fields = {"row_dim": dim} if dim else {}
+        joined = {name: join_rows(parts, dim) for name, parts in self._inputs.items()}
+        whole = {name: part for name, part in joined.items() if part is not None}
+        if len(whole) == len(joined) and len({part.values.shape[dim] for part in whole.values()}) <= 1:
+            yield from ((f"input/{name}", part, fields) for name, part in whole.items())
+        else:
+            # Rows are matched over all inputs together, so some without the others would mislead. A replay can
+            # still use them.
+            self._left_out["input/*"] = "the microbatches differ in shape, or the inputs in their number of rows"
+            for name, parts in self._inputs.items():
+                yield from ((f"microbatch/{index}/{name}", part, fields) for index, part in enumerate(parts))
+        for name, (first, *rest) in self._arguments.items():
+            if all(torch.equal(part.values, first.values) for part in rest):
+                yield f"argument/{name}", first, {}
+
+    def outputs(self, gradient_scale: float | None) -> Iterator[Item]:
+        """Without a scale, as after an error, the gradients are incomplete and left out."""
+        dim = self._options.row_dim
+        for key, parts in self._outputs.items():
+            kind, _, name = key.partition("/")
+            if f"activation/{name}" in self._left_out or (kind == "activation_grad" and gradient_scale is None):
+                continue
+            joined = join_rows([parts[index] for index in sorted(parts)], dim) if len(parts) == self.forwards else None
+            if joined is None:
+                self._left_out[key] = "the microbatches differ in shape, or not all of them produced it"
+                continue
+            fields: dict[str, Any] = {"row_dim": dim} if dim else {}
+            if kind == "activation_grad" and gradient_scale != 1:
+                fields["scale"] = gradient_scale
+            yield key, joined, fields
+
+    def _output_layout(self, key: str, tensor: Tensor) -> Layout:
+        if is_distributed(tensor):
+            return part_of(tensor, self._mesh).layout
+        if self._mesh.size("tensor") == 1:
+            return Layout.whole(tensor.shape)
+        layout = ask(self._options.placement, key, tensor, self._mesh) or traced_layout(tensor, self._mesh)
+        if layout is None:
+            raise UnreadableError("nothing tells how it lies over the tensor axes")
+        return layout
+
+    @staticmethod
+    def _kept(part: Part) -> Part:
+        part = as_real(part)
+        return replace(part, values=on_host(part.values, copy=True))

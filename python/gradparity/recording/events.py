@@ -1,0 +1,213 @@
+"""What hooks and adapters report of a loop, and which of those calls belong to the step."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Concatenate, ParamSpec
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..model.modules import Named
+from ..model.optimizers import unwrap_optimizers
+from .rows import named_inputs
+from .session import Session
+
+_P = ParamSpec("_P")
+
+
+def _guarded(event: Callable[Concatenate["Events", _P], None]) -> Callable[Concatenate["Events", _P], None]:
+    @functools.wraps(event)
+    def call(events: "Events", /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        events.report(event, events, *args, **kwargs)
+
+    return call
+
+
+class Events:
+    """Calls nest, and only the outermost of each kind counts. No method raises an error of the recorder's own.
+
+    What may fail in an adapter is passed as a function, or run through `report`, so that its failure ends the
+    recording with an error and leaves the training alone.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._forwards = 0  # how deep inside the model's wrappers
+        self._backwards = 0  # reentrant checkpoints nest them
+        self._clips = 0
+        self._updates = 0  # an optimizer may step another, or its own base class
+        self._closure_open = False
+        self._update_count = 0
+        self._innermost = [named for named in session.modules if not named.name][-1]
+
+    @property
+    def modules(self) -> list[Named]:
+        return self._session.modules
+
+    def report(self, function: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        self._session.guarded(function)(*args, **kwargs)
+
+    # The forward pass.
+
+    @_guarded
+    def enter_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._forwards:
+            self._forwards += 1
+        elif self._is_training():
+            self._forwards = 1
+            self._session.begin_forward()
+            if step := self._session.step:
+                inner = self._innermost
+                step.batch.begin_forward(named_inputs(inner.module, args, kwargs))
+                step.precision.observe(inner.name, inner.module)
+
+    @_guarded
+    def leave_model(self) -> None:
+        if self._forwards:
+            self._forwards -= 1
+            if not self._forwards and self._session.step:
+                self._session.step.end_forward()
+
+    @_guarded
+    def enter_module(self, name: str, module: torch.nn.Module) -> None:
+        if not self._forwards and self._is_training():
+            self._session.begin_forward()  # the loop calls `forward` itself, or the model's parts
+        if self._session.step and (self._forwards or self._is_training()):
+            self._session.step.precision.observe(name, module)
+
+    @_guarded
+    def module_output(self, name: str, output: Any, on_gradient: Callable[[Callable[[Tensor], None]], None]) -> None:
+        """`on_gradient` is given the hook for the output's gradient, if that is wanted."""
+        step = self._session.step
+        if keep := step.batch.add_output(name, output) if step and self._forwards else None:
+            on_gradient(self._session.guarded(keep))
+
+    # The backward pass.
+
+    @contextmanager
+    def backward(self, root: Callable[[], float]) -> Iterator[None]:
+        """`root` gives the number that is differentiated, or NaN."""
+        outermost = not self._forwards and self._is_free()
+        if outermost:
+            self.report(self._session.begin_backward, root)
+        self._backwards += 1
+        try:
+            yield
+        finally:
+            self._backwards -= 1
+            if outermost:
+                self.report(self._session.end_backward)
+
+    def reducing(self, units: list[Any]) -> AbstractContextManager[None]:
+        """Collectives in this block carry copies of the gradients of the parameters that have these units."""
+        step = self._session.step
+        return step.ledger.carrying(units) if step else nullcontext()
+
+    # Clipping.
+
+    def norm(self, call: Callable[[], Tensor]) -> Tensor:
+        """`call` takes the norm of some gradients, and changes none."""
+        if step := self._session.step:
+            step.clips.by_hand.saw_norm = True
+        with self._clipping():
+            return call()
+
+    def clip(self, tensors: list[Tensor], call: Callable[[], Tensor], max_norm: Any, norm_type: Any) -> Tensor:
+        """`call` clips these parameters' gradients by their norm, and returns that."""
+        step = None if self._clips or self._backwards else self._session.step
+        if step:
+            self.report(step.begin_clip, tensors)
+        with self._clipping():
+            norm = call()
+        if step:
+            self.report(lambda: step.end_clip(tensors, float(max_norm), float(norm_type), norm))
+        return norm
+
+    @_guarded
+    def before_value_clip(self, tensors: list[Tensor]) -> None:
+        if step := self._session.step:
+            step.before_value_clip(tensors)
+
+    # Loss scaling.
+
+    @_guarded
+    def loss_scaled(self, scale: Callable[[], float]) -> None:
+        self._session.ensure_step(forward_has_run=True)
+        if step := self._session.step:
+            step.loss_scale = scale()
+
+    @_guarded
+    def unscaled(self, optimizer: Optimizer) -> None:
+        if step := self._session.step:
+            step.unscaled(optimizer)
+
+    @contextmanager
+    def may_skip(self, optimizer: Any, skipped: Callable[[], bool]) -> Iterator[None]:
+        """The block steps the optimizer unless it finds an overflow. `skipped` tells afterwards."""
+        before = self._update_count
+        yield
+        # A fused optimizer is called all the same.
+        self._note_skip(optimizer, skipped, was_called=self._update_count != before)
+
+    # The update.
+
+    def begin_update(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Callable[[], Any] | None:
+        """Returns the closure to call in place of the given one, if that has to be watched."""
+        if self._updates:
+            self._updates += 1
+            return None
+        if self._backwards or not self._session.follows(optimizer):
+            return None
+        self._updates = 1
+        self._update_count += 1
+        if closure is None:
+            self.report(self._session.before_update, optimizer)
+            return None
+
+        def first_closure() -> Any:
+            """The gradients come into being inside the step. Those of the first call are the step's."""
+            loss = closure()
+            if self._closure_open:
+                self._closure_open = False
+                self.report(self._session.before_update, optimizer)
+            return loss
+
+        self._closure_open = True
+        return first_closure
+
+    def end_update(self) -> None:
+        if self._updates:
+            self._updates -= 1
+            if not self._updates:
+                self.report(self._session.after_update)
+
+    @_guarded
+    def _note_skip(self, optimizer: Any, skipped: Callable[[], bool], was_called: bool) -> None:
+        for inner in filter(self._session.follows, unwrap_optimizers(optimizer)) if skipped() else ():
+            if not was_called:
+                self._session.before_update(inner)
+                self._session.after_update()
+            if step := self._session.step:
+                step.skipped = True
+
+    @contextmanager
+    def _clipping(self) -> Iterator[None]:
+        outermost = not self._clips and not self._backwards
+        if outermost:
+            self.report(self._session.begin_clip)
+        self._clips += 1
+        try:
+            yield
+        finally:
+            self._clips -= 1
+            if outermost:
+                self.report(self._session.end_clip)
+
+    def _is_free(self) -> bool:
+        """False in a checkpoint's second forward pass, and in a line search."""
+        return not self._backwards and not self._clips and (not self._updates or self._closure_open)
+
+    def _is_training(self) -> bool:
+        return torch.is_grad_enabled() and self._is_free()

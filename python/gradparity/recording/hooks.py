@@ -1,0 +1,85 @@
+"""Attaches a recording to the model's modules and to autograd, and lets each adapter attach to its framework."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters.registry import active
+from .events import Events
+from .losses import backward_root
+from .operators import eager
+from .patches import Patches
+from .rows import named_tensors
+from .session import Session
+
+
+class _ModuleHook:
+    """Does nothing inside compiled code, so that no graph breaks, or in a copy of the model."""
+
+    def __init__(self, function: Callable[..., None] | None = None) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling() and self._function is not None:
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ModuleHook, ()
+
+
+class Hooks:
+    def __init__(self, session: Session) -> None:
+        self._events, self._activations = Events(session), session.options.activations
+        self._patches = Patches()
+
+    def install(self) -> None:
+        self._hook_modules()
+        self._patches.wrap(torch.autograd, "backward", self._backward)
+        for adapter in active():
+            adapter.attach(self._events, self._patches)
+
+    def remove(self) -> None:
+        self._patches.remove()
+
+    def _hook_modules(self) -> None:
+        def hook(function: Callable[..., None]) -> _ModuleHook:
+            return _ModuleHook(eager(function))
+
+        hold = self._patches.hold
+        watched: set[str] = set()
+        for name, module in ((named.name, named.module) for named in self._events.modules if not named.compiled):
+            if not name:
+                hold(module.register_forward_pre_hook(hook(self._enter), prepend=True, with_kwargs=True))
+                hold(module.register_forward_hook(hook(self._leave), always_call=True))
+            # A module without parameters of its own has no precision to tell. A wrapper may hide a leaf's.
+            if not name or module._parameters or not module._modules:
+                hold(module.register_forward_pre_hook(hook(partial(self._observe, name))))
+            if name and name not in watched and self._activations.match(name):
+                watched.add(name)  # the outermost wrapper of that name
+                hold(module.register_forward_hook(hook(partial(self._output, name))))
+
+    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._events.enter_model(args, kwargs)
+
+    def _leave(self, *_: Any) -> None:
+        self._events.leave_model()
+
+    def _observe(self, name: str, module: nn.Module, _: Any) -> None:
+        self._events.enter_module(name, module)
+
+    def _output(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
+        def on_gradient(keep: Callable[[Tensor], None]) -> None:
+            tensor = next(tensor for _, tensor in named_tensors("", output))
+            if tensor.requires_grad:
+                self._patches.hold(tensor.register_hook(eager(keep)))
+
+        self._events.module_output(name, output, on_gradient)
+
+    def _backward(
+        self, backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *a: Any, **k: Any
+    ) -> None:
+        with self._events.backward(lambda: backward_root(tensors, grad_tensors)):
+            backward(tensors, grad_tensors, *a, **k)

@@ -1,0 +1,123 @@
+"""Lists the collectives that this rank calls."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ..capture.precision import PRECISIONS
+from ..model.mesh import Mesh
+from ..model.parameters import Parameter
+from ..model.tensors import byte_range
+from .lifecycle import LifeCycle, Phase
+from .operators import Observer
+
+# Functional collectives and the process groups' own methods all end in one of these. For each: its name in the
+# ledger, and the argument that is the local input, unless ranks may pass different amounts.
+_OPERATORS = {
+    "allreduce_": ("all_reduce", "tensors"),
+    "allreduce_coalesced_": ("all_reduce", "tensors"),
+    "reduce_scatter_": ("reduce_scatter", "input_tensors"),
+    "_reduce_scatter_base_": ("reduce_scatter", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "inputs"),
+    "allgather_": ("all_gather", None),
+    "_allgather_base_": ("all_gather", "input_tensor"),
+    "allgather_coalesced_": ("all_gather", "input_list"),
+    "allgather_into_tensor_coalesced_": ("all_gather", "inputs"),
+    "broadcast_": ("broadcast", "tensors"),
+    "alltoall_": ("all_to_all", None),
+    "alltoall_base_": ("all_to_all", None),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("barrier", None),
+    "reduce_": ("other", "tensors"),
+    "gather_": ("other", None),
+    "gather_into_tensor_": ("other", None),
+    "scatter_": ("other", None),
+}
+_REDUCTIONS = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min"}
+
+
+class Ledger:
+    """`on_gradients` is called before a collective that works on the gradients' own storage."""
+
+    def __init__(
+        self, life: LifeCycle, mesh: Mesh, parameters: list[Parameter], on_gradients: Callable[[], None]
+    ) -> None:
+        self.calls: list[dict[str, Any]] = []
+        self.clip_scalar: Tensor | None = None  # where the last one-element all-reduce of a clip leaves its result
+        self._life, self._mesh, self._parameters, self._on_gradients = life, mesh, parameters, on_gradients
+        self._by_unit: dict[int, list[str]] = {}
+        for parameter in parameters:
+            if parameter.unit is not None and parameter.tensor.requires_grad:
+                self._by_unit.setdefault(id(parameter.unit), []).append(f"grad/{parameter.name}")
+        self._carried: list[str] | None = None
+        self._reduced: set[tuple[str, str, int | None]] = set()
+
+    def observers(self) -> dict[str, Observer]:
+        return {name: partial(self._add, op, source) for name, (op, source) in _OPERATORS.items()}
+
+    @contextmanager
+    def carrying(self, units: list[Any]) -> Iterator[None]:
+        """For a wrapper that reduces a copy of the gradients, and so has to tell whose they are."""
+        self._carried = [key for unit in units for key in self._by_unit.get(id(unit), ())]
+        try:
+            yield
+        finally:
+            self._carried = None
+
+    def _add(self, op: str, source: str | None, arguments: dict[str, Any]) -> None:
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if group.size() == 1:
+            return
+        call: dict[str, Any] = {"op": op, "axes": self._mesh.axes_of(group), "phase": self._life.ledger_phase}
+        if "reduce_op" in arguments:
+            kind = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
+            if kind in _REDUCTIONS:
+                call["reduce"] = _REDUCTIONS[kind]
+        tensors = list(_flatten(arguments[source])) if source else []
+        if tensors:
+            dtype = tensors[0].dtype
+            call["dtype"] = PRECISIONS.get(dtype, str(dtype).removeprefix("torch."))
+            call["elements"] = sum(tensor.numel() for tensor in tensors)
+        if self._life.microbatch is not None:
+            call["microbatch"] = self._life.microbatch
+        if self._life.phase is Phase.CLIP and op == "all_reduce" and call["elements"] == 1:
+            self.clip_scalar = tensors[0]
+        if keys := self._keys(op, call["axes"], tensors):
+            call["keys"] = keys
+        self.calls.append(call)
+
+    def _keys(self, op: str, axes: list[str], tensors: list[Tensor]) -> list[str]:
+        if self._carried is not None:
+            # A module that ran twice is reduced twice by right, each time with another share of its gradient.
+            marks = {(key, axis, self._life.microbatch) for key in self._carried for axis in axes}
+            again = {key for key, _, _ in marks & self._reduced}
+            self._reduced |= marks
+            return [key for key in self._carried if key not in again]
+        # Only a reduction in place changes a gradient, and so only that can be one too many.
+        if op != "all_reduce" or self._life.phase is Phase.FORWARD:
+            return []
+        buffers = [buffer for tensor in tensors if (buffer := byte_range(tensor))]
+        keys, touched = [], False
+        for parameter in self._parameters:
+            if parameter.unit is not None and self._life.phase is Phase.BACKWARD:
+                continue
+            held = byte_range(parameter.raw_gradient())
+            overlaps = [buffer for buffer in buffers if held.start < buffer.stop and buffer.start < held.stop and held]
+            touched = touched or bool(overlaps)
+            if any(buffer.start <= held.start and held.stop <= buffer.stop for buffer in overlaps):
+                keys.append(f"grad/{parameter.name}")
+        if touched:
+            self._on_gradients()
+        return keys
+
+
+def _flatten(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    else:
+        for item in value:
+            yield from _flatten(item)

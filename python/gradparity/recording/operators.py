@@ -1,0 +1,60 @@
+"""Watches single operators in PyTorch's dispatcher.
+
+A TorchDispatchMode would route every operator through Python, and make some of them choose other kernels. A kernel
+under the BackendSelect key, which these operators otherwise skip, touches nothing else. It sees local tensors, in
+every thread, called from Python, C++ or compiled code alike.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+# Is given the arguments by name, before the operator runs.
+Observer = Callable[[dict[str, Any]], None]
+
+# Keeps the compiler from tracing a function of the recorder's.
+eager: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
+
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+class Watch:
+    """Calls each observer until `close`. Operators that this version of PyTorch lacks are skipped."""
+
+    def __init__(self, namespace: str, observers: Mapping[str, Observer]) -> None:
+        self._library: Any = torch.library.Library(namespace, "IMPL")
+        for name, observer in observers.items():
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+            if operator is not None:
+                self._library.impl(operator, _kernel(operator, observer), "BackendSelect", with_keyset=True)
+
+    def close(self) -> None:
+        self._library._destroy()
+
+
+def _kernel(operator: OpOverload[..., Any], observer: Observer) -> Callable[..., Any]:
+    schema = operator._schema.arguments
+    names = [argument.name for argument in schema]
+    tensors = [index for index, argument in enumerate(schema) if isinstance(argument.type, torch.TensorType)]
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        observer(dict(zip(names, args, strict=False), **kwargs))
+        keys = keys & _BELOW
+        numbers = [index for index in tensors if not isinstance(args[index], torch.Tensor)]
+        if numbers:
+            # As in `x.mul_(2)`: the number was a tensor on its way here, and `redispatch` cannot make it one again.
+            # `_op_dk` can, but it crashes unless the back end has a kernel of its own.
+            key = keys.highestPriorityTypeId()
+            if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+                return operator._op_dk(key, *args, **kwargs)
+            args = tuple(_as_tensor(value) if index in numbers else value for index, value in enumerate(args))
+        return operator.redispatch(keys, *args, **kwargs)
+
+    return eager(kernel)
+
+
+def _as_tensor(number: Any) -> torch.Tensor:
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else None, device="cpu")

@@ -1,0 +1,57 @@
+"""Inputs and activations: tensors with a dimension of rows, along which microbatches are joined."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.layout import Layout
+from ..model.mesh import Mesh
+from ..model.tensors import Part, UnreadableError, is_distributed, layout_of
+
+
+def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors of a call, named after the parameters of `forward`, so that their position does not matter."""
+    try:
+        signature = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in signature if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    except (TypeError, ValueError):
+        names = []
+    positional = {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)}
+    return dict(named_tensors("", positional | kwargs))
+
+
+def named_tensors(prefix: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield prefix, value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from named_tensors(f"{prefix}.{label}" if prefix else str(label), item)
+
+
+def join_rows(parts: list[Part], row_dim: int) -> Part | None:
+    """None where the microbatches differ in more than their rows."""
+
+    def without_rows(part: Part) -> tuple[Layout, torch.dtype]:
+        return part.layout.with_dim(row_dim, (), 0), part.values.dtype
+
+    if any(without_rows(part) != without_rows(parts[0]) for part in parts):
+        return None
+    values = torch.cat([part.values for part in parts], row_dim)
+    rows = values.shape[row_dim]
+    return Part(values, parts[0].layout.with_dim(row_dim, (range(rows),), rows))
+
+
+def shared_rows(part: Part, row_dim: int, mesh: Mesh) -> Part:
+    """Refuses rows that are dealt out over a tensor axis, as the format has no place for them."""
+    if mesh.size("tensor") > 1 and part.layout.extent[row_dim] * mesh.size("data") < part.layout.shape[row_dim]:
+        raise UnreadableError("its rows are cut over a tensor axis")
+    return part
+
+
+def gradient_layout(gradient: Tensor, output: Layout, mesh: Mesh) -> Layout:
+    """The gradient of a sum's term is the gradient of the sum, the same on every rank."""
+    return layout_of(gradient, mesh) if is_distributed(gradient) else replace(output, partial={})

@@ -1,0 +1,271 @@
+"""Follows the loop from step to step, and keeps the recorder's own failures away from it."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..capture.files import claim_folder, file_name, new_run_id
+from ..errors import InputError, RecordingError, say
+from ..model.mesh import Mesh
+from ..model.modules import walk
+from ..model.optimizers import among, held_tensors
+from ..model.parameters import Parameter, are_hidden, find_parameters
+from .lifecycle import LifeCycle, Phase
+from .messages import announcement, expected_bytes, gaps
+from .operators import Observer, Watch
+from .options import Options
+from .step import Step
+
+_P = ParamSpec("_P")
+_COPIED = ["input", "param", "buffer", "state"]
+
+
+class Session:
+    """Moves the life cycle on with each event of the loop, and records the steps that were asked for."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        steps: range,
+        options: Options,
+        find_mesh: Callable[[list[Any], list[Any]], Mesh],
+    ) -> None:
+        self.folder, self.optimizers, self.options, self._steps = folder, optimizers, options, steps
+        self._model, self._find_mesh = model, find_mesh
+        self._copied: dict[str, Tensor] | None = None  # a replay's inputs
+        self.step: Step | None = None  # None between the steps that are recorded
+        self.written: list[int] = []
+        self.failure: Exception | None = None
+        self.on_done: Callable[[], None] = lambda: None
+        self._life = LifeCycle()
+        self._logged_early: set[str] = set()  # the names that the open step was given before its update
+        self._stepped: list[Optimizer] = []
+        self._watches: dict[str, Watch] = {}
+        self._run = ""
+        self.modules = walk(model)
+        self.parameters: list[Parameter] = []
+        self._discover()
+
+    @property
+    def is_over(self) -> bool:
+        return self._life.phase is Phase.OVER
+
+    def start(self, overwrite: bool) -> None:
+        if self._copied is None:
+            self._run = new_run_id(self.mesh.world_size)
+            claim_folder(self.folder, self._run, overwrite)
+            size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
+            self._say_once(announcement(self.folder, self._steps, self.mesh, size, self.options))
+
+    def replay(self, run: str, step: int, inputs: dict[str, Tensor]) -> None:
+        """Makes this the recording of one step of a replay, whose folder is claimed already."""
+        self._run, self._life, self._steps, self._copied = run, LifeCycle(step), range(step, step + 1), inputs
+
+    def guarded(self, function: Callable[_P, None]) -> Callable[_P, None]:
+        """An error in `function` ends the recording, not the step: the other ranks would wait for this one."""
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
+            if self.is_over:
+                return
+            try:
+                function(*args, **kwargs)
+            except Exception as error:
+                self.failure = error
+                say(f"rank {self.mesh.rank} stops recording: {error}")
+                self._stop()
+
+        return call
+
+    # The loop's events.
+
+    def ensure_step(self, forward_has_run: bool = False) -> None:
+        """Opens the next step, unless one is under way."""
+        if self._life.is_open and not self._life.updated:
+            return
+        self._close(None)
+        self._life.move(Phase.CLOSED)
+        self._life.move(Phase.FORWARD)
+        self._stepped, self._logged_early = [], set()
+        if self._life.index >= self._steps.stop:
+            self._stop()
+        elif self._life.index in self._steps:
+            self._discover()
+            path = self.folder / file_name(self._life.index, self.mesh.rank)
+            self.step = Step(path, self._life, self.modules, self.parameters, self.mesh, self.options)
+            self.step.begin(forward_has_run)
+            if self._copied is not None:
+                self.step.batch.fix_inputs(self._copied)
+            if self.mesh.world_size > 1:
+                self._watch("c10d", self.step.ledger.observers())
+
+    def prepare_for_log(self, names: set[str]) -> None:
+        """A name that this loop logs before its update, and now logs again after it, begins the next step."""
+        saw_forward = self.step is None or self.step.batch.forwards > 0
+        early = self._logged_early - {"loss", "grad_norm", "max_norm"} if saw_forward else self._logged_early
+        if not self._life.is_open or (self._life.updated and names <= early):
+            self.ensure_step(forward_has_run="loss" in names)
+        if not self._life.updated:
+            self._logged_early |= names
+
+    def is_complete(self) -> bool:
+        return self.is_over or (self._life.updated and self._life.index == self._steps[-1])
+
+    def begin_forward(self) -> None:
+        self.ensure_step()
+        self._enter(Phase.FORWARD)
+
+    def begin_backward(self, root: Callable[[], float]) -> None:
+        self.ensure_step(forward_has_run=True)
+        self._enter(Phase.BACKWARD)
+        if self.step:
+            self.step.begin_backward(root())
+
+    def end_backward(self) -> None:
+        self._enter(Phase.SYNC)
+
+    def begin_clip(self) -> None:
+        self._enter(Phase.CLIP)
+
+    def end_clip(self) -> None:
+        if self._life.is_open:
+            self._life.end_clip()
+            self._watch_gradients()
+
+    def follows(self, optimizer: Optimizer) -> bool:
+        if self.optimizers:
+            return any(optimizer is given for given in self.optimizers)
+        return bool(among(self.parameters, held_tensors(optimizer)))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        again = any(optimizer is earlier for earlier in self._stepped)
+        if again or not self._life.is_open:
+            self.ensure_step(forward_has_run=True)
+        self._enter(Phase.UPDATE)
+        self._stepped.append(optimizer)
+        if self.step:
+            self.step.take_state(optimizer)
+            later = [
+                tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)
+            ]
+            self.step.before_update(optimizer, later)
+            self._warn_of_strangers(optimizer)
+
+    def after_update(self) -> None:
+        self._enter(Phase.UPDATED)
+        if len(self._stepped) >= len(self.optimizers):
+            self._unwatch("c10d")
+
+    def finish(self, error: BaseException | None) -> None:
+        """Publishes the open step. Raises what went wrong with the recording, unless the loop has its own error."""
+        try:
+            self.guarded(self._close)(error)
+        finally:
+            self._stop()
+            self.release()
+        if error is not None:
+            return
+        if self.failure is not None:
+            kind = InputError if isinstance(self.failure, InputError) else RecordingError
+            kept = f"; the files of steps {self.written} are whole" if self.written else ""
+            raise kind(f"the capture in {self.folder} is incomplete: {self.failure}{kept}") from self.failure
+        if not self.written:
+            raise RecordingError(
+                f"nothing was recorded in {self.folder}: the loop ended before the backward pass of step "
+                f"{self._steps.start}; run the training loop inside the `with` block"
+            )
+        if len(self.written) < len(self._steps):
+            self._say_once(f"the loop ended after {len(self.written)} of {len(self._steps)} steps")
+
+    def _enter(self, phase: Phase) -> None:
+        """Events before the first step and after the last belong to none."""
+        if self._life.is_open:
+            self._life.move(phase)
+            self._watch_gradients()
+
+    def _watch_gradients(self) -> None:
+        """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
+        if self.step and self._life.phase is Phase.SYNC:
+            self._watch("aten", self.step.clips.by_hand.observers())
+        else:
+            self._unwatch("aten")
+
+    def _discover(self) -> None:
+        """Looks again before each step, since a trainer may shard the model after the recording has begun."""
+        modules = walk(self._model)
+        parameters = find_parameters(modules)
+        if self.parameters and are_hidden(self.parameters, parameters):
+            return
+        self.modules, self.parameters = modules, parameters
+        self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
+        for parameter in parameters:
+            if nn.parameter.is_lazy(parameter.tensor):
+                raise InputError(f"{parameter.name} is not initialised yet; run one forward pass before recording")
+            parameter.place(self.mesh, self.options.placement)
+
+    def _close(self, error: BaseException | None) -> None:
+        step = self.step
+        for namespace in list(self._watches):
+            self._unwatch(namespace)
+        if step is None:
+            return
+        whole = self._life.updated and len(self._stepped) >= len(self.optimizers)
+        # Leaving a loop early through a generator or sys.exit(0) is no failure.
+        ended = error is None or isinstance(error, GeneratorExit) or getattr(error, "code", 1) in (0, None)
+        aborted = None if whole or ended else f"{type(error).__name__}: {error}"
+        if aborted is None and not (self._life.differentiated or self._life.updated):
+            step.file.discard()
+            self.step = None
+            return
+        if aborted is None:
+            step.take_gradients()
+        header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
+        header |= {"mesh": self.mesh.header(), "run": self._run}
+        if self._copied is not None:
+            header["copied"] = _COPIED
+        step.publish(header, updated=self._life.updated and aborted is None, aborted=aborted)
+        self.step = None
+        if not self.written and aborted is None and self._copied is None:
+            for message in gaps(step, self.options):
+                self._say_once(message)
+        self.written.append(self._life.index)
+
+    def _warn_of_strangers(self, optimizer: Optimizer) -> None:
+        known = {id(parameter.tensor) for parameter in self.parameters}
+        strangers = sum(id(tensor) not in known for tensor in held_tensors(optimizer))
+        if strangers and not self.written:
+            self._say_once(f"{type(optimizer).__name__} holds {strangers} tensors that are not the model's parameters")
+
+    def _say_once(self, message: str) -> None:
+        if self.mesh.rank == 0:
+            say(message)
+
+    def _watch(self, namespace: str, observers: dict[str, Observer]) -> None:
+        if namespace not in self._watches:
+            self._watches[namespace] = Watch(namespace, {name: self.guarded(f) for name, f in observers.items()})
+
+    def _unwatch(self, namespace: str) -> None:
+        if namespace in self._watches:
+            self._watches.pop(namespace).close()
+
+    def _stop(self) -> None:
+        self._life.move(Phase.OVER)
+        step, self.step = self.step, None
+        try:
+            if step is not None:
+                step.file.discard()
+        finally:
+            if self.failure is None:
+                self.release()
+
+    def release(self) -> None:
+        """Takes every hook away. After a failure this waits for the end, since a kernel cannot remove itself."""
+        for namespace in list(self._watches):
+            self._unwatch(namespace)
+        self.on_done()

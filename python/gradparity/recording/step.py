@@ -1,0 +1,272 @@
+"""Records the stages of one training step, as the hooks report them."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..adapters.registry import active, first
+from ..capture.layout import Layout
+from ..capture.writer import StepFile
+from ..errors import RecordingError
+from ..model.mesh import Mesh
+from ..model.modules import Named, layout_dependent
+from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
+from ..model.parameters import Parameter, ask, find_buffers
+from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of
+from .batch import Batch
+from .clipping import Clip, Clips, HandClip
+from .ledger import Ledger
+from .lifecycle import LifeCycle, Phase
+from .losses import Losses, scalar
+from .options import Options
+from .precision import Precision, casts_buffers
+
+_HEADER_ROOM = 1 << 14
+_KEY_ROOM = 160  # for one key's entry and table row, beside the name
+_KEYS_PER_PARAMETER = 10  # with the optimizer's state and the ledger
+
+
+class Step:
+    def __init__(
+        self,
+        path: Path,
+        life: LifeCycle,
+        modules: list[Named],
+        parameters: list[Parameter],
+        mesh: Mesh,
+        options: Options,
+    ) -> None:
+        self.modules, self.parameters, self._mesh, self._options = modules, parameters, mesh, options
+        self._life = life
+        self.left_out: dict[str, str] = {}
+        self.warnings = list(layout_dependent(modules, mesh.size("data")))
+        self.offered: set[str] = set()  # every key that the step produced, wanted or not
+        self.batch = Batch(mesh, options, self._wants, self.left_out)
+        self.losses = Losses()
+        self.precision = Precision(modules, parameters)
+        self.ledger = Ledger(life, mesh, parameters, self._reduced_by_hand)
+        self.clips = Clips(HandClip(parameters, mesh.world_size, self.take_gradients))
+        self.loss_scale = 1.0
+        self.loss_partial: dict[str, str] = {}
+        self.skipped = False
+        self._optimizers: list[dict[str, Any]] = []
+        self._unscaled: set[str] = set()
+        self._taken: dict[str, set[str]] = {"grad": set(), "clipped": set()}
+        self._trained: set[str] = set()
+        self._state_complete = True
+        self._buffers_due = casts_buffers(modules)
+        room = _HEADER_ROOM + _KEYS_PER_PARAMETER * sum(_KEY_ROOM + 2 * len(p.name) for p in parameters)
+        self.file = StepFile(path, room)
+
+    def begin(self, forward_has_run: bool) -> None:
+        self._wait_for_devices()
+        for parameter in self.parameters:
+            self._put(f"param/{parameter.name}", parameter.value)
+        if not forward_has_run:
+            self._take_buffers(lambda _, __: True)
+
+    def end_forward(self) -> None:
+        if self._buffers_due:
+            self._buffers_due = False
+            self._take_buffers(lambda key, buffer: self.file.dtype_of(key) not in (None, buffer.dtype))
+
+    def begin_backward(self, root: float) -> None:
+        self._forget_gradients()
+        self._unscaled.clear()
+        self.losses.backward.append(root / self.loss_scale)
+
+    def unscaled(self, optimizer: Optimizer) -> None:
+        self._unscaled |= {parameter.name for parameter in among(self.parameters, held_tensors(optimizer))}
+
+    def take_gradients(self, tensors: list[Tensor] | None = None) -> None:
+        """Those of these tensors, or all, unless they have been taken already."""
+        self._take_gradients("grad", self.parameters if tensors is None else among(self.parameters, tensors))
+
+    def before_own_clip(self) -> None:
+        self.clips.marked = True
+        self.take_gradients()
+
+    def before_value_clip(self, tensors: list[Tensor]) -> None:
+        self.clips.by_value = True
+        self.take_gradients(tensors)
+
+    def declare_threshold(self, max_norm: float) -> None:
+        self.clips.declared = Clip([parameter.name for parameter in self.parameters], max_norm)
+
+    def begin_clip(self, tensors: list[Tensor]) -> None:
+        if self.clips.by_hand.started and not self.clips.by_norm:
+            self._forget_gradients()  # a real clip follows, so that scaling was part of the gradient
+        self.take_gradients(tensors)
+
+    def end_clip(self, tensors: list[Tensor], max_norm: float, norm_type: float, norm: Tensor) -> None:
+        names = [parameter.name for parameter in among(self.parameters, tensors)]
+        if not names:
+            return
+        value: Tensor | None = norm
+        if is_pending(norm):
+            # The clip has had to reduce it, and the ledger knows where that all-reduce left the sum of powers.
+            powers = self.ledger.clip_scalar
+            value = powers if powers is None or norm_type == torch.inf else scalar(powers) ** (1 / norm_type)
+        self.clips.by_norm.append(Clip(names, max_norm, norm_type, None if value is None else scalar(value)))
+
+    def before_update(self, optimizer: Optimizer, later: list[Tensor]) -> None:
+        """`later` are the tensors of the optimizers that have yet to step."""
+        held = among(self.parameters, held_tensors(optimizer))
+        waiting = {parameter.name for parameter in among(self.parameters, later)} - {p.name for p in held}
+        # Also those that no optimizer holds, since the loop may zero them next.
+        due = [parameter for parameter in self.parameters if parameter.name not in waiting]
+        self._take_gradients("grad", due)
+        self._take_gradients("clipped", due)
+        self._optimizers += describe_optimizer(optimizer, self.parameters)
+
+    def take_state(self, optimizer: Optimizer) -> None:
+        for parameter in among(self.parameters, held_tensors(optimizer)):
+            for slot, values, number in state_of(optimizer, parameter):
+                key = f"state/{parameter.name}/{slot}"
+                if values is None:
+                    self.left_out[key] = "it is not a tensor or a number"
+                elif key not in self.file:
+                    self._put(key, partial(parameter.state, values), {"number": True} if number else {})
+                self._state_complete &= key in self.file
+
+    def publish(self, header: dict[str, Any], updated: bool, aborted: str | None) -> None:
+        data_axes = self._mesh.names("data")
+        reduction = self._options.data_reduction or self._found_reduction()
+        if updated:
+            self._wait_for_devices()
+            for parameter in self.parameters:
+                self._put(f"updated/{parameter.name}", parameter.value)
+
+        # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
+        complete = aborted is None or bool(self._taken["grad"])
+        scale = 1 / self.loss_scale / (self._mesh.size("data") if reduction == "avg" else 1)
+        for key, part, fields in self.batch.inputs():
+            if complete or not key.startswith("input/"):
+                self._store(key, part, fields)
+        for key, part, fields in self.batch.outputs(scale) if complete else ():
+            self._put(key, part, fields)
+        partials = {"tokens": dict.fromkeys(data_axes, "sum"), "loss": dict.fromkeys(data_axes, reduction)}
+        partials["loss"] |= self.loss_partial
+        for key, values in self.losses.values().items() if complete else ():
+            self._put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
+
+        header = {**header, "precision": self.precision.header(self._options.precision), **self._publish_clips()}
+        optional = {
+            "optimizers": self._optimizers,
+            "collectives": self.ledger.calls,
+            "skipped": self.skipped,
+            "aborted": aborted,
+            "left_out": self.left_out,
+            "replay": self._replay_hints(),
+        }
+        self.file.publish(header | {name: value for name, value in optional.items() if value})
+
+    def _clips_are_known(self) -> bool:
+        return self.clips.are_known() and not self._excluded()
+
+    def _excluded(self) -> list[str]:
+        return sorted(name for name in self._trained if not self._options.wants(f"grad/{name}"))
+
+    def _replay_hints(self) -> dict[str, Any]:
+        return {
+            "autocast": self.precision.autocast(),
+            "loss_scale": self.loss_scale,
+            "casts": self.precision.casts(),
+            "excluded": self._excluded(),
+            "update": bool(self._optimizers) and self._state_complete and self._clips_are_known() and not self.skipped,
+        }
+
+    def _publish_clips(self) -> dict[str, Any]:
+        # Here and not earlier, since the loop may log its threshold after the update.
+        if not self._clips_are_known():
+            for name in self._taken["clipped"]:
+                self.file.drop(f"clipped/{name}")
+            if self._options.wants("clipped/*") and not self._excluded():
+                self.left_out["clipped/*"] = "the clip is not by a known norm; for a hand-written one, log max_norm="
+        if self._excluded():
+            return {}  # a norm cannot be checked against some of the gradients
+        fields, norms = self.clips.describe(self._trained)
+        for key, norm in norms.items():
+            self._put_whole(key, norm, {})
+        return fields
+
+    def _found_reduction(self) -> str:
+        return first(adapter.data_reduction(self.modules) for adapter in active()) or "avg"
+
+    def _reduced_by_hand(self) -> None:
+        if self._life.phase is Phase.SYNC and not self.clips.by_norm:
+            if self.clips.by_hand.started:
+                self._forget_gradients()
+            self.clips.by_hand.saw_norm = False
+
+    def _forget_gradients(self) -> None:
+        for name in self._taken["grad"]:
+            self.file.drop(f"grad/{name}")
+        self._taken["grad"].clear()
+        self._trained.clear()
+        self.clips.forget()
+
+    def _take_gradients(self, kind: str, parameters: list[Parameter]) -> None:
+        self._wait_for_devices()
+        for parameter in parameters:
+            name, key = parameter.name, f"{kind}/{parameter.name}"
+            if name in self._taken[kind]:
+                continue
+            self._taken[kind].add(name)
+            try:
+                gradient = parameter.gradient()
+            except UnreadableError as error:
+                raise RecordingError(f"cannot record {key}: {error}") from None
+            # A rank that holds nothing of a parameter counts it too, so that all ranks describe the same clips.
+            if parameter.tensor.requires_grad or gradient is not None:
+                self._trained.add(name)
+            if gradient is not None:
+                scaled = self.loss_scale != 1 and name not in self._unscaled
+                self._put(key, gradient, {"scale": 1 / self.loss_scale} if scaled else {})
+                if key in self.left_out:
+                    raise RecordingError(f"cannot record {key}: {self.left_out[key]}; exclude it to go on without")
+            elif kind == "grad" and parameter.tensor.requires_grad and self._wants(key):
+                value = as_real(parameter.value())
+                self._store(key, value, {}, absent=True)
+
+    def _take_buffers(self, due: Callable[[str, Tensor], bool]) -> None:
+        for name, buffer in find_buffers(self.modules).items():
+            key = f"buffer/{name}"
+            if due(key, buffer):
+                self.file.drop(key)
+                outer = ask(self._options.placement, name, buffer, self._mesh)
+                self._put(key, partial(part_of, buffer, self._mesh, outer))
+
+    def _wants(self, key: str) -> bool:
+        self.offered.add(key)
+        return self._options.wants(key)
+
+    def _put(self, key: str, read: Part | Callable[[], Part], fields: dict[str, Any] | None = None) -> None:
+        if self._wants(key):
+            try:
+                self._store(key, as_real(read if isinstance(read, Part) else read()), fields or {})
+            except UnreadableError as error:
+                self.left_out[key] = str(error)
+
+    def _put_whole(self, key: str, values: Tensor, fields: dict[str, Any]) -> None:
+        self._put(key, Part(values, Layout.whole(values.shape)), fields)
+
+    def _store(self, key: str, part: Part, fields: dict[str, Any], absent: bool = False) -> None:
+        self.offered.add(key)
+        values = None if absent else on_host(part.values)
+        self.file.expect(key)
+        if part.values.numel() == 0 and not part.layout.is_whole:
+            return
+        for index, place in part.layout.blocks():
+            self.file.add(key, None if values is None else values[index].contiguous(), place | fields)
+
+    def _wait_for_devices(self) -> None:
+        """Wrappers finish their work on streams of their own."""
+        for device in {parameter.tensor.device for parameter in self.parameters}:
+            if device.type not in ("cpu", "meta"):
+                torch.accelerator.synchronize(device)
