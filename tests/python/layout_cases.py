@@ -292,6 +292,19 @@ def folder_in_use(folder):
     return refusal(folder.with_name("ddp"))
 
 
+def clip_between_updates(folder):
+    """Returns the norms of two clips, of which the second follows the first optimizer's step."""
+    model = shard(toy.Model(), mesh_of(fsdp=4))
+    parts = [list(model.blocks.parameters()), [model.embed.weight, model.head.weight]]
+    optimizers, norms = [torch.optim.SGD(part, foreach=False) for part in parts], []
+    with gradparity.record(folder, model, optimizers):
+        toy.loss_of(model).backward()
+        for part, optimizer in zip(parts, optimizers, strict=True):
+            norms.append(nn.utils.clip_grad_norm_(part, toy.MAX_NORM, foreach=False))
+            optimizer.step()
+    return [norm.full_tensor().item() for norm in norms]
+
+
 def one_rank_raises(folder):
     """The last case, since it leaves the group out of step."""
     model = DDP(toy.Model())
@@ -310,4 +323,4 @@ def one_rank_raises(folder):
 
 
 CASES = {name: partial(run, make) for name, make in JOBS.items()}
-CASES |= {case.__name__: case for case in (reserved_axes, folder_in_use, one_rank_raises)}
+CASES |= {case.__name__: case for case in (reserved_axes, folder_in_use, clip_between_updates, one_rank_raises)}

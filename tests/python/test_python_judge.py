@@ -5,6 +5,7 @@ import math
 import gradparity
 import pytest
 import toy
+from gradparity.judge.report import parse_report
 from launch import python
 
 KEY = "grad/head.weight"
@@ -28,6 +29,15 @@ def test_a_pass_states_its_power(captures, monkeypatch):
     assert report and report.cause is None
     assert 0 < run.power.overall < 1e-2 and run.power.weakest_tensor.startswith("grad/")
     assert "gradients" in run.checked and "update" in run.unchecked
+
+
+def test_the_further_powers_are_optional():
+    def parsed(**further):
+        run = {"verdict": "pass", "power": {"overall": 0.1, "scale": 0.2, "weakest": 0.3, **further}}
+        return parse_report({"verdict": "pass", "runs": [run]}, "").runs[0].power
+
+    assert parsed() == gradparity.Power(0.1, 0.2, 0.3, "", None, None, None)
+    assert parsed(rank=0.4, clip_norm="inf", update=None) == gradparity.Power(0.1, 0.2, 0.3, "", 0.4, math.inf, None)
 
 
 def test_a_failure_is_typed_and_fails_a_test_with_the_findings(captures):

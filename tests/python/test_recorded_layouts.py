@@ -67,6 +67,15 @@ def test_the_mesh_and_the_whole_weights_are_found(results, folder, name):
         assert torch.equal(assemble(files, f"param/{label}"), weight), label
 
 
+@pytest.mark.parametrize("name", MESHES)
+def test_every_rank_lists_all_that_the_optimizer_holds(results, folder, name):
+    results(name)
+    names = sorted(label for label, _ in toy.Model(tied="tied" in name).named_parameters())
+    for file in (file for files in read_steps(folder / name) for file in files):
+        (entry,) = file.header["optimizers"]
+        assert (sorted(entry["parameters"]), entry.get("others")) == (names, None)
+
+
 @pytest.mark.parametrize("name", [name for name in MESHES if "bf16" not in name])
 def test_a_correct_layout_passes_against_a_run_of_its_own(results, folder, tmp_path, name):
     results(name)
@@ -126,6 +135,12 @@ def test_the_norm_of_sharded_gradients_is_the_whole_norm(results, folder):
     files = next(read_steps(folder / "fsdp2_hybrid"))
     whole = torch.cat([assemble(files, f"grad/{name}").flatten() for name, _ in toy.Model().named_parameters()])
     assert [toy.value(file, "grad_norm").item() for file in files] == pytest.approx([whole.norm().item()] * 4, rel=1e-5)
+
+
+def test_a_clip_between_two_updates_has_its_own_norm(results, folder):
+    norms = results("clip_between_updates")[0]
+    file = toy.read(folder / "clip_between_updates")
+    assert [toy.value(file, f"grad_norm/{index}").item() for index in range(2)] == pytest.approx(norms, rel=1e-5)
 
 
 def test_activations_are_placed_under_sequence_parallelism(results, folder):

@@ -146,23 +146,46 @@ def test_a_hand_written_clip_comes_after_the_gradient_and_a_mean_before_it(tmp_p
     assert (file.header["max_norm"], toy.value(file, "grad_norm")) == (0.01, norm)
 
 
-@pytest.mark.parametrize("kind", ["by value", "marked"])
-def test_a_clip_of_unknown_threshold_leaves_that_stage_out(tmp_path, model, optimizer, kind, capsys):
+def scaled_by_hand(model, _):
+    factor = 0.01 / torch.cat([p.grad.flatten() for p in model.parameters()]).norm()
+    for parameter in model.parameters():
+        parameter.grad.mul_(factor)
+
+
+def marked(model, recording):
+    recording.before_clipping()
+    for parameter in model.parameters():
+        parameter.grad = parameter.grad * 0.3
+
+
+def by_value(model, _):
+    nn.utils.clip_grad_value_(model.parameters(), 1e-4)
+
+
+def by_value_and_norm(model, _):
+    by_value(model, _)
+    clip_grad_norm_(model.parameters(), 1e-3)
+
+
+@pytest.mark.parametrize("clip", [scaled_by_hand, marked, by_value, by_value_and_norm])
+def test_a_clip_of_unknown_threshold_is_kept_but_not_declared_or_replayed(tmp_path, model, optimizer, clip):
     with gradparity.record(tmp_path / "run", model, optimizer) as recording:
         loss_of(model).backward()
-        if kind == "marked":
-            recording.before_clipping()
-            for parameter in model.parameters():
-                parameter.grad = parameter.grad * 0.3
-        else:
-            nn.utils.clip_grad_value_(model.parameters(), 1e-4)
+        clip(model, recording)
         optimizer.step()
         recording.log(labels=toy.batch(0)[1])
     file = toy.read(tmp_path / "run")
     assert torch.equal(load_file(file.path)[f"grad/{KEY}"], true_gradient())
-    assert "clipped" not in toy.kinds(file)
-    assert "left out clipped/*" in capsys.readouterr().err
+    assert torch.equal(toy.value(file, f"clipped/{KEY}"), model.get_parameter(KEY).grad)
+    assert not {"max_norm", "clips", "left_out"} & set(file.header) and "grad_norm" not in file.entries
+    assert "log max_norm=" in file.header["warnings"][0]
     replayed = gradparity.replay(tmp_path / "run", toy.Model(), toy.replay_loss, tmp_path, optimizer=toy.adamw)
+    for folder in (replayed.reference, replayed.truth):
+        assert "clipped" not in toy.kinds(toy.read(folder))
+    assert [line.partition(" of")[0] for line in toy.read(replayed.reference).header["warnings"]] == [
+        "the clip",
+        "the update",
+    ]
     assert "update" in replayed.assert_parity().runs[0].unchecked
 
 
@@ -229,6 +252,7 @@ def test_dropout_is_pointed_out(tmp_path, model, capsys):
         with gradparity.record(tmp_path / str(mode), model.train(mode)):
             loss_of(model).backward()
         assert ("dropout is on, in blocks.3" in capsys.readouterr().err) == mode
+        assert ("warnings" in toy.read(tmp_path / str(mode)).header) == mode
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
@@ -295,7 +319,11 @@ def test_excluded_gradients_raise_no_alarm(tmp_path, model, optimizer):
         toy.train(model, optimizer, recording.log, steps=1)
     file = toy.read(tmp_path / "run")
     assert "grad/embed.weight" not in file.entries and not {"updated", "grad_norm"} & toy.kinds(file)
-    gradparity.replay(tmp_path / "run", toy.Model(), toy.replay_loss, tmp_path).assert_parity()
+    assert f"clipped/{KEY}" in file.entries and "clipped/embed.weight" not in file.entries
+    assert "max_norm" not in file.header
+    replayed = gradparity.replay(tmp_path / "run", toy.Model(), toy.replay_loss, tmp_path, optimizer=toy.adamw)
+    assert "clipped" not in toy.kinds(toy.read(replayed.reference))
+    replayed.assert_parity()
 
 
 def test_autocast_is_the_compute_dtype_and_is_replayed(tmp_path, model, optimizer):

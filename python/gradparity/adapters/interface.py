@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +34,17 @@ class Computation(NamedTuple):
     device: str
     dtype: str | None  # of most of the model, by its short name
     modules: list[tuple[nn.Module, str | None]]  # each with its own
+
+
+class ReplayStep(NamedTuple):
+    """One step that is about to be replayed. Adapters add to the last two fields."""
+
+    model: nn.Module  # the replay's own copy, with its weights loaded
+    device: str
+    candidate: Mapping[str, Any]  # that step's header
+    is_truth: bool
+    precision: dict[str, Any]  # to declare
+    warnings: list[str]
 
 
 class Adapter:
@@ -130,3 +142,21 @@ class Adapter:
 
     def attach(self, events: Events, patches: Patches) -> None:
         """Makes the framework report to `events`. What goes through `patches` is undone when the recording ends."""
+
+    # Replay.
+
+    def is_count(self, name: str) -> bool:
+        """Whether the model's argument of this name is a count by which the loss is divided."""
+        return False
+
+    def recounts(self, name: str, inputs: Mapping[str, list[Tensor]]) -> list[int] | None:
+        """That count for one rank's microbatches, under each convention in use, the usual one first."""
+        return None
+
+    def replay_hints(self, device: str) -> Mapping[str, Any]:
+        """Further fields of the header's `replay`, which `replaying` will find there."""
+        return {}
+
+    def replaying(self, step: ReplayStep) -> AbstractContextManager[None]:
+        """Sets the framework up for a replayed step, and restores the process afterwards."""
+        return nullcontext()

@@ -56,6 +56,13 @@ def check_precision(declared: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
+def computes_in_fp32(precision: Mapping[str, Any]) -> bool:
+    """Whether a checked `precision` object has any module do so."""
+    overrides = precision.get("overrides", ())
+    policies = [precision, *(overrides.values() if isinstance(overrides, Mapping) else overrides)]
+    return any(policy.get("compute") == "fp32" for policy in policies)
+
+
 def short_name(field: str, dtype: object) -> str:
     """Of a float type, given as a torch.dtype or in any spelling that the format accepts."""
     name = _SPELLINGS.get(str(dtype).removeprefix("torch."))

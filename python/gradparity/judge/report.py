@@ -39,12 +39,18 @@ class TensorResult:
 
 @dataclass(frozen=True)
 class Power:
-    """The smallest relative errors that would have been caught."""
+    """The smallest relative errors that would have been caught.
+
+    `rank` is for one rank's part of the gradients. It, `clip_norm` and `update` are None where the report has none.
+    """
 
     overall: float
     scale: float
     weakest: float
     weakest_tensor: str = ""
+    rank: float | None = None
+    clip_norm: float | None = None
+    update: float | None = None
 
 
 @dataclass(frozen=True)

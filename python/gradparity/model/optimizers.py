@@ -12,6 +12,8 @@ from ..adapters.registry import active, first
 from ..errors import InputError
 from .parameters import Parameter
 
+_MEMBERS = ("params", "param_names")  # of a group, beside its settings
+
 
 def unwrap_optimizers(given: Any) -> list[Optimizer]:
     """The optimizers that really step, inside wrappers that keep one as their `optimizer`."""
@@ -41,11 +43,17 @@ def describe_optimizer(optimizer: Optimizer, parameters: list[Parameter]) -> Ite
         names.setdefault(id(parameter.tensor), []).append(parameter.name)
     entries: dict[str, dict[str, Any]] = {}
     for group in optimizer.param_groups:
-        settings = {name: plain for name, value in group.items() if (plain := _plain(value)) is not None}
+        settings = {
+            name: plain
+            for name, value in group.items()
+            if name not in _MEMBERS and (plain := plain_setting(value)) is not None
+        }
         entry = entries.setdefault(
             repr(settings), {"name": type(optimizer).__name__, "parameters": [], "settings": settings}
         )
         entry["parameters"] += [name for tensor in group["params"] for name in names.get(id(tensor), ())]
+        if others := sum(id(tensor) not in names for tensor in group["params"]):
+            entry["others"] = entry.get("others", 0) + others
     return iter(entries.values())
 
 
@@ -60,11 +68,11 @@ def state_of(optimizer: Optimizer, parameter: Parameter) -> Iterator[tuple[str, 
             yield str(slot), value if isinstance(value, Tensor) else None, False
 
 
-def _plain(value: Any) -> Any:
+def plain_setting(value: Any) -> Any:
     """A setting as JSON holds it, or None."""
     if type(value) is Tensor and value.ndim == 0:
         value = value.item()
-    if isinstance(value, tuple):
-        items = [_plain(item) for item in value]
+    if isinstance(value, (tuple, list)):
+        items = [plain_setting(item) for item in value]
         return None if None in items else items
     return value if isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)) else None

@@ -1,6 +1,6 @@
 """Collects a step's inputs and activations over its microbatches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..model.mesh import Mesh
 from ..model.parameters import ask
 from ..model.tensors import Part, UnreadableError, as_real, is_distributed, local_of, on_host, part_of, traced_layout
 from .options import Options
-from .rows import gradient_layout, join_rows, named_tensors, shared_rows
+from .rows import gradient_layout, is_count, join_rows, named_tensors, shared_rows
 
 Item = tuple[str, Part, dict[str, Any]]  # a key, its values, and further fields of its entry
 
@@ -40,7 +40,7 @@ class Batch:
             has_rows = tensor.is_nested or (tensor.ndim > dim and local_of(tensor).shape[dim] == self._rows)
             self._add_input(name, tensor, has_rows)
 
-    def fix_inputs(self, inputs: dict[str, Tensor]) -> None:
+    def fix_inputs(self, inputs: Mapping[str, Tensor]) -> None:
         """Records these in place of what the model is called with, which a replay may have cast."""
         self._fixed = True
         for name, tensor in inputs.items():
@@ -60,7 +60,7 @@ class Batch:
         except UnreadableError as error:
             self._left_out[f"input/{name}"] = str(error)
         else:
-            (self._inputs if has_rows else self._arguments).setdefault(name, []).append(part)
+            (self._inputs if has_rows and not is_count(name) else self._arguments).setdefault(name, []).append(part)
 
     def add_output(self, name: str, output: Any) -> Callable[[Tensor], None] | None:
         """Keeps a module's first output. Returns the hook that keeps its gradient."""

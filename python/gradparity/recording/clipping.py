@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -113,14 +113,24 @@ class Clips:
         self.by_norm.clear()
         self.by_hand.saw_norm = self.by_hand.started = False
 
+    def add(self, clip: Clip) -> None:
+        # After another kind of clip its norm is no longer that of the recorded gradients.
+        self.by_norm.append(replace(clip, norm=None) if self.by_value else clip)
+
     def are_known(self) -> bool:
-        """Whether the header can say how the gradients became what the optimizer received."""
+        """Whether thresholds tell how the gradients became what the optimizer received."""
         own = self.marked or (self.by_hand.started and not self.by_norm)
         return not (self.by_value or (own and self.declared is None))
 
+    def thresholds(self) -> list[Clip]:
+        return self.by_norm or ([self.declared] if self.declared else [])
+
     def describe(self, trained: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The header's fields, and the norms by key."""
-        fields, norms = describe_clips(self.by_norm or ([self.declared] if self.declared else []), trained)
-        if self.logged_norm is not None and len(self.by_norm) <= 1:
+        fields, norms = describe_clips(self.thresholds(), trained)
+        if self.logged_norm is not None and len(self.by_norm) <= 1 and not self.by_value:
             norms.setdefault("grad_norm", self.logged_norm)
-        return fields, norms
+        if self.are_known():
+            return fields, norms
+        # A threshold would claim to explain `clipped/*`. Without one, a norm is read as the L2 norm of all gradients.
+        return {}, {} if "clips" in fields else norms

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from ..capture.patterns import Patterns
 from ..model.parameters import Placement
 
@@ -19,4 +21,19 @@ class Options:
     row_dim: int
 
     def wants(self, key: str) -> bool:
+        kind, _, name = key.partition("/")
+        if kind == "clipped" and self.exclude.match(f"grad/{name}"):
+            return False  # it would reveal what was to stay private
         return self.include.match(key) and not self.exclude.match(key)
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """What makes a recording that of one step of a replay, whose folder is claimed already."""
+
+    run: str
+    step: int
+    last_step: int
+    inputs: Mapping[str, Tensor]  # as captured, before any cast
+    copied: list[str]  # the kinds of key that come from the candidate
+    warnings: list[str]

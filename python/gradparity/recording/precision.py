@@ -10,7 +10,7 @@ from torch import nn
 
 from ..adapters.interface import Computation, Policy
 from ..adapters.registry import active, first
-from ..capture.precision import DTYPES, PRECISIONS
+from ..capture.precision import DTYPES, PRECISIONS, computes_in_fp32
 from ..model.modules import Named, join
 from ..model.parameters import Parameter
 
@@ -43,6 +43,44 @@ class Precision:
 
     def header(self, declared: Mapping[str, Any]) -> dict[str, Any]:
         """The policy of most elements, and overrides for the modules that have another. `declared` wins."""
+        usual, by_module = self._found()
+        header: dict[str, Any] = dict(usual)
+        overrides = {
+            name: other
+            for name, policy in by_module.items()
+            if name and (other := {f: v for f, v in policy.items() if f not in ("master", *declared) and v != usual[f]})
+        }
+        if overrides:
+            header["overrides"] = overrides
+        dtype = usual.get("compute")
+        each = [(named.module, by_module.get(named.name, {}).get("compute", dtype)) for named in self._modules]
+        computation = Computation(self._device, dtype, each)
+        for adapter in active():
+            header |= adapter.precision(computation)
+        header |= declared
+        if header.get("tf32") and not computes_in_fp32(header):
+            del header["tf32"]  # it changes nothing there, and would only widen the bounds
+        return header
+
+    def replay_hints(self) -> dict[str, Any]:
+        """What a replay needs to round as this step did."""
+        hints: dict[str, Any] = {"autocast": self.autocast(), "casts": self._casts()}
+        for adapter in active():
+            hints |= adapter.replay_hints(self._device)
+        return hints
+
+    def _casts(self) -> dict[str, list[str]]:
+        """The parameters that the forward pass is given in another dtype, by that dtype."""
+        policies = self._policies()
+        casts: dict[str, list[str]] = {}
+        for parameter in self._parameters:
+            dtype = self._weight_dtype(parameter, policies)
+            if dtype != parameter.value().values.dtype and dtype in PRECISIONS:
+                casts.setdefault(PRECISIONS[dtype], []).append(parameter.name)
+        return casts
+
+    def _found(self) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+        """The policy of most elements, and that of each module."""
         autocast = DTYPES.get(self.autocast() or "")
         policies = self._policies()
         votes: dict[str, Counter[str]] = {field: Counter() for field in ("compute", "reduce", "master")}
@@ -65,30 +103,7 @@ class Precision:
                     votes[field][PRECISIONS[dtype]] += math.prod(value.layout.shape)
                     by_module.setdefault(parameter.owner, {})[field] = PRECISIONS[dtype]
 
-        header: dict[str, Any] = {field: count.most_common(1)[0][0] for field, count in votes.items() if count}
-        overrides = {
-            name: other
-            for name, policy in by_module.items()
-            if name
-            and (other := {f: v for f, v in policy.items() if f not in ("master", *declared) and v != header[f]})
-        }
-        if overrides:
-            header["overrides"] = overrides
-        usual = header.get("compute")
-        each = [(named.module, by_module.get(named.name, {}).get("compute", usual)) for named in self._modules]
-        for adapter in active():
-            header |= adapter.precision(Computation(self._device, usual, each))
-        return header | dict(declared)
-
-    def casts(self) -> dict[str, list[str]]:
-        """The parameters that the forward pass is given in another dtype, by that dtype."""
-        policies = self._policies()
-        casts: dict[str, list[str]] = {}
-        for parameter in self._parameters:
-            dtype = self._weight_dtype(parameter, policies)
-            if dtype != parameter.value().values.dtype and dtype in PRECISIONS:
-                casts.setdefault(PRECISIONS[dtype], []).append(parameter.name)
-        return casts
+        return {field: count.most_common(1)[0][0] for field, count in votes.items() if count}, by_module
 
     def _weight_dtype(self, parameter: Parameter, policies: Mapping[str, Policy]) -> torch.dtype:
         wrapped = policies.get(parameter.name, Policy()).compute

@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..adapters.registry import active
 from ..capture.layout import Layout
 from ..model.mesh import Mesh
 from ..model.tensors import Part, UnreadableError, is_distributed, layout_of
@@ -21,15 +23,31 @@ def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     except (TypeError, ValueError):
         names = []
     positional = {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)}
-    return dict(named_tensors("", positional | kwargs))
+    inputs = {}
+    for name, value in _leaves("", positional | kwargs):
+        if isinstance(value, Tensor):
+            inputs[name] = value
+        elif isinstance(value, Real) and is_count(name):
+            dtype = torch.int64 if isinstance(value, Integral) else torch.float64
+            inputs[name] = torch.tensor(value, dtype=dtype, device="cpu")
+    return inputs
+
+
+def is_count(name: str) -> bool:
+    """Whether an argument is the number by which a framework divides the loss. It has no rows, whatever its shape."""
+    return any(adapter.is_count(name) for adapter in active())
 
 
 def named_tensors(prefix: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield prefix, value
-    elif isinstance(value, (Mapping, list, tuple)):
+    return ((name, leaf) for name, leaf in _leaves(prefix, value) if isinstance(leaf, Tensor))
+
+
+def _leaves(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (Mapping, list, tuple)):
         for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_tensors(f"{prefix}.{label}" if prefix else str(label), item)
+            yield from _leaves(f"{prefix}.{label}" if prefix else str(label), item)
+    else:
+        yield prefix, value
 
 
 def join_rows(parts: list[Part], row_dim: int) -> Part | None:

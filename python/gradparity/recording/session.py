@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ..capture.files import claim_folder, file_name, new_run_id
+from ..capture.writer import amend_header
 from ..errors import InputError, RecordingError, say
 from ..model.mesh import Mesh
 from ..model.modules import walk
@@ -17,11 +18,10 @@ from ..model.parameters import Parameter, are_hidden, find_parameters
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
 from .operators import Observer, Watch
-from .options import Options
+from .options import Options, Replayed
 from .step import Step
 
 _P = ParamSpec("_P")
-_COPIED = ["input", "param", "buffer", "state"]
 
 
 class Session:
@@ -38,7 +38,7 @@ class Session:
     ) -> None:
         self.folder, self.optimizers, self.options, self._steps = folder, optimizers, options, steps
         self._model, self._find_mesh = model, find_mesh
-        self._copied: dict[str, Tensor] | None = None  # a replay's inputs
+        self._replayed: Replayed | None = None
         self.step: Step | None = None  # None between the steps that are recorded
         self.written: list[int] = []
         self.failure: Exception | None = None
@@ -57,15 +57,15 @@ class Session:
         return self._life.phase is Phase.OVER
 
     def start(self, overwrite: bool) -> None:
-        if self._copied is None:
+        if self._replayed is None:
             self._run = new_run_id(self.mesh.world_size)
             claim_folder(self.folder, self._run, overwrite)
             size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
             self._say_once(announcement(self.folder, self._steps, self.mesh, size, self.options))
 
-    def replay(self, run: str, step: int, inputs: dict[str, Tensor]) -> None:
-        """Makes this the recording of one step of a replay, whose folder is claimed already."""
-        self._run, self._life, self._steps, self._copied = run, LifeCycle(step), range(step, step + 1), inputs
+    def replay(self, replayed: Replayed) -> None:
+        self._replayed, self._run = replayed, replayed.run
+        self._life, self._steps = LifeCycle(replayed.step), range(replayed.step, replayed.step + 1)
 
     def guarded(self, function: Callable[_P, None]) -> Callable[_P, None]:
         """An error in `function` ends the recording, not the step: the other ranks would wait for this one."""
@@ -100,8 +100,9 @@ class Session:
             path = self.folder / file_name(self._life.index, self.mesh.rank)
             self.step = Step(path, self._life, self.modules, self.parameters, self.mesh, self.options)
             self.step.begin(forward_has_run)
-            if self._copied is not None:
-                self.step.batch.fix_inputs(self._copied)
+            if self._replayed is not None:
+                self.step.batch.fix_inputs(self._replayed.inputs)
+                self.step.warnings += self._replayed.warnings
             if self.mesh.world_size > 1:
                 self._watch("c10d", self.step.ledger.observers())
 
@@ -155,7 +156,6 @@ class Session:
                 tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)
             ]
             self.step.before_update(optimizer, later)
-            self._warn_of_strangers(optimizer)
 
     def after_update(self) -> None:
         self._enter(Phase.UPDATED)
@@ -165,7 +165,7 @@ class Session:
     def finish(self, error: BaseException | None) -> None:
         """Publishes the open step. Raises what went wrong with the recording, unless the loop has its own error."""
         try:
-            self.guarded(self._close)(error)
+            self.guarded(self._close_last)(error)
         finally:
             self._stop()
             self.release()
@@ -209,16 +209,22 @@ class Session:
                 raise InputError(f"{parameter.name} is not initialised yet; run one forward pass before recording")
             parameter.place(self.mesh, self.options.placement)
 
-    def _close(self, error: BaseException | None) -> None:
+    def _close_last(self, error: BaseException | None) -> None:
+        """A loop that ended well before its last step says so, or its capture would look like a killed job's."""
+        well, last, published = _ends_well(error), self._steps[-1], len(self.written)
+        self._close(error, ended_early=well and self._life.index < last)
+        if well and 0 < published == len(self.written):
+            # A further forward pass had the previous step published, and came to nothing.
+            amend_header(self.folder / file_name(self.written[-1], self.mesh.rank), self._run, {"ended_early": True})
+
+    def _close(self, error: BaseException | None, ended_early: bool = False) -> None:
         step = self.step
         for namespace in list(self._watches):
             self._unwatch(namespace)
         if step is None:
             return
         whole = self._life.updated and len(self._stepped) >= len(self.optimizers)
-        # Leaving a loop early through a generator or sys.exit(0) is no failure.
-        ended = error is None or isinstance(error, GeneratorExit) or getattr(error, "code", 1) in (0, None)
-        aborted = None if whole or ended else f"{type(error).__name__}: {error}"
+        aborted = None if whole or _ends_well(error) else f"{type(error).__name__}: {error}"
         if aborted is None and not (self._life.differentiated or self._life.updated):
             step.file.discard()
             self.step = None
@@ -226,21 +232,17 @@ class Session:
         if aborted is None:
             step.take_gradients()
         header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
-        header |= {"mesh": self.mesh.header(), "run": self._run}
-        if self._copied is not None:
-            header["copied"] = _COPIED
+        header |= {"mesh": self.mesh.header(), "run": self._run, "last_step": self._steps[-1]}
+        if self._replayed is not None:
+            header |= {"copied": self._replayed.copied, "last_step": self._replayed.last_step}
+        if ended_early:
+            header["ended_early"] = True
         step.publish(header, updated=self._life.updated and aborted is None, aborted=aborted)
         self.step = None
-        if not self.written and aborted is None and self._copied is None:
+        if not self.written and aborted is None and self._replayed is None:
             for message in gaps(step, self.options):
                 self._say_once(message)
         self.written.append(self._life.index)
-
-    def _warn_of_strangers(self, optimizer: Optimizer) -> None:
-        known = {id(parameter.tensor) for parameter in self.parameters}
-        strangers = sum(id(tensor) not in known for tensor in held_tensors(optimizer))
-        if strangers and not self.written:
-            self._say_once(f"{type(optimizer).__name__} holds {strangers} tensors that are not the model's parameters")
 
     def _say_once(self, message: str) -> None:
         if self.mesh.rank == 0:
@@ -269,3 +271,8 @@ class Session:
         for namespace in list(self._watches):
             self._unwatch(namespace)
         self.on_done()
+
+
+def _ends_well(error: BaseException | None) -> bool:
+    """Leaving a loop early through a generator or sys.exit(0) is no failure."""
+    return error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)

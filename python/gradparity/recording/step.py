@@ -1,5 +1,6 @@
 """Records the stages of one training step, as the hooks report them."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,7 @@ class Step:
         self._unscaled: set[str] = set()
         self._taken: dict[str, set[str]] = {"grad": set(), "clipped": set()}
         self._trained: set[str] = set()
+        self._devices: Counter[str] = Counter()  # the gradients' elements, by type of device
         self._state_complete = True
         self._buffers_due = casts_buffers(modules)
         room = _HEADER_ROOM + _KEYS_PER_PARAMETER * sum(_KEY_ROOM + 2 * len(p.name) for p in parameters)
@@ -112,7 +114,7 @@ class Step:
             # The clip has had to reduce it, and the ledger knows where that all-reduce left the sum of powers.
             powers = self.ledger.clip_scalar
             value = powers if powers is None or norm_type == torch.inf else scalar(powers) ** (1 / norm_type)
-        self.clips.by_norm.append(Clip(names, max_norm, norm_type, None if value is None else scalar(value)))
+        self.clips.add(Clip(names, max_norm, norm_type, None if value is None else scalar(value)))
 
     def before_update(self, optimizer: Optimizer, later: list[Tensor]) -> None:
         """`later` are the tensors of the optimizers that have yet to step."""
@@ -122,7 +124,12 @@ class Step:
         due = [parameter for parameter in self.parameters if parameter.name not in waiting]
         self._take_gradients("grad", due)
         self._take_gradients("clipped", due)
-        self._optimizers += describe_optimizer(optimizer, self.parameters)
+        entries = list(describe_optimizer(optimizer, self.parameters))
+        self._optimizers += entries
+        if others := sum(entry.get("others", 0) for entry in entries):
+            self.warnings.append(
+                f"{type(optimizer).__name__} holds {others} tensors that are not the model's parameters"
+            )
 
     def take_state(self, optimizer: Optimizer) -> None:
         for parameter in among(self.parameters, held_tensors(optimizer)):
@@ -155,39 +162,43 @@ class Step:
         for key, values in self.losses.values().items() if complete else ():
             self._put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
-        header = {**header, "precision": self.precision.header(self._options.precision), **self._publish_clips()}
+        header = {
+            **header,
+            "device": self._device(),
+            "precision": self.precision.header(self._options.precision),
+            **self._publish_clips(),
+        }
         optional = {
             "optimizers": self._optimizers,
             "collectives": self.ledger.calls,
             "skipped": self.skipped,
             "aborted": aborted,
+            "warnings": self.warnings,
             "left_out": self.left_out,
             "replay": self._replay_hints(),
         }
         self.file.publish(header | {name: value for name, value in optional.items() if value})
 
-    def _clips_are_known(self) -> bool:
-        return self.clips.are_known() and not self._excluded()
+    def _device(self) -> str:
+        return self._devices.most_common(1)[0][0] if self._devices else self.parameters[0].tensor.device.type
 
     def _excluded(self) -> list[str]:
         return sorted(name for name in self._trained if not self._options.wants(f"grad/{name}"))
 
     def _replay_hints(self) -> dict[str, Any]:
+        known, excluded = self.clips.are_known(), self._excluded()
         return {
-            "autocast": self.precision.autocast(),
+            **self.precision.replay_hints(),
             "loss_scale": self.loss_scale,
-            "casts": self.precision.casts(),
-            "excluded": self._excluded(),
-            "update": bool(self._optimizers) and self._state_complete and self._clips_are_known() and not self.skipped,
+            "excluded": excluded,
+            "clip": known and not (excluded and self.clips.thresholds()),
+            "update": bool(self._optimizers) and self._state_complete and known and not excluded and not self.skipped,
         }
 
     def _publish_clips(self) -> dict[str, Any]:
         # Here and not earlier, since the loop may log its threshold after the update.
-        if not self._clips_are_known():
-            for name in self._taken["clipped"]:
-                self.file.drop(f"clipped/{name}")
-            if self._options.wants("clipped/*") and not self._excluded():
-                self.left_out["clipped/*"] = "the clip is not by a known norm; for a hand-written one, log max_norm="
+        if not self.clips.are_known():
+            self.warnings.append("the clip is not by a known norm; for a hand-written one, log max_norm=")
         if self._excluded():
             return {}  # a norm cannot be checked against some of the gradients
         fields, norms = self.clips.describe(self._trained)
@@ -226,6 +237,7 @@ class Step:
             if parameter.tensor.requires_grad or gradient is not None:
                 self._trained.add(name)
             if gradient is not None:
+                self._devices[gradient.values.device.type] += gradient.values.numel()
                 scaled = self.loss_scale != 1 and name not in self._unscaled
                 self._put(key, gradient, {"scale": 1 / self.loss_scale} if scaled else {})
                 if key in self.left_out:

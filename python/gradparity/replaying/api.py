@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..capture.files import claim_folder
+from ..capture.files import claim_folder, list_files
 from ..capture.reader import read_steps
-from ..errors import InputError
+from ..errors import InputError, say
 from ..judge import assert_parity, diff
 from ..judge.report import Report
 from ..model.modules import walk
 from ..model.parameters import find_parameters
 from .batch import whole_batch
 from .optimizers import OptimizerFactory
-from .step import LossFunction, replay_step
+from .step import LossFunction, ReplayRun, replay_step
 from .weights import load_weights
 
 
@@ -54,7 +54,7 @@ def replay(
     """Runs each captured step on one device, and writes `out`/reference and `out`/truth.
 
     Every step starts from the candidate's weights, buffers and optimizer state, and takes all ranks' rows as one
-    batch. The judge reports those stages as unchecked.
+    batch. The judge reports those stages as unchecked. The optimizer's numeric settings are the candidate's too.
 
     Args:
         candidate: A capture that holds the inputs and the parameters.
@@ -78,19 +78,35 @@ def replay(
         raise InputError("replay needs a model on a real device, but this one is on the meta device")
     out = Path(out).absolute()
     result = Replay(out / "reference", Path(candidate).absolute(), out / "truth" if truth else None)
-    runs = [(result.reference, None), *([(result.truth, truth)] if result.truth else [])]
-    if any(folder.resolve() == result.candidate.resolve() for folder, _ in runs):
+    dtypes = {result.reference: None, **({result.truth: truth} if result.truth else {})}
+    if any(_holds(folder, result.candidate) for folder in dtypes):
         raise InputError(f"the replay would overwrite {result.candidate}; choose another folder for out")
     steps = [files for files in read_steps(result.candidate) if not any(f.header.get("aborted") for f in files)]
     if not steps:
         raise InputError(f"every step in {result.candidate} was aborted; `gradparity inspect` shows why")
     batches = [whole_batch(files, pad or {}) for files in steps]
-    run_ids = {folder: uuid.uuid4().hex for folder, _ in runs}
-    for folder, run in run_ids.items():
-        claim_folder(folder, run, overwrite)
-    for folder, dtype in runs:
+    runs = [ReplayRun(folder, uuid.uuid4().hex, dtype, steps[-1][0].header["step"]) for folder, dtype in dtypes.items()]
+    for run in runs:
+        claim_folder(run.folder, run.name, overwrite)
+    said: set[str] = set()
+    for run in runs:
         twin = copy.deepcopy(model)
         for files, batch in zip(steps, batches, strict=True):
-            load_weights(twin, files, dtype)
-            replay_step(files, twin, batch, loss, optimizer, dtype, folder, run_ids[folder])
+            load_weights(twin, files, run.dtype)
+            for warning in replay_step(run, files, twin, batch, loss, optimizer):
+                if warning not in said:
+                    said.add(warning)
+                    say(warning)
     return result
+
+
+def _holds(folder: Path, capture: Path) -> bool:
+    """Whether the capture lies in the folder, or shares a file with it through any kind of link."""
+    if capture.resolve().is_relative_to(folder.resolve()):
+        return True
+    return folder.is_dir() and capture.is_dir() and bool(_inodes(folder) & _inodes(capture))
+
+
+def _inodes(folder: Path) -> set[tuple[int, int]]:
+    found = (path.stat() for path in list_files(folder).values() if path.exists())
+    return {(status.st_dev, status.st_ino) for status in found}
