@@ -4,7 +4,9 @@
 #include <cerrno>
 #include <cstdio>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <system_error>
+#include <tuple>
 #include <unistd.h>
 
 #include "harness/core/error.h"
@@ -39,9 +41,17 @@ Destination destination_of(const Path& path) {
   return {final.parent_path() / fmt::format(".gradparity-{}-{}.tmp", getpid(), gettid()), final};
 }
 
+// A file that will replace another gets that one's mode and owner before it holds anything.
 int create(const Path& temporary, const Path& path) {
-  const int file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  struct stat old{};
+  const bool replaces = stat(path.c_str(), &old) == 0 && S_ISREG(old.st_mode);
+  const int file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, replaces ? 0600 : 0666);
   if (file < 0) cannot_write(path, errno);
+  if (replaces) {
+    // Only root may keep another's ownership, and some file systems have no modes. Neither should cost the report.
+    if (fchown(file, old.st_uid, old.st_gid) != 0) std::ignore = fchown(file, -1, old.st_gid);
+    fchmod(file, old.st_mode & ACCESSPERMS);
+  }
   return file;
 }
 
