@@ -5,6 +5,7 @@ option(GRADPARITY_ENGINE "Build the sharding engine, which needs LibTorch and MP
 option(GRADPARITY_TESTS "Build the tests, where Catch2 is found" ${PROJECT_IS_TOP_LEVEL})
 set(GRADPARITY_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/third_party)
 include(cmake/targets.cmake)
 if(SKBUILD)
   include(cmake/wheel.cmake)

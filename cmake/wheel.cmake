@@ -2,15 +2,17 @@
 
 # Installs from conda-forge the libraries that CMake does not find, at the versions that the manifest pins.
 function(gradparity_fetch_missing)
-  set(packages nlohmann_json fmt CLI11 hwy)
-  set(least_versions 3.11 9 2.3 1.1)
-  set(conda_names nlohmann_json fmt cli11 libhwy)
+  set(packages nlohmann_json fmt CLI11 hwy libuv utfcpp Taskflow)
+  set(least_versions 3.11 9 2.3 1.1 1.41)  # any version of the rest will do
+  set(conda_names nlohmann_json fmt cli11 libhwy libuv utfcpp taskflow)
   set(missing)
   foreach(package least conda_name IN ZIP_LISTS packages least_versions conda_names)
     find_package(${package} ${least} QUIET)
     if(NOT ${package}_FOUND)
       file(STRINGS ${PROJECT_SOURCE_DIR}/third_party/conda-packages.txt spec REGEX "^${conda_name}[=<>]")
       list(APPEND missing ${spec})
+      unset(${package}_INCLUDE_DIR CACHE)  # a copy that is too old must not hide the fetched one
+      unset(${package}_LIBRARY CACHE)
     endif()
   endforeach()
   if(NOT missing)
@@ -58,7 +60,7 @@ function(gradparity_bundle)
   set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS gradparity RUNTIME DESTINATION gradparity/bin COMPONENT wheel)
   gradparity_choose_fmt(fmt)
-  foreach(library ${fmt} hwy::hwy)
+  foreach(library ${fmt} hwy::hwy libuv::libuv)
     get_target_property(kind ${library} TYPE)
     if(kind STREQUAL SHARED_LIBRARY)
       # A wheel holds no links, so the file takes the name that the loader asks for.

@@ -2,7 +2,9 @@ gradparity_library(cli
   SOURCES bisect.cpp cli11.cpp diff.cpp engine.cpp explain.cpp faults.cpp flags.cpp inspect.cpp main.cpp
           process.cpp report.cpp run.cpp selftest.cpp vary.cpp
   LINK gradparity::bisect gradparity::report gradparity::diagnose $<BUILD_INTERFACE:CLI11::CLI11>
+       $<LINK_ONLY:libuv::libuv>
   PCH cli)
+target_include_directories(gradparity_cli SYSTEM PRIVATE ${libuv_INCLUDE_DIR})
 # Parsing a command line takes no time, but optimising CLI11's templates does.
 target_compile_options(gradparity_cli PRIVATE -O0)
 set_source_files_properties(cli11.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "harness/core/error.h"
+#include "harness/core/unicode.h"
 
 namespace gradparity::inline core {
 namespace {
@@ -63,17 +64,6 @@ Json parse(std::string_view text, const std::string& source, const Json::parser_
   }
 }
 
-// Windows PowerShell's redirection writes UTF-16. What is not ASCII becomes a JSON escape.
-std::string from_utf16(std::string_view bytes, bool little_endian) {
-  std::string text;
-  for (std::size_t i = 2; i + 1 < bytes.size(); i += 2) {
-    const auto byte = [&](bool second) { return static_cast<unsigned char>(bytes[second ? i + 1 : i]); };
-    const unsigned unit = byte(little_endian) * 256U + byte(!little_endian);
-    text += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
-  }
-  return text;
-}
-
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& source) {
@@ -82,8 +72,11 @@ Json parse_json(std::string_view text, const std::string& source) {
 }
 
 Json parse_written_json(std::string_view text, const std::string& source) {
+  // Windows PowerShell's redirection writes UTF-16.
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    return parse_written_json(from_utf16(text, text[0] == '\xff'), source);
+    const auto decoded = from_utf16(text.substr(2), text[0] == '\xff' ? std::endian::little : std::endian::big);
+    if (!decoded) throw InputError("{}: broken UTF-16: it holds half of a character; save it again as UTF-8", source);
+    return parse_written_json(*decoded, source);
   }
   std::vector<std::set<std::string>> open;
   const auto refuse_repeats = [&](int, Json::parse_event_t event, Json& value) {

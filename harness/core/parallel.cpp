@@ -4,11 +4,12 @@
 #include <atomic>
 #include <cstdlib>
 #include <exception>
+#include <future>
 #include <mutex>
 #include <sched.h>
 #include <system_error>
-#include <thread>
-#include <vector>
+#include <taskflow/taskflow.hpp>
+#include <unistd.h>
 
 namespace gradparity::inline core {
 namespace {
@@ -20,56 +21,73 @@ int thread_limit() {
   return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
 }
 
-// Cores that no loop uses. One count serves the process, so that nested loops do not oversubscribe it.
-std::atomic<int>& spare_cores() {
-  static std::atomic<int> spare = thread_limit() - 1;
-  return spare;
+// One pool serves the process, so that nested loops do not oversubscribe it. Its idle threads sleep. Null where loops
+// must run serially: on one core, when no threads are to be had, and in a forked child, which has none of them.
+tf::Executor* pool() {
+  static const pid_t kOwner = getpid();
+  static tf::Executor* const kPool = []() -> tf::Executor* {
+    try {
+      const int threads = thread_limit();
+      return threads > 1 ? new tf::Executor(threads) : nullptr;  // never destroyed: a loop may be running at exit
+    } catch (const std::system_error&) {
+      return nullptr;
+    }
+  }();
+  return getpid() == kOwner ? kPool : nullptr;
 }
 
-bool take_core() {
-  int spare = spare_cores();
-  return spare > 0 && spare_cores().compare_exchange_strong(spare, spare - 1);
-}
+// Any number of threads take part, at any time. One that comes after the last index was taken does nothing.
+class Loop {
+ public:
+  Loop(std::size_t count, const std::function<void(std::size_t)>& work) : count_(count), work_(work), failed_(count) {}
+
+  void take_part() {
+    for (std::size_t i = next_++; i < count_; i = next_++) {
+      try {
+        if (i < failed_) work_(i);
+      } catch (...) {
+        const std::scoped_lock lock(mutex_);
+        if (i < failed_) std::tie(failed_, error_) = std::pair(i, std::current_exception());
+      }
+      if (++done_ == count_) finished_.set_value();
+    }
+  }
+
+  void wait() {
+    finished_.get_future().wait();
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+ private:
+  std::size_t count_;
+  const std::function<void(std::size_t)>& work_;
+  std::atomic<std::size_t> next_ = 0, done_ = 0, failed_;
+  std::mutex mutex_;
+  std::exception_ptr error_;
+  std::promise<void> finished_;
+};
 
 }  // namespace
 
+// Taskflow's own nested loop spins while it waits, and runs other tasks inside the caller's, under the locks that
+// the caller holds. So the pool only lends its threads, and a caller that has nothing left to take sleeps.
 void parallel_for(std::size_t count, const std::function<void(std::size_t)>& work) {
-  std::atomic<std::size_t> next = 0;
-  std::mutex mutex;
-  std::exception_ptr error;
-  std::size_t failed = count;
-  const auto run = [&](std::size_t i) {
+  tf::Executor* const executor = count > 1 ? pool() : nullptr;
+  if (executor == nullptr) {
+    for (std::size_t i = 0; i < count; ++i) work(i);
+    return;
+  }
+  const auto loop = std::make_shared<Loop>(count, work);
+  const bool nested = executor->this_worker_id() >= 0;
+  for (std::size_t helper = nested ? 1 : 0; helper < std::min(count, executor->num_workers()); ++helper) {
     try {
-      work(i);
-    } catch (...) {
-      const std::scoped_lock lock(mutex);
-      next = count;
-      if (i < failed) error = std::current_exception();
-      failed = std::min(failed, i);
+      executor->silent_async([loop] { loop->take_part(); });
+    } catch (const std::bad_alloc&) {
+      loop->take_part();  // unwinding now would pull `work` from under the helpers
     }
-  };
-  const auto help = [&] {
-    for (std::size_t i = next++; i < count; i = next++) run(i);
-    ++spare_cores();
-  };
-
-  std::vector<std::jthread> helpers;
-  for (std::size_t i = next++; i < count; i = next++) {
-    while (i + 1 + helpers.size() < count && take_core()) {
-      try {
-        helpers.emplace_back(help);
-      } catch (const std::system_error&) {
-        break;  // no thread is to be had, so the core stays taken
-      }
-    }
-    run(i);
   }
-  if (!helpers.empty()) {
-    ++spare_cores();  // while this thread waits, a helper's inner loop may use its core
-    helpers.clear();
-    --spare_cores();
-  }
-  if (error) std::rethrow_exception(error);
+  if (nested) loop->take_part();
+  loop->wait();
 }
 
 }  // namespace gradparity::inline core

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <clocale>
 #include <cmath>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 #include <numeric>
+
+#include "harness/core/unicode.h"
 
 namespace gradparity::inline core {
 namespace {
@@ -25,41 +29,35 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// The length of the printable UTF-8 character that starts `text`, or 0.
-std::size_t character_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
-  if (byte(0) < 0x80) return byte(0) >= 0x20 && byte(0) != 0x7f ? 1 : 0;
-  const std::size_t length = byte(0) >= 0xf0 ? 4 : byte(0) >= 0xe0 ? 3 : 2;
-  if (byte(0) < 0xc2 || byte(0) > 0xf4 || text.size() < length) return 0;
-  unsigned code = byte(0) & (0x7fU >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0U) != 0x80) return 0;
-    code = code << 6U | (byte(i) & 0x3fU);
-  }
-  constexpr std::array<unsigned, 3> kLeast{0xa0, 0x800, 0x10000};  // below 0xa0 lie the C1 controls
-  const bool excluded = (code >= 0xd800 && code < 0xe000) || code == 0xfffe || code == 0xffff || code > 0x10ffff;
-  return code >= kLeast.at(length - 2) && !excluded ? length : 0;
+// Neither a control character, nor one of the two that XML forbids.
+bool is_printable(char32_t code) {
+  return code >= 0x20 && (code < 0x7f || code >= 0xa0) && code != 0xfffe && code != 0xffff;
+}
+
+// A NUL would end the string early, so it becomes a byte that UTF-8 never holds.
+std::string c_string(std::string_view text) {
+  std::string copy(text);
+  std::ranges::replace(copy, '\0', '\xff');
+  return copy;
 }
 
 }  // namespace
 
 bool matches(std::string_view pattern, std::string_view text) {
-  std::size_t p = 0, t = 0, star = std::string_view::npos, resume = 0;
-  while (t < text.size()) {
-    if (p < pattern.size() && pattern[p] == '*') {
-      star = p++;
-      resume = t;
-    } else if (p < pattern.size() && (pattern[p] == '?' || pattern[p] == text[t])) {
-      ++p;
-      ++t;
-    } else if (star != std::string_view::npos) {
-      p = star + 1;
-      t = ++resume;
-    } else {
-      return false;
-    }
+  // Captures list thousands of plain names as patterns.
+  if (pattern.find('*') == std::string_view::npos && pattern.find('?') == std::string_view::npos) {
+    return pattern == text;
   }
-  return pattern.find_first_not_of('*', p) == std::string_view::npos;
+  // Names such as "heads[0]" hold brackets, so ours are literal.
+  std::string glob = c_string(pattern);
+  for (std::size_t at = 0; (at = glob.find('[', at)) != std::string::npos; at += 3) glob.replace(at, 1, "[[]");
+  const std::string name = c_string(text);
+  // A program that links us may have set a locale, which would change what ? takes.
+  static const locale_t kPlain = newlocale(LC_ALL_MASK, "C", nullptr);
+  const locale_t previous = uselocale(kPlain);
+  const bool fits = fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+  uselocale(previous);
+  return fits;
 }
 
 bool matches_any(const Strings& patterns, std::string_view text) {
@@ -98,10 +96,11 @@ std::string squeeze(std::string_view text) {
 std::string printable(std::string_view text) {
   std::string shown;
   while (!text.empty()) {
-    const std::size_t length = character_length(text);
-    shown += length > 0 ? std::string(text.substr(0, length))
-                        : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+    const auto character = first_character(text);
+    const bool safe = character && is_printable(character->code);
+    shown += safe ? std::string(text.substr(0, character->bytes))
+                  : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    text.remove_prefix(safe ? character->bytes : 1);
   }
   return shown;
 }

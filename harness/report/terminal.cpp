@@ -3,27 +3,30 @@
 #include <cstdlib>
 #include <unistd.h>
 
+#include "harness/core/unicode.h"
+
 namespace gradparity::report {
 namespace {
 
-// The columns that a byte of UTF-8 adds. From U+3000 up, where the wide scripts lie, a character counts as two.
-std::size_t columns_of(char letter) {
-  const auto byte = static_cast<unsigned char>(letter);
-  return byte >= 0xe3 ? 2 : (byte & 0xc0U) == 0x80 ? 0 : 1;
+// The start of a text, and its width.
+struct Stretch {
+  std::size_t bytes = 0, columns = 0;
+};
+
+// The longest that fits. From U+3000 up, where the wide scripts lie, a character counts as two columns.
+Stretch fit(std::string_view text, std::size_t columns) {
+  Stretch stretch;
+  while (stretch.bytes < text.size()) {
+    const Character next = first_character(text.substr(stretch.bytes)).value_or(Character{});
+    const std::size_t width = next.code >= 0x3000 ? 2 : 1;
+    if (stretch.columns + width > columns) break;
+    stretch = {stretch.bytes + next.bytes, stretch.columns + width};
+  }
+  return stretch;
 }
 
-std::size_t columns_of(std::string_view text) {
-  std::size_t columns = 0;
-  for (char letter : text) columns += columns_of(letter);
-  return columns;
-}
-
-// The bytes of the longest start of `text` that fits.
-std::size_t fitting(std::string_view text, std::size_t columns) {
-  std::size_t bytes = 0;
-  for (std::size_t used = 0; bytes < text.size() && (used += columns_of(text[bytes])) <= columns;) ++bytes;
-  return bytes;
-}
+std::size_t columns_of(std::string_view text) { return fit(text, std::string_view::npos).columns; }
+std::size_t fitting(std::string_view text, std::size_t columns) { return fit(text, columns).bytes; }
 
 std::string pad(std::string text, std::size_t columns) {
   return text.append(columns - std::min(columns, columns_of(text)), ' ');

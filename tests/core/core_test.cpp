@@ -2,8 +2,13 @@
 #include <atomic>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <clocale>
 #include <cmath>
+#include <mutex>
 #include <random>
+#include <sys/wait.h>
+#include <thread>
+#include <unistd.h>
 
 #include "harness/core/dtype.h"
 #include "harness/core/error.h"
@@ -39,6 +44,25 @@ Box random_box(const Shape& shape, std::mt19937& random) {
   }
   return box;
 }
+
+// The definition of a pattern, however slow.
+bool fits(std::string_view pattern, std::string_view text) {
+  if (pattern.empty()) return text.empty();
+  if (pattern[0] == '*') return fits(pattern.substr(1), text) || (!text.empty() && fits(pattern, text.substr(1)));
+  return !text.empty() && (pattern[0] == '?' || pattern[0] == text[0]) && fits(pattern.substr(1), text.substr(1));
+}
+
+std::string utf16(std::u16string_view text, bool little_endian) {
+  std::string bytes;
+  for (const char16_t unit : u"\ufeff" + std::u16string(text)) {
+    for (const bool high : {!little_endian, little_endian}) bytes += static_cast<char>(high ? unit >> 8U : unit);
+  }
+  return bytes;
+}
+
+// Read at the first loop, so that the tests have threads on any machine.
+constexpr int kThreads = 3;
+const int kThreadsSet = setenv("GRADPARITY_THREADS", std::to_string(kThreads).c_str(), 1);
 
 }  // namespace
 
@@ -123,6 +147,47 @@ TEST_CASE("text") {
   CHECK(list_ranks({0, 1, 2, 6}) == "ranks 0-2, 6");
 }
 
+TEST_CASE("only * and ? are special in a pattern, in any locale") {
+  const std::string letters = std::string("***??aa[]\\/.!^-:\u00e9") + '\0';
+  std::mt19937 random(0);
+  const auto word = [&] {
+    std::string text(random() % 7, ' ');
+    for (char& letter : text) letter = letters[random() % letters.size()];
+    return text;
+  };
+  for (const char* locale : {"C.UTF-8", "C"}) {
+    std::setlocale(LC_ALL, locale);
+    for (int trial = 0; trial < 100'000; ++trial) {
+      const std::string pattern = word();
+      std::string text = trial % 2 == 0 ? word() : pattern;
+      if (const std::size_t star = text.find('*'); star != std::string::npos) text.replace(star, 1, word());
+      if (matches(pattern, text) != fits(pattern, text)) FAIL(printable(pattern) << " on " << printable(text));
+    }
+    CHECK(matches("*heads[0]*", ".a/heads[0].weight"));
+    CHECK(matches("??", "\u00e9"));
+  }
+  CHECK_FALSE(matches("*a*a*a*a*a*a*a*a*a*a*a*a*b", std::string(2000, 'a')));
+}
+
+TEST_CASE("only whole, printable UTF-8 reaches a terminal") {
+  for (const char* kept : {"", "~ \u00a0\u07ff\u0800\ufffd\U00010000\U0010ffff"}) CHECK(printable(kept) == kept);
+  CHECK(printable("\x7f\xc2\x9b") == R"(\x7f\xc2\x9b)");                          // controls
+  CHECK(printable("\xc0\xaf\xe0\x80\xaf") == R"(\xc0\xaf\xe0\x80\xaf)");          // too long
+  CHECK(printable("\xed\xa0\x80\xef\xbf\xbf") == R"(\xed\xa0\x80\xef\xbf\xbf)");  // no characters
+  CHECK(printable("\xf4\x90\x80\x80") == R"(\xf4\x90\x80\x80)");                  // past the last
+  CHECK(printable("\xe2\x82z\xe2\x82") == R"(\xe2\x82z\xe2\x82)");                // cut short
+}
+
+TEST_CASE("written JSON may be UTF-16, in either order") {
+  for (const bool little : {true, false}) {
+    const std::string bytes = utf16(u"{\"\u00e9\": \"\U0001f600\"} // \u4e16\r\n", little);
+    CHECK(parse_written_json(bytes, "f") == Json{{"\u00e9", "\U0001f600"}});
+    CHECK(parse_written_json(bytes + "\n", "f") == parse_written_json(bytes, "f"));
+    CHECK_THROWS_WITH(parse_written_json(utf16(u"\"\xd83d\"", little), "f"), ContainsSubstring("f: broken UTF-16"));
+    CHECK_THROWS_WITH(parse_written_json(utf16(u"", little), "f"), ContainsSubstring("f: line 1"));
+  }
+}
+
 TEST_CASE("JSON errors give the place") {
   CHECK_THROWS_WITH(parse_json("{\n\"a\": ]", "f"), ContainsSubstring("f: line 2, column 6"));
   CHECK_THROWS_WITH(parse_json(std::string(65, '['), "f"), ContainsSubstring("limit of 64"));
@@ -145,6 +210,18 @@ TEST_CASE("a file is replaced whole, and errors name it") {
   CHECK_THROWS_AS(check_writable(folder / ""), InputError);
 }
 
+TEST_CASE("a replaced file keeps its mode, through a link too") {
+  namespace fs = std::filesystem;
+  const tests::Scratch folder;
+  write_file(folder / "file", {"old"});
+  fs::create_symlink(folder / "file", folder / "link");
+  for (const auto mode : {fs::perms{0600}, fs::perms{0666}, fs::perms{0750}}) {
+    fs::permissions(folder / "file", mode);
+    write_file(folder / "link", {"new"});
+    CHECK(fs::status(folder / "file").permissions() == mode);
+  }
+}
+
 TEST_CASE("parallel loops nest, and rethrow the first error") {
   std::atomic<std::size_t> sum = 0;
   parallel_for(50, [&](std::size_t i) { parallel_for(20, [&](std::size_t j) { sum += 20 * i + j; }); });
@@ -153,4 +230,58 @@ TEST_CASE("parallel loops nest, and rethrow the first error") {
     if (i >= 7) throw InputError("item {}", i);
   };
   CHECK_THROWS_WITH(parallel_for(100, fail), "item 7");
+}
+
+TEST_CASE("the lowest index's error wins even if it comes last") {
+  const auto fail = [](std::size_t i) {
+    if (i == 0) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+    parallel_for(2, [i](std::size_t j) { throw InputError("item {}.{}", i, j); });
+  };
+  CHECK_THROWS_WITH(parallel_for(10, fail), "item 0.0");
+}
+
+TEST_CASE("nested loops from several threads use all the allowed threads, and no more") {
+  std::mutex mutex;
+  int working = 0, most = 0;
+  const auto count = [&](int change) {
+    const std::scoped_lock lock(mutex);
+    most = std::max(most, working += change);
+  };
+  const auto loops = [&] {
+    parallel_for(2, [&](std::size_t) {
+      parallel_for(40, [&](std::size_t) {
+        count(1);
+        std::this_thread::sleep_for(std::chrono::milliseconds(2));
+        count(-1);
+      });
+    });
+  };
+  loops();
+  CHECK(most == kThreads);
+  std::jthread other(loops);
+  loops();
+  other.join();
+  CHECK(most == kThreads);
+}
+
+TEST_CASE("threads that wait for a slow call, or for the next loop, do not spin") {
+  const std::clock_t start = std::clock();
+  const auto nap = [](std::size_t i) { std::this_thread::sleep_for(std::chrono::milliseconds(i == 0 ? 20 : 200)); };
+  parallel_for(2, [&](std::size_t i) { parallel_for(2 * i, nap); });
+  nap(1);
+  CHECK(std::clock() - start < CLOCKS_PER_SEC / 10);
+}
+
+TEST_CASE("a forked child can still loop") {
+  parallel_for(10, [](std::size_t) {});
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    std::atomic<int> calls = 0;
+    parallel_for(10, [&](std::size_t) { ++calls; });
+    _exit(calls);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  CHECK(WEXITSTATUS(status) == 10);
 }

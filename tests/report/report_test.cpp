@@ -6,6 +6,7 @@
 #include "harness/report/fold.h"
 #include "harness/report/privacy.h"
 #include "harness/report/sweep.h"
+#include "harness/report/terminal.h"
 
 using namespace gradparity;
 using diagnose::Verdict;
@@ -86,4 +87,10 @@ TEST_CASE("a report names no user, and its paths can be restored") {
   CHECK(report::restore_path("/scratch/$USER/gpt") == "/scratch/ada/gpt");
   CHECK(report::anonymous_command({"diff", "/home/ada/a b", "--truth=/home/ada", "", "it's"}) ==
         R"(diff "$HOME"'/a b' --truth="$HOME" '' 'it'\''s')");
+}
+
+TEST_CASE("text is cut between characters, and wide ones take two columns") {
+  CHECK(report::shorten("\u00e9\u00e9\u00e9\u00e9\u00e9\u00e9", 6) == "\u00e9\u00e9\u00e9\u00e9\u00e9\u00e9");
+  CHECK(report::shorten("\u4e16\u4e16\u4e16\u4e16", 6) == "\u4e16...");
+  CHECK(report::shorten("\u20ac\U0001f600\u20ac\u20ac\u20ac\u20ac", 6) == "\u20ac\U0001f600...");
 }

@@ -1,0 +1,65 @@
+"""How `bisect --vary` starts, hears and ends a command."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from robustness.jobs import wait_until
+
+
+@pytest.fixture
+def shell(gradparity, tmp_path):
+    """Runs a script as the baseline, which fails, and returns what was said of it."""
+
+    def run(script, *flags, **options):
+        command = gradparity.command_line("bisect", "--vary", "a=0,1", *flags, "--", "sh", "-c", script, "{a}")
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60, **options)
+        assert done.returncode == 3, done.stderr
+        return done.stderr
+
+    return run
+
+
+def is_gone(pid_file):
+    try:
+        return Path(f"/proc/{int(pid_file.read_text())}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except OSError:
+        return True
+
+
+def test_the_end_of_a_long_output_is_kept_in_order(shell):
+    said = shell("seq 300000; echo one >/dev/stderr; echo two >/dev/stdout; exit 7")
+    assert "| 300000 | one | two" in " ".join(said.split()) and "exit 7" in said
+
+
+@pytest.mark.parametrize(
+    ("rest", "flags", "words"),
+    [("exit 1", [], "exit 1"), ("kill -9 $$", [], "killed by signal 9"), ("yes", ["--timeout", "0.5"], "outlasted")],
+)
+def test_workers_end_with_the_command_even_if_they_ignore_sigterm(shell, tmp_path, rest, flags, words):
+    assert words in shell(f"trap '' TERM; sleep 100 & echo $! >worker; {rest}", *flags)
+    wait_until(lambda: is_gone(tmp_path / "worker"), "the worker is gone", patience=10)
+
+
+def test_a_daemon_that_holds_the_output_open_is_not_waited_for(shell, tmp_path):
+    shell("setsid sh -c 'echo $$ >daemon; exec sleep 100' & until [ -s daemon ]; do sleep 0.01; done; exit 1")
+    os.kill(int((tmp_path / "daemon").read_text()), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda: os.close(0),
+        lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
+        lambda: signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD}),
+    ],
+    ids=["no-input", "ignored", "blocked"],
+)
+def test_the_exit_is_seen_whatever_we_inherit(shell, prepare):
+    assert "exit 7" in shell("cat; exit 7", preexec_fn=prepare)
+
+
+def test_the_command_does_not_inherit_our_ignored_signals(shell):
+    assert f"killed by signal {signal.SIGPIPE}" in shell("kill -PIPE $$")
