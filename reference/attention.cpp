@@ -25,7 +25,7 @@ Tensor attend(Context& context, const std::string& site, const Attention& attent
       const Tensor future = at::ones({q.size(2), k.size(2)}, q.options().dtype(at::kBool)).triu(1);
       scores = scores.masked_fill(future, -std::numeric_limits<double>::infinity());
     }
-    const Cut cut{.along = Cut::Along::heads, .dim = 1, .total = attention.heads};
+    const Cut cut{.dim = 1, .total = attention.heads};
     mixed = at::matmul(context.dropout(site, scores.softmax(-1), attention.dropout, cut), values);
   }
   return mixed.transpose(1, 2).flatten(2).to(v.scalar_type());
