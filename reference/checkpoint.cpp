@@ -3,12 +3,15 @@
 #include <cstring>
 #include <set>
 
+#include "harness/capture/packed.h"
 #include "harness/core/error.h"
+#include "reference/checkpoint_files.h"
 
 namespace gradparity::reference {
 namespace {
 
 constexpr std::size_t kMostConfigBytes = std::size_t{64} << 20;
+constexpr const char* kIndex = "model.safetensors.index.json";
 
 // Bookkeeping, text generation and other tasks' heads.
 // clang-format off
@@ -35,7 +38,32 @@ Tensor to_float(const capture::Stored& stored) {
   return copy.to(at::kFloat);
 }
 
+std::set<std::string> weight_files(const Path& folder) {
+  if (present(folder / "model.safetensors")) return {"model.safetensors"};
+  const Path path = folder / kIndex;
+  if (!present(path)) {
+    throw InputError("{}: there is no model.safetensors and no {}; save the weights as safetensors", folder.string(),
+                     kIndex);
+  }
+  const Json index = read_json(path);
+  const Value map = Value(index, path.string())["weight_map"];
+  if (map.keys().empty()) map.refuse("it lists no weights; download the checkpoint again");
+  std::set<std::string> files;
+  for (const std::string& name : map.keys()) {
+    const std::string file = map[name].string();
+    if (Path(file).has_parent_path()) map[name].refuse("give the name of a file in the checkpoint's own folder");
+    files.insert(file);
+  }
+  return files;
+}
+
 }  // namespace
+
+std::vector<Path> checkpoint_files(const Path& folder) {
+  std::vector<Path> files{folder / "config.json", folder / kIndex};
+  for (const std::string& name : weight_files(folder)) files.push_back(folder / name);
+  return files;
+}
 
 Checkpoint::Checkpoint(const Value& model, const scenario::Scenario& scenario) : folder_(model["checkpoint"].string()) {
   const Path beside = scenario.source.parent_path() / folder_;
@@ -70,28 +98,9 @@ void Checkpoint::allow(const Strings& known) const {
 }
 
 std::map<std::string, capture::Stored> Checkpoint::read_tensors() const {
-  std::set<std::string> files{"model.safetensors"};
-  if (!present(folder_ / "model.safetensors")) {
-    const Path path = folder_ / "model.safetensors.index.json";
-    if (!present(path)) {
-      throw InputError(
-          "{}: there is no model.safetensors and no model.safetensors.index.json; save the weights as "
-          "safetensors",
-          folder_.string());
-    }
-    const Json index = read_json(path);
-    const Value map = Value(index, path.string())["weight_map"];
-    if (map.keys().empty()) map.refuse("it lists no weights; download the checkpoint again");
-    files.clear();
-    for (const std::string& name : map.keys()) {
-      const std::string file = map[name].string();
-      if (Path(file).has_parent_path()) map[name].refuse("give the name of a file in the checkpoint's own folder");
-      files.insert(file);
-    }
-  }
   std::map<std::string, capture::Stored> tensors;
-  for (const std::string& file : files) {
-    capture::Safetensors part = capture::read_safetensors(folder_ / file);
+  for (const std::string& file : weight_files(folder_)) {
+    capture::Safetensors part = capture::read_packed_safetensors(folder_ / file);
     tensors.merge(part.tensors);
     if (!part.tensors.empty()) {
       throw InputError("{}: {} is also in another file; download the checkpoint again", (folder_ / file).string(),

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "harness/capture/packed.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
@@ -16,8 +17,10 @@ namespace {
 constexpr std::size_t kLengthBytes = 8;
 constexpr std::string_view kRemedy = "copy or write the file again";
 
-Stored locate(const Value& entry, DType dtype, std::string_view data) {
-  Stored tensor{dtype, entry["shape"].shape()};
+// Captures may have gaps and share bytes, as their format has always allowed.
+enum class Packing : std::uint8_t { any, tight };
+
+Range offsets_of(const Value& entry, std::string_view data) {
   const auto offsets = entry["data_offsets"].items();
   if (offsets.size() != 2) entry["data_offsets"].refuse(fmt::format("not a start and an end; {}", kRemedy));
   const Index begin = offsets[0].integer(0), end = offsets[1].integer(begin);
@@ -25,6 +28,35 @@ Stored locate(const Value& entry, DType dtype, std::string_view data) {
     entry["data_offsets"].refuse(
         fmt::format("ends at byte {} of {}, past the end: the file is truncated; {}", end, data.size(), kRemedy));
   }
+  return {begin, end};
+}
+
+void check_packed(const Value& header, std::string_view data) {
+  std::vector<std::tuple<Index, Index, std::string>> tensors;
+  for (const std::string& name : header.keys()) {
+    if (name == "__metadata__") continue;
+    const auto [begin, end] = offsets_of(header[name], data);
+    tensors.emplace_back(begin, end, name);
+  }
+  std::ranges::sort(tensors);
+  Index covered = 0;
+  std::string_view previous;
+  for (const auto& [begin, end, name] : tensors) {
+    if (begin != covered) {
+      const std::string problem = begin < covered ? fmt::format("overlaps {}", previous)
+                                                  : "leaves a hole of " + counted(begin - covered, "byte");
+      header[name]["data_offsets"].refuse(fmt::format("starts at byte {}, which {}; {}", begin, problem, kRemedy));
+    }
+    covered = end;
+    previous = name;
+  }
+  if (covered == std::ssize(data)) return;
+  header.refuse(fmt::format("has {} after its last tensor; {}", counted(data.size() - covered, "byte"), kRemedy));
+}
+
+Stored locate(const Value& entry, DType dtype, std::string_view data) {
+  Stored tensor{dtype, entry["shape"].shape()};
+  const auto [begin, end] = offsets_of(entry, data);
   if (end - begin != tensor.bytes()) {
     entry.refuse(fmt::format("has {} bytes where {} {} needs {}; {}", end - begin, to_string(tensor.shape),
                              name_of(dtype), tensor.bytes(), kRemedy));
@@ -60,10 +92,8 @@ std::vector<std::string_view> parts_of(const Safetensors& file, std::string& hea
   return parts;
 }
 
-}  // namespace
-
-Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
-                              const std::string& source) {
+Safetensors parse(std::string_view bytes, const std::shared_ptr<const void>& owner, const std::string& source,
+                  Packing packing) {
   if (bytes.size() < kLengthBytes) {
     throw InputError("{}: the file is {}; {}", source, bytes.empty() ? "empty" : "truncated", kRemedy);
   }
@@ -94,10 +124,11 @@ Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<cons
       file.unsupported[name] = entry["dtype"].string();
     }
   }
+  if (packing == Packing::tight) check_packed(header, bytes.substr(length));
   return file;
 }
 
-Safetensors read_safetensors(const Path& path) {
+Safetensors read(const Path& path, Packing packing) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   struct stat status{};
@@ -117,8 +148,18 @@ Safetensors read_safetensors(const Path& path) {
   const std::shared_ptr<void> mapping(start, [size](void* mapped) {
     if (mapped != nullptr) munmap(mapped, size);
   });
-  return parse_safetensors({static_cast<const char*>(start), size}, mapping, path.string());
+  return parse({static_cast<const char*>(start), size}, mapping, path.string(), packing);
 }
+
+}  // namespace
+
+Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
+                              const std::string& source) {
+  return parse(bytes, owner, source, Packing::any);
+}
+
+Safetensors read_safetensors(const Path& path) { return read(path, Packing::any); }
+Safetensors read_packed_safetensors(const Path& path) { return read(path, Packing::tight); }
 
 void write_safetensors(const Path& path, const Safetensors& file) {
   std::string header;
