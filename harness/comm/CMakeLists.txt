@@ -3,8 +3,8 @@ if(NOT GRADPARITY_ENGINE)
 endif()
 
 gradparity_library(comm
-  SOURCES communicator.cpp history.cpp memory.cpp reduce.cpp referee.cpp threads.cpp watchdog.cpp world.cpp
-          mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/watcher.cpp mpi/wire.cpp
+  SOURCES communicator.cpp history.cpp launcher.cpp memory.cpp reduce.cpp referee.cpp threads.cpp watchdog.cpp world.cpp
+          mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/start.cpp mpi/watcher.cpp mpi/wire.cpp
           nccl/collectives.cpp nccl/loader.cpp
   LINK gradparity::core ${CMAKE_DL_LIBS} $<LINK_ONLY:MPI::MPI_CXX>)
 # MPI's compiler flags, -pthread among them, would not fit the shared precompiled header.

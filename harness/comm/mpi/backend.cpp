@@ -1,5 +1,6 @@
 #include "harness/comm/mpi/backend.h"
 
+#include "harness/comm/launcher.h"
 #include "harness/comm/mpi/collectives.h"
 #include "harness/comm/mpi/job.h"
 #include "harness/comm/mpi/wire.h"
@@ -20,6 +21,7 @@ class ProcessWorld final : public World, Transport {
  public:
   explicit ProcessWorld(const WorldOptions& options)
       : options_(options), job_(Job::join(options)), link_(job_.link()), host_(link_, options.chunk_bytes) {
+    check_launcher(link_.process(), link_.processes());
     if (options.backend == Backend::nccl) device_.emplace(job_, options.timeout.count());
     job_.watcher().configure(options);
   }

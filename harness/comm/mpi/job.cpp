@@ -6,6 +6,7 @@
 #include <iostream>
 #include <unistd.h>
 
+#include "harness/comm/mpi/start.h"
 #include "harness/comm/watchdog.h"
 #include "harness/core/error.h"
 #include "harness/core/text.h"
@@ -55,6 +56,7 @@ Job& Job::join(const WorldOptions& options) {
     if (!failure.culprits.empty()) failure.message += "; stopped: " + list_ranks(failure.culprits);
     std::_Exit(last_words(options, failure));
   });
+  const StartGuard guard(options);
   joined = new Job({.timeout = options.timeout});
   std::atexit([] { joined->finish(kParity, ""); });
   return *joined;
@@ -115,7 +117,10 @@ int Job::finish(int code, const std::string& why) {
 
 int finish_job(int code, const std::string& why) {
   if (mpi::joined != nullptr) return mpi::joined->finish(code, why);
-  return launched_process() ? mpi::Job::join({}).finish(code, why) : code;
+  if (!launched_process()) return code;
+  // A higher code says "no verdict" too, in the words of `git bisect`.
+  const auto on_fatal = [code](const Failure& failure) { return std::max(code, last_words({}, failure)); };
+  return mpi::Job::join({.on_fatal = on_fatal}).finish(code, why);
 }
 
 }  // namespace gradparity::comm

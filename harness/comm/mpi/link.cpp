@@ -8,6 +8,7 @@
 #include <thread>
 #include <unistd.h>
 
+#include "harness/comm/mpi/start.h"
 #include "harness/comm/world.h"
 #include "harness/core/error.h"
 
@@ -54,7 +55,7 @@ Link::Link() {
   started_mpi_ = started == 0;
   if (started_mpi_) {
     choose_defaults();
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &threading);
+    start();
   }
   MPI_Query_thread(&threading);
   if (threading < MPI_THREAD_MULTIPLE) {

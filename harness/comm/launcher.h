@@ -1,0 +1,29 @@
+// What the program that started this process says about the job. Private: it is not installed.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "harness/core/error.h"
+
+namespace gradparity::comm {
+
+struct Launcher {
+  std::optional<int> processes, index;  // as far as it tells
+  std::string evidence;                 // its variables, as in "PMI_SIZE=4, PMI_RANK=1"
+  bool from_slurm = false;
+};
+
+// Reads the environment alone. A Slurm step of one task is no launcher.
+std::optional<Launcher> find_launcher();
+
+// MPI did not connect the processes that the launcher started. None can speak for the others, so each gets this.
+class LauncherMismatch : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Throws LauncherMismatch unless the launcher, if there is one, agrees with MPI on the job and this process's place.
+void check_launcher(int process, int processes);
+
+}  // namespace gradparity::comm
