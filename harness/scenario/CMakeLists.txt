@@ -1,3 +1,3 @@
 gradparity_library(scenario
-  SOURCES layout.cpp precision.cpp read.cpp write.cpp
+  SOURCES defaults.cpp layout.cpp precision.cpp read.cpp write.cpp
   LINK gradparity::core)

@@ -3,6 +3,7 @@
 
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
+#include "harness/scenario/defaults.h"
 #include "harness/scenario/scenario.h"
 
 namespace gradparity::scenario {
@@ -184,14 +185,14 @@ std::vector<Layout> read_layouts(const Value& value, const Strings& flags) {
 }
 
 // Needs the scenario's layouts and accumulation.
-void read_data(const Value& value, Scenario& scenario) {
+void read_data(const Value& value, Scenario& scenario, int ranks) {
   value.allow({"batch", "sequence", "ragged"});
   Data& data = scenario.data;
   data.sequence = value["sequence"].integer_or(data.sequence, 1, kMostRows);
   data.ragged = value["ragged"].boolean_or(data.ragged);
 
   const Index accumulation = scenario.train.accumulation;
-  Index unit = accumulation;
+  Index unit = scenario.layouts.empty() ? ranks * accumulation : accumulation;
   for (const Layout& layout : scenario.layouts.empty() ? default_layouts() : scenario.layouts) {
     unit = std::lcm(unit, layout.data_ranks() * accumulation);
     if (unit > kMostRows) {
@@ -215,9 +216,7 @@ void check_format(const Value& format) {
   }
 }
 
-}  // namespace
-
-Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags) {
+Scenario parse_for(int ranks, const Json& json, const Path& source, const Flags& flags) {
   Scenario scenario{.source = source};
   Value root(json, scenario.where());
   check_format(root["format"]);
@@ -241,7 +240,7 @@ Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags
   if (const Value wanted = root["capture"]["activations"]) scenario.capture.activations = wanted.boolean();
   scenario.precisions = read_precisions(root["precisions"], flags.precisions);
   scenario.layouts = read_layouts(root["layouts"], flags.layouts);
-  read_data(root["data"], scenario);
+  read_data(root["data"], scenario, ranks);
   for (const std::string& name : flags.faults) scenario.faults.push_back({.name = squeeze(name)});
   if (flags.faults.empty()) {
     for (const Value& item : one_or_many(root["faults"])) scenario.faults.push_back(read_fault(item, scenario.train));
@@ -252,8 +251,16 @@ Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags
   return scenario;
 }
 
-Scenario read_scenario(const Path& path, const Flags& flags) {
-  return parse_scenario(parse_written_json(read_file(path, kMostBytes), path.string()), path, flags);
+}  // namespace
+
+Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags) {
+  return parse_for(kDefaultRanks, json, source, flags);
 }
+
+Scenario read_scenario_for(int ranks, const Path& path, const Flags& flags) {
+  return parse_for(ranks, parse_written_json(read_file(path, kMostBytes), path.string()), path, flags);
+}
+
+Scenario read_scenario(const Path& path, const Flags& flags) { return read_scenario_for(kDefaultRanks, path, flags); }
 
 }  // namespace gradparity::scenario

@@ -4,6 +4,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "harness/core/error.h"
+#include "harness/scenario/defaults.h"
 
 namespace gradparity::scenario {
 namespace {
@@ -16,6 +17,22 @@ const Path kRoot = GRADPARITY_SOURCE_DIR;
 Scenario with(const std::string& members, const Flags& flags = {}) {
   const std::string text = R"({"model": {"family": "llama"})" + (members.empty() ? "" : ", " + members) + "}";
   return parse_scenario(parse_written_json(text, "s.json"), "s.json", flags);
+}
+
+TEST_CASE("the default layouts take as many ranks as they may") {
+  const auto fitted = [](int ranks, int heads) {
+    std::string names;
+    const auto allowed = [&](const Layout& layout) { return heads % layout.tensor_ranks() == 0; };
+    for (const Layout& layout : fit_default_layouts(ranks, allowed)) names += layout.name() + " ";
+    return names;
+  };
+  CHECK(fit_default_layouts(kDefaultRanks, [](const Layout&) { return true; }) == default_layouts());
+  CHECK(fitted(1, 4) == "single ");
+  CHECK(fitted(2, 4) == "single ddp=2 fsdp=2 tp=2 tp=2,sp ");
+  CHECK(fitted(3, 1) == "single ddp=3 fsdp=3 ");
+  CHECK(fitted(4, 2) == "single ddp=4 fsdp=4 ddp=2,fsdp=2 fsdp=2,tp=2,sp ");
+  CHECK(fitted(6, 4) == "single ddp=6 fsdp=6 ddp=2,fsdp=3 tp=4 tp=4,sp fsdp=3,tp=2,sp ");
+  CHECK(fitted(64, 8) == "single ddp=64 fsdp=64 ddp=2,fsdp=32 tp=8 tp=8,sp fsdp=8,tp=8,sp ");
 }
 
 TEST_CASE("a layout reads the same however it is typed") {
