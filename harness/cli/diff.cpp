@@ -3,6 +3,7 @@
 #include "harness/cli/commands.h"
 #include "harness/compare/bounds.h"
 #include "harness/diagnose/judge.h"
+#include "harness/report/targets.h"
 
 namespace gradparity::cli {
 namespace {
@@ -32,6 +33,11 @@ std::optional<Capture> open_if_given(const std::string& folder) {
 
 int diff(const DiffOptions& options, const Invocation& invocation) {
   report::check(options.outputs);
+  const report::Targets targets(options.outputs);
+  targets.spare_capture(options.reference, "the reference");
+  targets.spare_capture(options.candidate, "the candidate");
+  targets.spare_capture(options.truth, "the truth");
+  targets.spare_capture(options.repeat, "the repeat");
   diagnose::JudgeOptions how;
   for (const std::string& text : options.bounds) how.overrides.push_back(parse_bound(text));
   for (const std::string& pattern : options.ignored) how.overrides.push_back({pattern});

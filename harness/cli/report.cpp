@@ -1,6 +1,7 @@
 #include "harness/cli/commands.h"
 #include "harness/core/files.h"
 #include "harness/report/formats.h"
+#include "harness/report/targets.h"
 
 namespace gradparity::cli {
 
@@ -13,12 +14,8 @@ void add_report(CLI::App& app, Invocation& invocation) {
   on_command(command, invocation, [path, outputs] {
     constexpr std::size_t kLargestReport = std::size_t{512} << 20U;
     report::check(*outputs);
-    for (const std::string& file : {outputs->junit, outputs->markdown, outputs->html}) {
-      if (std::error_code error; std::filesystem::equivalent(file, *path, error)) {
-        throw InputError("{}: converting the report would overwrite it; choose another file", file);
-      }
-    }
     const std::string source = *path == "-" ? "/dev/stdin" : *path;
+    report::Targets(*outputs).spare(source, "the report that is read");
     const report::Report saved = report::from_json(read_file(source, kLargestReport), source);
     report::publish(saved, *outputs);
     return report::exit_code(saved.verdict);

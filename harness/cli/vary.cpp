@@ -10,6 +10,7 @@
 #include "harness/cli/process.h"
 #include "harness/compare/bounds.h"
 #include "harness/diagnose/judge.h"
+#include "harness/report/targets.h"
 
 namespace gradparity::cli {
 namespace {
@@ -52,6 +53,27 @@ void check_placeholders(const std::vector<bisect::Setting>& settings, const Stri
     const std::string placeholder = "{" + setting.name + "}";
     if (std::ranges::none_of(command, [&](const auto& word) { return word.find(placeholder) != std::string::npos; })) {
       throw InputError("--vary {}: the command has no {}; write it where the value belongs", setting.name, placeholder);
+    }
+  }
+}
+
+// Any word of the command may name a file that it reads, alone or as in --config=FILE. So may a value that fills it.
+void spare_inputs(const report::Targets& targets, const VaryOptions& vary,
+                  const std::vector<bisect::Setting>& settings) {
+  targets.spare_capture(vary.reference, "the reference");
+  targets.spare_capture(vary.truth, "the truth");
+  Json baseline;
+  for (const bisect::Setting& setting : settings) baseline[setting.name] = setting.values[0];
+  for (const bisect::Setting& setting : settings) {
+    Json values = baseline;
+    for (const std::string& value : setting.values) {
+      values[setting.name] = value;
+      for (const std::string& argument : vary.command) {
+        const std::string word = substitute(argument, values);
+        for (const std::string& file : {word, word.substr(word.find('=') + 1)}) {
+          targets.spare(file, "a file that the command names");
+        }
+      }
     }
   }
 }
@@ -163,6 +185,7 @@ int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
   const std::vector<bisect::Setting> settings = bisect::parse_settings(vary.settings);
   check_placeholders(settings, vary.command);
   bisect::check_files(options.out, options.outputs);
+  spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), vary, settings);
   catch_interrupts();
   const bisect::Control control{options.budget, [] { return interrupted.load(); }, bisect::print_progress};
   Job job(vary, control);

@@ -7,10 +7,13 @@
 #include "harness/core/files.h"
 #include "harness/report/formats.h"
 #include "harness/report/privacy.h"
+#include "harness/report/targets.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::report {
 namespace {
+
+namespace fs = std::filesystem;
 
 struct Format {
   const char* flag;
@@ -26,19 +29,72 @@ constexpr std::array<Format, 4> kFormats{{{"--json", &Outputs::json, to_json},
 // /dev/stdout must not be replaced by a rename where it leads to a file, as it does in a CI log.
 bool is_standard_output(const std::string& file) { return file == "-" || file == "/dev/stdout"; }
 
+std::map<std::string, std::string> by_flag(const Outputs& outputs, std::map<std::string, std::string> files) {
+  for (const Format& format : kFormats) files[format.flag] = outputs.*format.file;
+  std::erase_if(files, [](const auto& item) { return item.second.empty() || item.second == "/dev/null"; });
+  return files;
+}
+
+// Absolute, and with its links followed as far as it exists.
+Path resolve(const Path& path) {
+  std::error_code error;
+  const Path place = fs::weakly_canonical(fs::absolute(path), error);
+  return error ? path : place;
+}
+
+bool holds_tensors(const Path& file) { return file.filename().string().ends_with(".safetensors"); }
+
 }  // namespace
 
+Targets::Targets(const Outputs& outputs, std::map<std::string, std::string> others)
+    : files_(by_flag(outputs, std::move(others))) {
+  // Writing to a terminal or a pipe replaces nothing, even where the input comes from the same one.
+  std::erase_if(files_, [](const auto& item) {
+    std::error_code error;
+    return is_standard_output(item.second) || fs::is_other(item.second, error);
+  });
+}
+
+void Targets::spare(const Path& input, std::string_view role) const {
+  for (const auto& [flag, file] : files_) {
+    if (std::error_code error; fs::equivalent(file, input, error)) {
+      throw InputError("{} {}: this would overwrite {}, {}; choose another file", flag, file, role, input.string());
+    }
+  }
+}
+
+void Targets::spare_capture(const Path& folder, std::string_view role) const {
+  std::error_code error;  // whoever opens the capture says what is wrong with the folder
+  for (const auto& item : fs::directory_iterator(folder, error)) {
+    if (holds_tensors(item.path())) spare(item.path(), fmt::format("a file of {}", role));
+  }
+}
+
+void Targets::keep_out_of(const Path& folder) const {
+  const Path replaced = resolve(folder);
+  for (const auto& [flag, file] : files_) {
+    const Path place = resolve(file);
+    const auto [rest_of_folder, rest_of_place] = std::ranges::mismatch(replaced, place);
+    if (rest_of_folder != replaced.end() && rest_of_place != place.end()) continue;
+    throw InputError("{} {}: --capture needs this place for the folder {}; choose a file outside it", flag, file,
+                     folder.string());
+  }
+}
+
 void check(const Outputs& outputs, std::map<std::string, std::string> others) {
-  for (const Format& format : kFormats) others[format.flag] = outputs.*format.file;
   std::map<Path, std::string> taken;
-  for (const auto& [flag, file] : others) {
-    if (file.empty() || file == "/dev/null") continue;
+  for (const auto& [flag, file] : by_flag(outputs, std::move(others))) {
     Path place = "-";
     if (!is_standard_output(file)) {
+      place = resolve(file);
+      // Even a new file of such a name would spoil the capture beside it.
+      if (holds_tensors(file) || holds_tensors(place)) {
+        throw InputError(
+            "{} {}: a .safetensors file belongs to a capture or a checkpoint, which this would overwrite or spoil; "
+            "choose another name",
+            flag, file);
+      }
       check_writable(file);
-      std::error_code error;
-      place = std::filesystem::weakly_canonical(std::filesystem::absolute(file), error);
-      if (error) place = file;
     }
     if (const auto [first, fresh] = taken.emplace(place, flag); !fresh) {
       throw InputError("{} and {} both write to {}; give each a file of its own", first->second, flag,
