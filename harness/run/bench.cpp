@@ -6,8 +6,10 @@
 #include "harness/faults/catalogue.h"
 #include "harness/report/sweep.h"
 #include "harness/run/footprint.h"
+#include "harness/run/inputs.h"
 #include "harness/run/outcome.h"
 #include "harness/run/recording.h"
+#include "harness/scenario/defaults.h"
 #include "reference/step.h"
 
 namespace gradparity::run {
@@ -46,6 +48,32 @@ void share_weights(comm::World& world, reference::NamedTensors& weights) {
 
 std::string run_name(const Layout& layout, const Precision& precision) { return layout.name() + "-" + precision.name; }
 
+// Checked again, since another program may have recorded there since the sweep began.
+void save(const capture::Capture& capture, const Path& folder) {
+  check_own_capture(folder);
+  capture.write(folder);
+}
+
+// A pass on `single` alone would say nothing about sharding, so that is never the default.
+std::vector<Layout> choose_layouts(const scenario::Scenario& scenario, const reference::Blueprint& blueprint,
+                                   const Machine& machine) {
+  const int ranks = machine.threaded() ? scenario::kDefaultRanks : machine.world().processes();
+  if (ranks == 1) {
+    throw InputError(
+        "{}: layouts: none is named, and 1 process can run no sharded one; use mpirun -n {}, run on threads with "
+        "--backend threads, or ask for --layout single",
+        scenario.where(), scenario::kDefaultRanks);
+  }
+  const auto layouts = scenario::fit_default_layouts(ranks, [&](const Layout& layout) {
+    return scenario.batch_fits(layout) && !blueprint.obstacle(layout, scenario.data);
+  });
+  if (layouts.size() > 1) return layouts;
+  throw InputError(
+      "{}: layouts: none is named, and no sharded one of up to {} ranks fits this model and a data.batch of {}; make "
+      "data.batch a multiple of {} or leave it out, or name the layouts",
+      scenario.where(), ranks, scenario.data.batch, ranks * scenario.train.accumulation);
+}
+
 }  // namespace
 
 Bench::Bench(scenario::Scenario scenario, const Machine& machine)
@@ -55,12 +83,7 @@ Bench::Bench(scenario::Scenario scenario, const Machine& machine)
       large_(parameter_count(model_->blueprint()) >= kLargeModel) {
   const reference::Blueprint& blueprint = model_->blueprint();
   const int processes = machine.world().processes();
-  if (scenario_.layouts.empty()) {
-    std::ranges::copy_if(scenario::default_layouts(), std::back_inserter(scenario_.layouts), [&](const Layout& layout) {
-      return scenario_.batch_fits(layout) && !blueprint.obstacle(layout, scenario_.data) &&
-             (machine.threaded() || layout.ranks() <= processes);
-    });
-  }
+  if (scenario_.layouts.empty()) scenario_.layouts = choose_layouts(scenario_, blueprint, machine);
   for (const Layout& layout : scenario_.layouts) {
     if (machine.threaded() || layout.ranks() <= processes) continue;
     throw InputError(
@@ -93,6 +116,16 @@ parallel::Job Bench::job(const Layout& layout, const Precision& precision) const
 
 Path Bench::folder_of(const std::string& name) const { return captures_ / name; }
 
+std::vector<Path> Bench::capture_folders() const {
+  if (captures_.empty()) return {};
+  std::vector<Path> folders{folder_of("truth")};
+  for (const Precision& precision : scenario_.precisions) {
+    folders.push_back(folder_of("reference-" + precision.name));
+    for (const Layout& layout : scenario_.layouts) folders.push_back(folder_of(run_name(layout, precision)));
+  }
+  return folders;
+}
+
 void Bench::keep_captures_in(const Path& folder) {
   captures_ = folder;
   if (!machine_.leads()) return;
@@ -101,11 +134,7 @@ void Bench::keep_captures_in(const Path& folder) {
   if (error)
     throw InputError("--capture {}: {}; choose a folder that can be written", folder.string(), error.message());
   check_writable(folder / "capture");
-  capture::check_replaceable(folder_of("truth"));
-  for (const Precision& precision : scenario_.precisions) {
-    capture::check_replaceable(folder_of("reference-" + precision.name));
-    for (const Layout& layout : scenario_.layouts) capture::check_replaceable(folder_of(run_name(layout, precision)));
-  }
+  for (const Path& each : capture_folders()) check_own_capture(each);
 }
 
 std::optional<std::string> Bench::obstacle(const Layout& layout, const Precision& precision,
@@ -167,14 +196,14 @@ void Bench::prepare_baselines(const Precision& precision) {
   if (!std::exchange(prepared_, true)) {
     common_.resize(scenario_.train.steps);
     if (machine_.leads()) truth_ = run_unsharded(exact, true);
-    if (truth_ && !captures_.empty()) truth_->write(folder_of("truth"));
+    if (truth_ && !captures_.empty()) save(*truth_, folder_of("truth"));
     for (std::size_t step = 1; step < common_.size() && !machine_.threaded(); ++step)
       share_weights(machine_.world(), common_[step]);
   }
   if (reference_precision_ == precision) return;
   reference_.reset();
   if (machine_.leads()) reference_ = precision == exact ? *truth_ : run_unsharded(precision, false);
-  if (reference_ && !captures_.empty()) reference_->write(folder_of("reference-" + precision.name));
+  if (reference_ && !captures_.empty()) save(*reference_, folder_of("reference-" + precision.name));
   reference_precision_ = precision;
 }
 
@@ -253,7 +282,7 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
     result.captures = {{"truth", folder_of("truth")},
                        {"reference", folder_of("reference-" + precision.name)},
                        {"candidate", folder_of(run_name(layout, precision))}};
-    candidate.write(result.captures["candidate"]);
+    save(candidate, result.captures["candidate"]);
   }
   return result;
 }

@@ -19,8 +19,10 @@ class Bench {
   const scenario::Scenario& scenario() const { return scenario_; }
   const reference::Model& model() const { return *model_; }
 
-  // Captures are written to folders inside this one from now on. Throws InputError if they cannot be.
+  // Captures are written to folders inside this one from now on. Throws InputError if they cannot be, or
+  // would replace anything but the engine's own earlier captures.
   void keep_captures_in(const Path& folder);
+  std::vector<Path> capture_folders() const;
 
   // The report before anything has run: one run per layout and precision, each refused or without a verdict yet.
   // Throws InputError if all are refused.

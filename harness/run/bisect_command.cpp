@@ -2,6 +2,7 @@
 #include "harness/run/bench.h"
 #include "harness/run/commands.h"
 #include "harness/run/footprint.h"
+#include "harness/run/inputs.h"
 #include "harness/run/session.h"
 
 namespace gradparity::run {
@@ -46,6 +47,13 @@ report::Report lead(const Machine& machine, const Json& candidate, bool& broken)
   }
 }
 
+report::Report plan_search(scenario::Scenario scenario, const Machine& machine, const cli::BisectOptions& options) {
+  bisect::check_files(options.out, options.outputs);
+  const Bench bench(std::move(scenario), machine);
+  spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), bench.scenario());
+  return bench.plan();
+}
+
 }  // namespace
 
 int bisect_command(const cli::BisectOptions& options) {
@@ -58,8 +66,7 @@ int bisect_command(const cli::BisectOptions& options) {
     follow(machine);
     return kParity;  // finish_job gives it the leader's code
   }
-  bisect::check_files(options.out, options.outputs);
-  report::Report plan = Bench(std::move(scenario), machine).plan();
+  report::Report plan = plan_search(std::move(scenario), machine, options);
   plan.command = options.command;
   session.begin(plan);
 

@@ -5,7 +5,9 @@
 #include <thread>
 #include <torch/version.h>
 
+#include "harness/comm/launcher.h"
 #include "harness/report/privacy.h"
+#include "harness/scenario/defaults.h"
 
 namespace gradparity::run {
 namespace {
@@ -13,7 +15,7 @@ namespace {
 const Strings kBackends{"threads", "mpi", "nccl"};
 
 comm::Backend choose_backend(const cli::LaunchOptions& options) {
-  const bool launched = comm::launched_process().has_value();
+  const bool launched = comm::find_launcher().has_value();
   if (options.backend.empty()) return launched ? comm::Backend::mpi : comm::Backend::threads;
   return static_cast<comm::Backend>(std::ranges::find(kBackends, options.backend) - kBackends.begin());
 }
@@ -60,8 +62,10 @@ Machine::Machine(const cli::LaunchOptions& options, std::function<int(const comm
 
 scenario::Scenario Machine::read_scenario(const cli::ScenarioOptions& options) const {
   std::optional<scenario::Scenario> read;
-  if (leads())
-    read = scenario::read_scenario(options.path, {options.layouts, options.precisions, options.faults, options.seed});
+  if (leads()) {
+    read = scenario::read_scenario_for(world_->processes(), options.path,
+                                       {options.layouts, options.precisions, options.faults, options.seed});
+  }
   // A report has the user's home folder taken out of its paths.
   if (read && read->model.contains("checkpoint") && read->model["checkpoint"].is_string())
     read->model["checkpoint"] = report::restore_path(read->model["checkpoint"]);

@@ -3,6 +3,7 @@
 #include "harness/report/progress.h"
 #include "harness/run/bench.h"
 #include "harness/run/commands.h"
+#include "harness/run/inputs.h"
 #include "harness/run/outcome.h"
 #include "harness/run/session.h"
 
@@ -56,6 +57,11 @@ int run_command(const cli::RunOptions& options) {
   report::Report plan = bench.plan();
   plan.command = options.command;
   if (!options.capture.empty()) bench.keep_captures_in(options.capture);
+  if (machine.leads()) {
+    const report::Targets targets(options.outputs);
+    spare_inputs(targets, bench.scenario());
+    for (const Path& folder : bench.capture_folders()) targets.keep_out_of(folder);
+  }
   session.begin(plan);
 
   report::Report report;

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reference_runs import assert_near, run_scenario, truth_of, under
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
@@ -127,3 +128,81 @@ def test_a_folder_that_we_would_misread_is_refused(gradparity, tmp_path, message
     save(tmp_path / "model", llama())
     DAMAGE[message](tmp_path / "model")
     assert message in " ".join(run_scenario(gradparity, tmp_path, scenario_for(), code=2).stderr.split())
+
+
+def repack(path, change):
+    """`change(tensors, data)` edits the header's entries, which come in the file's order, and returns the new data."""
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:start])
+    header.pop("__metadata__")
+    header = dict(sorted(header.items(), key=lambda item: item[1]["data_offsets"]))
+    data = change(header, raw[start:])
+    text = json.dumps(dict(reversed(header.items()))).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def shift(first, by):
+    def change(header, data):
+        moved = list(header.values())[first:]
+        at = moved[0]["data_offsets"][0]
+        for entry in moved:
+            entry["data_offsets"] = [offset + by for offset in entry["data_offsets"]]
+        return data[: at + min(by, 0)] + bytes(max(by, 0)) + data[at:]
+
+    return change
+
+
+def add_empty(at):
+    def change(header, data):
+        header["rotary_emb.inv_freq"] = {"dtype": "F32", "shape": [0], "data_offsets": [at, at]}
+        return data
+
+    return change
+
+
+@pytest.mark.parametrize("size", ["1GB", "20KB"], ids=["whole", "sharded"])
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (shift(0, 0), None),
+        (add_empty(0), None),
+        (add_empty(4), "overlaps"),
+        (shift(1, -4), "overlaps"),
+        (shift(0, 4), "a hole of 4 bytes"),
+        (shift(1, 4), "a hole of 4 bytes"),
+        (lambda header, data: data + b"\0", "1 byte after its last tensor"),
+    ],
+)
+def test_offsets_are_refused_where_the_official_library_refuses_them(gradparity, tmp_path, size, change, problem):
+    save(tmp_path / "model", llama(), max_shard_size=size)
+    path = min((tmp_path / "model").glob("*.safetensors"))
+    repack(path, change)
+    done = run_scenario(gradparity, tmp_path, scenario_for(), code=2 if problem else 0)
+    if not problem:
+        assert load_file(path)
+        return
+    assert problem in done.stderr and path.name in done.stderr
+    with pytest.raises(SafetensorError):
+        load_file(path)
+
+
+def test_a_capture_may_still_have_holes(gradparity, tmp_path):
+    run_scenario(gradparity, tmp_path, {"model": {"family": "llama"}})
+    with (tmp_path / "out/truth/step0.rank0.safetensors").open("ab") as file:
+        file.write(bytes(8))
+    gradparity("inspect", tmp_path / "out/truth", code=0)
+
+
+@pytest.mark.parametrize(("command", "flag"), [("run", "--json"), ("bisect", "--out")])
+def test_no_output_replaces_a_file_of_the_checkpoint(gradparity, tmp_path, command, flag):
+    save(tmp_path / "model", llama(), max_shard_size="20KB")
+    (tmp_path / "scenario.json").write_text(json.dumps(scenario_for()))
+    # As in Hugging Face's cache, where each file is a link to one that is named by its hash.
+    weights = min((tmp_path / "model").glob("*.safetensors"))
+    weights.symlink_to(weights.rename(tmp_path / "blob"))
+    for name in ("model/config.json", "model/model.safetensors.index.json", "blob"):
+        before = (tmp_path / name).read_bytes()
+        done = gradparity(command, tmp_path / "scenario.json", flag, tmp_path / name, code=2)
+        assert "a file of the checkpoint" in done.stderr
+        assert (tmp_path / name).read_bytes() == before

@@ -1,0 +1,16 @@
+// What the engine's outputs must leave alone. Private: it is not installed.
+#pragma once
+
+#include "harness/report/targets.h"
+#include "harness/scenario/scenario.h"
+
+namespace gradparity::run {
+
+// Throws InputError if a target is the scenario's file or one of its checkpoint's. Takes a Bench's scenario, whose
+// checkpoint has been found.
+void spare_inputs(const report::Targets& targets, const scenario::Scenario& scenario);
+
+// Throws InputError unless `folder` is missing, or holds nothing but a capture that the engine wrote.
+void check_own_capture(const Path& folder);
+
+}  // namespace gradparity::run
