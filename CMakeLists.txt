@@ -12,9 +12,12 @@ if(SKBUILD)
 endif()
 include(third_party/dependencies.cmake)
 
-foreach(folder core scenario capture compare diagnose report bisect cli)
+foreach(folder core scenario capture noise compare diagnose report bisect cli)
   add_subdirectory(harness/${folder})
 endforeach()
+if(NOT SKBUILD)
+  add_subdirectory(compat)
+endif()
 get_property(judge_libraries GLOBAL PROPERTY GRADPARITY_LIBRARIES)
 
 if(GRADPARITY_ENGINE)

@@ -2,6 +2,7 @@
 
 #include "harness/bisect/ingredients.h"
 #include "harness/bisect/sizes.h"
+#include "harness/diagnose/decision/sweep.h"
 #include "harness/report/fold.h"
 
 namespace gradparity::bisect {
@@ -250,7 +251,7 @@ report::Report bisect_scenario(const Subject& subject, const Control& control) {
   }
   report.runs = std::move(runs);
   report.scenario = subject.scenario;
-  report.verdict = stopped ? Verdict::inconclusive : report::overall_verdict(report.runs);
+  report.verdict = stopped ? Verdict::inconclusive : diagnose::decision::overall_verdict(report.runs);
   if (stopped) report.notes.push_back("not every run was made: " + *stopped);
   report.notes.push_back(fmt::format("{}, so there is nothing to bisect and no case was written",
                                      report.verdict == Verdict::pass ? "the scenario passes" : "no run failed"));

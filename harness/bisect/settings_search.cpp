@@ -2,6 +2,8 @@
 
 #include <cctype>
 
+#include "harness/diagnose/decision/sweep.h"
+
 namespace gradparity::bisect {
 namespace {
 
@@ -29,7 +31,7 @@ class Search {
       finished = false;
     }
     if (best_) return explain(finished);
-    report_.verdict = finished ? report::overall_verdict(report_.runs) : Verdict::inconclusive;
+    report_.verdict = finished ? diagnose::decision::overall_verdict(report_.runs) : Verdict::inconclusive;
     report_.notes.emplace_back("no settings were seen to diverge, so nothing was written");
     return report_;
   }

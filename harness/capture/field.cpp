@@ -95,7 +95,10 @@ void Field::for_each_run(Range flat, const std::function<void(const Run&)>& visi
 
 Field Field::crop(const Box& box) const {
   std::vector<Block> inside;
-  for (const Block& block : blocks_) {
+  const Range span = box.size() > 0 ? span_of(box, strides_) : Range{};
+  auto reach = std::ranges::upper_bound(reach_, span.begin, {}, &Range::end);
+  for (; reach != reach_.end() && reach->begin < span.end; ++reach) {
+    const Block& block = blocks_[reach - reach_.begin()];
     const auto both = intersect(block.box, box);
     if (!both) continue;
     inside.push_back(block.part(*both));

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/capture/key.h"
 #include "harness/capture/safetensors.h"
 #include "harness/core/collective.h"
 #include "harness/core/json.h"
@@ -17,14 +18,12 @@ constexpr int kFormat = 1;
 constexpr int kMostRanks = 65536;
 constexpr std::size_t kMostAxes = 16;
 
-// "grad/head.weight" is of the kind "grad" and has the name "head.weight".
+// A key's two parts as text: "grad" and "head.weight". key.h has the kinds as a type.
 inline std::string kind_of(const std::string& key) { return key.substr(0, key.find('/')); }
 inline std::string name_in(const std::string& key) { return key.substr(key.find('/') + 1); }
 
 // Whether tensors of this kind have the batch's rows.
-inline bool has_rows(std::string_view kind) {
-  return kind == "input" || kind == "activation" || kind == "activation_grad" || kind == "input_grad";
-}
+inline bool has_rows(std::string_view name) { return has_rows(kind(name)); }
 
 enum class Partial : std::uint8_t { sum, avg };
 using PartialAxes = std::map<std::string, Partial>;
@@ -81,6 +80,12 @@ struct Record {
   std::vector<Entry> entries;
   std::optional<std::vector<Collective>> collectives;
   std::string source;  // the file, for messages
+
+  std::optional<Index> last_step;  // that the run was asked to record
+  bool ended_early = false;        // the loop ended by itself, without an error, before `last_step`
+  std::string device;              // the type of device that holds the gradients; empty if not known
+  Strings warnings;
+  std::map<std::string, std::string> left_out;  // the reason, by key or pattern
 };
 
 std::string file_name(Index step, int rank);

@@ -11,12 +11,8 @@ namespace {
 constexpr double kLargest = std::numeric_limits<double>::max();
 
 bool known(const std::string& key, const std::vector<Clip>& clips) {
-  static const Strings kKinds{"param", "buffer", "state", "grad", "clipped", "updated"};
-  static const Strings kScalars{"loss", "tokens", "microbatch_loss", "microbatch_tokens", "grad_norm"};
-  const std::string kind = kind_of(key);
   if (std::ranges::find(clips, key, &Clip::norm_key) != clips.end()) return true;
-  if (kind == key) return std::ranges::count(kScalars, key) > 0;
-  return has_rows(kind) || std::ranges::count(kKinds, kind) > 0;
+  return kind(key) < Kind::argument && is_nameless(kind(key)) != (key.find('/') != std::string::npos);
 }
 
 std::optional<DType> read_float_type(const Value& value) {
@@ -172,7 +168,7 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
     }
     entry.stored = found->second;
   }
-  if (!has_rows(kind_of(entry.key)) || item["flat_offset"]) {
+  if (!has_rows(kind(entry.key)) || item["flat_offset"]) {
     place_block(item, entry);
   } else if (!entry.empty()) {
     place_rows(item, entry);
@@ -191,6 +187,20 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
   }
   entry.scale = item["scale"].number_or(1, -kLargest, kLargest);
   return entry;
+}
+
+// Writers were always free to add fields of their own, so one of these names with another type is skipped.
+void read_remarks(const Value& header, Record& record) {
+  if (header["last_step"].json().is_number_unsigned()) record.last_step = header["last_step"].json().get<Index>();
+  record.ended_early = header["ended_early"].json() == true;
+  if (header["device"].json().is_string()) record.device = header["device"].string();
+  for (const Json& warning : header["warnings"].json()) {
+    if (warning.is_string()) record.warnings.push_back(warning);
+  }
+  if (!header["left_out"].json().is_object()) return;
+  for (const auto& [key, reason] : header["left_out"].json().items()) {
+    if (reason.is_string()) record.left_out[key] = reason;
+  }
 }
 
 }  // namespace
@@ -217,6 +227,7 @@ Record read_record(const Safetensors& file, const std::string& source) {
                 .optimizers = header["optimizers"].json(),
                 .source = source};
   read_mesh(header, record);
+  read_remarks(header, record);
   if (header["run"]) record.run = header["run"].string();
   if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {
     record.aborted = aborted.json().is_string() ? aborted.string() : dump(aborted.json());
@@ -225,6 +236,7 @@ Record read_record(const Safetensors& file, const std::string& source) {
   if (!tensors) tensors.refuse("missing; list the stored tensors");
   if (tensors.json().size() > kMostTensors)
     tensors.refuse(fmt::format("past the limit of {}; store fewer", kMostTensors));
+  record.entries.reserve(tensors.json().size());
   for (const Value& item : tensors.items()) {
     if (known(item["key"].string(), record.clips)) record.entries.push_back(read_entry(item, file, record.mesh));
   }

@@ -48,7 +48,7 @@ Json to_json(const Entry& entry) {
   if (!entry.flat || entry.box.extent != entry.shape) json["offset"] = entry.box.offset;
   if (entry.flat) json["flat_offset"] = entry.flat->begin;
   if (entry.flat && entry.box.extent != entry.shape) json["extent"] = entry.box.extent;
-  if (has_rows(kind_of(entry.key))) json["row_dim"] = entry.row_dim ? Json(*entry.row_dim) : Json();
+  if (has_rows(kind(entry.key))) json["row_dim"] = entry.row_dim ? Json(*entry.row_dim) : Json();
   if (entry.row_dim) {
     json["shape"][*entry.row_dim] = nullptr;
     json["offset"][*entry.row_dim] = entry.row_offset ? Json(*entry.row_offset) : Json();
@@ -61,7 +61,8 @@ Json to_json(const Entry& entry) {
 Json unbounded(double value) { return std::isinf(value) ? Json("inf") : Json(value); }
 
 void put_clips(Json& header, const std::vector<Clip>& clips) {
-  if (clips.size() == 1 && clips[0].keys.empty() && clips[0].norm_type == 2 && clips[0].norm_key == "grad_norm") {
+  if (clips.size() == 1 && clips[0].keys.empty() && clips[0].norm_type == 2 &&
+      clips[0].norm_key == key_of(Kind::grad_norm)) {
     header["max_norm"] = unbounded(clips[0].max_norm);
     return;
   }
@@ -77,7 +78,7 @@ void put_clips(Json& header, const std::vector<Clip>& clips) {
 
 Entry Entry::whole(const std::string& key, Stored values) {
   Entry entry{.key = key, .shape = values.shape, .box = Box::whole(values.shape)};
-  if (has_rows(kind_of(key)) && !values.shape.empty()) entry.row_dim = 0;
+  if (has_rows(kind(key)) && !values.shape.empty()) entry.row_dim = 0;
   entry.stored = std::move(values);
   return entry;
 }
@@ -100,6 +101,11 @@ Safetensors to_safetensors(const Record& record) {
   if (record.run) header["run"] = *record.run;
   if (record.aborted) header["aborted"] = *record.aborted;
   if (record.skipped) header["skipped"] = true;
+  if (record.last_step) header["last_step"] = *record.last_step;
+  if (record.ended_early) header["ended_early"] = true;
+  if (!record.device.empty()) header["device"] = record.device;
+  if (!record.warnings.empty()) header["warnings"] = record.warnings;
+  if (!record.left_out.empty()) header["left_out"] = record.left_out;
   if (!record.copied.empty()) header["copied"] = record.copied;
   if (!record.optimizers.is_null()) header["optimizers"] = record.optimizers;
   if (record.collectives) {

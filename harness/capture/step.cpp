@@ -48,7 +48,7 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
     }
   }
   for (const auto& [key, pieces] : pieces_) {
-    const bool local = has_rows(kind_of(key)) || key.starts_with("microbatch_") || key.starts_with("state/");
+    const bool local = has_rows(kind(key)) || is_per_microbatch(kind(key)) || kind(key) == Kind::state;
     const auto stored = std::ranges::find_if(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
     for (auto piece = stored; piece != pieces.end(); ++piece) {
       const Entry &a = *stored->entry, &b = *piece->entry;
@@ -68,6 +68,7 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
   }
   forget_unfinished();
   std::erase_if(keys_, [&](const std::string& key) { return !has(key); });
+  for (const std::string& key : keys_) keys_by_kind_[kind(key)].push_back(key);
 }
 
 // A missing shard leaves a hole, but missing rows or terms would pass for a smaller batch or another sum.
@@ -77,7 +78,7 @@ void Step::forget_unfinished() {
   std::erase_if(pieces_, [&](const auto& item) {
     const auto& [key, pieces] = item;
     std::set<int> holders;
-    bool pooled = has_rows(kind_of(key)) || key == kind_of(key);
+    bool pooled = has_rows(kind(key)) || key == kind_of(key);
     for (const auto& [rank, entry] : pieces) {
       holders.insert(rank);
       pooled = pooled || !entry->partial.empty();
@@ -107,6 +108,12 @@ AxisNames Step::axes(Role role) const {
   return names;
 }
 
+const Strings& Step::keys(Kind kind) const {
+  static const Strings kNone;
+  const auto found = keys_by_kind_.find(kind);
+  return found == keys_by_kind_.end() ? kNone : found->second;
+}
+
 Strings Step::keys(std::string_view kind) const {
   Strings found;
   const std::string prefix = std::string(kind) + "/";
@@ -132,15 +139,16 @@ DType Step::dtype(const std::string& key) const {
 
 std::vector<double> Step::values(const std::string& key, int rank) const {
   std::vector<double> found;
-  const auto& entries = records_[rank].entries;
-  const auto entry = std::ranges::find(entries, key, &Entry::key);
-  if (entry == entries.end() || entry->empty()) return found;
+  const auto piece = std::ranges::find(pieces(key), rank, &Piece::rank);
+  if (piece == pieces(key).end() || piece->entry->empty()) return found;
+  const Entry* entry = piece->entry;
   for (Index i = 0; i < entry->stored.size(); ++i) found.push_back(entry->stored[i] * entry->scale);
   return found;
 }
 
 std::size_t Step::microbatches() const {
-  std::size_t count = std::max(values("microbatch_loss", 0).size(), values("microbatch_tokens", 0).size());
+  std::size_t count =
+      std::max(values(key_of(Kind::microbatch_loss), 0).size(), values(key_of(Kind::microbatch_tokens), 0).size());
   if (count > 0 || !first().collectives) return count;
   std::set<int> numbers;
   for (const Collective& call : *first().collectives) {

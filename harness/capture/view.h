@@ -30,6 +30,7 @@ class TensorView {
   Index size() const { return elements(shape_); }
   const std::vector<Cell>& cells() const { return cells_; }
   const std::vector<Block>& blocks() const { return blocks_; }
+  const std::vector<Piece>& pieces() const { return step_->pieces(key_); }
   bool complete() const;  // some rank holds each element
 
   // Copy k takes the k-th replica of every term, so the copies together show every replica.

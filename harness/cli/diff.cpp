@@ -1,8 +1,8 @@
 #include <cmath>
 
 #include "harness/cli/commands.h"
-#include "harness/compare/bounds.h"
 #include "harness/diagnose/judge.h"
+#include "harness/noise/rounding.h"
 #include "harness/report/targets.h"
 
 namespace gradparity::cli {
@@ -48,7 +48,7 @@ int diff(const DiffOptions& options, const Invocation& invocation) {
 
   const auto first = candidate.step(candidate.steps().front());
   report::Run run{.layout = first->mesh().describe(),
-                  .precision = std::string(name_of(compare::compute_dtype(*first))),
+                  .precision = std::string(name_of(noise::compute_dtype(*first))),
                   .judgement = diagnose::judge(reference, candidate, how),
                   .captures = {{"reference", options.reference}, {"candidate", options.candidate}}};
   if (truth) run.captures["truth"] = options.truth;

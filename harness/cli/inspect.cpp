@@ -1,7 +1,7 @@
 #include "harness/diagnose/inspect.h"
 
 #include "harness/cli/commands.h"
-#include "harness/compare/bounds.h"
+#include "harness/noise/rounding.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::cli {
@@ -9,8 +9,8 @@ namespace {
 
 std::string describe_precision(const capture::Step& step) {
   const capture::Precision& meant = step.first().precision;
-  Strings parts{fmt::format("compute {}{}", name_of(compare::compute_dtype(step)),
-                            meant.compute ? "" : " (the gradients' dtype)")};
+  Strings parts{
+      fmt::format("compute {}{}", name_of(noise::compute_dtype(step)), meant.compute ? "" : " (the gradients' dtype)")};
   for (const auto& [label, type] : {std::pair("reduce", meant.reduce), std::pair("master", meant.master),
                                     std::pair("accumulate", meant.accumulate), std::pair("floor", meant.floor)}) {
     if (type) parts.push_back(fmt::format("{} {}", label, name_of(*type)));

@@ -8,8 +8,8 @@
 
 #include "harness/bisect/settings_search.h"
 #include "harness/cli/process.h"
-#include "harness/compare/bounds.h"
 #include "harness/diagnose/judge.h"
+#include "harness/noise/rounding.h"
 #include "harness/report/targets.h"
 
 namespace gradparity::cli {
@@ -141,7 +141,7 @@ class Job {
     try {
       record(values, folder, baseline);
       const Capture candidate = Capture::open(folder);
-      run.precision = name_of(compare::compute_dtype(*candidate.step(candidate.steps().front())));
+      run.precision = name_of(noise::compute_dtype(*candidate.step(candidate.steps().front())));
       // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
       if (is_reference) reference_ = candidate;
       run.judgement = diagnose::judge(*reference_, candidate, {.truth = truth_ ? &*truth_ : nullptr});

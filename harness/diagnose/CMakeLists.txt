@@ -1,9 +1,12 @@
+# Each file of rules/ defines the rule of its name, so the list of files gives the declarations too.
+file(GLOB rules CONFIGURE_DEPENDS rules/*.cpp)
+file(GLOB parts CONFIGURE_DEPENDS decision/*.cpp evidence/*.cpp rules/*/*.cpp)
+list(TRANSFORM rules REPLACE "^.*/([^/]*)\\.cpp$" "Answer \\1(const Question& asked)@end@\n" OUTPUT_VARIABLE declared)
+list(JOIN declared "" declared)
+set(end ";")
+file(CONFIGURE OUTPUT rules.inc CONTENT "#pragma once\n#include \"harness/diagnose/rules/rule.h\"\nnamespace gradparity::diagnose::rules {\n${declared}}\n" @ONLY)
+
 gradparity_library(diagnose
-  SOURCES causes.cpp clipping.cpp comparison.cpp evidence.cpp inspect.cpp judge.cpp ledger.cpp loss.cpp overrides.cpp
-          root_cause.cpp rows.cpp summary.cpp updates.cpp weights.cpp wording.cpp
-          rules/backward_divergence.cpp rules/cast_mismatch.cpp rules/collective_mismatch.cpp rules/data_mismatch.cpp
-          rules/double_reduction.cpp rules/forward_divergence.cpp rules/initial_state.cpp rules/loss_weighting.cpp
-          rules/missing_gradient.cpp rules/missing_sync.cpp rules/non_finite.cpp rules/not_updated.cpp
-          rules/stale_gradient.cpp rules/structure.cpp rules/unexplained.cpp rules/wrong_clip_norm.cpp
-          rules/wrong_scale.cpp rules/wrong_update.cpp
+  SOURCES causes.cpp inspect.cpp judge.cpp ledger.cpp overrides.cpp ${parts} ${rules}
   LINK gradparity::compare)
+target_include_directories(gradparity_diagnose PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -4,23 +4,20 @@
 #include <fmt/ranges.h>
 
 #include "harness/core/error.h"
-#include "harness/diagnose/root_cause.h"
-#include "harness/diagnose/summary.h"
+#include "harness/diagnose/decision/course.h"
+#include "harness/diagnose/decision/doubts.h"
+#include "harness/diagnose/decision/root_cause.h"
+#include "harness/diagnose/decision/self_check.h"
+#include "harness/diagnose/decision/summary.h"
 
 namespace gradparity::diagnose {
 namespace {
 
+using namespace decision;
 using capture::Capture;
 
 std::shared_ptr<const Step> step_of(const Capture* capture, Index number) {
   return capture != nullptr && capture->has(number) ? capture->step(number) : nullptr;
-}
-
-std::string span_of_steps(const Capture& capture) {
-  const auto steps = capture.steps();
-  if (steps.empty()) return "none";
-  return steps.size() == 1 ? fmt::format("step {}", steps[0])
-                           : fmt::format("steps {} to {}", steps.front(), steps.back());
 }
 
 Overrides check_overrides(const Capture& reference, const Capture& candidate, const std::vector<Override>& list) {
@@ -36,57 +33,15 @@ Overrides check_overrides(const Capture& reference, const Capture& candidate, co
 
 void check_companion(const Capture* companion, const char* flag, const Step& reference) {
   const auto step = step_of(companion, reference.number());
-  if (companion == nullptr || reference.keys("grad").empty()) return;
+  if (companion == nullptr || reference.keys(Kind::grad).empty()) return;
   const auto shared = [&](const std::string& key) {
-    return whole_field(step.get(), key, reference.shape(key)).has_value();
+    return whole_values(step.get(), key, reference.shape(key)).has_value();
   };
-  if (std::ranges::any_of(reference.keys("grad"), shared)) return;
+  if (std::ranges::any_of(reference.keys(Kind::grad), shared)) return;
   throw InputError(
       "{}: this capture has none of the reference's gradients for step {}; record the same model and steps, or leave "
       "it out",
       flag, reference.number());
-}
-
-// Why a step cannot be compared at all.
-std::string unusable(const Step& reference, const Step& candidate) {
-  if (const auto ranks = reference.aborted(); !ranks.empty() && reference.keys("grad").empty()) {
-    return fmt::format("the reference ended early in step {}: {}", reference.number(),
-                       *reference.records()[ranks[0]].aborted);
-  }
-  for (const char* kind : {"param", "grad"}) {
-    for (const std::string& key : reference.keys(kind)) {
-      if (!TensorView(reference, key).complete()) return fmt::format("no rank of the reference holds all of {}", key);
-    }
-  }
-  const bool skipped = !reference.skipped().empty() || !candidate.skipped().empty();
-  if (reference.keys("grad").empty() && !skipped)
-    return fmt::format("the reference has no gradient in step {}", reference.number());
-  const bool nothing =
-      candidate.keys("grad").empty() && candidate.keys("param").empty() && candidate.aborted().empty() &&
-      std::ranges::all_of(reference.keys("grad"), [&](const auto& key) { return candidate.pieces(key).empty(); });
-  return nothing && !skipped
-             ? fmt::format("the candidate has no gradient and no parameter in step {}", candidate.number())
-             : "";
-}
-
-// Why a difference in this step would say nothing of the candidate.
-std::string unsound(const Evidence& evidence) {
-  for (const Comparison* tensor : evidence.all()) {
-    if (tensor->key.starts_with("clipped/") || std::isfinite(tensor->direct.bb) || !std::isfinite(tensor->direct.aa))
-      continue;
-    if (tensor->key.starts_with("updated/") && compare::find_non_finite(tensor->candidate())) continue;
-    return fmt::format("the reference has a NaN or an infinity in {} in step {}, and the candidate has none",
-                       tensor->key, evidence.step());
-  }
-  // Where the reference's own replicas disagree, there is no telling which is right.
-  for (const Comparison& tensor : evidence.gradients) {
-    if (evidence.reference().ranks() == 1 ||
-        spread_of(TensorView(evidence.reference(), tensor.key)) <= tensor.allowed_spread)
-      continue;
-    return fmt::format("the reference's own replicas of {} disagree in step {}; inspect it", tensor.key,
-                       evidence.step());
-  }
-  return "";
 }
 
 class Trial {
@@ -110,6 +65,7 @@ class Trial {
     for (Index number : steps) {
       if (!judge_step(number)) break;
     }
+    if (!steps.empty() && result_.findings.empty() && result_.reason.empty()) judge_course(steps);
     summary_.finish();
     if (!result_.findings.empty()) {
       result_.verdict = Verdict::fail;
@@ -122,7 +78,7 @@ class Trial {
       result_.verdict = Verdict::pass;
     }
     if (result_.verdict != Verdict::pass) result_.power.reset();
-    if (options_.truth != nullptr && result_.bounds == "dtype" && compute_is_coarse_) {
+    if (options_.truth != nullptr && result_.bounds == "dtype" && compute_is_coarse_ && !far_truth_) {
       result_.notes.emplace_back("the truth does not measure this run's rounding, so the bounds come from the dtype");
     }
     return std::move(result_);
@@ -143,22 +99,21 @@ class Trial {
       check_companion(options_.truth, "--truth", *sides.reference);
       check_companion(options_.repeat, "--repeat", *sides.reference);
       history_.previous = candidate_.has(number - 1) ? candidate_.step(number - 1) : step_of(&reference_, number - 1);
-      compute_is_coarse_ = compare::compute_dtype(*sides.reference) != DType::fp64;
+      compute_is_coarse_ = noise::compute_dtype(*sides.reference) != DType::fp64;
     }
-    const bool recorded = !sides.reference->keys("updated").empty() && !sides.candidate->keys("updated").empty();
-    const auto evidence = gather_evidence(sides, recorded ? Sides{} : sides_of(number + 1), history_, overrides_);
-    if (out_of_step_ && !failing(evidence->state).empty() && !history_.failed) {
+    const Evidence evidence =
+        gather(sides, sides.record_updates() ? Sides{} : sides_of(number + 1), history_, overrides_);
+    check_repeat(evidence);
+    const Coverage coverage = coverage_of(evidence);
+    if (out_of_step_ && !failing(evidence.state).empty() && !history_.failed) {
       result_.notes.push_back(
           fmt::format("from step {} on nothing was compared: a loss scaler skipped a step in one run alone", number));
       return false;
     }
-    if (!history_.failed) {
-      result_.reason = unsound(*evidence);
-      if (result_.reason.empty()) result_.findings = find_causes(*evidence);
-      if (result_.reason.empty()) result_.reason = evidence->distrust;
-    }
-    summary_.add(*evidence);
-    remember(*evidence, history_);
+    if (!history_.failed) decide(evidence, coverage);
+    summary_.add(evidence, coverage);
+    remember(evidence, coverage, history_);
+    far_truth_ = far_truth_ || evidence.truth == Truth::far;
     history_.failed = !result_.findings.empty();
     out_of_step_ = out_of_step_ || sides.reference->skipped().empty() != sides.candidate->skipped().empty();
 
@@ -170,13 +125,40 @@ class Trial {
     return result_.reason.empty();
   }
 
+  void decide(const Evidence& evidence, const Coverage& coverage) {
+    result_.reason = unsound(evidence, coverage);
+    if (!result_.reason.empty()) return;
+    result_.findings = find_causes(evidence, coverage);
+    result_.reason = distrust(evidence, coverage);
+    if (!result_.findings.empty()) return;
+    Leftovers leftovers = check_leftovers(evidence, coverage);
+    result_.findings = std::move(leftovers.findings);
+    // Later steps only show the same again.
+    for (const std::string& note : noted_ ? Strings{} : leftovers.notes) summary_.note(note);
+    noted_ = noted_ || !leftovers.notes.empty();
+    // A later step may yet show a fault, so this does not end the trial.
+    if (doubt_.empty()) doubt_ = unconvincing(evidence, coverage, !result_.power);
+    unseen_clip_.add(evidence, coverage);
+  }
+
+  // Call where no step has a finding.
+  void judge_course(const std::vector<Index>& steps) {
+    LoneSkips skips = lone_skips(reference_, candidate_, steps);
+    if (skips.finding) result_.findings = {std::move(*skips.finding)};
+    for (const std::string& doubt : {cut_short(reference_, candidate_), skips.doubt, doubt_, unseen_clip_.doubt()}) {
+      if (result_.reason.empty()) result_.reason = doubt;
+    }
+  }
+
   const Capture &reference_, &candidate_;
   const JudgeOptions& options_;
   Overrides overrides_;
   Judgement result_;
   Summary summary_{result_};
   History history_;
-  bool out_of_step_ = false, compute_is_coarse_ = false;
+  UnseenClip unseen_clip_;
+  std::string doubt_;
+  bool out_of_step_ = false, compute_is_coarse_ = false, far_truth_ = false, noted_ = false;
 };
 
 }  // namespace

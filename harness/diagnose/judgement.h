@@ -60,7 +60,7 @@ struct StepScalars {
 };
 
 struct Unchecked {
-  std::string stage, reason;
+  std::string stage, reason;  // one of kStages, or "scale" for a factor common to the loss and all gradients
 };
 
 // The smallest relative errors that would have been caught for certain.
@@ -69,7 +69,13 @@ struct Power {
   double scale = 0;    // a factor common to all gradients
   double weakest = 0;  // in `weakest_tensor` alone
   std::string weakest_tensor;
+  std::optional<double> rank;       // over all the gradients that one rank holds, where there are several
+  std::optional<double> clip_norm;  // these two where their stage was checked
+  std::optional<double> update;     // over the moves of all weights together
 };
+
+// The claims that hold for both.
+Power weaker(const Power& a, const Power& b);
 
 // A user's --bound, or --ignore where `bound` is empty.
 struct Override {

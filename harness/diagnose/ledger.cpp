@@ -5,6 +5,8 @@
 
 namespace gradparity::diagnose {
 
+using capture::Kind;
+
 bool reduces_gradients(const Collective& call, const Mesh& mesh) {
   return (call.op == "all_reduce" || call.op == "reduce_scatter") &&
          (call.reduce == "sum" || call.reduce == "avg" || call.reduce.empty()) &&
@@ -14,7 +16,7 @@ bool reduces_gradients(const Collective& call, const Mesh& mesh) {
 Strings gradient_keys(const Collective& call, const capture::Step& step) {
   Strings keys;
   for (const std::string& key : call.keys) {
-    const std::string full = key.starts_with("grad/") ? key : "grad/" + key;
+    const std::string full = key.starts_with(key_of(Kind::grad, "")) ? key : key_of(Kind::grad, key);
     if (step.has(full)) keys.push_back(full);
   }
   return keys;
@@ -40,12 +42,13 @@ std::optional<Twice> reduced_twice(const capture::Step& step) {
       const bool repeats = std::adjacent_find(labelled, when.end()) != when.end();
       // A call that names no microbatch may belong to any, so it is one too many only beyond their number.
       const bool surplus = labelled != when.begin() && when.size() > std::max<std::size_t>(microbatches, 1);
-      if (repeats || surplus) found[{!repeats && !step.has("microbatch_loss"), where.first}].insert(where.second);
+      if (repeats || surplus)
+        found[{!repeats && !step.has(key_of(Kind::microbatch_loss)), where.first}].insert(where.second);
     }
   }
   if (found.empty()) return std::nullopt;
   const auto& where = found.begin()->first;
-  Twice twice{.axis = where.second, .keys = step.keys("grad"), .certain = !where.first};
+  Twice twice{.axis = where.second, .keys = step.keys(Kind::grad), .certain = !where.first};
   std::erase_if(twice.keys, [&](const std::string& key) { return !found.begin()->second.contains(key); });
   return twice;
 }
@@ -63,7 +66,7 @@ void add_witness(std::vector<Witness>& witnesses, int rank, Collective call) {
 
 std::vector<Witness> witnesses_of(const capture::Step& step, const std::string& key) {
   constexpr std::size_t kMostLines = 32;
-  const std::string name = capture::name_in(key), gradient = "grad/" + name;
+  const std::string name = capture::name_in(key), gradient = key_of(Kind::grad, name);
   std::vector<Witness> witnesses;
   for (const capture::Record& record : step.records()) {
     if (!record.collectives) continue;

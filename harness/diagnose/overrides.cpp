@@ -29,8 +29,9 @@ const Override* Overrides::find(const std::string& key) const {
       std::find_if(list_.rbegin(), list_.rend(), [&](const Override& item) { return fits(item.pattern, key); });
   if (found != list_.rend()) return &*found;
   // What is computed from a gradient cannot be held to more than the gradient is.
-  if (list_.empty() || !(key.starts_with("clipped/") || key.starts_with("updated/"))) return nullptr;
-  const Override* source = find("grad/" + capture::name_in(key));
+  using enum capture::Kind;
+  if (list_.empty() || (capture::kind(key) != clipped && capture::kind(key) != updated)) return nullptr;
+  const Override* source = find(sibling(grad, key));
   return source != nullptr && !source->bound ? source : nullptr;
 }
 

@@ -1,7 +1,7 @@
 gradparity_library(report
   SOURCES fold.cpp html.cpp json.cpp junit.cpp markdown.cpp markup.cpp outputs.cpp privacy.cpp progress.cpp report.cpp
-          summary.cpp sweep.cpp terminal.cpp
-  LINK gradparity::core)
+          summary.cpp terminal.cpp
+  LINK gradparity::diagnose)
 
 # The version and the page's template are compiled in, so that the program needs no file beside it.
 set(page "")

@@ -6,6 +6,8 @@
 #include <map>
 #include <set>
 
+#include "harness/core/words.h"
+
 namespace gradparity::report {
 namespace {
 
@@ -108,11 +110,7 @@ Strings fold(const Strings& names, const Strings& all) {
 }
 
 std::string in_words(const Strings& items, const std::string& conjunction, std::size_t most) {
-  if (items.size() < 2) return items.empty() ? "" : items[0];
-  const bool cut = items.size() > most;
-  const auto end = cut ? items.begin() + most : items.end() - 1;
-  return fmt::format("{} {} {}", fmt::join(items.begin(), end, ", "), conjunction,
-                     cut ? fmt::format("{} more", items.size() - most) : items.back());
+  return core::in_words(items, conjunction, most);
 }
 
 }  // namespace gradparity::report

@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "harness/core/fields.h"
+#include "harness/diagnose/decision/sweep.h"
 #include "harness/report/formats.h"
 #include "harness/report/json_fields.h"
 
@@ -140,7 +141,7 @@ void check_verdicts(const Report& report, const Value& document) {
       runs[i]["verdict"].refuse("says pass, but the run has findings, so the report is damaged; write it again");
     }
   }
-  if (report.verdict == Verdict::pass && overall_verdict(report.runs) != Verdict::pass) {
+  if (report.verdict == Verdict::pass && diagnose::decision::overall_verdict(report.runs) != Verdict::pass) {
     document["verdict"].refuse("says pass, but the runs do not, so the report is damaged; write it again");
   }
 }

@@ -90,6 +90,9 @@ void each_field(Is<diagnose::Power> auto& power, auto&& field) {
   field("scale", power.scale, required);
   field("weakest", power.weakest, required);
   field("weakest_tensor", power.weakest_tensor, required);
+  field("rank", power.rank, if_set);
+  field("clip_norm", power.clip_norm, if_set);
+  field("update", power.update, if_set);
 }
 
 void each_field(Is<diagnose::Override> auto& given, auto&& field) {

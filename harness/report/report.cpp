@@ -4,14 +4,6 @@ namespace gradparity::report {
 
 using diagnose::Verdict;
 
-Verdict overall_verdict(const std::vector<Run>& runs) {
-  const auto any = [&](Verdict verdict) {
-    return std::ranges::any_of(runs, [&](const Run& run) { return !run.refused && run.judgement.verdict == verdict; });
-  };
-  if (any(Verdict::fail)) return Verdict::fail;
-  return any(Verdict::pass) && !any(Verdict::inconclusive) ? Verdict::pass : Verdict::inconclusive;
-}
-
 ExitCode exit_code(Verdict verdict) {
   return verdict == Verdict::pass ? kParity : verdict == Verdict::fail ? kDivergence : kNoVerdict;
 }

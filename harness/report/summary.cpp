@@ -88,6 +88,16 @@ std::vector<Block> blocks_of_alike(const Runs& runs) {
   return blocks;
 }
 
+std::string describe(const diagnose::Power& power) {
+  Strings gradients{scientific(power.overall) + " overall"}, later;
+  if (std::isfinite(power.scale)) gradients.push_back(scientific(power.scale) + " in scale");
+  if (power.rank) gradients.push_back(scientific(*power.rank) + " on one rank");
+  gradients.push_back(fmt::format("{} in the weakest tensor, {}", scientific(power.weakest), power.weakest_tensor));
+  if (power.clip_norm) later.push_back(scientific(*power.clip_norm) + " in the clip's norm");
+  if (power.update) later.push_back(scientific(*power.update) + " in the update");
+  return fmt::format("a gradient error of {}{}{}", in_words(gradients), later.empty() ? "" : "; and ", in_words(later));
+}
+
 // What passing runs would have caught: for each precision, the weakest claim that any of them makes.
 Block block_of_passes(const Runs& runs) {
   Strings precisions, stages = runs[0]->judgement.checked;
@@ -97,18 +107,12 @@ Block block_of_passes(const Runs& runs) {
     const auto& power = run->judgement.power;
     if (!power) continue;
     diagnose::Power& worst = powers.try_emplace(index_in(precisions, run->precision), *power).first->second;
-    worst.overall = std::max(worst.overall, power->overall);
-    worst.scale = std::max(worst.scale, power->scale);
-    if (power->weakest > worst.weakest) worst = {worst.overall, worst.scale, power->weakest, power->weakest_tensor};
+    worst = weaker(worst, *power);
   }
   Block block{.status = "pass", .subject = runs.size() == 1 ? subject_of(*runs[0]) : counted(runs.size(), "run")};
   if (!stages.empty()) block.title = "checked " + in_words(stages);
   for (const auto& [precision, power] : powers) {
-    block.lines.push_back(
-        {"power", fmt::format("{} catches a gradient error of {} overall, {} in scale, and {} in the "
-                              "weakest tensor, {}",
-                              precisions[precision], scientific(power.overall), scientific(power.scale),
-                              scientific(power.weakest), power.weakest_tensor)});
+    block.lines.push_back({"power", fmt::format("{} catches {}", precisions[precision], describe(power))});
   }
   add_caveats(runs, block.lines);
   return block;

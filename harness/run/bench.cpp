@@ -2,9 +2,9 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "harness/diagnose/decision/sweep.h"
 #include "harness/diagnose/judge.h"
 #include "harness/faults/catalogue.h"
-#include "harness/report/sweep.h"
 #include "harness/run/footprint.h"
 #include "harness/run/inputs.h"
 #include "harness/run/outcome.h"
@@ -299,8 +299,8 @@ report::Report Bench::run_all(const std::function<void(std::size_t)>& before,
       if (after) after(index, report.runs[index]);
     }
   }
-  report.verdict = report::overall_verdict(report.runs);
-  std::ranges::move(report::sweep_notes(report.runs), std::back_inserter(report.notes));
+  report.verdict = diagnose::decision::overall_verdict(report.runs);
+  std::ranges::move(diagnose::decision::blame_axes(report.runs), std::back_inserter(report.notes));
   return report;
 }
 

@@ -51,7 +51,9 @@ capture::Record blank_record(const parallel::Job& job, int rank, int step) {
                          .precision = declare(job),
                          .run = fmt::format("{} {} seed {}", job.layout.name(), job.precision.name, job.scenario.seed),
                          .optimizers = describe_optimizer(job.scenario),
-                         .source = capture::file_name(step, rank)};
+                         .source = capture::file_name(step, rank),
+                         .last_step = job.scenario.train.steps - 1,
+                         .device = job.device.is_cuda() ? "cuda" : "cpu"};
   if (job.scenario.train.max_norm > 0) record.clips = {{.max_norm = job.scenario.train.max_norm}};
   return record;
 }

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "harness/comm/watchdog.h"
+#include "harness/diagnose/decision/sweep.h"
 #include "harness/report/terminal.h"
 #include "harness/run/outcome.h"
 
@@ -93,7 +94,7 @@ int Session::end_early(const comm::Failure& failure) {
     if (current_)
       add_failure(failure, 0, Mesh(report.runs[*current_].judgement.mesh), report.runs[*current_].judgement);
     report.notes.push_back("ended early: " + failure.message);
-    const bool failed = report::overall_verdict(report.runs) == diagnose::Verdict::fail;
+    const bool failed = diagnose::decision::overall_verdict(report.runs) == diagnose::Verdict::fail;
     report.verdict = failed ? diagnose::Verdict::fail : diagnose::Verdict::inconclusive;
     code = *(published_ = report::exit_code(report.verdict));
     try {

@@ -5,8 +5,7 @@
 #include <set>
 
 #include "harness/diagnose/ledger.h"
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -93,7 +92,9 @@ bool a_rank_died(const Step& step, const std::vector<Disagreement>& found) {
 
 }  // namespace
 
-Answer collective_mismatch(const Step& step) {
+Answer collective_mismatch(const Question& asked) { return mismatch_in_ledger(asked.evidence.candidate()); }
+
+Answer mismatch_in_ledger(const Step& step) {
   const auto found = find_disagreements(step);
   if (found.empty() || a_rank_died(step, found)) return std::nullopt;
   const Disagreement& group = found[0];

@@ -1,19 +1,19 @@
 // The ranks together did not see the reference's rows.
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer data_mismatch(const Evidence& evidence) {
-  const RowMatch& rows = evidence.rows;
+Answer data_mismatch(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const RowMatch& rows = evidence.rows.candidate;
   Finding finding{.cause = "data_mismatch", .tensors = rows.keys, .axis = rows.axis};
   if (rows.replicas_differ) {
     finding.message = fmt::format("the ranks of axis {} should share their rows, but have different ones", *rows.axis);
     return finding;
   }
   // A step that ended early has not read all of its microbatches.
-  const bool stopped = !evidence.candidate().aborted().empty();
+  const bool stopped = evidence.aborted();
   if (rows.state == RowMatch::State::different && !(stopped && rows.repeated + rows.foreign == 0)) {
     finding.message = "the ranks together did not see the reference's rows";
     finding.notes.push_back(
@@ -25,7 +25,7 @@ Answer data_mismatch(const Evidence& evidence) {
     finding.evidence = {{"missing", rows.missing}, {"repeated", rows.repeated}, {"foreign", rows.foreign}};
     return finding;
   }
-  if (const Suspects inputs = failing(evidence.fixed_inputs); !inputs.empty()) {
+  if (const Selection& inputs = asked.suspects; !inputs.empty()) {
     finding.tensors = keys_of(inputs);
     finding.message = with_verb(inputs.size(), "input", "differs", "differ") + " from the reference's";
     finding.notes.push_back(against_bound(worst_of(inputs)));
@@ -33,9 +33,9 @@ Answer data_mismatch(const Evidence& evidence) {
   }
   // Runs count their tokens in many ways, so the counts speak only where the rows can't and the gradients differ.
   const LossEvidence& loss = evidence.loss;
-  if (!loss.counts_differ() || rows.state == RowMatch::State::matched || stopped || failing(evidence.gradients).empty())
-    return std::nullopt;
-  finding.tensors = {"tokens"};
+  const bool differ = !evidence.overflowed() && !failing(evidence.gradients).empty();
+  if (!loss.counts_differ() || rows.state == RowMatch::State::matched || stopped || !differ) return std::nullopt;
+  finding.tensors = {key_of(Kind::tokens)};
   finding.message = loss.describe_counts();
   finding.evidence = {{"tokens", *loss.tokens}, {"reference_tokens", *loss.expected_tokens}};
   return finding;

@@ -1,11 +1,12 @@
 // Weights, buffers or optimizer state differ before the first captured step.
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer initial_state(const Evidence& evidence, const Suspects& suspects) {
+Answer initial_state(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
   if (suspects.empty() || evidence.history.steps > 0) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
   Finding finding{.cause = "initial_state", .tensors = keys_of(suspects)};
@@ -13,7 +14,7 @@ Answer initial_state(const Evidence& evidence, const Suspects& suspects) {
   const auto split = std::ranges::find_if_not(suspects, &Comparison::replicas_agree);
   const AxisNames axes = split == suspects.end()
                              ? AxisNames{}
-                             : disagreeing_axes((*split)->view, evidence.candidate(), (*split)->allowed_spread);
+                             : disagreeing_axes(*(*split)->tensor, evidence.candidate(), (*split)->allowed_spread);
   if (axes.empty()) {
     finding.message += " from the reference before the first step";
   } else {

@@ -2,15 +2,16 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
+#include "harness/noise/quantiles.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer loss_weighting(const Evidence& evidence, const Suspects& suspects) {
+Answer loss_weighting(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
   const LossEvidence& loss = evidence.loss;
-  if (!loss.reweighted) return std::nullopt;
-  compare::Moments pooled;
+  if (!loss.reweighted || evidence.overflowed()) return std::nullopt;
+  Moments pooled;
   std::vector<double> errors;
   double measured = 0;
   for (const Comparison& tensor : evidence.gradients) {
@@ -21,15 +22,18 @@ Answer loss_weighting(const Evidence& evidence, const Suspects& suspects) {
   }
   const double error = pooled.distance() / pooled.baseline(), skew = loss.reweighted->skew;
   // Two correct runs are some 1.4 times the noise apart, which varies little over all tensors together.
-  const double assumed = compare::dtype_bound(evidence.rounding.compute, evidence.gradients.size()) / 4;
-  const double noise = (evidence.measured ? 0 : assumed) + 2 * measured / pooled.baseline() + evidence.drift;
+  const double assumed = margin::kAboveAssumed * evidence.noise.assumed().limit;
+  const double noise = (evidence.measured() ? 0 : assumed) + margin::kAboveMeasured * measured / pooled.baseline() +
+                       evidence.noise.drift();
   // Tokens' gradients are nearly unrelated, so wrong weights give most tensors an error of about their skew. A far
   // larger error, or one in a few tensors, has another cause. One within the tensors' bounds counts if it is above the
   // noise and as large as predicted.
-  const bool differ = !suspects.empty() || (error > noise && error > skew / 2);
-  if (!differ || !(error <= 4 * skew + 4 * noise) || median(errors) < error / 16) return std::nullopt;
+  const bool differ = !failing(evidence.gradients).empty() || (error > noise && error > margin::kLeastOfSkew * skew);
+  if (!differ || !(error <= margin::kMostOfSkew * (skew + noise)) ||
+      noise::median(errors) < margin::kMedianOfError * error)
+    return std::nullopt;
 
-  Finding finding{.cause = "loss_weighting", .tensors = {"loss"}};
+  Finding finding{.cause = "loss_weighting", .tensors = {key_of(Kind::loss)}};
   const char* part = loss.reweighted->microbatches ? "microbatch" : "rank";
   finding.message = fmt::format("the loss is a mean of means: every {} counts the same, whatever its tokens", part);
   finding.notes.push_back(

@@ -3,18 +3,16 @@
 #include <algorithm>
 #include <set>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
 
 // Under ZeRO-2 every rank holds the weights whole, and only its share of the gradients.
 bool shards_gradients_alone(const Step& step) {
-  return std::ranges::any_of(step.keys("grad"), [&](const std::string& key) {
+  return std::ranges::any_of(step.keys(Kind::grad), [&](const std::string& key) {
     std::map<int, Index> weights;
-    for (const auto& [rank, entry] : step.pieces("param/" + capture::name_in(key)))
-      weights[rank] += entry->stored.size();
+    for (const auto& [rank, entry] : step.pieces(sibling(Kind::param, key))) weights[rank] += entry->stored.size();
     std::map<int, Index> held;
     for (const auto& [rank, entry] : step.pieces(key)) held[rank] += entry->empty() ? 0 : entry->stored.size();
     return std::ranges::any_of(held,
@@ -25,7 +23,7 @@ bool shards_gradients_alone(const Step& step) {
 // Ranks that say so or, where gradients lie `with_weights`, that hold part of the weight and none of its gradient.
 std::set<int> ranks_without(const Step& step, const std::string& key, bool with_weights) {
   std::set<int> ranks;
-  for (const auto& [rank, entry] : step.pieces("param/" + capture::name_in(key))) {
+  for (const auto& [rank, entry] : step.pieces(sibling(Kind::param, key))) {
     if (with_weights && !entry->empty()) ranks.insert(rank);
   }
   for (const auto& [rank, entry] : step.pieces(key)) {
@@ -37,43 +35,44 @@ std::set<int> ranks_without(const Step& step, const std::string& key, bool with_
 
 // Ranks that hold only zeros where the reference has more than the allowance, if that is most of the difference.
 std::set<int> ranks_with_zeros(const Comparison& tensor) {
-  std::map<int, compare::Moments> by_rank;
-  for (const capture::Block& block : tensor.view.blocks()) {
-    by_rank[block.rank] +=
-        compare::measure(Field(tensor.view.shape(), {block}).crop(block.box), tensor.baseline().crop(block.box));
-  }
+  const std::map<int, double> stored = tensor.tensor->stored_norms(2);
   std::set<int> ranks;
   double lost = 0;
-  for (const auto& [rank, sums] : by_rank) {
-    if (sums.aa != 0 || sums.bb == 0) continue;
+  bool everywhere = true, others_match = true;
+  for (const auto& [rank, sums] : compare::moments_by_rank(*tensor.tensor, tensor.baseline())) {
+    const bool zeros = stored.at(rank) == 0;
+    everywhere = everywhere && zeros;
+    others_match = others_match && (zeros || sums.distance() <= tensor.allowed);
+    if (!zeros || sums.bb == 0) continue;
     ranks.insert(rank);
     lost += sums.bb;
   }
   // A term of a sum may be zero, as may a replica that was never summed: then the others make up for it.
-  const bool shared =
-      tensor.view.copies() > 1 || tensor.view.cells().empty() || tensor.view.cells()[0].terms.size() > 1;
-  const bool everywhere = std::ranges::all_of(by_rank, [](const auto& item) { return item.second.aa == 0; });
-  const auto as_expected = [&](const auto& item) {
-    return item.second.aa == 0 || item.second.distance() <= tensor.allowed;
-  };
-  const bool counts = everywhere || !shared || std::ranges::all_of(by_rank, as_expected);
-  return counts && std::sqrt(lost) > tensor.distance / 2 ? ranks : std::set<int>{};
+  const bool shared = tensor.tensor->layout().copies > 1 || tensor.tensor->layout().pending;
+  const bool counts = everywhere || !shared || others_match;
+  return counts && std::sqrt(lost) > margin::kExplained * tensor.distance ? ranks : std::set<int>{};
 }
 
 }  // namespace
 
-Answer missing_gradient(const Evidence& evidence, const Suspects& suspects) {
+Answer missing_gradient(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  // What an aborted step lacks it never got to, and a skipped one may have dropped.
+  if (evidence.aborted() || (evidence.skipped() && asked.tensors.empty())) return std::nullopt;
+  std::map<std::string, const Comparison*> compared;
+  for (const Comparison& tensor : evidence.gradients) compared[tensor.key] = &tensor;
+  std::map<std::string, const Comparison*> suspects;
+  for (const Comparison* tensor : asked.suspects) suspects[tensor->key] = tensor;
   const Step& candidate = evidence.candidate();
   Finding finding{.cause = "missing_gradient"};
   std::set<int> ranks;
   std::size_t zeros = 0;
   const bool with_weights = !shards_gradients_alone(candidate);
-  for (const std::string& key : evidence.reference().keys("grad")) {
+  for (const std::string& key : evidence.reference().keys(Kind::grad)) {
     if (evidence.overrides.ignores(key)) continue;
     std::set<int> lost = ranks_without(candidate, key, with_weights);
-    if (lost.empty() && candidate.has(key) && TensorView(candidate, key).complete()) {
-      const auto suspect = std::ranges::find(suspects, key, &Comparison::key);
-      if (suspect != suspects.end()) lost = ranks_with_zeros(**suspect);
+    if (lost.empty() && compared.contains(key) && compared[key]->tensor->layout().complete) {
+      if (suspects.contains(key)) lost = ranks_with_zeros(*suspects[key]);
       if (lost.empty()) continue;
       ++zeros;
     }
@@ -91,7 +90,7 @@ Answer missing_gradient(const Evidence& evidence, const Suspects& suspects) {
     if (ranks.size() == 1) finding.rank = *ranks.begin();
   }
   finding.notes.push_back(
-      fmt::format("the reference has {}", counted(evidence.reference().keys("grad").size(), "gradient")));
+      fmt::format("the reference has {}", counted(evidence.reference().keys(Kind::grad).size(), "gradient")));
   return finding;
 }
 

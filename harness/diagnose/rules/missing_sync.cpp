@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
+#include "harness/noise/quantiles.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -17,26 +17,26 @@ struct Repair {
 
 // Over several axes a framework may sum some and average the others.
 std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
-  const AxisNames axes = disagreeing_axes(tensor.view, step, tensor.allowed_spread / 4);
+  const AxisNames axes = disagreeing_axes(*tensor.tensor, step, margin::kNoticeable * tensor.allowed_spread);
   // One wrong replica among many right ones leaves their mean near the reference too, so the typical one is the
   // measure.
   std::vector<double> distances;
-  for (std::size_t k = 0; k < tensor.view.copies() && !axes.empty(); ++k) {
-    distances.push_back(compare::measure(tensor.view.copy(k), tensor.baseline()).distance());
+  for (std::size_t k = 0; k < tensor.tensor->layout().copies && !axes.empty(); ++k) {
+    distances.push_back(compare::moments(tensor.tensor->copy(k), tensor.baseline()).distance());
   }
-  const double typical = median(distances);
-  if (typical <= tensor.allowed / 4) return std::nullopt;  // no further off than rounding takes it
+  const double typical = noise::median(distances);
+  if (typical <= margin::kNoticeable * tensor.allowed) return std::nullopt;  // no further off than rounding takes it
   for (const AxisNames& subset : subsets_of(step.mesh().wide(axes))) {
-    const TensorView summed = tensor.view.summed_over(subset);
+    const TensorPtr summed = tensor.tensor->summed_over(subset);
     std::set<int> divisors{1};
     for (const AxisNames& averaged : subsets_of(subset)) divisors.insert(step.mesh().size(averaged));
     for (int divisor : divisors) {
       double distance = 0;
-      for (std::size_t k : summed.distinct_copies()) {
-        distance = worse(distance, compare::measure(summed.copy(k) * (1.0 / divisor), tensor.baseline()).distance());
+      for (std::size_t k : summed->layout().distinct) {
+        distance = compare::larger(distance,
+                                   compare::moments(summed->copy(k) * (1.0 / divisor), tensor.baseline()).distance());
       }
-      // Averaging independent rounding errors brings replicas at most 1.4 times nearer.
-      if (distance <= tensor.allowed && distance < typical / 2) return Repair{subset, divisor, distance};
+      if (distance <= tensor.allowed && distance < tensor.most_left * typical) return Repair{subset, divisor, distance};
     }
   }
   return std::nullopt;
@@ -44,7 +44,9 @@ std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
 
 }  // namespace
 
-Answer missing_sync(const Evidence& evidence, const Suspects& suspects) {
+Answer missing_sync(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
   const Step& step = evidence.candidate();
   std::map<AxisNames, std::vector<std::pair<const Comparison*, Repair>>> by_axes;
   for (const Comparison* tensor : suspects) {
@@ -70,7 +72,7 @@ Answer missing_sync(const Evidence& evidence, const Suspects& suspects) {
   }
   const auto& [example, repair] =
       std::ranges::max_element(by_axes, {}, [](const auto& item) { return item.second.size(); })->second[0];
-  const bool gradient = example->key.starts_with("grad/");
+  const bool gradient = example->kind() == Kind::grad;
   if (!gradient) finding.module = capture::name_in(example->key);
   finding.message =
       fmt::format("{} never {} over {}", with_verb(explained.size(), gradient ? "gradient" : "tensor", "was", "were"),

@@ -1,35 +1,36 @@
 // The first NaN or infinity.
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer non_finite_in(const std::string& key, const TensorView& view, const Field* expected) {
-  for (std::size_t k : view.distinct_copies()) {
-    const auto found = compare::find_non_finite(view.copy(k), expected);
+Answer first_non_finite(const std::string& key, const Tensor& tensor, const Values* expected) {
+  for (std::size_t k : tensor.layout().distinct) {
+    const auto found = tensor.first_non_finite(k, expected);
     if (!found) continue;
     Finding finding{.cause = "non_finite", .tensors = {key}, .rank = found->rank};
     finding.message = fmt::format("the first {} is in {}, on rank {}", std::isnan(found->value) ? "NaN" : "infinity",
                                   key, found->rank);
-    if (view.size() > 1) finding.notes.push_back("at element " + to_string(unravel(found->at, view.shape())));
-    if (capture::has_rows(capture::kind_of(key))) finding.module = capture::name_in(key);
+    if (tensor.size() > 1) finding.notes.push_back("at element " + to_string(unravel(found->at, tensor.shape())));
+    if (capture::has_rows(capture::kind(key))) finding.module = capture::name_in(key);
     return finding;
   }
   return std::nullopt;
 }
 
-Answer non_finite(const Evidence& evidence, const Suspects& suspects) {
+Answer non_finite(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
   for (const Comparison* tensor : suspects) {
     if (std::isfinite(tensor->distance + tensor->spread)) continue;
-    const bool masked = may_be_masked(tensor->key);
-    Answer finding = non_finite_in(tensor->key, tensor->view, masked ? &tensor->reference : nullptr);
+    const bool masked = capture::may_be_masked(tensor->kind());
+    Answer finding = first_non_finite(tensor->key, *tensor->tensor, masked ? &tensor->reference : nullptr);
     if (!finding) continue;
-    if (const auto skipped = evidence.candidate().skipped(); !skipped.empty() && !evidence.excused) {
+    if (const auto skipped = evidence.candidate().skipped(); !skipped.empty() && !evidence.skipped()) {
       finding->notes.push_back(
           fmt::format("only {} skipped the update; a loss scaler's overflow flag must be shared", list_ranks(skipped)));
     }
-    if (!masked && compare::find_non_finite(tensor->reference))
+    if (!masked && !std::isfinite(compare::moments(tensor->reference, {}).aa))
       finding->notes.emplace_back("the reference is not finite there either");
     return finding;
   }

@@ -3,34 +3,30 @@
 #include <algorithm>
 #include <set>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
 
 // The ranks whose part stayed as it was although the reference's moved.
 std::set<int> still_ranks(const Evidence& evidence, const Comparison& update) {
-  const std::string key = "param/" + capture::name_in(update.key);
-  const Shape& shape = update.view.shape();
-  const auto before = whole_field(&evidence.candidate(), key, shape),
-             expected = whole_field(&evidence.reference(), key, shape);
-  std::map<int, std::pair<double, double>> moves;
-  for (const capture::Block& block : update.view.blocks()) {
-    auto& [own, reference] = moves[block.rank];
-    own += compare::measure(Field(shape, {block}).crop(block.box), before->crop(block.box)).dd;
-    reference += compare::measure(update.reference.crop(block.box), expected->crop(block.box)).dd;
-  }
+  const std::string key = sibling(Kind::param, update.key);
+  const Shape& shape = update.tensor->shape();
+  const auto before = whole_values(&evidence.candidate(), key, shape),
+             expected = whole_values(&evidence.reference(), key, shape);
+  const auto expected_moves = compare::moments_by_rank(*update.tensor, *expected, &update.reference);
   std::set<int> ranks;
-  for (const auto& [rank, move] : moves) {
-    if (move.first == 0 && move.second > 0) ranks.insert(rank);
+  for (const auto& [rank, move] : compare::moments_by_rank(*update.tensor, *before)) {
+    if (move.dd == 0 && expected_moves.at(rank).dd > 0) ranks.insert(rank);
   }
   return ranks;
 }
 
 }  // namespace
 
-Answer not_updated(const Evidence& evidence, const Suspects& suspects) {
+Answer not_updated(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
   Finding finding{.cause = "not_updated"};
   std::set<int> ranks;
   for (const Comparison* update : suspects) {
@@ -39,7 +35,7 @@ Answer not_updated(const Evidence& evidence, const Suspects& suspects) {
     ranks.merge(still);
   }
   const auto skipped = evidence.candidate().skipped();
-  const bool some_skipped = !skipped.empty() && !evidence.excused;
+  const bool some_skipped = !skipped.empty() && !evidence.skipped();
   if (finding.tensors.empty() && !some_skipped) return std::nullopt;
   if (finding.tensors.empty()) ranks.insert(skipped.begin(), skipped.end());
   finding.message = finding.tensors.empty() ? "the update was skipped"

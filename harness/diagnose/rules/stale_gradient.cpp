@@ -1,17 +1,17 @@
 // The gradient is this step's plus the previous step's.
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer stale_gradient(const Evidence& evidence, const Suspects& suspects) {
+Answer stale_gradient(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
   const Step* previous = evidence.history.previous.get();
-  if (previous == nullptr) return std::nullopt;
+  if (previous == nullptr || suspects.empty()) return std::nullopt;
   // What stays behind was usually clipped in place. A capture without clipped/ still gives the coefficient.
-  const ClipAudit clips = suspects.empty() || !previous->keys("clipped").empty()
-                              ? ClipAudit{}
-                              : audit_clipping(*previous, previous->first().clips, {}, {});
+  const ClipAudit clips =
+      !previous->keys(Kind::clipped).empty() ? ClipAudit{} : audit_clipping(*previous, previous->first().clips, {}, {});
   std::vector<double> factors{1};
   for (const NormAudit& norm : clips.norms) factors.push_back(norm.coefficient);
   // A wrapper that sums its replicas adds what each of them kept.
@@ -19,10 +19,10 @@ Answer stale_gradient(const Evidence& evidence, const Suspects& suspects) {
     factors.push_back(factors[i] * previous->mesh().size(Role::data));
 
   const auto stale = [&](const Comparison* tensor) {
-    for (const char* kind : {"clipped/", "grad/"}) {
-      const auto old = whole_field(previous, kind + capture::name_in(tensor->key), tensor->view.shape());
+    for (Kind kind : {Kind::clipped, Kind::grad}) {
+      const auto old = whole_values(previous, sibling(kind, tensor->key), tensor->tensor->shape());
       for (double factor : old ? factors : std::vector<double>{}) {
-        const double growth = 1 + factor * compare::norm(*old, 2) / tensor->observed.size;
+        const double growth = 1 + factor * compare::moments(*old, {}).norm() / tensor->observed.size;
         if (tensor->explained_by(tensor->baseline() + *old * factor, growth)) return true;
       }
     }

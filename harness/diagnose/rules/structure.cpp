@@ -2,30 +2,31 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
 
 bool knows(const Step& step, const std::string& name) {
-  return step.has("param/" + name) || !step.pieces("grad/" + name).empty();
+  return step.has(key_of(Kind::param, name)) || !step.pieces(key_of(Kind::grad, name)).empty();
 }
 
 // A parameter that starts as a copy of another is what a tied weight leaves when it comes apart.
 std::optional<std::string> twin_of(const Step& step, const std::string& key) {
-  const auto own = key.starts_with("param/") ? whole_field(&step, key, step.shape(key)) : std::nullopt;
-  if (!own || own->shape().size() < 2) return std::nullopt;
-  for (const std::string& other : step.keys("param")) {
-    const auto values = other == key ? std::nullopt : whole_field(&step, other, own->shape());
-    if (values && compare::measure(*own, *values).dd == 0) return capture::name_in(other);
+  const auto own = capture::kind(key) == Kind::param ? whole_values(&step, key, step.shape(key)) : std::nullopt;
+  if (!own || step.shape(key).size() < 2) return std::nullopt;
+  for (const std::string& other : step.keys(Kind::param)) {
+    const auto values = other == key ? std::nullopt : whole_values(&step, other, step.shape(key));
+    if (values && compare::moments(*own, *values).dd == 0) return capture::name_in(other);
   }
   return std::nullopt;
 }
 
 }  // namespace
 
-Answer structure(const Evidence& evidence) {
+Answer structure(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  if (evidence.aborted()) return std::nullopt;  // what it lacks, it never got to
   const Step &reference = evidence.reference(), &candidate = evidence.candidate();
   Finding finding{.cause = "structure", .message = "the parameters are not the reference's"};
   std::set<std::string> blamed;
@@ -36,30 +37,41 @@ Answer structure(const Evidence& evidence) {
     if (finding.notes.size() < 4) finding.notes.push_back(name + " " + what);
   };
 
+  std::map<std::string, bool> complete;
+  for (const Comparisons* stage : {&evidence.state, &evidence.clipping.audit.clipped, &evidence.updates}) {
+    for (const Comparison& tensor : *stage) complete[tensor.key] = tensor.tensor->layout().complete;
+  }
+  const auto held_whole = [&](const std::string& key) {
+    return complete[key] || whole_values(&candidate, key, candidate.shape(key)).has_value();
+  };
+
   for (const std::string& key : candidate.keys()) {
-    const std::string kind = capture::kind_of(key), name = capture::name_in(key);
-    if (kind != "param" && kind != "grad" && kind != "buffer" && kind != "clipped" && kind != "updated") continue;
+    const Kind kind = capture::kind(key);
+    const std::string name = capture::name_in(key);
+    if (kind != Kind::param && kind != Kind::grad && kind != Kind::buffer && kind != Kind::clipped &&
+        kind != Kind::updated)
+      continue;
     if (reference.has(key) && reference.shape(key) != candidate.shape(key)) {
       blame(key, fmt::format("has the shape {}, and {} in the reference", to_string(candidate.shape(key)),
                              to_string(reference.shape(key))));
-    } else if (kind != "grad" && reference.has(key) && !TensorView(candidate, key).complete()) {
+    } else if (kind != Kind::grad && reference.has(key) && !held_whole(key)) {
       blame(key, "has elements that no rank holds");
-    } else if (kind == "param" && !reference.keys("param").empty() && !reference.has(key)) {
+    } else if (kind == Kind::param && !reference.keys(Kind::param).empty() && !reference.has(key)) {
       const auto twin = blamed.empty() ? twin_of(candidate, key) : std::nullopt;
       blame(key, twin ? fmt::format("is a copy of {}, where the reference has one tied weight", *twin)
                       : "is not in the reference");
-    } else if (kind == "grad" && !reference.has(key) && !reference.keys("grad").empty()) {
+    } else if (kind == Kind::grad && !reference.has(key) && !reference.keys(Kind::grad).empty()) {
       // Wrappers fill in zeros for parameters that took no part.
-      const TensorView view(candidate, key);
-      if (view.complete() && compare::norm(view.copy(0), 2) == 0) continue;
+      const auto values = whole_values(&candidate, key, candidate.shape(key));
+      if (values && compare::moments(*values, {}).aa == 0) continue;
       blame(key, knows(reference, name) ? "has a gradient, but none in the reference, where it is frozen or unused"
                                         : "is not in the reference");
     }
   }
   // Without its weights, a parameter that the candidate lacks looks like a lost gradient, unless names differ both
   // ways.
-  const std::string kind = !candidate.keys("param").empty() ? "param" : blamed.empty() ? "" : "grad";
-  for (const std::string& key : reference.keys(kind)) {
+  const Kind kind = candidate.keys(Kind::param).empty() ? Kind::grad : Kind::param;
+  for (const std::string& key : kind == Kind::grad && blamed.empty() ? Strings{} : reference.keys(kind)) {
     if (!candidate.has(key)) blame(key, "is not in the candidate");
   }
   if (finding.tensors.empty()) return std::nullopt;

@@ -1,32 +1,35 @@
 // A real difference that no rule fits: its place and its numbers, and no guess.
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer unexplained(const Evidence& evidence, const Suspects& suspects) {
+Answer unexplained(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
   if (suspects.empty()) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
   Finding finding{.cause = "unexplained",
                   .tensors = keys_of(suspects),
+                  .rank = lone_rank(suspects, evidence.candidate()),
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};
-  if (worst.key == "loss") {
+  if (worst.kind() == Kind::loss) {
     finding.message = fmt::format("the loss is {:.7g}, and the reference's is {:.7g}", *evidence.loss.combined,
                                   *evidence.loss.expected);
   } else {
     finding.message = with_verb(suspects.size(), "tensor", "differs", "differ") + " in a way that no rule fits";
   }
   finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
-  if (worst.distance <= worst.allowed && worst.replicas_agree()) {
+  if (worst.distance <= worst.allowed && worst.replicas_agree() && worst.failing_ranks().empty()) {
     finding.notes.push_back(fmt::format("one element is off by at least {} of the largest", scientific(worst.peak)));
   }
-  if (const AxisNames axes = disagreeing_axes(worst.view, evidence.candidate(), worst.allowed_spread); !axes.empty()) {
+  if (const AxisNames axes = disagreeing_axes(*worst.tensor, evidence.candidate(), worst.allowed_spread);
+      !axes.empty()) {
     finding.axis = axes[0];
     finding.notes.push_back(fmt::format(
         "its replicas differ along {}, and neither their sum nor their mean is the reference", name_axes(axes)));
   }
-  if (!evidence.forward.empty())
+  if (evidence.forward.in_order && !evidence.forward.tensors.empty())
     finding.help = "every captured module output matches; repeat both runs in fp64 to tell logic from rounding";
   return finding;
 }

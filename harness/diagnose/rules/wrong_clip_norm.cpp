@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -13,12 +12,9 @@ namespace {
 std::vector<double> local_powers(const Step& step, const NormAudit& audit) {
   const double type = audit.clip.norm_type;
   std::vector<double> powers(step.ranks(), 0);
-  for (const std::string& key : audit.keys) {
-    const TensorView view(step, key);
-    for (const capture::Block& block : view.blocks()) {
-      const double length = compare::norm(Field(view.shape(), {block}).crop(block.box), type);
-      powers[block.rank] =
-          std::isinf(type) ? std::max(powers[block.rank], length) : powers[block.rank] + std::pow(length, type);
+  for (const TensorPtr& gradient : audit.gradients) {
+    for (const auto& [rank, length] : gradient->stored_norms(type)) {
+      powers[rank] = std::isinf(type) ? std::max(powers[rank], length) : powers[rank] + std::pow(length, type);
     }
   }
   return powers;
@@ -39,20 +35,19 @@ std::vector<double> combined(const Step& step, const std::vector<double>& powers
 }
 
 // The axes along which the gradients are cut into shards, or along which some have replicas.
-AxisNames axes_where(const Step& step, const Strings& keys, const AxisNames& among, bool replicated) {
+AxisNames axes_where(const NormAudit& audit, const AxisNames& among, bool replicated) {
   AxisNames axes = among;
   std::erase_if(axes, [&](const std::string& axis) {
-    return std::ranges::none_of(keys, [&](const std::string& key) {
-      const TensorView view(step, key);
-      return (view.summed_over({axis}).copies() < view.copies()) == replicated;
+    return std::ranges::none_of(audit.gradients, [&](const TensorPtr& gradient) {
+      return (gradient->summed_over({axis})->layout().copies < gradient->layout().copies) == replicated;
     });
   });
   return axes;
 }
 
 // Says how the wrong norms came about, if they are local norms combined over some axes.
-void explain_norms(const Step& step, const NormAudit& audit, const std::vector<double>& used, double bound,
-                   Finding& finding) {
+void explain_norms(const Step& step, const NormAudit& audit, const std::vector<double>& used, Finding& finding) {
+  const double bound = std::max(audit.limits.below, audit.limits.above);
   const std::vector<double> powers = local_powers(step, audit);
   std::vector<AxisNames> options = subsets_of(step.axes());
   options.insert(options.begin(), AxisNames{});
@@ -60,14 +55,13 @@ void explain_norms(const Step& step, const NormAudit& audit, const std::vector<d
     const std::vector<double> norms = combined(step, powers, axes, audit.clip.norm_type);
     bool fits = true;
     for (int rank = 0; rank < step.ranks(); ++rank) {
-      const bool right = std::abs(used[rank] / audit.own - 1) <= bound;
+      const bool right = audit.admits(used[rank]);
       fits = fits && (std::isnan(used[rank]) || right || std::abs(used[rank] / norms[rank] - 1) <= bound);
     }
     if (!fits) continue;
     AxisNames others = step.axes();
     std::erase_if(others, [&](const std::string& axis) { return std::ranges::count(axes, axis) > 0; });
-    const AxisNames cut = axes_where(step, audit.keys, others, false),
-                    repeated = axes_where(step, audit.keys, axes, true);
+    const AxisNames cut = axes_where(audit, others, false), repeated = axes_where(audit, axes, true);
     if (!cut.empty()) {
       finding.axis = cut[0];
       finding.message =
@@ -87,13 +81,12 @@ Finding wrong_norm(const Step& step, const NormAudit& audit) {
                   .message = "the logged norm does not follow from the run's own gradients"};
   std::vector<int> wrong;
   for (int rank = 0; rank < step.ranks(); ++rank) {
-    if (!std::isnan(audit.logged[rank]) && !(std::abs(audit.logged[rank] / audit.own - 1) <= audit.bound))
-      wrong.push_back(rank);
+    if (!std::isnan(audit.logged[rank]) && !audit.admits(audit.logged[rank])) wrong.push_back(rank);
   }
   if (wrong.empty()) finding.message = "the ranks logged different norms";
   if (wrong.size() == 1 && step.ranks() > 1) finding.rank = wrong[0];
   const int shown = wrong.empty() ? 0 : wrong[0];
-  explain_norms(step, audit, audit.logged, audit.bound, finding);
+  explain_norms(step, audit, audit.logged, finding);
   finding.notes.push_back(fmt::format("rank {} logged {:.7g}; the gradients' norm is {:.7g} ({})", shown,
                                       audit.logged[shown], audit.own, against_bound(audit.error, audit.bound)));
   finding.evidence = {{"logged", audit.logged[shown]}, {"norm", audit.own}, {"bound", audit.bound}};
@@ -101,24 +94,23 @@ Finding wrong_norm(const Step& step, const NormAudit& audit) {
 }
 
 // Each rank's clipped gradients must be a multiple of its gradients; otherwise no coefficient explains them.
-Answer wrong_coefficient(const Step& step, const ClipAudit& audit) {
-  const Suspects suspects = failing(audit.clipped);
-  if (suspects.empty() || audit.norms.empty()) return std::nullopt;
-  std::map<int, compare::Moments> by_rank;
+Answer wrong_coefficient(const Step& step, const std::vector<NormAudit>& norms, const Selection& suspects) {
+  if (suspects.empty() || norms.empty()) return std::nullopt;
+  std::map<int, Moments> by_rank;
   for (const Comparison* tensor : suspects) {
-    const auto own = whole_field(&step, "grad/" + capture::name_in(tensor->key), tensor->view.shape());
+    const auto own = whole_values(&step, sibling(Kind::grad, tensor->key), tensor->tensor->shape());
     if (!own) return std::nullopt;
-    for (const capture::Block& block : tensor->view.blocks()) {
-      const auto sums = compare::measure(Field(own->shape(), {block}).crop(block.box), own->crop(block.box));
+    const double allowed = margin::kSameNumber + 2 * margin::kOneOperation * unit_roundoff(step.dtype(tensor->key));
+    for (const auto& [rank, sums] : compare::moments_by_rank(*tensor->tensor, *own)) {
       const double residual = std::sqrt(std::max(0.0, 1 - sums.fit() * sums.ab / sums.aa));
-      if (sums.aa > 0 && !(residual <= 1e-6 + 8 * unit_roundoff(block.dtype))) return std::nullopt;
-      by_rank[block.rank] += sums;
+      if (sums.aa > 0 && !(residual <= allowed)) return std::nullopt;
+      by_rank[rank] += sums;
     }
   }
-  const auto covering = std::ranges::find_if(audit.norms, [&](const NormAudit& norm) {
-    return std::ranges::count(norm.keys, "grad/" + capture::name_in(suspects[0]->key)) > 0;
+  const auto covering = std::ranges::find_if(norms, [&](const NormAudit& norm) {
+    return std::ranges::count(norm.keys, sibling(Kind::grad, suspects[0]->key)) > 0;
   });
-  const NormAudit& norm = covering == audit.norms.end() ? audit.norms[0] : *covering;
+  const NormAudit& norm = covering == norms.end() ? norms[0] : *covering;
   const auto& furthest = *std::ranges::max_element(
       by_rank, {}, [&](const auto& item) { return std::abs(item.second.fit() - norm.coefficient); });
   const double applied = furthest.second.fit();
@@ -131,8 +123,8 @@ Answer wrong_coefficient(const Step& step, const ClipAudit& audit) {
     finding.message = "the coefficient that was applied does not follow from the norm and the threshold";
     std::vector<double> implied(step.ranks(), std::nan(""));
     for (const auto& [rank, sums] : by_rank)
-      implied[rank] = sums.dd > 0 ? norm.clip.max_norm / sums.fit() - 1e-6 : std::nan("");
-    explain_norms(step, norm, implied, norm.bound, finding);
+      implied[rank] = sums.dd > 0 ? norm.clip.max_norm / sums.fit() - kClipEpsilon : std::nan("");
+    explain_norms(step, norm, implied, finding);
   }
   finding.notes.push_back(
       fmt::format("rank {} multiplied by {:.7g}; a norm of {:.7g} and a threshold of {:g} give {:.7g}", furthest.first,
@@ -142,11 +134,20 @@ Answer wrong_coefficient(const Step& step, const ClipAudit& audit) {
 
 }  // namespace
 
-Answer wrong_clip_norm(const Step& step, const ClipAudit& audit) {
-  for (const NormAudit& norm : audit.norms) {
+Answer wrong_norm_or_coefficient(const Step& step, const std::vector<NormAudit>& norms, const Selection& suspects) {
+  for (const NormAudit& norm : norms) {
     if (!norm.ok()) return wrong_norm(step, norm);
   }
-  return wrong_coefficient(step, audit);
+  return wrong_coefficient(step, norms, suspects);
+}
+
+Answer wrong_clip_norm(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  if (evidence.skipped()) return std::nullopt;
+  // Against the reference's clipped gradients, the threshold that explains a coefficient is not known.
+  const bool by_formula = evidence.clipping.basis == ClipEvidence::Basis::formula;
+  return wrong_norm_or_coefficient(evidence.candidate(), evidence.clipping.audit.norms,
+                                   by_formula ? asked.suspects : Selection{});
 }
 
 }  // namespace gradparity::diagnose::rules

@@ -3,17 +3,16 @@
 #include <algorithm>
 #include <set>
 
-#include "harness/diagnose/rules.h"
-#include "harness/diagnose/wording.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
 
-// Any two numbers are in proportion, so a factor is read only from tensors with at least this many.
-constexpr Index kLeastElements = 4;
+// Factors that are tried, before the suspects are taken to have none in common.
+constexpr std::size_t kMostTries = 8;
 
-Suspects scaled_by(const Suspects& suspects, double factor) {
-  Suspects explained;
+Selection scaled_by(const Selection& suspects, double factor) {
+  Selection explained;
   for (const Comparison* tensor : suspects) {
     if (tensor->explained_by(tensor->baseline() * factor, std::abs(factor))) explained.push_back(tensor);
   }
@@ -25,119 +24,109 @@ Suspects scaled_by(const Suspects& suspects, double factor) {
 std::optional<double> factor_of(const Evidence& evidence, const Comparison& tensor) {
   const double factor = tensor.direct.fit();
   if (tensor.negligible() || !tensor.explained_by(tensor.baseline() * factor, std::abs(factor))) return std::nullopt;
-  const auto fits = [&](const KnownFactor& known) {
-    return std::abs(factor / known.value - 1) <= std::min(tensor.bound(), 0.02);
+  const auto fits = [&](const MeshFactor& known) {
+    return std::abs(factor / known.value - 1) <= std::min(tensor.bound(), margin::kKnownFactorAlone);
   };
   const bool telling =
-      tensor.view.size() >= kLeastElements || std::ranges::any_of(known_factors(evidence.candidate()), fits);
+      tensor.tensor->size() >= margin::kLeastForFactor || std::ranges::any_of(mesh_factors(evidence.candidate()), fits);
   return telling ? std::optional(factor) : std::nullopt;
 }
 
-// The fit, or the factor of the mesh that it cannot be told from.
-Finding describe_factor(const Evidence& evidence, double fitted, double doubt) {
-  Finding finding{.cause = "wrong_scale", .factor = fitted, .evidence = {{"fitted_factor", fitted}}};
-  Strings meanings;
-  for (const KnownFactor& known : known_factors(evidence.candidate())) {
-    if (std::abs(fitted / known.value - 1) > doubt || (!meanings.empty() && known.value != finding.factor)) continue;
-    finding.factor = known.value;
-    meanings.push_back(known.meaning);
-  }
-  finding.notes.push_back(meanings.empty() ? "the factor is no size of the mesh, and not the number of microbatches"
-                                           : fmt::format("the factor is {}", fmt::join(meanings, ", and ")));
-  if (*finding.factor > 1 && !meanings.empty() && !evidence.candidate().first().collectives) {
-    finding.notes.emplace_back("without a ledger, a second all-reduce of replicas looks the same");
-  }
-  return finding;
-}
-
-Finding describe(const Evidence& evidence, const Suspects& scaled) {
-  compare::Moments pooled;
+Finding describe(const Evidence& evidence, const Selection& scaled) {
+  Moments pooled;
   for (const Comparison* tensor : scaled) pooled += tensor->direct;
   const double fitted = pooled.fit();
   const double residual = std::sqrt(std::max(0.0, 1 - fitted * pooled.ab / pooled.aa));
-  Finding finding = describe_factor(evidence, fitted, std::min(0.05, residual + evidence.scale.bound));
+  Finding finding = scale_finding(evidence.candidate(), fitted,
+                                  std::min(margin::kKnownFactor, residual + evidence.scale.common.bound));
   finding.tensors = keys_of(scaled);
-  const bool all = std::ranges::all_of(evidence.gradients, [&](const Comparison& tensor) {
-    return tensor.negligible() || std::ranges::count(scaled, &tensor) > 0;
-  });
+  const std::set<const Comparison*> named(scaled.begin(), scaled.end());
+  const bool all = std::ranges::all_of(
+      evidence.gradients, [&](const Comparison& tensor) { return tensor.negligible() || named.contains(&tensor); });
   finding.message =
       fmt::format("{} {:.4g} times the reference's",
                   all ? "the gradients are" : with_verb(scaled.size(), "gradient", "is", "are"), *finding.factor);
   const LossEvidence& loss = evidence.loss;
   if (loss.differs() && std::abs(*loss.combined / *finding.factor - *loss.expected) <=
-                            loss.loss->allowed + std::abs(*loss.expected) * evidence.scale.bound) {
-    finding.tensors.emplace_back("loss");
+                            loss.loss->allowed + std::abs(*loss.expected) * evidence.scale.common.bound) {
+    finding.tensors.push_back(loss.loss->key);
     finding.notes.emplace_back("the loss is off by the same factor");
   }
   return finding;
 }
 
+// The ranks whose part of the tensor is `factor` times the baseline's, if the others' parts are right.
+std::set<int> ranks_scaled_by(double factor, const Comparison& tensor, const std::map<int, Moments>& by_rank,
+                              int furthest) {
+  const std::vector<int> past_bound = tensor.failing_ranks();
+  std::set<int> ranks;
+  std::size_t fitting = 0;
+  double left = 0;  // the worst rank's squared error once the factor is taken out
+  for (const auto& [rank, sums] : by_rank) {
+    const double scaled = std::max(0.0, sums.aa - 2 * factor * sums.ab + factor * factor * sums.bb) / (factor * factor);
+    left = compare::larger(left, std::min(scaled, sums.dd));
+    if (!(scaled < std::pow(margin::kExplained, 2) * sums.dd)) continue;
+    ++fitting;
+    // A few small values can fit any factor by chance, so only a part that is past its own bound is blamed.
+    if (rank == furthest || std::ranges::binary_search(past_bound, rank)) ranks.insert(rank);
+  }
+  const double limit = std::min(tensor.allowed + margin::kResolution * tensor.observed.size,
+                                margin::kWellExplained * by_rank.at(furthest).distance());
+  return std::sqrt(left) <= limit && fitting < by_rank.size() ? ranks : std::set<int>{};
+}
+
 // Some ranks' parts are scaled, and the others' are right.
-Answer on_some_ranks(const Evidence& evidence, const Suspects& suspects) {
+Answer on_some_ranks(const Evidence& evidence, const Selection& suspects) {
   std::optional<double> factor;
   std::set<int> ranks;
   Strings keys;
   for (const Comparison* tensor : suspects) {
-    if (tensor->view.cells().empty() || tensor->view.cells()[0].terms.size() > 1) continue;
-    std::map<int, compare::Moments> by_rank;
-    for (const capture::Block& block : tensor->view.blocks()) {
-      by_rank[block.rank] +=
-          compare::measure(Field(tensor->view.shape(), {block}).crop(block.box), tensor->baseline().crop(block.box));
-    }
-    const auto& furthest =
-        std::ranges::max_element(by_rank, {}, [](const auto& item) { return item.second.dd; })->second;
-    const double f = factor.value_or(furthest.fit());
-    std::set<int> here;
-    double left = 0;  // the worst rank's squared error once the factor is taken out
-    for (const auto& [rank, sums] : by_rank) {
-      const double scaled = std::max(0.0, sums.aa - 2 * f * sums.ab + f * f * sums.bb) / (f * f);
-      if (scaled < sums.dd / 4) here.insert(rank);
-      left = worse(left, std::min(scaled, sums.dd));
-    }
-    // The sums cancel, so they resolve an error of 1e-7 at best.
-    const bool fits =
-        std::sqrt(left) <= std::min(tensor->allowed + 1e-7 * tensor->observed.size, furthest.distance() / 4);
-    if (!fits || here.empty() || here.size() == by_rank.size() ||
-        (!factor && tensor->view.size() * tensor->view.copies() < 16 * by_rank.size()))
-      continue;
-    factor = f;
+    const Tensor::Layout& layout = tensor->tensor->layout();
+    if (layout.pending || tensor->parts.empty()) continue;
+    const auto by_rank = compare::moments_by_rank(*tensor->tensor, tensor->baseline());
+    const auto& [furthest, sums] =
+        *std::ranges::max_element(by_rank, {}, [](const auto& item) { return item.second.dd; });
+    if (!factor && tensor->tensor->size() * layout.copies < margin::kLeastOnEachRank * by_rank.size()) continue;
+    std::set<int> here = ranks_scaled_by(factor.value_or(sums.fit()), *tensor, by_rank, furthest);
+    if (here.empty()) continue;
+    factor = factor.value_or(sums.fit());
     ranks.merge(here);
     keys.push_back(tensor->key);
   }
   if (!factor) return std::nullopt;
-  Finding finding = describe_factor(evidence, *factor, evidence.scale.bound);
-  finding.tensors = keys;
-  if (ranks.size() == 1) finding.rank = *ranks.begin();
-  finding.message = fmt::format("on {}, {} {:.4g} times the reference's", list_ranks({ranks.begin(), ranks.end()}),
-                                with_verb(keys.size(), "gradient", "is", "are"), *finding.factor);
-  return finding;
+  return scale_finding(evidence.candidate(), *factor, evidence.scale.common.bound, keys, {ranks.begin(), ranks.end()});
 }
 
 }  // namespace
 
-Answer wrong_scale(const Evidence& evidence, const Suspects& suspects) {
-  if (!evidence.scale.ok) {
+Answer wrong_scale(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Selection& suspects = asked.suspects;
+  if (asked.tensors.empty()) return std::nullopt;
+  if (!evidence.scale.common.ok) {
     // A factor near 1 is small beside each tensor's noise, so a tensor only has to be consistent with it.
-    const double factor = evidence.scale.factor;
-    Suspects all;
+    const double factor = evidence.scale.common.factor;
+    Selection all;
     const auto consistent = [&](const Comparison& tensor) {
       if (!tensor.negligible() && !tensor.overridden) all.push_back(&tensor);
-      const double distance = compare::measure(tensor.candidate(), tensor.baseline() * factor).distance();
+      const double distance = compare::moments(tensor.candidate(), tensor.baseline() * factor).distance();
       return tensor.overridden || (tensor.replicas_agree() && distance <= tensor.allowed * std::abs(factor));
     };
     if (std::ranges::all_of(evidence.gradients, consistent) && !all.empty()) return describe(evidence, all);
     // The fit has its own noise, which can exceed the bounds of a wide type.
     if (suspects.empty() && !all.empty()) return describe(evidence, all);
   }
-  Suspects best;
+  Selection best;
   std::vector<double> tried;
   for (const Comparison* tensor : suspects) {
-    const auto alike = [&](double other) { return std::abs(tensor->direct.fit() / other - 1) <= tensor->bound() / 4; };
+    const auto alike = [&](double other) {
+      return std::abs(tensor->direct.fit() / other - 1) <= margin::kNoticeable * tensor->bound();
+    };
     const auto factor = std::ranges::any_of(tried, alike) ? std::nullopt : factor_of(evidence, *tensor);
     if (!factor) continue;
     tried.push_back(*factor);
-    if (Suspects group = scaled_by(suspects, *factor); group.size() > best.size()) best = std::move(group);
-    if (2 * best.size() > suspects.size() || tried.size() == 8) break;
+    if (Selection group = scaled_by(suspects, *factor); group.size() > best.size()) best = std::move(group);
+    if (2 * best.size() > suspects.size() || tried.size() == kMostTries) break;
   }
   if (Answer some = best.size() < suspects.size() ? on_some_ranks(evidence, suspects) : std::nullopt;
       some && some->tensors.size() > best.size())

@@ -1,0 +1,60 @@
+// The kinds of key. "grad/head.weight" is of the kind `grad`, and has the name "head.weight".
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace gradparity::capture {
+
+enum class Kind : std::uint8_t {
+  param,
+  buffer,
+  state,
+  input,
+  activation,
+  loss,
+  tokens,
+  microbatch_loss,
+  microbatch_tokens,
+  activation_grad,
+  input_grad,
+  grad,
+  grad_norm,
+  clipped,
+  updated,
+  argument,  // from here on, the judge reads none; this one is for a replay
+  other,     // not of this format, or the key under which a clip logs its norm
+};
+
+// The kind of a key, or the kind that has this name.
+Kind kind(std::string_view key);
+
+// The key of a kind that has no names, such as "loss"; for any other, the kind's own name.
+std::string key_of(Kind kind);
+std::string key_of(Kind kind, std::string_view name);
+
+// The key of another kind with the same name: `sibling(Kind::param, "grad/w")` is "param/w".
+std::string sibling(Kind kind, std::string_view key);
+
+// Whether tensors of this kind have the batch's rows.
+constexpr bool has_rows(Kind kind) {
+  return kind == Kind::input || kind == Kind::activation || kind == Kind::activation_grad || kind == Kind::input_grad;
+}
+
+constexpr bool is_per_microbatch(Kind kind) { return kind == Kind::microbatch_loss || kind == Kind::microbatch_tokens; }
+
+// Whether the kind is one key, with no name.
+constexpr bool is_nameless(Kind kind) {
+  return kind == Kind::loss || kind == Kind::tokens || kind == Kind::grad_norm || is_per_microbatch(kind);
+}
+
+// Whether the kind holds what is there before the step begins.
+constexpr bool is_state(Kind kind) { return kind == Kind::param || kind == Kind::buffer || kind == Kind::state; }
+
+// Whether an infinity can be a mask, and so no fault. In a gradient or a loss it is one.
+constexpr bool may_be_masked(Kind kind) {
+  return kind == Kind::input || kind == Kind::buffer || kind == Kind::activation;
+}
+
+}  // namespace gradparity::capture

@@ -1,0 +1,216 @@
+#include "harness/compare/stored_tensor.h"
+
+#include <algorithm>
+
+namespace gradparity::compare {
+namespace {
+
+using capture::Step;
+using capture::TensorView;
+using ViewPtr = std::shared_ptr<const TensorView>;
+
+Tensor::Layout layout_of(const TensorView& view) {
+  const bool pending = std::ranges::any_of(view.cells(), [](const auto& cell) { return cell.terms.size() > 1; });
+  return {view.shape(), view.complete(), pending, view.copies(), view.distinct_copies()};
+}
+
+template <class Sums, class Visit>
+Sums fold_over(const std::vector<Field>& fields, const Visit& visit) {
+  Fields pointers;
+  for (const Field& field : fields) pointers.push_back(&field);
+  return fold<Sums>(pointers, visit);
+}
+
+auto adder_of(const std::vector<Pair>& pairs, bool masks) {
+  return [&pairs, masks](const Window& window, Slots& sums) {
+    for (const auto& [slot, a, b] : pairs) {
+      sums.moments.at(slot) +=
+          masks ? moments_in(window, a, b) : moments_of(window.values[a], window.values[b], window.count);
+    }
+  };
+}
+
+class StoredTensor final : public Tensor {
+ public:
+  // A view takes some 600 bytes a rank, so it is made anew for each use, unless differing replicas promise many uses.
+  StoredTensor(const Step& step, std::string key, const ViewPtr& view)
+      : Tensor(layout_of(*view)),
+        step_(&step),
+        key_(std::move(key)),
+        view_(layout().distinct.size() > 1 ? view : nullptr) {}
+  explicit StoredTensor(const ViewPtr& view) : Tensor(layout_of(*view)), view_(view) {}
+  explicit StoredTensor(Field field)
+      : Tensor({.shape = field.shape()}),
+        view_(std::make_shared<const TensorView>()),
+        field_(std::make_unique<const Field>(std::move(field))) {}
+
+  ViewPtr view() const { return view_ ? view_ : std::make_shared<const TensorView>(*step_, key_); }
+  Field field(std::size_t copy) const { return field_ ? *field_ : view()->copy(copy); }
+
+  TensorPtr summed_over(const AxisNames& axes) const override { return stored_tensor(view()->summed_over(axes)); }
+
+  Slots measure(const std::vector<Values>& operands, const std::vector<Pair>& pairs, bool masks) const override {
+    return fold_over<Slots>(fields_of(operands), adder_of(pairs, masks));
+  }
+
+  std::vector<Part<Slots>> measure_parts(std::size_t copy, const std::vector<Values>& operands,
+                                         const std::vector<Pair>& pairs, bool masks) const override {
+    return fold_parts<Slots>(copy, operands, adder_of(pairs, masks));
+  }
+
+  double spread_along(const std::string& axis) const override {
+    if (layout().distinct.size() == 1) return 0;
+    double furthest = 0;
+    for (std::size_t k = 1; k < layout().copies; ++k) {
+      furthest = larger(furthest, compare::measure(field(k), view()->copy_from_leaders(k, axis)).distance());
+    }
+    return furthest;
+  }
+
+  double norm(std::size_t copy, double type) const override { return compare::norm(field(copy), type); }
+
+  std::map<int, double> stored_norms(double type) const override {
+    std::map<int, double> norms;
+    const ViewPtr held = view();
+    for (capture::Block block : held->blocks()) {
+      std::ranges::fill(block.box.offset, 0);
+      const double own = compare::norm(Field(block.box.extent, {block}, true), type);
+      double& all = norms[block.rank];
+      all = std::isinf(type) ? larger(all, own) : std::pow(std::pow(all, type) + std::pow(own, type), 1 / type);
+    }
+    return norms;
+  }
+
+  double lost_squares(double start) const override {
+    constexpr std::size_t kLanes = 8;  // of PyTorch's kernel on x86
+    const auto each = static_cast<float>(start / kLanes);
+    std::array<float, kLanes> rounded{};
+    std::array<double, kLanes> exact{};
+    rounded.fill(each);
+    exact.fill(each);
+    const Field values = field(0);
+    read_windows({&values}, {0, size()}, [&](const Window& window) {
+      for (std::size_t i = 0; i + kLanes <= window.count; i += kLanes) {
+        for (std::size_t lane = 0; lane < kLanes; ++lane) {
+          const double square = window.values[0][i + lane] * window.values[0][i + lane];
+          rounded[lane] += static_cast<float>(square);
+          exact[lane] += square;
+        }
+      }
+    });
+    double lost = 0;
+    for (std::size_t lane = 0; lane < kLanes; ++lane) lost += exact[lane] - rounded[lane];
+    return lost;
+  }
+
+  std::optional<NonFinite> first_non_finite(std::size_t copy, const Values* expected) const override {
+    if (expected == nullptr) return find_non_finite(field(copy));
+    const Field masks = field_of(*expected, shape());
+    return find_non_finite(field(copy), &masks);
+  }
+
+  Sample sample(const Values& values, bool as_stored) const override {
+    return compare::sample(field_of(values, shape()), as_stored);
+  }
+
+  bool starts_exact(std::size_t copy, DType type) const override { return compare::starts_exact(field(copy), type); }
+
+  std::vector<Part<Tally>> tally_parts(std::size_t copy, const std::vector<Values>& operands,
+                                       const Tallier& add) const override {
+    return fold_parts<Tally>(copy, operands, add);
+  }
+
+  std::vector<Shard> shards() const override {
+    std::vector<Shard> shards;
+    const ViewPtr held = view();
+    for (const auto& [rank, entry] : held->pieces()) {
+      if (!entry->empty()) shards.push_back({rank, entry->box, entry->flat, entry->stored, entry->scale});
+    }
+    return shards;
+  }
+
+  std::vector<double> values_at(const Values& values, const Shard& shard, Range range) const override {
+    const Index start = shard.flat ? shard.flat->begin : 0;
+    return read(field_of(values, shape()).crop(shard.box), {start + range.begin, start + range.end});
+  }
+
+ private:
+  // This tensor's own terms come from `own`, which saves making its view again.
+  std::vector<Field> fields_of(const std::vector<Values>& operands, const TensorView* own = nullptr) const {
+    std::vector<Field> fields;
+    for (const Values& values : operands) {
+      const bool plain = own != nullptr && values.terms.size() == 1 && values.terms[0].tensor.get() == this &&
+                         values.terms[0].factor == 1;
+      fields.push_back(plain ? own->copy(values.terms[0].copy) : field_of(values, shape()));
+    }
+    return fields;
+  }
+
+  std::vector<int> holders(const capture::Cell& cell, std::size_t copy) const {
+    std::vector<int> ranks;
+    for (const auto& replicas : cell.terms) {
+      if (copy > 0 && copy < replicas.size()) ranks.push_back(replicas[copy].rank);
+      for (std::size_t k = 0; copy == 0 && k < replicas.size(); ++k) {
+        if (k == 0 || !std::ranges::binary_search(layout().distinct, k)) ranks.push_back(replicas[k].rank);
+      }
+    }
+    std::ranges::sort(ranks);
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    return ranks;
+  }
+
+  // Crops the operands to each cell, and sums there.
+  template <class Sums, class Visit>
+  std::vector<Part<Sums>> fold_parts(std::size_t copy, const std::vector<Values>& operands, const Visit& visit) const {
+    const ViewPtr held = view();
+    const std::vector<Field> fields = fields_of(operands, held.get());
+    std::vector<Part<Sums>> parts(held->cells().size());
+    parallel_for(parts.size(), [&](std::size_t i) {
+      const capture::Cell& cell = held->cells()[i];
+      std::vector<Field> cropped;
+      cropped.reserve(fields.size());
+      for (const Field& field : fields) cropped.push_back(field.crop(cell.box));
+      parts[i] = {holders(cell, copy), cell.box.size(), fold_over<Sums>(cropped, visit)};
+    });
+    return parts;
+  }
+
+  const Step* step_ = nullptr;
+  std::string key_;
+  ViewPtr view_;
+  std::unique_ptr<const Field> field_;
+};
+
+const StoredTensor& as_stored(const Tensor& tensor) { return dynamic_cast<const StoredTensor&>(tensor); }
+
+}  // namespace
+
+TensorPtr stored_tensor(const Step& step, const std::string& key) {
+  return std::make_shared<const StoredTensor>(step, key, std::make_shared<const TensorView>(step, key));
+}
+
+TensorPtr stored_tensor(TensorView view) {
+  return std::make_shared<const StoredTensor>(std::make_shared<const TensorView>(std::move(view)));
+}
+
+TensorPtr whole_tensor(const Step* step, const std::string& key, const Shape& shape) {
+  if (step == nullptr || !step->has(key) || step->shape(key) != shape) return nullptr;
+  TensorPtr tensor = stored_tensor(*step, key);
+  return tensor->layout().complete ? tensor : nullptr;
+}
+
+Values values_of(Field field) { return std::make_shared<const StoredTensor>(std::move(field))->copy(); }
+
+Field field_of(const Values& values, const Shape& shape) {
+  std::optional<Field> sum;
+  for (const auto& [tensor, copy, factor] : values.terms) {
+    Field term = as_stored(*tensor).field(copy);
+    if (factor != 1) term = term * factor;
+    sum = sum ? *sum + term : std::move(term);
+  }
+  return sum ? std::move(*sum) : Field(shape, {});
+}
+
+TensorView view_of(const Tensor& tensor) { return *as_stored(tensor).view(); }
+
+}  // namespace gradparity::compare

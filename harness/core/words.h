@@ -1,0 +1,11 @@
+// Lists in a sentence.
+#pragma once
+
+#include "harness/core/text.h"
+
+namespace gradparity::inline core {
+
+// "a", "a and b", "a, b and c"; past `most` of them, "a, b and 7 more".
+std::string in_words(const Strings& items, const std::string& conjunction = "and", std::size_t most = 12);
+
+}  // namespace gradparity::inline core

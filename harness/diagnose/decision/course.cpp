@@ -1,0 +1,102 @@
+#include "harness/diagnose/decision/course.h"
+
+#include <algorithm>
+
+#include "harness/diagnose/decision/root_cause.h"
+#include "harness/diagnose/rules/shared/alone.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+using capture::Capture;
+
+std::string died(const Capture& run, const char* who, const Capture& other) {
+  const Index last = run.steps().back();
+  const auto step = run.step(last);
+  const auto asked = step->first().last_step;
+  // A loop that ran out of data did so in the other run too.
+  const bool by_itself = std::ranges::all_of(step->records(), &capture::Record::ended_early) && !other.has(last + 1);
+  if (!asked || *asked <= last || by_itself) return "";
+  return fmt::format("the {} was asked to record up to step {}, but ends with step {}; see why it stopped", who, *asked,
+                     last);
+}
+
+Finding never_trained_again(const Step& step, Index skips) {
+  Finding finding{.cause = "non_finite"};
+  for (const std::string& key : step.keys(Kind::grad)) {
+    const auto values = whole_values(&step, key, step.shape(key));
+    const auto found = values ? rules::first_non_finite(key, *values->terms[0].tensor, nullptr) : std::nullopt;
+    if (!found) continue;
+    finding = *found;
+    finding.notes.insert(finding.notes.begin(), finding.message);
+    break;
+  }
+  finding.message = fmt::format("the loss scaler skipped {} that the reference took, and never stepped again",
+                                counted(skips, "step"));
+  return complete(std::move(finding), step, Stage::gradients);
+}
+
+}  // namespace
+
+std::string span_of_steps(const Capture& capture) {
+  const auto steps = capture.steps();
+  if (steps.empty()) return "none";
+  return steps.size() == 1 ? fmt::format("step {}", steps[0])
+                           : fmt::format("steps {} to {}", steps.front(), steps.back());
+}
+
+std::string cut_short(const Capture& reference, const Capture& candidate) {
+  if (std::string why = died(candidate, "candidate", reference); !why.empty()) return why;
+  const Index last = candidate.steps().back();
+  if (!reference.has(last + 1))
+    return candidate.has(reference.steps().back() + 1) ? died(reference, "reference", candidate) : "";
+  if (candidate.step(last)->first().last_step) return "";
+  return fmt::format(
+      "the candidate ends with step {}, before the reference does, and its header has no last_step to say that it was "
+      "meant to; record the same steps in both, or remove the reference's later ones",
+      last);
+}
+
+LoneSkips lone_skips(const Capture& reference, const Capture& candidate, const std::vector<Index>& steps) {
+  Index all = 0;
+  std::vector<Index> since_last_update;
+  double terms = 1;
+  for (Index number : steps) {
+    const auto step = candidate.step(number);
+    terms = std::max(terms, 1.0 * step->mesh().size(Role::data) * std::max<double>(step->microbatches(), 1));
+    if (step->skipped().empty()) {
+      since_last_update.clear();
+    } else if (reference.step(number)->skipped().empty()) {
+      since_last_update.push_back(number);
+      ++all;
+    }
+  }
+  const auto explicable = static_cast<Index>(std::ceil(std::log2(terms)) + margin::kSpareSkips);
+  if (std::ssize(since_last_update) > explicable) {
+    return {never_trained_again(*candidate.step(since_last_update[0]), std::ssize(since_last_update))};
+  }
+  if (all <= explicable && since_last_update.empty()) return {};
+  return {.doubt = fmt::format("the candidate's loss scaler skipped {} that the reference took{}", counted(all, "step"),
+                               since_last_update.empty()
+                                   ? ", which is more than sharding explains; start both at a lower loss scale"
+                                   : ", and the capture ends before it steps again; record more steps")};
+}
+
+void UnseenClip::add(const Evidence& evidence, const Coverage& coverage) {
+  if (coverage.set_aside.contains(Stage::gradients)) return;
+  const ClipEvidence& clipping = evidence.clipping;
+  // Norms that both runs logged before the clip show a factor after all.
+  if (!clipping.threshold_met) largest_ = std::fmax(largest_, clipping.norm);
+  if (clipping.threshold_met && clipping.norms_compared.empty() && !met_)
+    met_ = {evidence.step(), *clipping.threshold_met};
+}
+
+std::string UnseenClip::doubt() const {
+  if (!met_ || largest_ > met_->second) return "";
+  return fmt::format(
+      "in step {} both runs' gradients have a norm of {:g}, as if they were read after a clip, which hides any common "
+      "factor; record them before it with before_clipping(), or log the clip's own grad_norm in both runs",
+      met_->first, met_->second);
+}
+
+}  // namespace gradparity::diagnose::decision

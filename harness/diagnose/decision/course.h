@@ -1,0 +1,34 @@
+// What shows only over a whole run: steps that never came, steps that were skipped, and a clip that nobody saw.
+#pragma once
+
+#include "harness/capture/capture.h"
+#include "harness/diagnose/decision/coverage.h"
+
+namespace gradparity::diagnose::decision {
+
+// "steps 0 to 2"
+std::string span_of_steps(const capture::Capture& capture);
+
+// Why a run that stops where it does allows no pass; empty if it does. Both captures have steps.
+std::string cut_short(const capture::Capture& reference, const capture::Capture& candidate);
+
+// Steps that the candidate's loss scaler skipped and the reference's took.
+struct LoneSkips {
+  std::optional<Finding> finding;  // there are more than sharding explains, and it never trained again
+  std::string doubt;
+};
+LoneSkips lone_skips(const capture::Capture& reference, const capture::Capture& candidate,
+                     const std::vector<Index>& steps);
+
+// A clip gives any gradients the same norm, so where it came before they were read it hides a common factor.
+class UnseenClip {
+ public:
+  void add(const Evidence& evidence, const Coverage& coverage);
+  std::string doubt() const;
+
+ private:
+  std::optional<std::pair<Index, double>> met_;  // the first step whose norm is a threshold, and that threshold
+  double largest_ = 0;                           // of the norms that are none
+};
+
+}  // namespace gradparity::diagnose::decision

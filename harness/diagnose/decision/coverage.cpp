@@ -1,0 +1,202 @@
+#include "harness/diagnose/decision/coverage.h"
+
+#include <algorithm>
+#include <fmt/format.h>
+
+#include "harness/core/words.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+void set_aside(Coverage& coverage, Stage stage, std::string why) {
+  coverage.set_aside.insert(stage);
+  coverage.unchecked[stage] = std::move(why);
+}
+
+// A replay copies these from the candidate, so that they match proves nothing.
+void discount_copies(const Evidence& evidence, Coverage& coverage) {
+  for (const Step* step : {&evidence.reference(), &evidence.candidate()}) {
+    for (const std::string& name : step->first().copied) {
+      const Kind kind = capture::kind(name);
+      if (kind == Kind::input || kind == Kind::param) {
+        coverage.unchecked[stage_of(kind)] = "one capture copied it from the other";
+      } else if (kind == Kind::argument) {
+        coverage.scale_unchecked = "one capture copied from the other an argument that may scale the loss";
+      }
+    }
+  }
+}
+
+void cover_activations(const Activations& found, Stage stage, Kind kind, Coverage& coverage) {
+  if (found.tensors.empty()) {
+    coverage.unchecked[stage] = found.unfit > 0 ? "the ranks' parts do not make up the reference's shapes"
+                                                : fmt::format("the captures have no {}/ key in common", key_of(kind));
+  } else if (!found.in_order) {
+    set_aside(coverage, stage, "the order of the ranks' rows is not known");
+  } else if (found.unfit > 0) {
+    coverage.notes.push_back(
+        fmt::format("{} of the {} pass went unchecked: the ranks' parts do not make up the reference's",
+                    counted(found.unfit, "tensor"), stage_name(stage)));
+  }
+}
+
+// A writer that leaves out the `scale` for the mean over the data ranks has every module's gradient off by their
+// number.
+bool backward_lacks_its_scale(const Evidence& evidence) {
+  const double ranks = evidence.candidate().mesh().size(Role::data);
+  const auto unscaled = [&](const Comparison& tensor) {
+    return tensor.negligible() ? tensor.ok : tensor.explained_by(tensor.baseline() * ranks, ranks);
+  };
+  const Comparisons& backward = evidence.backward.tensors;
+  return ranks > 1 && !failing(backward).empty() && failing(evidence.gradients).empty() &&
+         std::ranges::all_of(backward, unscaled);
+}
+
+void cover_gradients(const Evidence& evidence, Coverage& coverage) {
+  if (evidence.overflowed()) {
+    for (Stage stage : {Stage::backward, Stage::gradients}) {
+      set_aside(coverage, stage, "they overflowed, and a loss scaler skipped the step");
+    }
+    return;
+  }
+  if (evidence.gradients.empty()) coverage.unchecked[Stage::gradients] = "the captures have no grad/ key in common";
+  if (evidence.backward.in_order && backward_lacks_its_scale(evidence)) {
+    set_aside(coverage, Stage::backward,
+              fmt::format("all of it is {} times the reference's, though the weights' gradients match; declare a scale",
+                          evidence.candidate().mesh().size(Role::data)));
+  }
+}
+
+void cover_clipping(const Evidence& evidence, Coverage& coverage) {
+  if (evidence.skipped()) return set_aside(coverage, Stage::clipping, "a loss scaler skipped the step");
+  const ClipEvidence& clipping = evidence.clipping;
+  const auto& norms = clipping.audit.norms;
+  const bool logged = std::ranges::any_of(norms, [](const NormAudit& norm) { return !norm.logged.empty(); });
+  const bool bites = std::ranges::any_of(norms, &NormAudit::bites);
+  const bool clips =
+      std::ranges::any_of(norms, [](const NormAudit& norm) { return std::isfinite(norm.clip.max_norm); });
+  for (const std::string& key : clipping.norms_compared) {
+    coverage.notes.push_back(
+        key + " does not follow from the captured gradients in the reference, so the two logged norms were compared");
+  }
+  if (clipping.audit.clipped.empty()) {
+    if (!logged) coverage.unchecked[Stage::clipping] = "the candidate has no grad_norm and no clipped/ key";
+    if (logged && bites)
+      coverage.notes.emplace_back("the norm was checked, but no clipped/ key shows that it was applied");
+  } else if (clipping.basis == ClipEvidence::Basis::none) {
+    coverage.set_aside.insert(Stage::clipping);
+    coverage.notes.emplace_back("clipped/ went unchecked: no threshold is declared, and the reference has no such key");
+    if (!logged)
+      coverage.unchecked[Stage::clipping] = "no threshold is declared, and the reference has no clipped/ key";
+  } else if (clips && !bites && !logged && clipping.basis == ClipEvidence::Basis::formula) {
+    coverage.unchecked[Stage::clipping] = "the candidate logged no norm, and the clip did not bite";
+  }
+}
+
+void cover_update(const Evidence& evidence, Coverage& coverage) {
+  const Step &reference = evidence.reference(), &candidate = evidence.candidate();
+  const bool stateless = reference.keys(Kind::state).empty() || candidate.keys(Kind::state).empty();
+  const auto still = [](const Comparison& update) { return update.observed.size == 0; };
+  if (!evidence.history.updates_unknown.empty()) {
+    set_aside(coverage, Stage::update, evidence.history.updates_unknown);
+  } else if (evidence.history.steps == 0 && evidence.step() > 0 && stateless) {
+    set_aside(coverage, Stage::update, "the captures start late, without the optimizer's state");
+  } else if (evidence.skipped() && (reference.skipped().empty() || candidate.skipped().empty())) {
+    set_aside(coverage, Stage::update, "a loss scaler skipped a step in one run alone");
+  } else if (evidence.updates.empty()) {
+    coverage.unchecked[Stage::update] = "the captures have no param/ and updated/ keys in common";
+  } else if (std::ranges::all_of(evidence.updates, still)) {
+    coverage.unchecked[Stage::update] =
+        evidence.skipped()
+            ? "a loss scaler skipped the step"
+            : "the reference's weights did not move, as under a learning rate of zero; record more steps";
+  }
+}
+
+// A tensor that is within its own bound of zero could have been anything of that size.
+void discount_residue(const Evidence& evidence, Coverage& coverage) {
+  for (Stage stage : {Stage::forward, Stage::loss, Stage::backward, Stage::gradients, Stage::update}) {
+    if (!std::ranges::all_of(evidence.of(stage), &Comparison::negligible)) continue;
+    coverage.unchecked.try_emplace(stage, "its values are no larger than their rounding errors");
+  }
+}
+
+// What the recorder said of a run. Ranks mostly say the same, and keys are mostly left out for a few reasons.
+void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes) {
+  std::set<std::string> warnings;
+  std::map<std::string, std::set<std::string>> left_out;  // by reason
+  for (const capture::Record& record : step.records()) {
+    warnings.insert(record.warnings.begin(), record.warnings.end());
+    for (const auto& [key, reason] : record.left_out) left_out[reason].insert(key);
+  }
+  for (const std::string& warning : warnings) notes.push_back(fmt::format("in the {}, {}", whose, warning));
+  for (const auto& [reason, keys] : left_out) {
+    notes.push_back(
+        fmt::format("the {}'s capture left out {}: {}", whose, in_words({keys.begin(), keys.end()}, "and", 3), reason));
+  }
+}
+
+}  // namespace
+
+Selection Coverage::admitted(const Evidence& evidence, Stage stage) const {
+  return set_aside.contains(stage) ? Selection{} : evidence.of(stage);
+}
+
+Selection Coverage::admitted(const Evidence& evidence) const {
+  Selection all;
+  for (Stage stage : kAllStages) std::ranges::copy(admitted(evidence, stage), std::back_inserter(all));
+  return all;
+}
+
+Selection Coverage::suspects(const Evidence& evidence, Stage stage) const {
+  return stage == Stage::loss && !evidence.loss.differs() ? Selection{} : failing(admitted(evidence, stage));
+}
+
+Coverage coverage_of(const Evidence& evidence) {
+  Coverage coverage;
+  if (evidence.compute != evidence.reference_compute && !evidence.candidate().keys(Kind::grad).empty()) {
+    coverage.notes.push_back(
+        fmt::format("the candidate computes in {} and the reference in {}; the bounds allow for the coarser",
+                    name_of(evidence.compute), name_of(evidence.reference_compute)));
+  }
+  if (evidence.truth == Truth::far) {
+    coverage.notes.emplace_back("the truth is far from both runs, which are near each other, so it was set aside");
+  }
+  if (evidence.state.empty()) coverage.unchecked[Stage::state] = "the captures have no param/ key in common";
+  const RowMatch& rows = evidence.rows.candidate;
+  if (rows.state == RowMatch::State::unknown) coverage.unchecked[Stage::data] = rows.reason;
+  discount_copies(evidence, coverage);
+  cover_activations(evidence.forward, Stage::forward, Kind::activation, coverage);
+  if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
+  if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss";
+  cover_activations(evidence.backward, Stage::backward, Kind::activation_grad, coverage);
+  cover_gradients(evidence, coverage);
+  cover_clipping(evidence, coverage);
+  cover_update(evidence, coverage);
+  discount_residue(evidence, coverage);
+  pass_on_warnings(evidence.candidate(), "candidate", coverage.notes);
+  pass_on_warnings(evidence.reference(), "reference", coverage.notes);
+  return coverage;
+}
+
+void remember(const Evidence& evidence, const Coverage& coverage, History& history) {
+  ++history.steps;
+  history.previous = evidence.sides.candidate;
+  for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
+    const std::string name = capture::name_in(tensor->key);
+    Errors& largest = history.gradient_noise[name];
+    const double root = std::sqrt(tensor->tensor->size());
+    largest = {std::max(largest.candidate, tensor->distance / root),
+               std::max(largest.reference, tensor->observed.noise.value_or(0) / root)};
+    if (tensor->negligible()) history.idle.insert(name);
+  }
+  history.weight_distance.clear();
+  for (const Comparison* tensor : coverage.admitted(evidence, Stage::update)) {
+    history.weight_distance[capture::name_in(tensor->key)] = tensor->direct.distance();
+  }
+  const Step* truth = evidence.baseline_truth();
+  history.truth_ahead |= truth != nullptr && truth->skipped().empty() != evidence.reference().skipped().empty();
+  if (coverage.set_aside.contains(Stage::update)) history.updates_unknown = coverage.unchecked.at(Stage::update);
+}
+
+}  // namespace gradparity::diagnose::decision

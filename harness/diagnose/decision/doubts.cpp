@@ -1,0 +1,119 @@
+#include "harness/diagnose/decision/doubts.h"
+
+#include <algorithm>
+#include <fmt/format.h>
+
+#include "harness/capture/view.h"
+#include "harness/core/error.h"
+#include "harness/diagnose/decision/power.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+std::string too_far(const char* who, const std::string& what, double noise) {
+  return fmt::format(
+      "the {}'s {} {} from the reference's, which is more than rounding; record both from the same code, weights and "
+      "data",
+      who, what, scientific(noise));
+}
+
+}  // namespace
+
+std::string unusable(const Step& reference, const Step& candidate) {
+  const Strings& gradients = reference.keys(Kind::grad);
+  if (const auto ranks = reference.aborted(); !ranks.empty() && gradients.empty()) {
+    return fmt::format("the reference ended early in step {}: {}", reference.number(),
+                       *reference.records()[ranks[0]].aborted);
+  }
+  for (Kind kind : {Kind::param, Kind::grad}) {
+    for (const std::string& key : reference.keys(kind)) {
+      if (!capture::TensorView(reference, key).complete())
+        return fmt::format("no rank of the reference holds all of {}", key);
+    }
+  }
+  if (!reference.skipped().empty() || !candidate.skipped().empty()) return "";
+  if (gradients.empty()) return fmt::format("the reference has no gradient in step {}", reference.number());
+  const bool nothing = candidate.keys(Kind::grad).empty() && candidate.keys(Kind::param).empty() &&
+                       candidate.aborted().empty() &&
+                       std::ranges::all_of(gradients, [&](const auto& key) { return candidate.pieces(key).empty(); });
+  return nothing ? fmt::format("the candidate has no gradient and no parameter in step {}", candidate.number()) : "";
+}
+
+std::string unsound(const Evidence& evidence, const Coverage& coverage) {
+  for (const Comparison* tensor : coverage.admitted(evidence)) {
+    if (tensor->kind() == Kind::clipped || std::isfinite(tensor->direct.bb) || !std::isfinite(tensor->direct.aa))
+      continue;
+    if (tensor->kind() == Kind::updated && tensor->tensor->first_non_finite(tensor->worst, nullptr)) continue;
+    return fmt::format("the reference has a NaN or an infinity in {} in step {}, and the candidate has none",
+                       tensor->key, evidence.step());
+  }
+  // Where the reference's own replicas disagree, there is no telling which is right.
+  for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
+    const Tensor& theirs = *tensor->reference.terms[0].tensor;
+    if (compare::spread(theirs) <= tensor->allowed_spread || theirs.layout().distinct.size() == 1) continue;
+    return fmt::format("the reference's own replicas of {} disagree in step {}; inspect it", tensor->key,
+                       evidence.step());
+  }
+  return "";
+}
+
+std::string distrust(const Evidence& evidence, const Coverage& coverage) {
+  const noise::Typical& typical = evidence.noise.typical();
+  const double most = evidence.noise.most_credible(evidence.step());
+  if (typical.repeat > most) return too_far("repeat", "gradients are", typical.repeat);
+  if (typical.noise > most) return too_far("truth", "gradients are", typical.noise);
+  // In a 16-bit type, or after a step, rounding can swamp a single tensor.
+  const bool each = !evidence.noise.rounding().narrow() && evidence.step() == 0;
+  for (const Comparison* tensor : each ? coverage.admitted(evidence, Stage::gradients) : Selection{}) {
+    const noise::Observation& seen = tensor->observed;
+    const double limit = most * (seen.size + typical.magnitude * std::sqrt(static_cast<double>(seen.elements)));
+    if (tensor->overridden) continue;
+    if (seen.repeat > limit) return too_far("repeat", tensor->key + " is", seen.repeat / seen.size);
+    if (seen.noise.value_or(0) > limit) return too_far("truth", tensor->key + " is", *seen.noise / seen.size);
+  }
+  for (const auto& [who, rows] :
+       {std::pair("truth", &evidence.rows.truth), std::pair("repeat", &evidence.rows.repeat)}) {
+    if (rows->state != RowMatch::State::different) continue;
+    return fmt::format("the {} saw other rows than the reference; record both from the same data", who);
+  }
+  return "";
+}
+
+std::string unconvincing(const Evidence& evidence, const Coverage& coverage, bool first) {
+  // Weights that drift apart blunt the later steps of any run. Those need only stay near the reference.
+  const Sharpness sharpness = sharpness_of(evidence, coverage);
+  if (sharpness.blunt() && (first || !(sharpness.error <= Sharpness::kLastResort))) {
+    return fmt::format("in step {} the bounds are so wide that a gradient error of {:.0f}% overall could pass; {}",
+                       evidence.step(), 100 * sharpness.power,
+                       evidence.step() > 0 ? "record fewer steps, or use a wider type" : "repeat it in a wider type");
+  }
+  std::map<std::string, Scale> scales{{"the gradients", evidence.scale.common}, {"the clipped gradients", evidence.clipping.scale}};
+  for (const auto& [rank, scale] : evidence.scale.by_rank) scales[fmt::format("the gradients on rank {}", rank)] = scale;
+  for (const auto& [what, scale] : scales) {
+    if (!scale.in_doubt || evidence.overflowed()) continue;
+    return fmt::format(
+        "in step {} {} are {:.4g} times the reference's, and noisier than expected, which may or may not "
+        "explain that; {}",
+        evidence.step(), what, scale.factor, evidence.measured() ? "repeat it in a wider type" : "give a --truth");
+  }
+  if (evidence.clipping.reference_at_odds && !evidence.skipped()) {
+    return fmt::format("in step {} the runs clip differently, and the reference breaks its own threshold; inspect it",
+                       evidence.step());
+  }
+  return "";
+}
+
+void check_repeat(const Evidence& evidence) {
+  const auto as_candidate = [](const Comparison& tensor) {
+    return !tensor.repeat || compare::moments(tensor.tensor->copy(), *tensor.repeat).dd == 0;
+  };
+  const auto differs = [](const Comparison& tensor) { return tensor.repeat && tensor.direct.dd > 0; };
+  if (!std::ranges::any_of(evidence.gradients, differs) || !std::ranges::all_of(evidence.gradients, as_candidate))
+    return;
+  throw InputError(
+      "--repeat: its gradients in step {} are the candidate's, bit for bit, so it cannot measure the reference's "
+      "noise; give a second run of the reference, or leave it out",
+      evidence.step());
+}
+
+}  // namespace gradparity::diagnose::decision

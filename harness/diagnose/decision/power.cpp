@@ -1,0 +1,95 @@
+#include "harness/diagnose/decision/power.h"
+
+#include <algorithm>
+
+namespace gradparity::diagnose {
+
+Power weaker(const Power& a, const Power& b) {
+  const Power& weakest = b.weakest > a.weakest ? b : a;
+  return {std::max(a.overall, b.overall), std::max(a.scale, b.scale), weakest.weakest,
+          weakest.weakest_tensor,         std::max(a.rank, b.rank),   std::max(a.clip_norm, b.clip_norm),
+          std::max(a.update, b.update)};
+}
+
+}  // namespace gradparity::diagnose
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+struct Pool {
+  double allowed = 0, distance = 0, size = 0;
+
+  // Of a tensor, or of a rank's part.
+  void add(const auto& compared) {
+    allowed = std::hypot(allowed, compared.allowed);
+    distance = std::hypot(distance, compared.distance);
+    size = std::hypot(size, compared.observed.size);
+  }
+  double power() const { return size > 0 ? (allowed + distance) / size : 0; }
+};
+
+Pool pool_of(const Selection& tensors) {
+  Pool pool;
+  for (const Comparison* tensor : tensors) pool.add(*tensor);
+  return pool;
+}
+
+// A further factor multiplies the one that is there.
+double power_of(const Scale& scale) { return (scale.bound + std::abs(scale.factor - 1)) / std::min(1.0, scale.factor); }
+
+std::optional<double> rank_power(const Selection& gradients) {
+  std::map<int, Pool> by_rank;
+  for (const Comparison* tensor : gradients) {
+    for (const RankPart& part : tensor->parts) by_rank[part.rank].add(part);
+  }
+  if (by_rank.size() < 2) return std::nullopt;
+  double worst = 0;
+  for (const auto& [rank, pool] : by_rank) worst = std::max(worst, pool.power());
+  return worst;
+}
+
+double clip_power(const ClipEvidence& clipping) {
+  const bool unlogged = std::ranges::all_of(clipping.audit.norms, [](const auto& norm) { return norm.logged.empty(); });
+  double worst = unlogged && clipping.basis == ClipEvidence::Basis::reference ? power_of(clipping.scale) : 0;
+  for (const NormAudit& norm : clipping.audit.norms) {
+    worst = std::max(worst, std::max(norm.limits.below, norm.limits.above) + norm.error);
+  }
+  return worst;
+}
+
+}  // namespace
+
+Sharpness sharpness_of(const Evidence& evidence, const Coverage& coverage) {
+  Selection gradients = coverage.admitted(evidence, Stage::gradients);
+  std::erase_if(gradients, [](const Comparison* tensor) { return tensor->overridden; });
+  Moments direct;
+  for (const Comparison* tensor : gradients) direct += tensor->direct;
+  return {pool_of(gradients).power(), direct.bb > 0 ? direct.distance() / direct.baseline() : 0};
+}
+
+std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage) {
+  const Selection gradients = coverage.admitted(evidence, Stage::gradients);
+  Power power{.overall = pool_of(gradients).power(), .rank = rank_power(gradients)};
+  for (const Comparison* tensor : gradients) {
+    if (tensor->negligible() || !(tensor->bound() + tensor->error() >= power.weakest)) continue;
+    power.weakest = tensor->bound() + tensor->error();
+    power.weakest_tensor = tensor->key;
+  }
+  if (power.weakest_tensor.empty()) return std::nullopt;
+  const Sharpness sharpness = sharpness_of(evidence, coverage);
+  if (sharpness.blunt() && std::ranges::none_of(gradients, &Comparison::overridden)) {
+    power.overall = Sharpness::kLastResort + sharpness.error;
+  }
+  // Where the user bounds every tensor, no factor was fitted.
+  const Scale& scale = evidence.scale.common;
+  power.scale = scale.bound > 0 ? std::min(power_of(scale), power.overall) : power.overall;
+
+  if (!coverage.unchecked.contains(Stage::clipping)) power.clip_norm = clip_power(evidence.clipping);
+  // Gradients that were read after a clip have its threshold for their norm, so only the logged norms show a factor.
+  if (evidence.clipping.threshold_met && power.clip_norm) power.scale = std::max(power.scale, *power.clip_norm);
+  if (!coverage.scale_unchecked.empty()) power.scale = HUGE_VAL;
+  if (!coverage.unchecked.contains(Stage::update)) power.update = pool_of(evidence.of(Stage::update)).power();
+  return power;
+}
+
+}  // namespace gradparity::diagnose::decision

@@ -1,0 +1,23 @@
+// The smallest errors that a step's checks would have stopped. An error is stopped for certain once it passes the bound
+// by the error that is there already, whichever way it points.
+#pragma once
+
+#include "harness/diagnose/decision/coverage.h"
+
+namespace gradparity::diagnose::decision {
+
+// Relative errors over all the gradients together, leaving out those that the user bounds.
+struct Sharpness {
+  double power = 0;
+  double error = 0;  // from the reference
+
+  // A check that is too blunt for its own bounds still stops any error above this.
+  static constexpr double kLastResort = margin::kBluntest / 2;
+  bool blunt() const { return power > margin::kBluntest; }
+};
+Sharpness sharpness_of(const Evidence& evidence, const Coverage& coverage);
+
+// Nothing if no gradient was compared that is larger than its rounding error.
+std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage);
+
+}  // namespace gradparity::diagnose::decision

@@ -1,0 +1,134 @@
+#include "harness/diagnose/decision/self_check.h"
+
+#include <algorithm>
+
+#include "harness/compare/stored_tensor.h"
+#include "harness/diagnose/decision/root_cause.h"
+#include "harness/diagnose/rules/shared/alone.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+using Findings = std::vector<Finding>;
+
+bool is_weight(Kind kind) { return kind == Kind::param || kind == Kind::updated; }
+bool is_single(const Tensor& tensor) { return tensor.layout().distinct.size() == 1; }
+
+// With no reference, nothing shows what the replicas should have held, so the cause is open after the first step.
+Finding disagreement(const Step& step, Stage stage, const Strings& keys, const std::string& axis) {
+  const bool initial = stage == Stage::state && step.number() == 0;
+  Finding finding{.cause = initial ? "initial_state" : "unexplained", .tensors = keys, .axis = axis};
+  finding.message = fmt::format("the replicas of {} disagree along axis {}", counted(keys.size(), "tensor"), axis);
+  if (!initial) finding.help = "this is what a missing sync looks like; diff against a single-device run to confirm it";
+  return complete(std::move(finding), step, stage);
+}
+
+// The first non-finite value, and the earliest stage whose replicas disagree. Replicas that are `in_lockstep` get the
+// same gradients, bit for bit, so their weights have no rounding to drift apart by.
+Findings check_values(const Step& step, const std::vector<Held>& held, bool in_lockstep) {
+  const bool skipped = std::ssize(step.skipped()) == step.ranks();
+  const double computed =
+      margin::kReplicaShare * NoiseModel::assumed(noise::rounding_of(step).compute, step.keys(Kind::grad).size()).limit;
+  Findings findings;
+  std::map<std::pair<Stage, std::string>, Strings> split;  // by stage and axis
+  for (const auto& [key, tensor, norm] : held) {
+    const Kind kind = capture::kind(key);
+    const Stage stage = stage_of(kind);
+    const double spread = compare::spread(*tensor);
+    if (!std::isfinite(norm + spread) && !skipped && findings.empty()) {
+      const Values first = tensor->copy();
+      const auto overflow = rules::first_non_finite(key, *tensor, capture::may_be_masked(kind) ? &first : nullptr);
+      if (overflow) findings.push_back(complete(*overflow, step, stage));
+    }
+    const bool exact = (stage == Stage::state && step.number() == 0) || (is_weight(kind) && in_lockstep);
+    const double copied = margin::kOneOperation * unit_roundoff(DType::fp32);
+    const double allowed = (stage == Stage::data ? 0 : exact ? copied : computed) * norm;
+    // Scalars differ with the rows, and norms have their own check.
+    if (capture::is_nameless(kind) || kind == Kind::other || !(spread > allowed)) continue;
+    if (const AxisNames axes = disagreeing_axes(*tensor, step, allowed); !axes.empty())
+      split[{stage, axes[0]}].push_back(key);
+  }
+  if (!split.empty()) {
+    const auto& [where, keys] = *split.begin();
+    findings.push_back(disagreement(step, where.first, keys, where.second));
+  }
+  return findings;
+}
+
+void check_ledger(const Step& step, Findings& findings) {
+  if (auto found = rules::mismatch_in_ledger(step)) findings.push_back(complete(*found, step, Stage::backward));
+  if (auto found = rules::twice_in_ledger(step, false)) findings.push_back(complete(*found, step, Stage::gradients));
+}
+
+}  // namespace
+
+std::optional<Held> held_in(const Step& step, const std::string& key) {
+  TensorPtr tensor =
+      compare::whole_tensor(capture::has_rows(capture::kind(key)) ? nullptr : &step, key, step.shape(key));
+  if (auto view = tensor ? std::nullopt : view_rows(step, key, {}); view && view->complete()) {
+    tensor = compare::stored_tensor(std::move(*view));
+  }
+  return tensor ? std::optional(Held{key, tensor, tensor->norm(0, 2)}) : std::nullopt;
+}
+
+Findings check_alone(const Step& step, const std::vector<Held>& held) {
+  KnownGradients gradients;
+  for (const auto& [key, tensor, norm] : held) {
+    if (capture::kind(key) == Kind::grad) gradients[key] = {tensor, norm};
+  }
+  const bool in_lockstep =
+      std::ranges::all_of(gradients, [](const auto& item) { return is_single(*item.second.tensor); });
+  Findings findings = check_values(step, held, in_lockstep);
+  const bool sound = findings.empty() && std::ssize(step.skipped()) < step.ranks() && !gradients.empty();
+  check_ledger(step, findings);
+  if (!sound) return findings;
+  const ClipAudit audit = audit_clipping(step, clips_or_none(step), gradients, {});
+  const Selection clipped = step.first().clips.empty() ? Selection{} : failing(audit.clipped);
+  if (auto found = rules::wrong_norm_or_coefficient(step, audit.norms, clipped)) {
+    findings.push_back(complete(*found, step, Stage::clipping));
+  }
+  return findings;
+}
+
+Leftovers check_leftovers(const Evidence& evidence, const Coverage& coverage) {
+  const Step& step = evidence.candidate();
+  if (evidence.aborted()) return {};
+  std::map<std::string, const Comparison*> compared;
+  for (const Comparison* tensor : coverage.admitted(evidence)) compared[tensor->key] = tensor;
+  const bool in_lockstep =
+      std::ranges::all_of(evidence.gradients, [](const auto& one) { return is_single(*one.tensor); });
+
+  // A comparison has seen to all but the weights of replicas in lockstep, which must be equal.
+  Strings open;
+  for (const std::string& key : step.keys()) {
+    const Kind kind = capture::kind(key);
+    const auto found = compared.find(key);
+    const bool settled = found != compared.end() && (found->second->overridden || !is_weight(kind) || !in_lockstep ||
+                                                     is_single(*found->second->tensor));
+    const bool overflowed = evidence.skipped() && stage_of(kind) >= Stage::backward && kind != Kind::updated;
+    if (!settled && !overflowed && !capture::is_per_microbatch(kind) && !evidence.overrides.ignores(key))
+      open.push_back(key);
+  }
+  std::vector<std::optional<Held>> read(open.size());
+  parallel_for(open.size(), [&](std::size_t i) { read[i] = held_in(step, open[i]); });
+  std::vector<Held> trained, others;
+  for (auto& held : read) {
+    const Kind kind = held ? capture::kind(held->key) : Kind::other;
+    if (held) (is_weight(kind) || kind == Kind::grad || kind == Kind::clipped ? trained : others).push_back(*held);
+  }
+
+  Leftovers found{check_values(step, trained, in_lockstep)};
+  Findings in_reference;
+  check_ledger(evidence.reference(), in_reference);
+  for (const auto& [whose, findings] :
+       {std::pair("candidate", check_values(step, others, in_lockstep)), std::pair("reference", in_reference)}) {
+    for (const Finding& finding : findings) {
+      found.notes.push_back(
+          fmt::format("inspect finds in the {}, in step {}: {}{}", whose, step.number(), finding.message,
+                      finding.axis && !finding.tensors.empty() ? ", such as " + finding.tensors[0] : ""));
+    }
+  }
+  return found;
+}
+
+}  // namespace gradparity::diagnose::decision

@@ -1,0 +1,29 @@
+// The checks that need no reference: `inspect` makes them all, and `diff` those that its own evidence leaves open.
+#pragma once
+
+#include "harness/diagnose/decision/coverage.h"
+
+namespace gradparity::diagnose::decision {
+
+// One key of a step, with the data ranks' rows joined.
+struct Held {
+  std::string key;
+  TensorPtr tensor;
+  double norm = 0;
+};
+
+// Nothing if part of it is missing.
+std::optional<Held> held_in(const Step& step, const std::string& key);
+
+// Every check, of all the keys that the step holds.
+std::vector<Finding> check_alone(const Step& step, const std::vector<Held>& held);
+
+// What `inspect` finds in two runs that match. A fault in the candidate's weights or gradients is a finding. Other keys
+// may differ between ranks by right, and the reference is not on trial, so the rest are notes.
+struct Leftovers {
+  std::vector<Finding> findings;
+  Strings notes;
+};
+Leftovers check_leftovers(const Evidence& evidence, const Coverage& coverage);
+
+}  // namespace gradparity::diagnose::decision

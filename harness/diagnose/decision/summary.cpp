@@ -1,0 +1,124 @@
+#include "harness/diagnose/decision/summary.h"
+
+#include <algorithm>
+#include <fmt/format.h>
+
+#include "harness/diagnose/decision/power.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+// Errors by rank cost another pass and a number per rank, so only the first failing tensors get them.
+constexpr Index kMostRankErrors = 4096, kLeastTensorsWithRankErrors = 8;
+
+std::optional<double> first_value(const Step& step, const std::string& key) {
+  const auto values = by_rank(step, key);
+  const auto found = std::ranges::find_if(values, [](double value) { return !std::isnan(value); });
+  return found == values.end() ? std::nullopt : std::optional(*found);
+}
+
+}  // namespace
+
+void Summary::note(const std::string& text) {
+  if (std::ranges::count(judgement_.notes, text) == 0) judgement_.notes.push_back(text);
+}
+
+void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage) {
+  const Step& candidate = evidence.candidate();
+  const Index most = std::max(kMostRankErrors, kLeastTensorsWithRankErrors * candidate.ranks());
+  for (const Comparison* tensor : coverage.admitted(evidence)) {
+    const bool is_state = capture::is_state(tensor->kind());
+    const bool ok = tensor->ok || (tensor->kind() == Kind::loss && !evidence.loss.differs());
+    // Later weights are the earlier updates again, and copied ones prove nothing.
+    if (ok && is_state && (evidence.history.steps > 0 || coverage.unchecked.contains(Stage::state))) continue;
+    TensorResult& result = judgement_.tensors.emplace_back(
+        TensorResult{evidence.step(), tensor->key, tensor->error(), tensor->bound(), ok});
+    if (ok || rank_errors_ >= most || !tensor->tensor->layout().complete) continue;
+    result.rank_errors = errors_by_rank(*tensor->tensor, tensor->baseline(), candidate.ranks());
+    rank_errors_ += candidate.ranks();
+  }
+  for (const NormAudit& norm : evidence.clipping.audit.norms) {
+    if (!norm.logged.empty() && !evidence.skipped())
+      judgement_.tensors.push_back({evidence.step(), norm.clip.norm_key, norm.error, norm.bound, norm.ok()});
+  }
+  if (evidence.loss.loss && !evidence.loss.loss->ok && !evidence.loss.differs() && judgement_.findings.empty()) {
+    note(
+        "the ranks' logged losses match the reference's only when weighted by their tokens; the gradients are weighted "
+        "rightly");
+  }
+}
+
+void Summary::add_residue(const Evidence& evidence, const Coverage& coverage) {
+  for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
+    if (tensor->negligible() && tensor->observed.size > 0) negligible_.insert(tensor->key);
+  }
+}
+
+void Summary::add(const Evidence& evidence, const Coverage& coverage) {
+  const Step &reference = evidence.reference(), &candidate = evidence.candidate();
+  judgement_.mesh = candidate.mesh();
+  judgement_.places.clear();
+  for (const capture::Record& record : candidate.records()) judgement_.places.push_back(record.place);
+  if (!coverage.admitted(evidence, Stage::gradients).empty())
+    judgement_.bounds = evidence.measured() && judgement_.bounds != "dtype" ? "measured" : "dtype";
+  judgement_.repeat = judgement_.repeat || evidence.sides.repeat != nullptr;
+  judgement_.steps.push_back({.step = evidence.step(),
+                              .loss = evidence.loss.combined,
+                              .reference_loss = evidence.loss.expected,
+                              .reference_grad_norm = first_value(reference, key_of(Kind::grad_norm)),
+                              .losses = by_rank(candidate, key_of(Kind::loss)),
+                              .tokens = by_rank(candidate, key_of(Kind::tokens)),
+                              .grad_norms = by_rank(candidate, key_of(Kind::grad_norm)),
+                              .skipped = !candidate.skipped().empty()});
+  for (Stage stage : kAllStages) {
+    const auto why = coverage.unchecked.find(stage);
+    if (why == coverage.unchecked.end()) {
+      checked_.insert(stage);
+    } else {
+      unchecked_.try_emplace(stage, evidence.step(), why->second);
+    }
+  }
+  for (const std::string& text : coverage.notes) note(text);
+  if (scale_unchecked_.empty()) scale_unchecked_ = coverage.scale_unchecked;
+  add_tensors(evidence, coverage);
+  if (!judgement_.findings.empty()) return;
+  add_residue(evidence, coverage);
+  if (const auto power = power_of(evidence, coverage))
+    judgement_.power = weaker(judgement_.power.value_or(*power), *power);
+}
+
+void Summary::finish() {
+  for (Stage stage : kAllStages) {
+    const auto why = unchecked_.find(stage);
+    if (checked_.contains(stage)) {
+      judgement_.checked.push_back(stage_name(stage));
+      if (why != unchecked_.end())
+        note(fmt::format("in step {} the stage \"{}\" went unchecked: {}", why->second.first, stage_name(stage),
+                         why->second.second));
+    } else {
+      judgement_.unchecked.push_back(
+          {stage_name(stage), why != unchecked_.end() ? why->second.second : "no step was compared"});
+    }
+  }
+  if (!scale_unchecked_.empty()) judgement_.unchecked.push_back({"scale", scale_unchecked_});
+  if (judgement_.findings.empty()) {
+    if (negligible_.empty()) return;
+    note(
+        fmt::format("rounding errors can be as large as the values in {}, such as {}; there only the size was checked, "
+                    "and that no known fault fits",
+                    counted(std::ssize(negligible_), "gradient"), *negligible_.begin()));
+    return;
+  }
+  judgement_.power.reset();
+  std::set<std::pair<Index, std::string>> named;
+  for (const Finding& finding : judgement_.findings) {
+    for (const std::string& key : finding.tensors) named.emplace(finding.step, key);
+  }
+  for (TensorResult& tensor : judgement_.tensors) {
+    const bool blamed = named.contains({tensor.step, tensor.key});
+    judgement_.findings[0].consequences += !tensor.ok && !blamed ? 1 : 0;
+    if (blamed) tensor.ok = false;
+  }
+}
+
+}  // namespace gradparity::diagnose::decision

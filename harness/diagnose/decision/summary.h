@@ -1,0 +1,30 @@
+// Turns each step's evidence into the judgement's tables, stages and power.
+#pragma once
+
+#include "harness/diagnose/decision/coverage.h"
+
+namespace gradparity::diagnose::decision {
+
+class Summary {
+ public:
+  explicit Summary(Judgement& judgement) : judgement_(judgement) {}
+
+  void add(const Evidence& evidence, const Coverage& coverage);
+  void note(const std::string& text);
+
+  // Call once, after the last step and with the findings in place.
+  void finish();
+
+ private:
+  void add_tensors(const Evidence& evidence, const Coverage& coverage);
+  void add_residue(const Evidence& evidence, const Coverage& coverage);
+
+  Judgement& judgement_;
+  std::set<Stage> checked_;
+  std::map<Stage, std::pair<Index, std::string>> unchecked_;  // the first step, and why
+  std::string scale_unchecked_;
+  std::set<std::string> negligible_;
+  Index rank_errors_ = 0;
+};
+
+}  // namespace gradparity::diagnose::decision

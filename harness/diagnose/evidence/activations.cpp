@@ -1,0 +1,53 @@
+#include "harness/diagnose/evidence/activations.h"
+
+#include <algorithm>
+
+#include "harness/compare/stored_tensor.h"
+#include "harness/diagnose/evidence/evidence.h"
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+TensorPtr joined(const Step* step, const std::string& key, const RowMatch& rows) {
+  auto view = step != nullptr && step->has(key) ? view_rows(*step, key, rows) : std::nullopt;
+  return view && view->complete() ? compare::stored_tensor(std::move(*view)) : nullptr;
+}
+
+}  // namespace
+
+Activations compare_activations(Stage stage, const Evidence& so_far, bool in_order) {
+  const Step &reference = so_far.reference(), &candidate = so_far.candidate();
+  const RowMatches& rows = so_far.rows;
+  Activations found;
+  for (const std::string& key : candidate.keys()) {
+    if (stage_of(capture::kind(key)) != stage || !reference.has(key) || so_far.overrides.ignores(key)) continue;
+    const TensorPtr own = joined(&candidate, key, rows.candidate);
+    const auto beside = [&](const Step* step, const RowMatch& order) {
+      const TensorPtr other = own ? joined(step, key, order) : nullptr;
+      return other && other->shape() == own->shape() ? std::optional(other->copy()) : std::nullopt;
+    };
+    const auto expected = beside(&reference, {.state = rows.candidate.state});
+    if (!expected) {
+      ++found.unfit;
+      continue;
+    }
+    found.tensors.push_back({.key = key,
+                             .tensor = own,
+                             .reference = *expected,
+                             .truth = beside(so_far.baseline_truth(), rows.truth),
+                             .repeat = beside(so_far.sides.repeat.get(), rows.repeat)});
+  }
+  measure_all(found.tensors);
+  bound_by_noise(found.tensors, so_far.noise.with(typical_of(found.tensors)), so_far.overrides);
+
+  // Without inputs the order of the rows is a guess, which one tensor that matches bears out.
+  const bool one_share = candidate.mesh().size(Role::data) * reference.mesh().size(Role::data) == 1;
+  const auto bears_out = [&](const Comparison& tensor) {
+    return tensor.ok && !tensor.negligible() && candidate.pieces(tensor.key).front().entry->row_dim;
+  };
+  found.in_order = in_order || one_share || rows.candidate.state == RowMatch::State::matched ||
+                   std::ranges::any_of(found.tensors, bears_out);
+  return found;
+}
+
+}  // namespace gradparity::diagnose::evidence

@@ -1,0 +1,187 @@
+#include "harness/diagnose/evidence/clip_audit.h"
+
+#include <algorithm>
+
+#include "harness/compare/stored_tensor.h"
+#include "harness/diagnose/evidence/loss.h"
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+using compare::larger;
+
+// Below this many elements, the margin for adding up norms covers what a serial sum can lose.
+constexpr Index kLeastSimulated = 1024;
+
+// What the clips so far have done to one gradient.
+struct Gradient {
+  std::string key;
+  TensorPtr tensor;
+  std::optional<double> l2_norm;
+  double spread = 0;
+  double coefficient = 1;      // by the formula
+  double least = 1, most = 1;  // that the run may have applied
+};
+
+bool covered(const capture::Clip& clip, const std::string& key) {
+  const auto names = [&](const std::string& pattern) { return pattern == key || matches(pattern, key); };
+  return clip.keys.empty() || std::ranges::any_of(clip.keys, names) || matches_any(clip.keys, capture::name_in(key));
+}
+
+std::vector<Gradient> gradients_of(const Step& step, const KnownGradients& known) {
+  std::vector<Gradient> all;
+  for (const std::string& key : step.keys(Kind::grad)) all.push_back({key});
+  parallel_for(all.size(), [&](std::size_t i) {
+    Gradient& gradient = all[i];
+    const auto found = known.find(gradient.key);
+    gradient.tensor = found != known.end() ? found->second.tensor : compare::stored_tensor(step, gradient.key);
+    if (found != known.end()) gradient.l2_norm = found->second.l2_norm;
+    gradient.spread = compare::spread(*gradient.tensor);
+  });
+  std::erase_if(all, [](const Gradient& gradient) { return !gradient.tensor->layout().complete; });
+  return all;
+}
+
+// The relative amount by which PyTorch's fp32 norm of these gradients falls short on a CPU. It depends on their values,
+// so the sum is simulated. Where ranks join flat shards of several tensors, each sum goes on from the earlier ones.
+double shortfall_of(const Step& step, const std::vector<Gradient*>& gradients, const std::vector<double>& lengths) {
+  std::vector<double> starts(gradients.size()), lost(gradients.size());
+  double squares = 0, joined = 0;
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    const double own = std::pow(lengths[i] / gradients[i]->coefficient, 2);
+    const bool flat = step.pieces(gradients[i]->key).front().entry->flat.has_value();
+    starts[i] = flat ? joined : 0;
+    joined += flat ? own * static_cast<double>(gradients[i]->tensor->layout().copies) / step.ranks() : 0;
+    squares += own;
+  }
+  parallel_for(gradients.size(), [&](std::size_t i) {
+    if (gradients[i]->tensor->size() >= kLeastSimulated) lost[i] = gradients[i]->tensor->lost_squares(starts[i]);
+  });
+  double share = 0;
+  for (double own : lost) share += own / squares;
+  return std::isfinite(share) ? 1 - std::sqrt(1 - share) : 0;
+}
+
+// The simulation costs a pass, so it is made only where a norm has something to answer for: one was logged or applied,
+// or it lies just above 1, where an unseen clip by a norm that fell short would leave it.
+bool needs_shortfall(const Step& step, const NormAudit& audit, DType type) {
+  const bool on_cpu = step.first().device.empty() || step.first().device == "cpu";
+  const bool used = step.has(audit.clip.norm_key) || !step.keys(Kind::clipped).empty() ||
+                    (audit.own > 1 && audit.own < 1 + margin::kMostShortfall);
+  return on_cpu && used && audit.clip.norm_type == 2 && type != DType::fp64;
+}
+
+NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vector<Gradient*>& gradients,
+                     const Overrides& overrides) {
+  NormAudit audit{.clip = clip};
+  const double p = clip.norm_type;
+  std::vector<double> lengths(gradients.size());
+  parallel_for(gradients.size(), [&](std::size_t i) {
+    const Gradient& gradient = *gradients[i];
+    lengths[i] = gradient.coefficient * (p == 2 && gradient.l2_norm ? *gradient.l2_norm : gradient.tensor->norm(0, p));
+  });
+  DType type = DType::fp64;
+  double spread = 0, elements = 0;
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    const double power = std::isinf(p) ? 0 : std::pow(lengths[i], p);
+    audit.own = std::isinf(p) ? larger(audit.own, lengths[i]) : audit.own + power;
+    elements += power * static_cast<double>(gradients[i]->tensor->size());
+    spread = std::hypot(spread, gradients[i]->spread);
+    audit.keys.push_back(gradients[i]->key);
+    audit.gradients.push_back(gradients[i]->tensor);
+    if (narrower(step.dtype(gradients[i]->key), type)) type = step.dtype(gradients[i]->key);
+  }
+  elements = std::isfinite(elements / audit.own) ? elements / audit.own : 0;
+  if (!std::isinf(p)) audit.own = std::pow(audit.own, 1 / p);
+  if (!overrides.ignores(clip.norm_key)) audit.logged = by_rank(step, clip.norm_key);
+  if (!audit.logged.empty()) audit.tensor = compare::stored_tensor(step, clip.norm_key);
+  if (!audit.logged.empty() && narrower(step.dtype(clip.norm_key), type)) type = step.dtype(clip.norm_key);
+
+  // Replicas that round independently have norms of their own.
+  const double replicas = spread > 0 ? spread / audit.own : 0;
+  const double shortfall = needs_shortfall(step, audit, type) ? shortfall_of(step, gradients, lengths) : 0;
+  const noise::NormLimits limits = NoiseModel::norm(type, elements, shortfall);
+  const auto chosen = overrides.bound(clip.norm_key);
+  audit.limits = {chosen.value_or(limits.below + replicas), chosen.value_or(limits.above + replicas)};
+  audit.judge_logged();
+
+  // Ranks may add the same terms in different orders, but all must clip alike.
+  const double alike = NoiseModel::norm(type).above;
+  double least = HUGE_VAL, most = -HUGE_VAL;
+  for (double value : audit.logged) std::tie(least, most) = std::pair(std::fmin(least, value), std::fmax(most, value));
+  const bool logged = least <= most;
+  audit.ranks_agree = !logged || most - least <= alike * most || (replicas > 0 && audit.error <= replicas + alike);
+
+  const auto first = std::ranges::find_if(audit.logged, [](double value) { return !std::isnan(value); });
+  const double norm = logged ? *first : audit.own;
+  const noise::NormLimits doubt = logged ? noise::NormLimits{alike + replicas, alike + replicas} : audit.limits;
+  audit.coefficient = clip_coefficient(clip.max_norm, norm);
+  for (Gradient* gradient : gradients) {
+    gradient->coefficient *= audit.coefficient;
+    gradient->least *= clip_coefficient(clip.max_norm, norm * (1 + doubt.above));
+    // A hand-written clip may leave out PyTorch's epsilon.
+    gradient->most *= clip_coefficient(clip.max_norm, std::max(0.0, norm * (1 - doubt.below) - kClipEpsilon));
+  }
+  return audit;
+}
+
+std::optional<Comparison> compare_clipped(const Step& step, const Gradient& gradient, const Overrides& overrides) {
+  const std::string key = sibling(Kind::clipped, gradient.key);
+  if (!step.has(key) || step.shape(key) != gradient.tensor->shape() || overrides.ignores(key)) return std::nullopt;
+  const double middle = (gradient.least + gradient.most) / 2;
+  Comparison tensor{
+      .key = key, .tensor = compare::stored_tensor(step, key), .reference = gradient.tensor->copy() * middle};
+  measure(tensor);
+  const double stored = std::max(unit_roundoff(step.dtype(key)), unit_roundoff(step.dtype(gradient.key)));
+  const double doubt = middle > 0 ? gradient.most / middle - 1 : 0;
+  const double replicas = tensor.spread > 0 ? gradient.spread * middle : 0;
+  // fp16 loses small values altogether.
+  const double underflow = step.dtype(key) == DType::fp16 ? 0x1p-24 * std::sqrt(tensor.tensor->size()) : 0;
+  const double length = (margin::kOneOperation * stored + doubt) * tensor.observed.size + 2 * replicas + underflow;
+  allow(tensor, length, length, overrides);
+  return tensor;
+}
+
+}  // namespace
+
+void NormAudit::judge_logged() {
+  error = 0;
+  bound = limits.above;
+  // A NaN stands for a rank that logged nothing, unless the rank logged just that.
+  const auto finite = [&](std::size_t k) { return !tensor->first_non_finite(k, nullptr); };
+  if (tensor && !std::ranges::all_of(tensor->layout().distinct, finite)) error = std::nan("");
+  for (std::size_t rank = 0; rank < logged.size() && !std::isnan(error); ++rank) {
+    const double off = logged[rank] == own ? 0 : std::abs(logged[rank] - own) / own;
+    const double limit = logged[rank] < own ? limits.below : limits.above;
+    if (!std::isnan(logged[rank]) && !(off * bound <= error * limit)) std::tie(error, bound) = std::pair(off, limit);
+  }
+}
+
+double clip_coefficient(double max_norm, double norm) { return std::min(1.0, max_norm / (norm + kClipEpsilon)); }
+
+std::vector<capture::Clip> clips_or_none(const Step& step) {
+  return step.first().clips.empty() ? std::vector<capture::Clip>{{.max_norm = HUGE_VAL}} : step.first().clips;
+}
+
+bool ClipAudit::norms_ok() const { return std::ranges::all_of(norms, &NormAudit::ok); }
+
+ClipAudit audit_clipping(const Step& step, const std::vector<capture::Clip>& clips, const KnownGradients& known,
+                         const Overrides& overrides) {
+  std::vector<Gradient> gradients = gradients_of(step, known);
+  ClipAudit result;
+  for (const capture::Clip& clip : clips) {
+    std::vector<Gradient*> its;
+    for (Gradient& gradient : gradients) {
+      if (covered(clip, gradient.key)) its.push_back(&gradient);
+    }
+    result.norms.push_back(audit_norm(step, clip, its, overrides));
+  }
+  std::vector<std::optional<Comparison>> clipped(gradients.size());
+  parallel_for(gradients.size(), [&](std::size_t i) { clipped[i] = compare_clipped(step, gradients[i], overrides); });
+  for (auto& tensor : clipped) {
+    if (tensor) result.clipped.push_back(std::move(*tensor));
+  }
+  return result;
+}
+
+}  // namespace gradparity::diagnose::evidence

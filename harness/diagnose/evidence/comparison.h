@@ -1,0 +1,104 @@
+// One tensor of the candidate beside the reference's: the measurements, and whether rounding explains them.
+#pragma once
+
+#include <vector>
+
+#include "harness/compare/tensor.h"
+#include "harness/diagnose/overrides.h"
+#include "harness/diagnose/stage.h"
+#include "harness/noise/margins.h"
+#include "harness/noise/model.h"
+
+namespace gradparity::diagnose::evidence {
+
+using capture::Step;
+using compare::Moments;
+using compare::Tensor;
+using compare::TensorPtr;
+using compare::Values;
+using noise::NoiseModel;
+namespace margin = noise::margin;
+
+// The elements that one rank holds, in its own replica.
+struct RankPart {
+  int rank = 0;
+  Moments direct;  // against the reference
+  noise::Observation observed;
+  double distance = 0, expected = 0, allowed = 0;
+  bool ok = true;
+};
+
+struct Comparison {
+  std::string key;
+  TensorPtr tensor;  // the candidate's
+  Values reference;
+  std::optional<Values> truth, repeat;
+
+  // L2 norms and distances. The baseline is the truth where there is one.
+  Moments direct;  // the candidate's first copy against the reference
+  noise::Observation observed;
+  double distance = 0;  // of the worst copy from the baseline
+  double peak = 0;      // its largest difference, relative to the baseline's largest element
+  double spread = 0;    // of the furthest copy from the first
+  std::size_t worst = 0;
+  std::vector<RankPart> parts;  // only where ranks compute them
+
+  double expected = 0;  // by the noise model, where it has a figure
+  double allowed = 0, allowed_spread = 0;
+  double most_left = margin::kExplained;  // of the distance, by an explanation
+  bool overridden = false;
+  bool ok = true;
+
+  Kind kind() const { return capture::kind(key); }
+  const Values& baseline() const { return truth ? *truth : reference; }
+  Values candidate() const { return tensor->copy(worst); }
+
+  // Errors are relative to the tensor's norm, or to the allowance where the tensor is no more than rounding residue.
+  bool negligible() const { return observed.size <= allowed && !overridden; }
+  double relative(double length) const { return length == 0 ? 0 : length / (negligible() ? allowed : observed.size); }
+  double error() const { return relative(distance); }
+  double bound() const { return relative(allowed); }
+  bool replicas_agree() const { return spread <= allowed_spread; }
+  std::vector<int> failing_ranks() const;
+
+  // Whether `hypothesis` accounts for the difference: every copy is near it, and far nearer than to the baseline.
+  // `growth` is the factor by which it magnifies rounding errors.
+  bool explained_by(const Values& hypothesis, double growth) const;
+};
+
+using Comparisons = std::vector<Comparison>;
+using Selection = std::vector<const Comparison*>;
+
+// The key in both steps, unmeasured; nothing unless the reference has all of it, and the candidate the same shape.
+std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, const std::string& key);
+
+// The key's first copy, if `step` has all of it in that shape.
+std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape);
+
+// Fills in the measurements, in one pass over the data where replicas are identical.
+void measure(Comparison& tensor);
+void measure_all(Comparisons& stage);
+
+// Sets the allowances, or the user's bound in their place, and `ok`.
+void allow(Comparison& tensor, double length, double between_replicas, const Overrides& overrides);
+
+// Holds a part to its allowance, unless the tensor is the user's to bound, or only residue.
+void allow_part(Comparison& tensor, RankPart& part, double length);
+
+noise::Typical typical_of(const Comparisons& stage);
+
+// Bounds computed tensors, and each rank's part of them, by the noise of the whole stage.
+void bound_by_noise(Comparisons& stage, const NoiseModel& model, const Overrides& overrides);
+
+Selection all_of(const Comparisons& stage);
+Selection failing(const Selection& stage);
+inline Selection failing(const Comparisons& stage) { return failing(all_of(stage)); }
+Strings keys_of(const Selection& tensors);
+
+// The axes along which replicas are further apart than `allowed`, the furthest first.
+AxisNames disagreeing_axes(const Tensor& tensor, const Step& step, double allowed);
+
+// The error of what each rank holds; NaN for a rank that holds nothing.
+std::vector<double> errors_by_rank(const Tensor& tensor, const Values& baseline, int ranks);
+
+}  // namespace gradparity::diagnose::evidence

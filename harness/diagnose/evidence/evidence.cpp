@@ -1,0 +1,83 @@
+#include "harness/diagnose/evidence/evidence.h"
+
+#include <algorithm>
+
+#include "harness/diagnose/evidence/gradients.h"
+#include "harness/diagnose/evidence/inputs.h"
+#include "harness/diagnose/evidence/state.h"
+#include "harness/diagnose/evidence/updates.h"
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+// Whether the truth shows what rounding costs this run. Any other would only move the baseline away.
+bool is_finer(const Step& truth, const Step& reference, const Step& candidate) {
+  const double expected = noise::rounding_of(reference).compute;
+  const bool finer = narrower(noise::compute_dtype(reference), noise::compute_dtype(truth)) ||
+                     noise::rounding_of(truth).compute < expected;
+  return finer && noise::rounding_of(candidate).compute <= expected;
+}
+
+}  // namespace
+
+bool Evidence::skipped() const {
+  const std::size_t ranks = candidate().skipped().size();
+  return ranks == candidate().ranks() || (ranks == 0 && !reference().skipped().empty());
+}
+
+bool Evidence::overflowed() const {
+  const auto infinite = [](const Comparison& tensor) { return !std::isfinite(tensor.distance + tensor.direct.dd); };
+  return skipped() && std::ranges::any_of(gradients, infinite);
+}
+
+Selection Evidence::of(Stage stage) const {
+  switch (stage) {
+    case Stage::state: return all_of(state);
+    case Stage::data: return all_of(fixed_inputs);
+    case Stage::forward: return all_of(forward.tensors);
+    case Stage::loss: return loss.loss ? Selection{&*loss.loss} : Selection{};
+    case Stage::backward: return all_of(backward.tensors);
+    case Stage::gradients: return all_of(gradients);
+    case Stage::clipping: return all_of(clipping.audit.clipped);
+    case Stage::update: return all_of(updates);
+    default: return {};
+  }
+}
+
+// Each part reads only what was gathered before it.
+Evidence gather(Sides sides, const Sides& next, const History& history, const Overrides& overrides) {
+  Evidence found{std::move(sides), history, overrides};
+  const Step &reference = found.reference(), &candidate = found.candidate();
+  found.compute = noise::compute_dtype(candidate);
+  found.reference_compute = noise::compute_dtype(reference);
+  const noise::Rounding rounding = coarser(noise::rounding_of(reference), noise::rounding_of(candidate));
+  if (const Step* truth = found.sides.truth.get()) {
+    found.truth = is_finer(*truth, reference, candidate) ? Truth::measures : Truth::no_finer;
+  }
+
+  found.gradients = measure_kind(Kind::grad, found);
+  if (found.measured() && truth_is_far(found.gradients, rounding, found.step())) {
+    found.truth = Truth::far;
+    found.gradients = measure_kind(Kind::grad, found);
+  }
+  found.noise = NoiseModel(rounding);
+  found.state = compare_state(found);
+  const NoiseModel drifted(rounding, drift_of(found));
+  bound_statistics(found.state, found, drifted);
+  found.noise = drifted.with(typical_of(found.gradients));
+  bound_by_noise(found.gradients, found.noise, overrides);
+  found.doubtful = doubtful_among(found.gradients, found.noise);
+
+  found.rows = match_all_rows(found);
+  found.fixed_inputs = compare_fixed_inputs(found);
+  found.forward = compare_activations(Stage::forward, found, false);
+  found.backward = compare_activations(Stage::backward, found, found.forward.in_order);
+  found.loss =
+      compare_losses({reference, candidate, found.baseline_truth(), found.sides.repeat.get()}, found.noise, overrides);
+  found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
+  found.clipping = compare_clipping(found);
+  found.updates = compare_updates(found, next);
+  return found;
+}
+
+}  // namespace gradparity::diagnose::evidence

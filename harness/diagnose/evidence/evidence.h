@@ -1,0 +1,59 @@
+// Everything that is measured of one step. It is gathered once and never changed: rules read it, and the decision says
+// which of it counts.
+#pragma once
+
+#include "harness/diagnose/evidence/activations.h"
+#include "harness/diagnose/evidence/clipping.h"
+#include "harness/diagnose/evidence/loss.h"
+#include "harness/diagnose/evidence/scale.h"
+#include "harness/diagnose/evidence/sides.h"
+
+namespace gradparity::diagnose::evidence {
+
+// What a truth is good for. Only one that measures is a baseline.
+enum class Truth : std::uint8_t {
+  none,
+  no_finer,  // than the reference, or the reference is finer than the candidate
+  far,       // from both runs, which share that error and are near each other
+  measures,
+};
+
+struct Evidence {
+  Sides sides;
+  const History& history;
+  const Overrides& overrides;
+
+  DType compute = DType::fp32, reference_compute = DType::fp32;
+  Truth truth = Truth::none;
+  NoiseModel noise;  // with what is typical of the gradients
+
+  Comparisons state;  // weights, buffers and optimizer state
+  RowMatches rows;
+  Comparisons fixed_inputs;  // those without rows
+  Activations forward, backward;
+  LossEvidence loss;
+  Comparisons gradients;
+  Comparisons doubtful;  // gradients within their bounds that the dtype alone would not excuse, held to that
+  Scales scale;
+  ClipEvidence clipping;
+  Comparisons updates;
+
+  const Step& reference() const { return *sides.reference; }
+  const Step& candidate() const { return *sides.candidate; }
+  Index step() const { return candidate().number(); }
+  bool measured() const { return truth == Truth::measures; }
+  const Step* baseline_truth() const { return measured() ? sides.truth.get() : nullptr; }
+
+  // A loss scaler skipped the step on all of the candidate's ranks, or in the reference alone.
+  bool skipped() const;
+  // It did, and the gradients are not finite.
+  bool overflowed() const;
+  bool aborted() const { return !candidate().aborted().empty(); }
+
+  Selection of(Stage stage) const;
+};
+
+// `next` holds the following step, for captures that show an update only as the next step's weights.
+Evidence gather(Sides sides, const Sides& next, const History& history, const Overrides& overrides);
+
+}  // namespace gradparity::diagnose::evidence

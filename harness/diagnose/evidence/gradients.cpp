@@ -1,0 +1,61 @@
+#include "harness/diagnose/evidence/gradients.h"
+
+#include "harness/noise/quantiles.h"
+
+namespace gradparity::diagnose::evidence {
+
+Comparisons measure_kind(Kind kind, const Evidence& so_far) {
+  const Strings& keys = so_far.reference().keys(kind);
+  std::vector<std::optional<Comparison>> pairs(keys.size());
+  parallel_for(keys.size(), [&](std::size_t i) {
+    if (so_far.overrides.ignores(keys[i])) return;
+    auto& pair = pairs[i] = pair_up(so_far.reference(), so_far.candidate(), keys[i]);
+    if (!pair) return;
+    pair->truth = whole_values(so_far.baseline_truth(), keys[i], pair->tensor->shape());
+    pair->repeat = whole_values(so_far.sides.repeat.get(), keys[i], pair->tensor->shape());
+    measure(*pair);
+  });
+  Comparisons stage;
+  for (auto& pair : pairs) {
+    if (pair) stage.push_back(std::move(*pair));
+  }
+  return stage;
+}
+
+bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding, Index step) {
+  const NoiseModel model(rounding, 0, typical_of(gradients));
+  std::vector<double> apart;
+  for (const Comparison& tensor : gradients) {
+    const double distance = tensor.direct.distance() / tensor.observed.size;
+    if (std::isfinite(distance)) apart.push_back(distance);
+  }
+  // One that is further still is of another run, which the decision has to say.
+  const double noise = model.typical().noise, between = noise::median(apart), assumed = model.assumed().limit;
+  return noise > margin::kFarShare * assumed && noise > margin::kFarRatio * between &&
+         between <= margin::kNearShare * assumed && noise <= model.most_credible(step);
+}
+
+Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model) {
+  Comparisons doubtful;
+  for (const Comparison& tensor : gradients) {
+    const noise::Observation& seen = tensor.observed;
+    const bool all_residue = seen.size < margin::kAllResidue * seen.noise.value_or(0);
+    if (!tensor.ok || tensor.overridden || all_residue || seen.elements < margin::kLeastInDoubt) continue;
+    const double strict = model.strict(seen.elements, tensor.direct.baseline());
+    if (!(tensor.direct.distance() + tensor.spread > strict) || !(tensor.direct.bb > 0)) continue;
+
+    Comparison alone{.key = tensor.key, .tensor = tensor.tensor, .reference = tensor.reference};
+    measure(alone);
+    if (!(alone.distance > strict)) continue;
+    // What an explanation leaves may still hold the drift.
+    alone.allowed = std::min(strict + model.drift() * alone.observed.size, alone.distance * margin::kWellExplained);
+    alone.allowed_spread = margin::kReplicaShare * alone.allowed;
+    alone.most_left = margin::kWellExplained;
+    alone.ok = false;
+    for (RankPart& part : alone.parts) allow_part(alone, part, alone.allowed);
+    doubtful.push_back(std::move(alone));
+  }
+  return doubtful;
+}
+
+}  // namespace gradparity::diagnose::evidence

@@ -1,0 +1,61 @@
+#include "harness/diagnose/evidence/scale.h"
+
+#include <numbers>
+
+#include "harness/noise/quantiles.h"
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+class Fit {
+ public:
+  void add(const Moments& direct, double expected, bool measured) {
+    if (!(direct.bb > 0)) return;
+    pooled_ += direct;
+    factors_.push_back(direct.fit());
+    // A measured error is each run's from the truth, and the two runs' add in quadrature.
+    expected_ = std::hypot(expected_, expected * (measured ? std::numbers::sqrt2 : 1));
+  }
+
+  // `limit` gives the factor's bound for a relative error of the tensors.
+  template <class Limit>
+  Scale judge(const NoiseModel& model, const Limit& limit, bool trust_small_errors) const {
+    if (factors_.empty()) return {};
+    // Noise in the reference shrinks a plain fit; the ratio of the norms is unbiased where both are equally noisy.
+    const double fitted = pooled_.fit(), ratio = std::copysign(pooled_.norm() / pooled_.baseline(), fitted);
+    const double factor = (fitted + ratio) / 2, off = std::abs(factor - 1);
+    const double residual = std::sqrt(std::max(0.0, pooled_.dd - std::pow(fitted - 1, 2) * pooled_.bb) / pooled_.bb);
+    const double expected = expected_ / pooled_.baseline();
+    // Runs that share most of their roundings are nearer than expected. That narrows the bound; nothing widens it.
+    const double bound = limit(trust_small_errors ? std::min(residual, expected) : expected);
+    const bool shared = (noise::median(factors_) - 1) / (factor - 1) > margin::kSharedFactor;
+    const bool past = off > bound && shared, in_doubt = past && off <= std::max(limit(residual), model.conceivable_factor(residual));
+    return {factor, bound, !past || in_doubt, in_doubt};
+  }
+
+ private:
+  Moments pooled_;
+  std::vector<double> factors_;
+  double expected_ = 0;
+};
+
+}  // namespace
+
+Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::optional<double> terms, double slack) {
+  Fit common;
+  std::map<int, Fit> by_rank;
+  for (const Comparison& tensor : stage) {
+    if (tensor.negligible() || tensor.overridden || !std::isfinite(tensor.direct.dd)) continue;
+    const bool measured = tensor.truth.has_value();
+    common.add(tensor.direct, tensor.expected, measured);
+    for (const RankPart& part : tensor.parts) by_rank[part.rank].add(part.direct, part.expected, measured);
+  }
+  Scales scales{common.judge(model, [&](double error) { return model.common_factor(error, terms) + slack; }, true)};
+  for (const auto& [rank, fit] : by_rank) {
+    scales.by_rank[rank] =
+        fit.judge(model, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);
+  }
+  return scales;
+}
+
+}  // namespace gradparity::diagnose::evidence

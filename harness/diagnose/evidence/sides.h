@@ -1,0 +1,38 @@
+// What the evidence of a step is gathered from: the captures' steps, and what the earlier steps left.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+
+#include "harness/capture/step.h"
+
+namespace gradparity::diagnose::evidence {
+
+// One step of each capture. The truth and the repeat may be null.
+struct Sides {
+  std::shared_ptr<const capture::Step> reference, candidate, truth, repeat;
+
+  // Whether both runs hold their weights after the step. If not, the next step's weights stand in.
+  bool record_updates() const {
+    return !reference->keys(capture::Kind::updated).empty() && !candidate->keys(capture::Kind::updated).empty();
+  }
+};
+
+// How far the candidate, and the reference, are from the baseline.
+struct Errors {
+  double candidate = 0, reference = 0;
+};
+
+struct History {
+  Index steps = 0;  // compared so far
+  bool failed = false;
+  std::shared_ptr<const capture::Step> previous;  // the candidate's step before, or else the reference's
+  std::map<std::string, Errors> gradient_noise;   // by name: the largest error of an element, in root mean square
+  std::map<std::string, double> weight_distance;  // by name: from the reference's, after the last update
+  std::set<std::string> idle;                     // names whose gradients were rounding residue
+  bool truth_ahead = false;                       // the truth took a step that a loss scaler made the reference skip
+  std::string updates_unknown;                    // why optimizer states cannot be taken to match
+};
+
+}  // namespace gradparity::diagnose::evidence

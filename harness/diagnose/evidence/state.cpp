@@ -1,0 +1,117 @@
+#include "harness/diagnose/evidence/state.h"
+
+#include <algorithm>
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+double storage_error(const Evidence& evidence, const Comparison& tensor) {
+  return NoiseModel::copied(evidence.reference().dtype(tensor.key), evidence.candidate().dtype(tensor.key)) *
+         tensor.observed.size;
+}
+
+// How far the reference's weight moves in this step or, where that is not recorded, a generous guess.
+double move_of(const Evidence& evidence, const Comparison& weight) {
+  const auto after = whole_values(&evidence.reference(), sibling(Kind::updated, weight.key), weight.tensor->shape());
+  return after ? compare::moments(*after, weight.reference).distance() : margin::kGenerousMove * weight.observed.size;
+}
+
+// How far apart correct runs may be after steps that nobody saw. Single tensors vary too much, so the weights share
+// one allowance, and have none if together they exceed it.
+double unseen_drift(const Evidence& evidence, const Comparisons& state) {
+  double apart = 0, moved = 0;
+  for (const Comparison& weight : state) {
+    if (weight.kind() != Kind::param) continue;
+    apart = std::hypot(apart, std::max(0.0, weight.distance - storage_error(evidence, weight)));
+    moved = std::hypot(moved, move_of(evidence, weight));
+  }
+  const double allowed = static_cast<double>(evidence.step()) * moved * evidence.noise.unseen_move();
+  return apart <= allowed ? allowed : 0;
+}
+
+void bound_later_weights(const Evidence& evidence, Comparisons& state) {
+  std::optional<double> unseen;
+  for (Comparison& weight : state) {
+    if (weight.kind() != Kind::param) continue;
+    const double stored = storage_error(evidence, weight);
+    const auto before = evidence.history.weight_distance.find(capture::name_in(weight.key));
+    const bool seen = before != evidence.history.weight_distance.end();
+    double length = stored;
+    if (seen) {
+      length += margin::kCarried * before->second;
+    } else if (weight.distance > stored) {
+      if (!unseen) unseen = unseen_drift(evidence, state);
+      length += *unseen;
+    }
+    // Replicas drift apart only if they compute their gradients independently, and then no further than other runs.
+    const double small = std::sqrt(evidence.noise.rounding().compute) * weight.observed.size;
+    weight.peak = 0;  // a flipped sign is a large error in one element
+    allow(weight, length, std::min(2 * length, seen ? HUGE_VAL : stored + small), evidence.overrides);
+  }
+}
+
+}  // namespace
+
+Comparisons compare_state(const Evidence& so_far) {
+  Comparisons state;
+  for (const std::string& key : so_far.reference().keys()) {
+    const Kind kind = capture::kind(key);
+    const bool judged_before = kind == Kind::state && so_far.history.steps > 0;  // by the updates that it gave
+    if (!capture::is_state(kind) || judged_before || so_far.overrides.ignores(key)) continue;
+    auto pair = pair_up(so_far.reference(), so_far.candidate(), key);
+    if (pair && pair->tensor->layout().complete) state.push_back(std::move(*pair));
+  }
+  measure_all(state);
+  if (so_far.step() > 0) {
+    bound_later_weights(so_far, state);
+    return state;
+  }
+  for (Comparison& tensor : state) {
+    const double length = storage_error(so_far, tensor);
+    allow(tensor, length, length, so_far.overrides);
+  }
+  return state;
+}
+
+double drift_of(const Evidence& so_far) {
+  if (so_far.step() == 0 || so_far.history.failed || !failing(so_far.state).empty()) return 0;
+  noise::Drift own, measured;
+  for (const Comparison& weight : so_far.state) {
+    if (weight.kind() != Kind::param || so_far.history.idle.contains(capture::name_in(weight.key))) continue;
+    const bool is_matrix = weight.tensor->shape().size() > 1;
+    own.add(weight.distance, weight.observed.size, is_matrix);
+    const auto truth = whole_values(so_far.baseline_truth(), weight.key, weight.tensor->shape());
+    if (truth && weight.distance > 0) {
+      measured.add(compare::moments(weight.reference, *truth).distance(), weight.observed.size, is_matrix);
+    }
+  }
+  if (own.size == 0) return so_far.noise.assumed_drift(so_far.step(), so_far.measured());
+  // Where the reference drifted from the truth too, its measured noise already holds that much.
+  return std::max(0.0, own.effect() - margin::kCarried * measured.effect());
+}
+
+void bound_statistics(Comparisons& state, const Evidence& so_far, const NoiseModel& drifted) {
+  if (so_far.step() == 0) return;
+  const auto root = [](const Comparison& tensor) { return std::sqrt(static_cast<double>(tensor.tensor->size())); };
+  double magnitude = 0;
+  for (const Comparison& tensor : state) {
+    if (tensor.kind() == Kind::state && root(tensor) > 1) {
+      magnitude = std::max(magnitude, tensor.observed.size / root(tensor));
+    }
+  }
+  const double computed = drifted.with({.tensors = state.size()}).statistic();
+  for (Comparison& tensor : state) {
+    if (tensor.kind() == Kind::param) continue;
+    const bool of_optimizer = tensor.kind() == Kind::state;
+    // PyTorch keeps an optimizer's step count as a float.
+    const bool counts_steps =
+        of_optimizer && root(tensor) == 1 && tensor.observed.size == static_cast<double>(so_far.step());
+    const bool counter = counts_steps || !is_float(so_far.reference().dtype(tensor.key));
+    // The moments of a gradient that cancels to zero are rounding residue themselves.
+    const double residue = of_optimizer ? drifted.rounding().compute * magnitude * root(tensor) : 0;
+    const double length = counter ? 0 : computed * tensor.observed.size + storage_error(so_far, tensor) + residue;
+    allow(tensor, length, length, so_far.overrides);
+  }
+}
+
+}  // namespace gradparity::diagnose::evidence

@@ -1,0 +1,52 @@
+// The ledger has gradients reduced in a narrower dtype than meant.
+
+#include <algorithm>
+
+#include "harness/diagnose/ledger.h"
+#include "harness/diagnose/rules/cast/detectors.h"
+
+namespace gradparity::diagnose::rules::cast {
+
+Answer in_reduction(const Question& asked) {
+  if (asked.stage != Stage::gradients) return std::nullopt;
+  const Evidence& evidence = asked.evidence;
+  const Step& step = evidence.candidate();
+  const AxisNames data = step.axes(Role::data);
+  std::set<std::string> keys;
+  std::set<DType> unnamed;
+  std::optional<Witness> first;
+  DType wanted = DType::fp32;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    for (const Collective& call : *record.collectives) {
+      if (!reduces_gradients(call, step.mesh()) || !call.dtype || !is_float(*call.dtype)) continue;
+      // In the backward pass a tensor axis sums activations' gradients, and some weights', in the compute dtype.
+      const bool over_data = std::ranges::find_first_of(call.axes, data) != call.axes.end();
+      if (!over_data && call.phase != "sync" && !narrower(*call.dtype, evidence.compute)) continue;
+      Strings carried = gradient_keys(call, step);
+      // A large reduction over a data axis in the backward pass carries gradients, even if it doesn't say which.
+      const bool anonymous =
+          call.keys.empty() && over_data && !call.phase.empty() && call.elements.value_or(0) > margin::kLeastAnonymous;
+      if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
+        carried = step.keys(Kind::grad);
+      for (const std::string& key : carried) {
+        const DType reduce = declared_reduce(step, capture::name_in(key)).value_or(step.dtype(key));
+        if (!loses(*call.dtype, reduce) || evidence.overrides.ignores(key)) continue;
+        if (!first) std::tie(first, wanted) = std::pair(Witness{{record.rank}, call}, reduce);
+        keys.insert(key);
+      }
+    }
+  }
+  if (!first) return std::nullopt;
+  Strings ordered = step.keys(Kind::grad);
+  std::erase_if(ordered, [&](const std::string& key) { return !keys.contains(key); });
+  Finding finding =
+      finding_for(ordered,
+                  fmt::format("{} reduced in {} where {} is meant", with_verb(keys.size(), "gradient", "was", "were"),
+                              name_of(*first->call.dtype), name_of(wanted)),
+                  "the ledger has " + describe(first->call));
+  finding.axis = step.mesh().wide(first->call.axes)[0];
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules::cast

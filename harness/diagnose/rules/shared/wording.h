@@ -1,0 +1,49 @@
+// Phrases that several rules share.
+#pragma once
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "harness/diagnose/evidence/evidence.h"
+
+namespace gradparity::diagnose::rules {
+
+using namespace evidence;
+// The released headers have types of these names too.
+using evidence::Comparison;
+using evidence::Evidence;
+using evidence::NormAudit;
+
+// "error 2.1e-2, bound 7.9e-2". For a tensor that fails in one rank's part alone, that part's figures.
+std::string against_bound(double error, double bound);
+std::string against_bound(const Comparison& tensor);
+
+// The suspect that is furthest past its bound.
+const Comparison& worst_of(const Selection& suspects);
+
+// The rank whose part is at fault, if the suspects agree on one and the run has others.
+std::optional<int> lone_rank(const Selection& suspects, const Step& step);
+
+// "1 gradient was", "4 gradients were"
+std::string with_verb(std::size_t count, std::string_view noun, std::string_view one, std::string_view many);
+
+// "axis tp", "axes ddp and fsdp"
+std::string name_axes(const AxisNames& axes);
+
+// Every non-empty subset of the axes, smallest first. Of more than six axes, only each alone and all together.
+std::vector<AxisNames> subsets_of(const AxisNames& axes);
+
+// A factor that the mesh or the accumulation can produce, and how.
+struct MeshFactor {
+  double value;
+  std::string meaning;
+};
+std::vector<MeshFactor> mesh_factors(const Step& step);
+
+// A `wrong_scale` with the fitted factor, or the factor of the mesh that is within `doubt` of it.
+Finding scale_finding(const Step& step, double fitted, double doubt);
+
+// The same, for these gradients on these ranks.
+Finding scale_finding(const Step& step, double fitted, double doubt, Strings keys, const std::vector<int>& ranks);
+
+}  // namespace gradparity::diagnose::rules

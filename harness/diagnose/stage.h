@@ -1,0 +1,44 @@
+// The stages of a step, in the order in which the judge goes through them.
+#pragma once
+
+#include <array>
+
+#include "harness/capture/key.h"
+#include "harness/diagnose/judgement.h"
+
+namespace gradparity::diagnose {
+
+using capture::Kind;
+
+enum class Stage : std::uint8_t { structure, state, data, forward, loss, backward, gradients, clipping, update };
+
+constexpr std::array kAllStages{Stage::structure, Stage::state,     Stage::data,     Stage::forward, Stage::loss,
+                                Stage::backward,  Stage::gradients, Stage::clipping, Stage::update};
+
+inline const std::string& stage_name(Stage stage) { return kStages.at(static_cast<std::size_t>(stage)); }
+
+// Whether the stage's tensors come out of the model's own arithmetic.
+constexpr bool is_computed(Stage stage) {
+  return stage == Stage::forward || stage == Stage::backward || stage == Stage::gradients;
+}
+
+constexpr Stage stage_of(Kind kind) {
+  switch (kind) {
+    case Kind::input: return Stage::data;
+    case Kind::activation: return Stage::forward;
+    case Kind::loss:
+    case Kind::tokens:
+    case Kind::microbatch_loss:
+    case Kind::microbatch_tokens: return Stage::loss;
+    case Kind::activation_grad:
+    case Kind::input_grad: return Stage::backward;
+    case Kind::grad: return Stage::gradients;
+    case Kind::grad_norm:
+    case Kind::clipped:
+    case Kind::other: return Stage::clipping;
+    case Kind::updated: return Stage::update;
+    default: return Stage::state;
+  }
+}
+
+}  // namespace gradparity::diagnose

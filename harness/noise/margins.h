@@ -1,0 +1,149 @@
+// MARGINS. Nothing here follows from the noise model or from its false-alarm rate: each is a chosen number, with the
+// reason for its size. Every other threshold of the judge comes from NoiseModel. "Roundings" are unit roundoffs.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "harness/core/box.h"
+
+namespace gradparity::noise::margin {
+
+// Tensors
+
+// The last roundings, which the reference may have been spared. Wide types also round at every addition.
+constexpr double kLastRoundingsNarrow = 1, kLastRoundingsWide = 32;
+// A value that is stored, multiplied or divided once, in a run that does so at another moment.
+constexpr double kOneOperation = 4;
+// A gradient whose terms cancel keeps their rounding errors: this share of a typical neighbour's bound.
+constexpr double kResidueShare = 1.0 / 32;
+// Up to this many tensors a model counts as shallow. Beyond, errors grow with the fourth root of their number.
+constexpr double kShallow = 64;
+// Replicas that round independently are 1.4 times the expected error apart, a third of the bound.
+constexpr double kReplicaShare = 0.5;
+// One element may be this many times the tensor's relative bound off, relative to the largest element.
+constexpr double kPeak = 4;
+// An independent repeat is as far from the candidate as from the reference. It counts for at most this times that.
+constexpr double kRepeatNearness = 2;
+
+// A common factor
+
+// The loss's weight can round up in one run and down in the other, for every token alike.
+constexpr double kCommonRoundingsBf16 = 1.7, kCommonRoundings = 4;
+// The share of the gradients' error that may lie along the gradients, however many or few the tokens are.
+constexpr double kLeastCommonShare = 0.2, kMostCommonShare = 0.7;
+// From this many times the assumed error on, a few ill-conditioned tokens may carry all of it, however many there are.
+constexpr double kIllConditioned = 2;
+// The share of a drift that lies along the gradients, and the share that reaches the loss.
+constexpr double kDriftInFactor = 1.0 / 8, kDriftInLoss = 1.0 / 4;
+// One large tensor can carry a fit, so the median tensor must show this share of the factor's distance from 1.
+constexpr double kSharedFactor = 0.5;
+
+// The loss
+
+// A mean over tokens averages their errors down. With a truth, half of this is allowed beside the measured error.
+constexpr double kLossRoundingsNarrow = 4, kLossRoundingsWide = 256;
+// Numbers that two programs computed from the same terms, in double precision or from fp32 parts.
+constexpr double kSameNumber = 1e-6;
+// Roundings in the ranks' and microbatches' losses, and in their mean.
+constexpr double kMeanRoundings = 16;
+// Weighting by tokens must shrink the gap to the reference's loss to this share, or to this share of skew^2.
+constexpr double kReweightedGap = 1.0 / 4, kReweightedSkew = 1.0 / 16;
+// Wrong weights give an error of about their skew, in most tensors.
+constexpr double kLeastOfSkew = 0.5, kMostOfSkew = 4, kMedianOfError = 1.0 / 16;
+// Gradients differ beyond doubt at this many times the measured noise, or this share of the assumed bound.
+constexpr double kAboveMeasured = 2, kAboveAssumed = 1.0 / 4;
+
+// Norms
+
+// Adding up the norms of many tensors and ranks.
+constexpr double kNormRoundings = 64;
+// Shards are summed in another order than the whole tensor, in which the shortfall is simulated.
+constexpr double kShortfall = 1.5;
+// The shortfall of a tensor of a billion elements stays below this.
+constexpr double kMostShortfall = 0.25;
+// Thresholds that people choose: these, times powers of ten.
+constexpr std::array kRoundThresholds{1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0};
+constexpr int kLeastThresholdExponent = -2, kMostThresholdExponent = 2;
+// Gradients with fewer distinct magnitudes than this were typed in, and may have a round norm by design.
+constexpr Index kLeastComputed = 32;
+// A norm that is known no better than this could be round by chance, so only a threshold of 1 is suspected.
+constexpr double kSharpNorm = 2e-4;
+
+// Updates and later steps
+
+// Adam gives a gradient that is lost in its noise a full step, of either sign. So a move is judged only on the
+// elements whose gradient is this many times its error.
+constexpr double kClearGradient = 8;
+// A move may be off by this many times what its gradient's errors predict, and no element may move further than this
+// many times the reference's furthest.
+constexpr double kMove = 4;
+// With this many elements, the prediction is cut to this many times the share of it that the reference showed.
+constexpr double kLeastToLearn = 64, kLearnedShare = 1.5;
+// An earlier step's errors are known only on average, and can turn some elements' moves round. So many in one part.
+constexpr double kFlips = 2;
+// A weight that never moved is a fault if the reference moved this many of its judged elements, and 1 in this many.
+constexpr double kLeastMoved = 8;
+// An error that is carried from one step into the next, or from a gradient into its square.
+constexpr double kCarried = 2;
+// Rounding the weights to bf16 moves gradients by 5 to 15 times as much, and so does any other small change to them.
+constexpr double kSensitivity = 16;
+// Where a capture shows no move, a step is taken to move the weights by this share: generously, and typically.
+constexpr double kGenerousMove = 0.05, kTypicalMove = 0.02;
+
+// Truths and repeats
+
+// One that is further from the reference than this is of another run: at all, and in step 0 by the assumed bound.
+constexpr double kMostNoise = 0.5, kMostTimesAssumed = 256, kAlwaysCredible = 1e-4;
+// A truth is far if its median distance is this share of the assumed bound, and this many times that between the runs,
+// while the runs are no further apart than this share of that bound.
+constexpr double kFarShare = 0.5, kFarRatio = 4, kNearShare = 0.25;
+// A gradient is all residue if the truth's is smaller than this share of the reference's distance from it.
+constexpr double kAllResidue = 0.25;
+
+// Verdicts
+
+// A check that could miss this error, over all gradients together, gives no verdict.
+constexpr double kBluntest = 0.5;
+// A sharded run's sums overflow earlier by at most their number of terms, and a loss scaler halves its scale at each
+// skip. It may skip this many steps more than that explains.
+constexpr double kSpareSkips = 1;
+
+// Explanations
+
+// An explanation must leave at most this share of the error. Averaging two rounding errors leaves 0.7.
+constexpr double kExplained = 0.5;
+// The same where rounding could be the cause after all, or where the explanation picks its own ranks.
+constexpr double kWellExplained = 0.25;
+// Replicas take part in a missing sync from this share of their bound on.
+constexpr double kNoticeable = 0.25;
+// Any two numbers are in proportion. A factor is read from this many elements, from this many on each rank, and from
+// this many where rounding could be the cause.
+constexpr Index kLeastForFactor = 4, kLeastOnEachRank = 16, kLeastInDoubt = 8;
+// A factor is a size of the mesh if it is this near: at most, and where it rests on fewer elements than that.
+constexpr double kKnownFactor = 0.05, kKnownFactorAlone = 0.02;
+// Sums of squares cancel, so they resolve a residual of this size at best.
+constexpr double kResolution = 1e-7;
+// In a 16-bit type fewer consecutive values than this can recur by chance.
+constexpr Index kLeastRecurring = 4;
+// So few values may be this many times their share of the tensor's bound off.
+constexpr double kStretch = 2;
+
+// Casts
+
+// A reduction with no keys carries gradients if it has more elements than this.
+constexpr Index kLeastAnonymous = 16;
+// Values that must all fit a narrow type: in a tensor that is past its bound, and in one that is not.
+constexpr Index kLeastExact = 2, kLeastExactWithinBound = 12;
+// The same for a sum of narrow terms, which often fits. Most sums of two bf16 values fit fp16.
+constexpr Index kLeastExactSums = 256, kLeastExactSumsInFp16 = 2048;
+// A tensor is dense if this share of its sampled values is not zero.
+constexpr double kDense = 0.99;
+// Rounded values are within this many roundings of the reference's; gradients, which round many times, within this.
+constexpr double kCastRoundings = 8, kCastRoundingsOfGradients = 32;
+// A sum that was rounded once more is at least this many roundings from the reference's.
+constexpr double kRoundedAgain = 0.25;
+// Small values that must all lie on fp16's grid, and the chance of that at the reference's rate.
+constexpr double kLeastOnGrid = 12, kGridChance = 1e-9;
+
+}  // namespace gradparity::noise::margin

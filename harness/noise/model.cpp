@@ -1,0 +1,212 @@
+#include "harness/noise/model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "harness/noise/margins.h"
+#include "harness/noise/quantiles.h"
+
+namespace gradparity::noise {
+namespace {
+
+// The calibrated numbers. An error is its expected value times a log-normal factor, and a spread is the standard
+// deviation of that factor's logarithm. The tails are heavier than the bulk suggests, since one ill-conditioned token
+// can carry nearly all of an error, so the spreads are fitted to the tails.
+struct Arithmetic {
+  double roundoff;         // the finest of this class
+  double roundings;        // the expected error where nothing is measured, in roundoffs
+  double assumed_spread;   // of errors about that
+  double measured_spread;  // of errors about the reference's own
+};
+
+// 16-bit products are summed in fp32, so only their inputs and outputs round; wide types round at every addition.
+constexpr std::array<Arithmetic, 4> kArithmetics{
+    {{0x1p-8, 5, 0.435, 0.325}, {0x1p-11, 6, 0.555, 0.325}, {0x1p-24, 12, 1.205, 0.65}, {0, 12, 1.855, 0.65}}};
+
+// Of one rank's part about its share of the tensor's error, which is far from even over rows and columns.
+constexpr double kPartSpread = 0.25;
+
+const Arithmetic& arithmetic_of(double roundoff) {
+  return *std::ranges::find_if(kArithmetics, [&](const Arithmetic& known) { return roundoff >= known.roundoff; });
+}
+
+double deviations(std::size_t tests) {
+  return normal_quantile(kFalseAlarmRate / static_cast<double>(std::max<std::size_t>(tests, 1)));
+}
+
+// A model that is ill-conditioned is so in all its tensors, so that is one draw for the stage.
+double stage_deviations() {
+  static const double kDeviations = deviations(1);
+  return kDeviations;
+}
+
+// The limit over the expected value. The norm of a few errors varies on its own too, in each tensor.
+double factor(double log_factor, Index elements, double z) {
+  const auto count = static_cast<double>(std::max<Index>(elements, 1));
+  return std::exp(std::hypot(log_factor, std::log(root_mean_square_quantile(count, z))));
+}
+
+}  // namespace
+
+Typical typical_of(const std::vector<Observation>& stage) {
+  std::vector<double> magnitudes, noises, repeats;
+  for (const Observation& seen : stage) {
+    if (!(seen.size > 0) || !std::isfinite(seen.size + seen.noise.value_or(0))) continue;
+    magnitudes.push_back(seen.size / std::sqrt(static_cast<double>(seen.elements)));
+    if (seen.noise) noises.push_back(*seen.noise / seen.size);
+    repeats.push_back(seen.repeat / seen.size);
+  }
+  return {stage.size(), median(magnitudes), median(noises), median(repeats)};
+}
+
+void Drift::add(double distance, double length, bool is_matrix) {
+  apart = std::hypot(apart, distance);
+  size = std::hypot(size, length);
+  // A matrix that starts at zero, as LoRA's does, hands its own relative error to the gradients behind it.
+  if (is_matrix && length > 0) furthest = std::max(furthest, distance / length);
+}
+
+double Drift::effect() const {
+  return size > 0 ? margin::kSensitivity * apart / size + margin::kCarried * furthest : 0;
+}
+
+NoiseModel::NoiseModel(Rounding rounding, double drift, Typical typical)
+    : rounding_(rounding), drift_(drift), typical_(typical), deviations_(deviations(typical.tensors)) {}
+
+Estimate NoiseModel::assumed(double roundoff, std::size_t tensors) {
+  const Arithmetic& arithmetic = arithmetic_of(roundoff);
+  const double depth = std::pow(std::max(1.0, static_cast<double>(tensors) / margin::kShallow), 0.25);
+  const double expected = arithmetic.roundings * roundoff * depth;
+  return {expected, expected * std::exp(stage_deviations() * arithmetic.assumed_spread)};
+}
+
+// The error to expect from one measured sample of it, which may have been lucky. A sample of n elements falls to a
+// share s of its true size with a chance of about s^n, so only few elements can be far below a typical element's error.
+double NoiseModel::from_sample(double own, double typical, const Observation& seen) const {
+  const double luck = std::pow(kFalseAlarmRate, -1.0 / static_cast<double>(std::max<Index>(seen.elements, 1)));
+  const bool resolved = own > 0 && own < margin::kAllResidue * seen.size;
+  return std::max({own, typical * seen.size, std::min(typical * typical_.magnitude, resolved ? own * luck : HUGE_VAL)});
+}
+
+// The reference never sums over ranks, and never drifts from itself. Both have a largest error, not a distribution.
+double NoiseModel::certain(double size) const { return (rounding_.sum + drift_) * size; }
+
+Estimate NoiseModel::tensor(const Observation& seen) const {
+  const Arithmetic& arithmetic = arithmetic_of(rounding_.compute);
+  const double widen = factor(stage_deviations() * arithmetic.measured_spread, seen.elements, deviations_);
+  Estimate estimate;
+  if (seen.noise) {
+    const double last = rounding_.narrow() ? margin::kLastRoundingsNarrow : margin::kLastRoundingsWide;
+    estimate.expected = from_sample(*seen.noise, typical_.noise, seen);
+    estimate.limit = widen * estimate.expected + last * rounding_.compute * seen.size;
+  }
+  if (!seen.noise || rounding_.flips) {
+    const Estimate relative = assumed();
+    const double neighbour = typical_.magnitude * std::sqrt(static_cast<double>(seen.elements));
+    const double residue = margin::kResidueShare * (relative.limit + drift_) * neighbour *
+                           root_mean_square_quantile(static_cast<double>(seen.elements), deviations_);
+    estimate.expected = std::max(estimate.expected, relative.expected * seen.size);
+    estimate.limit = std::max(estimate.limit, strict(seen.elements, seen.size) - rounding_.sum * seen.size + residue);
+  }
+  const double repeat = from_sample(seen.repeat, typical_.repeat, seen);
+  return {std::hypot(estimate.expected, repeat), estimate.limit + widen * repeat + certain(seen.size)};
+}
+
+Estimate NoiseModel::part(const Observation& seen, const Observation& whole, std::size_t count) const {
+  const Estimate all = tensor(whole);
+  // The part's share of the error: by its elements, by its values, or as the reference's own error lies.
+  const auto share_of = [](double part, double total) { return total > 0 ? part / total : 0; };
+  const double share =
+      std::max({std::sqrt(share_of(seen.elements, whole.elements)), share_of(seen.size, whole.size),
+                share_of(seen.noise.value_or(0), whole.noise.value_or(0)), share_of(seen.repeat, whole.repeat)});
+  // The tensor's limit has the stage's own draw in it already, and independent factors add in their logarithms'
+  // squares.
+  const double drawn = all.expected > 0 ? std::log(all.limit / all.expected) : 0, z = deviations(count);
+  const double further = factor(std::hypot(drawn, z * kPartSpread), seen.elements, z) / std::exp(drawn);
+  return {share * all.expected, std::min(1.0, share * further) * all.limit};
+}
+
+double NoiseModel::strict(Index elements, double size) const {
+  const double log_factor = stage_deviations() * arithmetic_of(rounding_.compute).assumed_spread;
+  return (assumed().expected * factor(log_factor, elements, deviations_) + rounding_.sum) * size;
+}
+
+double NoiseModel::most_credible(Index step) const {
+  if (step > 0) return margin::kMostNoise;
+  return std::clamp(margin::kMostTimesAssumed * assumed().limit, margin::kAlwaysCredible, margin::kMostNoise);
+}
+
+// Each token's errors reach all gradients, and those of different tokens point every way. So the share of the error
+// that lies along the gradients falls with the root of their number.
+double NoiseModel::common_factor(double error, std::optional<double> terms) const {
+  const double others = margin::kDriftInFactor * drift_ + typical_.repeat;
+  if (!rounding_.narrow()) return assumed(rounding_.compute).limit + rounding_.sum + error + others;
+  const bool bf16 = rounding_.compute == unit_roundoff(DType::bf16);
+  const double weight = (bf16 ? margin::kCommonRoundingsBf16 : margin::kCommonRoundings) * rounding_.compute;
+  const double share = terms && *terms > 0 ? stage_deviations() / std::sqrt(std::max(*terms, 1.0)) : 0;
+  return others + std::max(weight * std::max(1.0, share),
+                           std::clamp(share, margin::kLeastCommonShare, margin::kMostCommonShare) * error);
+}
+
+double NoiseModel::conceivable_factor(double error) const {
+  return error > margin::kIllConditioned * assumed().expected ? margin::kMostCommonShare * error : 0;
+}
+
+// A rank may hold a single row of a matrix, and then all of its error can lie along its values.
+double NoiseModel::rank_factor(double error, std::optional<double> terms, std::size_t ranks) const {
+  return common_factor(error, terms) + std::exp(deviations(ranks) * kPartSpread) * error + rounding_.sum + drift_;
+}
+
+double NoiseModel::loss(const Observation& seen, double stored) const {
+  const double roundings = rounding_.narrow() ? margin::kLossRoundingsNarrow : margin::kLossRoundingsWide;
+  const double relative = roundings * rounding_.compute / (seen.noise ? 2 : 1) + margin::kOneOperation * stored +
+                          margin::kDriftInLoss * drift_;
+  return relative * seen.size + stage_deviations() * (seen.noise.value_or(0) + seen.repeat);
+}
+
+// Each addition rounds the sum so far, which makes a random walk of an eighth of a roundoff a step in the norm.
+NormLimits NoiseModel::norm(DType type, double elements, double shortfall) {
+  const double adding = std::min(unit_roundoff(type), unit_roundoff(DType::fp32));
+  const double either = margin::kOneOperation * unit_roundoff(type) +
+                        adding * (margin::kNormRoundings + stage_deviations() * std::sqrt(elements) / 8);
+  return {either + margin::kShortfall * std::max(0.0, shortfall),
+          either + margin::kShortfall * std::max(0.0, -shortfall)};
+}
+
+double NoiseModel::move(const MoveObservation& seen) {
+  double predicted = seen.predicted;
+  // The reference shows how little of a gradient's error this optimizer passes on: almost none, in Adam's first step.
+  if (seen.noise && seen.elements >= margin::kLeastToLearn && seen.predicted_noise > 0) {
+    predicted *= std::min(1.0, margin::kLearnedShare * *seen.noise / seen.predicted_noise);
+  }
+  return margin::kMove * std::max(seen.noise.value_or(0), predicted) + assumed(seen.master).limit * seen.size +
+         margin::kOneOperation * seen.master * seen.weights;
+}
+
+double NoiseModel::part_of_move(MoveObservation seen, const MoveObservation& whole, std::size_t count) {
+  // The few errors that Adam passes on may all lie in one part, so nothing is learnt from the reference here.
+  seen.predicted_noise = 0;
+  const double z = deviations(count), share = whole.elements > 0 ? std::sqrt(seen.elements / whole.elements) : 0;
+  const double further = factor(z * kPartSpread, static_cast<Index>(seen.elements), z);
+  return std::max(move(seen), further / margin::kMove * share * move(whole)) + margin::kFlips * seen.flip;
+}
+
+double NoiseModel::copied(DType a, DType b) {
+  const double coarser = std::max(unit_roundoff(a), unit_roundoff(b));
+  return (unit_roundoff(a) == unit_roundoff(b) ? 0 : coarser) + 2 * std::min(coarser, unit_roundoff(DType::fp32));
+}
+
+double NoiseModel::statistic() const { return margin::kCarried * (assumed().limit + drift_); }
+
+// Adam turns a gradient error e into a wrong sign in about e of the elements, which is 2 sqrt(e) of its move.
+double NoiseModel::unseen_move() const {
+  return std::min(1.0, margin::kCarried * 2 * std::sqrt(assumed(rounding_.compute).limit));
+}
+
+// Where a truth measures a 16-bit run, the reference has drifted from it as far as the candidate has.
+double NoiseModel::assumed_drift(Index step, bool measured) const {
+  if (measured && rounding_.narrow()) return 0;
+  return margin::kSensitivity * margin::kTypicalMove * 2 * std::sqrt(rounding_.compute * static_cast<double>(step));
+}
+
+}  // namespace gradparity::noise

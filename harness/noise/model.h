@@ -1,0 +1,129 @@
+// The rounding error to expect in each statistic, and the limit beyond which an error is no rounding.
+//
+// The model knows the declared precision, and what was measured of the reference, its truth and its repeat. It is never
+// shown the error that it bounds. docs/tolerances.md explains it; margins.h has the numbers that it does not derive.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "harness/noise/rounding.h"
+
+namespace gradparity::noise {
+
+// The chance that one test, over all the tensors or ranks of one stage and step, fails a correct run.
+constexpr double kFalseAlarmRate = 1e-5;
+
+// L2 norms and distances, of a tensor or of one rank's part of it.
+struct Observation {
+  Index elements = 0;
+  double size = 0;
+  std::optional<double> noise;  // the reference from a finer truth
+  double repeat = 0;            // the repeat from the reference
+};
+
+// What holds for all tensors of a stage.
+struct Typical {
+  std::size_t tensors = 0;
+  double magnitude = 0;  // the median tensor's root mean square
+  double noise = 0;      // the median relative distance of the reference from the truth
+  double repeat = 0;     // likewise, of the repeat from the reference
+};
+
+Typical typical_of(const std::vector<Observation>& stage);
+
+struct Estimate {
+  double expected = 0, limit = 0;
+};
+
+// How far a computed norm may lie from the exact one, relative to that.
+struct NormLimits {
+  double below = 0, above = 0;
+};
+
+// What is known of a weight's move, over the elements that are judged. All are L2 lengths.
+struct MoveObservation {
+  double elements = 0, size = 0, weights = 0;
+  double predicted = 0;         // the error that the candidate's gradient passes on, if the move follows in proportion
+  std::optional<double> noise;  // the reference's move from the truth's
+  double predicted_noise = 0;   // the same prediction, for that
+  double master = 0;            // the roundoff of the weights
+  double flip = 0;  // the error of one element that an earlier step's error turns round; 0 in the first step
+};
+
+// How far one run's weights are from another's.
+struct Drift {
+  double apart = 0, size = 0, furthest = 0;
+
+  void add(double distance, double length, bool is_matrix);
+  double effect() const;  // the relative error of gradients that this explains
+};
+
+class NoiseModel {
+ public:
+  // `drift` is the relative error that weights which drifted apart in earlier steps explain.
+  explicit NoiseModel(Rounding rounding, double drift = 0, Typical typical = {});
+  NoiseModel() : NoiseModel(Rounding{}) {}
+  NoiseModel with(const Typical& typical) const { return NoiseModel(rounding_, drift_, typical); }
+
+  const Rounding& rounding() const { return rounding_; }
+  double drift() const { return drift_; }
+  const Typical& typical() const { return typical_; }
+
+  // Computed tensors: L2 distances from the truth, or else from the reference.
+
+  Estimate tensor(const Observation& seen) const;
+
+  // One of the `count` parts that the ranks hold of a stage's tensors.
+  Estimate part(const Observation& seen, const Observation& whole, std::size_t count) const;
+
+  // From the reference, by the dtype alone: with no allowance for a truth, a repeat, drift or cancellation.
+  double strict(Index elements, double size) const;
+
+  // The relative error of a large tensor where nothing is measured. `tensors` stands in for the depth.
+  static Estimate assumed(double roundoff, std::size_t tensors = 0);
+  Estimate assumed() const { return assumed(rounding_.compute, typical_.tensors); }
+
+  // The furthest that a truth or repeat of the same run can be, relatively.
+  double most_credible(Index step) const;
+
+  // Fitted factors: distances from 1. `error` is the gradients' relative error, and `terms` the loss's number of them.
+
+  double common_factor(double error, std::optional<double> terms) const;
+  double conceivable_factor(double error) const;  // with so large an error, whatever the terms
+  double rank_factor(double error, std::optional<double> terms, std::size_t ranks) const;
+
+  // Scalars. `stored` is the roundoff of their dtype.
+
+  double loss(const Observation& seen, double stored) const;
+
+  // A norm that was summed in `type`. `elements` is the size of its tensors, weighted by their squares, and `shortfall`
+  // the relative loss of summing those one after another.
+  static NormLimits norm(DType type, double elements = 0, double shortfall = 0);
+
+  // Weights and optimizer state.
+
+  static double move(const MoveObservation& seen);
+  static double part_of_move(MoveObservation seen, const MoveObservation& whole, std::size_t count);
+
+  // Relative errors of values that were copied between these dtypes, and of statistics that later steps computed.
+  static double copied(DType a, DType b);
+  double statistic() const;
+
+  // The share of a step's move by which two correct runs may come apart.
+  double unseen_move() const;
+
+  // The drift by this step, where a capture has no weights to show it.
+  double assumed_drift(Index step, bool measured) const;
+
+ private:
+  double from_sample(double own, double typical, const Observation& seen) const;
+  double certain(double size) const;
+
+  Rounding rounding_;
+  double drift_;
+  Typical typical_;
+  double deviations_;  // how far out the false-alarm rate lies, when the stage's tensors share it
+};
+
+}  // namespace gradparity::noise

@@ -1,0 +1,58 @@
+#include "harness/noise/rounding.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gradparity::noise {
+namespace {
+
+using capture::Kind;
+
+constexpr double kTf32 = 0x1p-11;
+
+// Float8 rounds to 2^-4 at the products' inputs alone, and each product averages over many such errors.
+constexpr double kFloat8 = 0x1p-6;
+
+DType gradient_dtype(const capture::Step& step) {
+  std::optional<DType> narrowest;
+  for (const std::string& key : step.keys(Kind::grad)) {
+    if (!narrowest || narrower(step.dtype(key), *narrowest)) narrowest = step.dtype(key);
+  }
+  return narrowest.value_or(DType::fp64);
+}
+
+double roundoff(std::optional<DType> type) { return type ? unit_roundoff(*type) : 0; }
+
+}  // namespace
+
+DType compute_dtype(const capture::Step& step) {
+  const auto declared = step.first().precision.compute;
+  return declared ? *declared : gradient_dtype(step);
+}
+
+Rounding rounding_of(const capture::Step& step) {
+  const capture::Precision& meant = step.first().precision;
+  const DType compute = compute_dtype(step);
+  // TF32 is a way to multiply fp32 matrices, and touches no other type. A floor has no such products.
+  const auto products = [&](std::optional<DType> type) {
+    return meant.tf32 && type == DType::fp32 ? kTf32 : roundoff(type);
+  };
+  // In fp64 no value is near enough to a float8 tie for two runs to round it differently.
+  const bool float8 = meant.float8 && compute != DType::fp64;
+  Rounding rounding{.compute = std::max({products(compute), roundoff(meant.floor), float8 ? kFloat8 : 0}),
+                    .flips = float8};
+  double sum = std::max({roundoff(meant.reduce), roundoff(meant.accumulate), roundoff(gradient_dtype(step))});
+  for (const capture::PrecisionOverride& item : meant.overrides) {
+    rounding.compute = std::max(rounding.compute, products(item.compute));
+    sum = std::max({sum, roundoff(item.reduce), roundoff(item.master)});
+  }
+  const std::size_t microbatches = std::max<std::size_t>(step.values(key_of(Kind::microbatch_loss), 0).size(), 1);
+  rounding.sum = sum * std::sqrt(step.mesh().size(Role::data) + static_cast<double>(microbatches));
+  return rounding;
+}
+
+Rounding coarser(const Rounding& a, const Rounding& b) {
+  return {std::max(a.compute, b.compute), std::max(a.sum, b.sum), a.flips || b.flips};
+}
+
+}  // namespace gradparity::noise
