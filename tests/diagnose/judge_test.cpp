@@ -5,36 +5,14 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "harness/diagnose/inspect.h"
-#include "tests/capture/records.h"
+#include "tests/diagnose/spoiled.h"
 
 using namespace gradparity;
 using namespace tests;
 using capture::Capture;
-using capture::Entry;
-using capture::Record;
-
-namespace {
-
-const Path kSample = Path(GRADPARITY_SOURCE_DIR) / "tests/capture/format1";
-
-// The sample's sharded run, with one kind of key changed on the ranks from `first` on.
-Capture spoiled(const std::string& kind, double factor, int first) {
-  std::vector<Record> records = Capture::open(kSample / "sharded").step(1)->records();
-  for (Record& record : records) {
-    for (Entry& entry : record.entries) {
-      if (capture::kind_of(entry.key) != kind || record.rank < first) continue;
-      std::vector<double> values(entry.stored.size());
-      for (Index i = 0; i < entry.stored.size(); ++i) values[i] = factor * entry.stored[i];
-      entry.stored = stored(entry.stored.shape, values, entry.stored.dtype);
-    }
-  }
-  return Capture::of(std::move(records));
-}
-
-}  // namespace
 
 TEST_CASE("a capture in memory is judged as one on disk is") {
-  const Capture reference = Capture::open(kSample / "single");
+  const Capture reference = single();
   const auto judgement = diagnose::judge(reference, spoiled("grad", 1, 0), {.repeat = &reference});
   CHECK(judgement.verdict == diagnose::Verdict::pass);
   CHECK(judgement.checked == diagnose::kStages);

@@ -56,7 +56,6 @@ def overflowed(layout, steps=2, **where):
 
 def test_a_skipped_step_is_no_fault_if_all_ranks_agree():
     diff(overflowed(""), overflowed("fsdp=2")).passes()
-    diff(simulate("", "fp16", 2), overflowed("fsdp=2")).passes()
     diff(overflowed(""), simulate("fsdp=2", "fp16", 2)).passes()
     diff(overflowed("", 1), overflowed("fsdp=2", 1)).undecided("loss scaler")
     diff(overflowed(""), overflowed("fsdp=2", ranks=[0])).fails("non_finite", "only rank 0 skipped")

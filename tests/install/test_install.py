@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,6 +40,14 @@ def test_it_runs_from_any_folder_with_no_environment(prefix, tmp_path):
     assert "threads" in call(prefix / "bin/gradparity", "--version", **bare).stdout
     for program in (prefix / "bin").iterdir():
         assert str(BUILD) not in call("readelf", "-d", program).stdout.replace(str(program), "")
+
+
+def test_the_installed_headers_are_the_listed_ones_and_need_no_other(prefix):
+    include = prefix / "include" / "gradparity"
+    installed = sorted(str(path.relative_to(include)) for path in include.rglob("*.h"))
+    assert installed == sorted((ROOT / "cmake/public-headers.txt").read_text().splitlines()[1:])
+    needed = {name for header in installed for name in re.findall(r'#include "(.*)"', (include / header).read_text())}
+    assert needed <= set(installed)
 
 
 def test_without_its_engine_it_says_what_is_missing(prefix, tmp_path):

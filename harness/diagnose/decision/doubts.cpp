@@ -87,8 +87,10 @@ std::string unconvincing(const Evidence& evidence, const Coverage& coverage, boo
                        evidence.step(), 100 * sharpness.power,
                        evidence.step() > 0 ? "record fewer steps, or use a wider type" : "repeat it in a wider type");
   }
-  std::map<std::string, Scale> scales{{"the gradients", evidence.scale.common}, {"the clipped gradients", evidence.clipping.scale}};
-  for (const auto& [rank, scale] : evidence.scale.by_rank) scales[fmt::format("the gradients on rank {}", rank)] = scale;
+  std::map<std::string, Scale> scales{{"the gradients", evidence.scale.common},
+                                      {"the clipped gradients", evidence.clipping.scale}};
+  for (const auto& [rank, scale] : evidence.scale.by_rank)
+    scales[fmt::format("the gradients on rank {}", rank)] = scale;
   for (const auto& [what, scale] : scales) {
     if (!scale.in_doubt || evidence.overflowed()) continue;
     return fmt::format(

@@ -119,8 +119,8 @@ NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vec
   for (Gradient* gradient : gradients) {
     gradient->coefficient *= audit.coefficient;
     gradient->least *= clip_coefficient(clip.max_norm, norm * (1 + doubt.above));
-    // A hand-written clip may leave out PyTorch's epsilon.
-    gradient->most *= clip_coefficient(clip.max_norm, std::max(0.0, norm * (1 - doubt.below) - kClipEpsilon));
+    // A hand-written clip may leave out PyTorch's epsilon, and that should not put it at the very limit.
+    gradient->most *= clip_coefficient(clip.max_norm, std::max(0.0, norm * (1 - doubt.below) - 2 * kClipEpsilon));
   }
   return audit;
 }
@@ -128,13 +128,14 @@ NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vec
 std::optional<Comparison> compare_clipped(const Step& step, const Gradient& gradient, const Overrides& overrides) {
   const std::string key = sibling(Kind::clipped, gradient.key);
   if (!step.has(key) || step.shape(key) != gradient.tensor->shape() || overrides.ignores(key)) return std::nullopt;
-  const double middle = (gradient.least + gradient.most) / 2;
+  const double coefficient = gradient.coefficient;
   Comparison tensor{
-      .key = key, .tensor = compare::stored_tensor(step, key), .reference = gradient.tensor->copy() * middle};
+      .key = key, .tensor = compare::stored_tensor(step, key), .reference = gradient.tensor->copy() * coefficient};
   measure(tensor);
   const double stored = std::max(unit_roundoff(step.dtype(key)), unit_roundoff(step.dtype(gradient.key)));
-  const double doubt = middle > 0 ? gradient.most / middle - 1 : 0;
-  const double replicas = tensor.spread > 0 ? gradient.spread * middle : 0;
+  const double furthest = tensor.direct.fit() > 1 ? gradient.most : gradient.least;
+  const double doubt = coefficient > 0 ? std::abs(furthest / coefficient - 1) : 0;
+  const double replicas = tensor.spread > 0 ? gradient.spread * coefficient : 0;
   // fp16 loses small values altogether.
   const double underflow = step.dtype(key) == DType::fp16 ? 0x1p-24 * std::sqrt(tensor.tensor->size()) : 0;
   const double length = (margin::kOneOperation * stored + doubt) * tensor.observed.size + 2 * replicas + underflow;

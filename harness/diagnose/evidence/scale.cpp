@@ -29,7 +29,8 @@ class Fit {
     // Runs that share most of their roundings are nearer than expected. That narrows the bound; nothing widens it.
     const double bound = limit(trust_small_errors ? std::min(residual, expected) : expected);
     const bool shared = (noise::median(factors_) - 1) / (factor - 1) > margin::kSharedFactor;
-    const bool past = off > bound && shared, in_doubt = past && off <= std::max(limit(residual), model.conceivable_factor(residual));
+    const bool past = off > bound && shared,
+               in_doubt = past && off <= std::max(limit(residual), model.conceivable_factor(residual));
     return {factor, bound, !past || in_doubt, in_doubt};
   }
 

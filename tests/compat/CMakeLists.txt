@@ -1,0 +1,1 @@
+gradparity_test(compat SOURCES released_test.cpp LINK gradparity::diagnose gradparity::report)

@@ -1,0 +1,1 @@
+gradparity_test(noise SOURCES noise_test.cpp LINK gradparity::noise)
