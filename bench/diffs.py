@@ -104,3 +104,27 @@ def many_ranks(folder: Path) -> None:
     growth = seconds[1024] / seconds[256]
     figures = f"{seconds[1024]:.2f} s under a limit of 256 files, {growth:.1f} times a quarter of the ranks and bytes"
     row("1,024 ranks, 512 MiB", figures, "in proportion", seconds[1024] <= 5 * seconds[256])
+
+
+def write_step(folder: Path, tensors: int, ranks: int) -> Path:
+    """A whole step of many small weights: before, with their gradients, clipped, and after."""
+    rows = 64 // ranks
+    weight, grad = torch.randn(2, 64, 16, generator=torch.Generator().manual_seed(0))
+    kinds = {"param": weight, "grad": grad, "clipped": grad, "updated": weight - 1e-2 * grad}
+    for rank in range(ranks):
+        part = slice(rank * rows, (rank + 1) * rows)
+        held = {f"{kind}/w{i}": values[part].clone() for kind, values in kinds.items() for i in range(tensors)}
+        write_rank(folder, held, rank, ranks)
+    return folder
+
+
+def many_tensors(folder: Path) -> None:
+    def sides(tensors: int, ranks: int) -> tuple[Path, Path]:
+        name = f"{tensors}-{ranks}"
+        return write_step(folder / f"whole{name}", tensors, 1), write_step(folder / f"cut{name}", tensors, ranks)
+
+    seconds = {tensors: median_seconds(PROGRAM, "diff", *sides(tensors, 2), times=3) for tensors in (1000, 10000)}
+    growth = seconds[10000] / seconds[1000]
+    row("10,000 weights", f"{seconds[10000]:.2f} s, {growth:.1f} times 1,000", "in proportion", growth <= 15)
+    seconds[64] = median_seconds(PROGRAM, "diff", *sides(1000, 64), times=3, limits=SMALL_HEAP)
+    row("1,000 weights on 64 ranks", f"{seconds[64]:.2f} s, with the heap limited to 256 MiB")

@@ -23,6 +23,7 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "step": engine.warm_step,
     "ranks": engine.many_ranks,
     "diff-ranks": diffs.many_ranks,
+    "diff-tensors": diffs.many_tensors,
     "peers": peers.compare,
     "recorder": recorder,
 }

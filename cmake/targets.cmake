@@ -55,3 +55,9 @@ function(gradparity_library name)
     target_precompile_headers(${target} REUSE_FROM gradparity_${arg_PCH})
   endif()
 endfunction()
+
+# The linker keeps the first copy of a template that it meets, and the command line's code is not optimised. Its maps and
+# strings would halve the speed of reading a capture's header, so a program lists those objects first.
+function(gradparity_link_optimised_first program)
+  target_sources(${program} PRIVATE $<TARGET_OBJECTS:gradparity_core> $<TARGET_OBJECTS:gradparity_capture>)
+endfunction()

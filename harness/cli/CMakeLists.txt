@@ -11,5 +11,6 @@ set_source_files_properties(cli11.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # The light program, which needs neither LibTorch nor MPI.
 add_executable(gradparity light.cpp)
+gradparity_link_optimised_first(gradparity)
 target_link_libraries(gradparity PRIVATE gradparity::cli)
 add_dependencies(programs gradparity)

@@ -7,5 +7,6 @@ add_library(gradparity::engine ALIAS gradparity_run)
 set_target_properties(gradparity_run PROPERTIES EXPORT_NAME engine)
 
 add_executable(gradparity-engine main.cpp)
+gradparity_link_optimised_first(gradparity-engine)
 target_link_libraries(gradparity-engine PRIVATE gradparity::engine)
 add_dependencies(programs gradparity-engine)
