@@ -9,10 +9,16 @@ from pathlib import Path
 import diffs
 import engine
 import peers
+from timing import PROGRAM
 
 
 def recorder(_: Path) -> None:
     subprocess.run([sys.executable, "-B", Path(__file__).with_name("recorder.py")], check=True)
+
+
+def calibration(_: Path) -> None:
+    """On seeds that the noise model was not fitted to."""
+    subprocess.run([PROGRAM.parents[1] / "bench" / "bench_noise", "200000", "1000"], check=True)
 
 
 SECTIONS: dict[str, Callable[[Path], None]] = {
@@ -26,6 +32,7 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "diff-tensors": diffs.many_tensors,
     "peers": peers.compare,
     "recorder": recorder,
+    "calibration": calibration,
 }
 
 
