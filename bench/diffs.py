@@ -16,7 +16,7 @@ GIB = 2**30
 SMALL_HEAP = {resource.RLIMIT_DATA: 256 * 2**20}
 
 
-def write_rank(folder: Path, grads: dict[str, torch.Tensor], rank: int = 0, ranks: int = 1) -> Path:
+def write_rank(folder: Path, grads: dict[str, torch.Tensor], rank: int = 0, ranks: int = 1, **more: object) -> Path:
     """One rank's file, where each gradient is that rank's equal part of the first dimension."""
     entries = [
         {"key": key, "shape": [ranks * len(g), g.shape[1]], "offset": [rank * len(g), 0]} for key, g in grads.items()
@@ -25,7 +25,7 @@ def write_rank(folder: Path, grads: dict[str, torch.Tensor], rank: int = 0, rank
     header = {"format": 1, "step": 0, "rank": rank, "world_size": ranks, "mesh": mesh, "tensors": entries}
     folder.mkdir(exist_ok=True)
     path = folder / f"step0.rank{rank}.safetensors"
-    save_file(grads, path, {"gradparity": json.dumps(header)})
+    save_file(grads, path, {"gradparity": json.dumps(header | more)})
     return path
 
 
@@ -107,14 +107,20 @@ def many_ranks(folder: Path) -> None:
 
 
 def write_step(folder: Path, tensors: int, ranks: int) -> Path:
-    """A whole step of many small weights: before, with their gradients, clipped, and after."""
+    """A whole step of many small weights: before, with their gradients, clipped, and after. Its header lists them."""
     rows = 64 // ranks
     weight, grad = torch.randn(2, 64, 16, generator=torch.Generator().manual_seed(0))
     kinds = {"param": weight, "grad": grad, "clipped": grad, "updated": weight - 1e-2 * grad}
+    names = [f"w{i}" for i in range(tensors)]
+    lists = {
+        "clips": [{"keys": names, "max_norm": 1e9}],
+        "optimizers": [{"name": "SGD", "parameters": names}],
+        "precision": {"compute": "fp32", "overrides": dict.fromkeys(names[::4], "fp32")},
+    }
     for rank in range(ranks):
         part = slice(rank * rows, (rank + 1) * rows)
         held = {f"{kind}/w{i}": values[part].clone() for kind, values in kinds.items() for i in range(tensors)}
-        write_rank(folder, held, rank, ranks)
+        write_rank(folder, held, rank, ranks, **lists)
     return folder
 
 

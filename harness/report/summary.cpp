@@ -53,9 +53,11 @@ void add_caveats(const Runs& runs, std::vector<Line>& lines) {
   for (const Run* run : runs) {
     const diagnose::Judgement& judgement = run->judgement;
     // Nothing is finer than fp64, so no truth would measure it.
-    if (judgement.bounds == "dtype") {
-      say("note", run->precision == "fp64" ? "in fp64 the bounds come from the compute dtype"
-                                           : "bounds come from the compute dtype; --truth would measure them");
+    if (judgement.bounds == "dtype" && run->precision == "fp64") {
+      say("note", "in fp64 the bounds come from the compute dtype");
+    } else if (judgement.bounds == "dtype") {
+      const bool given = run->captures.contains("truth") || run->optimizer_bytes;  // the engine always gives one
+      say("note", fmt::format("bounds come from the compute dtype{}", given ? "" : "; --truth would measure them"));
     }
     if (judgement.repeat) say("note", "a repeat of the reference widened the bounds");
     for (const auto& [pattern, bound, matched] : judgement.overrides) {

@@ -15,6 +15,7 @@
 #include "harness/core/fields.h"
 #include "harness/core/mesh.h"
 #include "harness/core/parallel.h"
+#include "harness/core/patterns.h"
 #include "tests/core/scratch.h"
 
 using namespace gradparity;
@@ -284,4 +285,18 @@ TEST_CASE("a forked child can still loop") {
   int status = 0;
   waitpid(child, &status, 0);
   CHECK(WEXITSTATUS(status) == 10);
+}
+
+TEST_CASE("an index of patterns finds what each of them would") {
+  const Strings patterns{"layers.1", "*.mlp", "layers.1.mlp.up", "layers.10", "layers.1", "layers.?", "", "head[0]"};
+  const PatternIndex index(patterns);
+  for (const char* name : {"layers.1.mlp.up.weight", "layers.1", "layers.10.mlp", "layers", "head[0].bias", ".x", ""}) {
+    std::vector<std::size_t> covering;
+    for (std::size_t i = 0; i < patterns.size(); ++i) {
+      if (covers(patterns[i], name)) covering.push_back(i);
+    }
+    CAPTURE(name);
+    CHECK(index.covering(name) == covering);
+    CHECK(index.matches(name) == matches_any(patterns, name));
+  }
 }

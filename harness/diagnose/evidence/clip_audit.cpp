@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/compare/stored_tensor.h"
+#include "harness/core/patterns.h"
 #include "harness/diagnose/evidence/loss.h"
 
 namespace gradparity::diagnose::evidence {
@@ -22,11 +23,6 @@ struct Gradient {
   double coefficient = 1;      // by the formula
   double least = 1, most = 1;  // that the run may have applied
 };
-
-bool covered(const capture::Clip& clip, const std::string& key) {
-  const auto names = [&](const std::string& pattern) { return pattern == key || matches(pattern, key); };
-  return clip.keys.empty() || std::ranges::any_of(clip.keys, names) || matches_any(clip.keys, capture::name_in(key));
-}
 
 std::vector<Gradient> gradients_of(const Step& step, const KnownGradients& known) {
   std::vector<Gradient> all;
@@ -171,9 +167,11 @@ ClipAudit audit_clipping(const Step& step, const std::vector<capture::Clip>& cli
   std::vector<Gradient> gradients = gradients_of(step, known);
   ClipAudit result;
   for (const capture::Clip& clip : clips) {
+    const PatternIndex keys(clip.keys);
     std::vector<Gradient*> its;
     for (Gradient& gradient : gradients) {
-      if (covered(clip, gradient.key)) its.push_back(&gradient);
+      if (keys.empty() || keys.matches(gradient.key) || keys.matches(capture::name_in(gradient.key)))
+        its.push_back(&gradient);
     }
     result.norms.push_back(audit_norm(step, clip, its, overrides));
   }

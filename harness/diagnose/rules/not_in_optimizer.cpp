@@ -1,8 +1,7 @@
 // The candidate's optimizers lack parameters that the reference's hold. This shows where the moves cannot, as under a
 // learning rate of zero.
 
-#include <algorithm>
-
+#include "harness/core/patterns.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -13,15 +12,14 @@ class Held {
  public:
   explicit Held(const Step& step) {
     for (const capture::Record& record : step.records()) {
-      for (const Json& optimizer : record.optimizers.is_array() ? record.optimizers : Json::array()) add(optimizer);
+      if (!record.optimizers.is_array()) continue;
+      for (const Json& optimizer : record.optimizers) add(optimizer);
     }
   }
 
   // An optimizer that holds other tensors may train the parameters through copies of them.
-  bool known() const { return !others_ && !(names_.empty() && patterns_.empty()); }
-  bool has(const std::string& name) const {
-    return names_.contains(name) || std::ranges::any_of(patterns_, [&](const auto& one) { return matches(one, name); });
-  }
+  bool known() const { return !others_ && !names_.empty(); }
+  bool has(const std::string& name) const { return names_.matches(name); }
 
  private:
   void add(const Json& optimizer) {
@@ -29,13 +27,11 @@ class Held {
     others_ = others_ || listed == optimizer.end() || !listed->is_array() || optimizer.contains("others");
     if (others_) return;
     for (const Json& name : *listed) {
-      if (!name.is_string()) continue;
-      const auto& text = name.get_ref<const std::string&>();
-      (text.find_first_of("*?") == std::string::npos ? names_ : patterns_).insert(text);
+      if (name.is_string()) names_.add(name);
     }
   }
 
-  std::set<std::string> names_, patterns_;
+  PatternIndex names_;
   bool others_ = false;
 };
 

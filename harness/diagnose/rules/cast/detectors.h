@@ -1,6 +1,7 @@
 // The five ways in which a narrow type shows, and what they all need to know.
 #pragma once
 
+#include "harness/core/patterns.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules::cast {
@@ -11,12 +12,28 @@ Answer in_transfer(const Question& asked);
 Answer by_underflow(const Question& asked);
 Answer by_bits(const Question& asked);
 
-// What is declared for a name: the last override that covers it, or else the run's.
-std::optional<DType> declared_compute(const Step& step, const std::string& name);
-std::optional<DType> declared_reduce(const Step& step, const std::string& name);
+// What a run declares for a key: the last override that covers its name, or else the run's own.
+class Declared {
+ public:
+  explicit Declared(const Step& step);
+  capture::PrecisionOverride of(const std::string& key) const;
 
-// The narrowest dtype in which the candidate may keep this key.
-DType meant(const Evidence& evidence, const std::string& key);
+ private:
+  const capture::Precision& precision_;
+  PatternIndex overrides_;
+};
+
+// The narrowest dtype in which the candidate may keep a key.
+class Meant {
+ public:
+  explicit Meant(const Evidence& evidence)
+      : evidence_(evidence), candidate_(evidence.candidate()), reference_(evidence.reference()) {}
+  DType operator()(const std::string& key) const;
+
+ private:
+  const Evidence& evidence_;
+  Declared candidate_, reference_;
+};
 
 // Whether `used` lacks bits that `wanted` has, or its range, as fp16 lacks bf16's.
 bool loses(DType used, DType wanted);

@@ -1,66 +1,53 @@
 // Which dtype a run means to use where.
 
-#include <algorithm>
-
 #include "harness/diagnose/rules/cast/detectors.h"
 
 namespace gradparity::diagnose::rules::cast {
-namespace {
 
-using capture::Precision;
-using capture::PrecisionOverride;
+Declared::Declared(const Step& step) : precision_(step.first().precision) {
+  for (const capture::PrecisionOverride& item : precision_.overrides) overrides_.add(item.pattern);
+}
 
-// What is declared for a name: the last override that covers it, or else the run's.
-std::optional<DType> declared(const Step& step, const std::string& name, std::optional<DType> Precision::* general,
-                              std::optional<DType> PrecisionOverride::* special) {
-  std::optional<DType> type = step.first().precision.*general;
-  for (const PrecisionOverride& item : step.first().precision.overrides) {
-    if (item.*special && covers(item.pattern, name)) type = item.*special;
+capture::PrecisionOverride Declared::of(const std::string& key) const {
+  capture::PrecisionOverride types{
+      .compute = precision_.compute, .reduce = precision_.reduce, .master = precision_.master};
+  for (std::size_t place : overrides_.covering(capture::name_in(key))) {
+    const capture::PrecisionOverride& item = precision_.overrides[place];
+    if (item.compute) types.compute = item.compute;
+    if (item.reduce) types.reduce = item.reduce;
+    if (item.master) types.master = item.master;
   }
-  return type;
+  return types;
 }
 
-}  // namespace
-
-std::optional<DType> declared_compute(const Step& step, const std::string& name) {
-  return declared(step, name, &Precision::compute, &PrecisionOverride::compute);
-}
-
-std::optional<DType> declared_reduce(const Step& step, const std::string& name) {
-  return declared(step, name, &Precision::reduce, &PrecisionOverride::reduce);
-}
-
-bool loses(DType used, DType wanted) {
-  return is_float(wanted) && (narrower(used, wanted) || (used == DType::fp16 && wanted == DType::bf16));
-}
-
-DType meant(const Evidence& evidence, const std::string& key) {
-  const Step &reference = evidence.reference(), &candidate = evidence.candidate();
+DType Meant::operator()(const std::string& key) const {
+  const Step &reference = evidence_.reference(), &candidate = evidence_.candidate();
   const Kind kind = capture::kind(key);
-  const std::string name = capture::name_in(key);
   DType type = reference.has(key) ? reference.dtype(key) : candidate.dtype(key);
   const auto allow = [&](std::optional<DType> other) {
     if (other && narrower(*other, type)) type = *other;
   };
-  const auto compute = declared_compute(candidate, name);
+  const auto [pattern, compute, reduce, master] = candidate_.of(key);
   if (capture::has_rows(kind)) {
-    if (compute != declared_compute(reference, name)) allow(compute);
+    if (compute != reference_.of(key).compute) allow(compute);
     return type;
   }
-  const auto master = declared(candidate, name, &Precision::master, &PrecisionOverride::master);
   allow(master);
   // With no master weights declared, weights may be kept in the compute dtype, but buffers have their own.
-  if (!master && kind != Kind::buffer && compute != evidence.reference_compute) allow(compute);
-  if (kind == Kind::buffer && evidence.compute != DType::fp64) allow(DType::fp32);
+  if (!master && kind != Kind::buffer && compute != evidence_.reference_compute) allow(compute);
+  if (kind == Kind::buffer && evidence_.compute != DType::fp64) allow(DType::fp32);
   if (kind == Kind::grad || kind == Kind::clipped) {
-    const auto reduce = declared_reduce(candidate, name);
     allow(reduce);
     allow(candidate.first().precision.accumulate);
     if (!reduce && !master) allow(compute);
   }
   // A run that declares nothing means what it stores.
-  if (candidate.first().precision == Precision{} && kind != Kind::buffer) allow(evidence.compute);
+  if (candidate.first().precision == capture::Precision{} && kind != Kind::buffer) allow(evidence_.compute);
   return type;
+}
+
+bool loses(DType used, DType wanted) {
+  return is_float(wanted) && (narrower(used, wanted) || (used == DType::fp16 && wanted == DType::bf16));
 }
 
 Finding finding_for(const Strings& keys, std::string message, std::string note) {

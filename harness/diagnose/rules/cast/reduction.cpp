@@ -12,6 +12,7 @@ Answer in_reduction(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const Step& step = evidence.candidate();
   const AxisNames data = step.axes(Role::data);
+  const Declared declared(step);
   std::set<std::string> keys;
   std::set<DType> unnamed;
   std::optional<Witness> first;
@@ -30,7 +31,7 @@ Answer in_reduction(const Question& asked) {
       if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
         carried = step.keys(Kind::grad);
       for (const std::string& key : carried) {
-        const DType reduce = declared_reduce(step, capture::name_in(key)).value_or(step.dtype(key));
+        const DType reduce = declared.of(key).reduce.value_or(step.dtype(key));
         if (!loses(*call.dtype, reduce) || evidence.overrides.ignores(key)) continue;
         if (!first) std::tie(first, wanted) = std::pair(Witness{{record.rank}, call}, reduce);
         keys.insert(key);

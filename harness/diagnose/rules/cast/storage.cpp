@@ -20,19 +20,20 @@ bool harmless(const Comparison& tensor, DType stored) {
 Answer in_storage(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const Step& candidate = evidence.candidate();
+  const Meant meant(evidence);
   Selection narrow;
   for (const Comparison* each : asked.tensors) {
     const Comparison& tensor = *each;
     if (!candidate.has(tensor.key) || tensor.overridden || tensor.kind() == Kind::state) continue;
     const DType stored = candidate.dtype(tensor.key);
-    if (loses(stored, meant(evidence, tensor.key)) && !harmless(tensor, stored)) narrow.push_back(each);
+    if (loses(stored, meant(tensor.key)) && !harmless(tensor, stored)) narrow.push_back(each);
   }
   if (narrow.empty()) return std::nullopt;
   const Comparison& first = *narrow[0];
   const Strings keys = keys_of(narrow);
   return finding_for(keys,
                      fmt::format("values are kept in {} where {} is meant", name_of(candidate.dtype(keys[0])),
-                                 name_of(meant(evidence, keys[0]))),
+                                 name_of(meant(keys[0]))),
                      fmt::format("{} is stored so, with an error of {}", first.key, scientific(first.error())));
 }
 
