@@ -44,6 +44,14 @@ void check_companion(const Capture* companion, const char* flag, const Step& ref
       flag, reference.number());
 }
 
+// Empty unless an error cut the step short.
+std::string aborted(const Step& step) {
+  const auto ranks = step.aborted();
+  if (ranks.empty()) return "";
+  return fmt::format("step {} ended early on {}: {}", step.number(), list_ranks(ranks),
+                     *step.records()[ranks[0]].aborted);
+}
+
 class Trial {
  public:
   Trial(const Capture& reference, const Capture& candidate, const JudgeOptions& options)
@@ -105,9 +113,11 @@ class Trial {
         gather(sides, sides.record_updates() ? Sides{} : sides_of(number + 1), history_, overrides_);
     check_repeat(evidence);
     const Coverage coverage = coverage_of(evidence);
-    if (out_of_step_ && !failing(evidence.state).empty() && !history_.failed) {
-      result_.notes.push_back(
-          fmt::format("from step {} on nothing was compared: a loss scaler skipped a step in one run alone", number));
+    if (history_.lone_skips > 0 && !failing(evidence.state).empty() && !history_.failed) {
+      doubt_ = fmt::format(
+          "by step {} the weights have come further apart than is usual after a step that a loss scaler skipped in one "
+          "run alone; start both at a lower loss scale",
+          number);
       return false;
     }
     if (!history_.failed) decide(evidence, coverage);
@@ -115,11 +125,9 @@ class Trial {
     remember(evidence, coverage, history_);
     far_truth_ = far_truth_ || evidence.truth == Truth::far;
     history_.failed = !result_.findings.empty();
-    out_of_step_ = out_of_step_ || sides.reference->skipped().empty() != sides.candidate->skipped().empty();
 
-    if (const auto ranks = sides.candidate->aborted(); !ranks.empty()) {
-      result_.reason = fmt::format("step {} ended early on {}: {}", number, list_ranks(ranks),
-                                   *sides.candidate->records()[ranks[0]].aborted);
+    if (evidence.aborted()) {
+      result_.reason = aborted(*sides.candidate);
       if (history_.failed) result_.notes.push_back(result_.reason);
     }
     return result_.reason.empty();
@@ -131,19 +139,32 @@ class Trial {
     result_.findings = find_causes(evidence, coverage);
     result_.reason = distrust(evidence, coverage);
     if (!result_.findings.empty()) return;
-    Leftovers leftovers = check_leftovers(evidence, coverage);
-    result_.findings = std::move(leftovers.findings);
-    // Later steps only show the same again.
-    for (const std::string& note : noted_ ? Strings{} : leftovers.notes) summary_.note(note);
-    noted_ = noted_ || !leftovers.notes.empty();
+    take(check_leftovers(evidence, coverage));
     // A later step may yet show a fault, so this does not end the trial.
     if (doubt_.empty()) doubt_ = unconvincing(evidence, coverage, !result_.power);
     unseen_clip_.add(evidence, coverage);
   }
 
+  void take(Leftovers leftovers) {
+    result_.findings = std::move(leftovers.findings);
+    // Later steps only show the same again.
+    for (const std::string& note : noted_ ? Strings{} : leftovers.notes) summary_.note(note);
+    noted_ = noted_ || !leftovers.notes.empty();
+  }
+
+  void judge_uncompared() {
+    for (Index number : candidate_.steps()) {
+      if (reference_.has(number) || !result_.findings.empty()) continue;
+      const auto step = candidate_.step(number);
+      if (doubt_.empty()) doubt_ = aborted(*step);
+      if (step->aborted().empty()) take(check_uncompared(*step, overrides_));
+    }
+  }
+
   // Call where no step has a finding.
   void judge_course(const std::vector<Index>& steps) {
     LoneSkips skips = lone_skips(reference_, candidate_, steps);
+    judge_uncompared();
     if (skips.finding) result_.findings = {std::move(*skips.finding)};
     for (const std::string& doubt : {cut_short(reference_, candidate_), skips.doubt, doubt_, unseen_clip_.doubt()}) {
       if (result_.reason.empty()) result_.reason = doubt;
@@ -158,7 +179,7 @@ class Trial {
   History history_;
   UnseenClip unseen_clip_;
   std::string doubt_;
-  bool out_of_step_ = false, compute_is_coarse_ = false, far_truth_ = false, noted_ = false;
+  bool compute_is_coarse_ = false, far_truth_ = false, noted_ = false;
 };
 
 }  // namespace

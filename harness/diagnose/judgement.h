@@ -71,7 +71,7 @@ struct Power {
   std::string weakest_tensor;
   std::optional<double> rank;       // over all the gradients that one rank holds, where there are several
   std::optional<double> clip_norm;  // these two where their stage was checked
-  std::optional<double> update;     // over the moves of all weights together
+  std::optional<double> update;     // over the moves of all weights together, where rounding does not hide them
 };
 
 // The claims that hold for both.

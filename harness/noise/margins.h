@@ -2,9 +2,6 @@
 // reason for its size. Every other threshold of the judge comes from NoiseModel. "Roundings" are unit roundoffs.
 #pragma once
 
-#include <array>
-#include <cstddef>
-
 #include "harness/core/box.h"
 
 namespace gradparity::noise::margin {
@@ -17,6 +14,9 @@ constexpr double kLastRoundingsNarrow = 1, kLastRoundingsWide = 32;
 constexpr double kOneOperation = 4;
 // A gradient whose terms cancel keeps their rounding errors: this share of a typical neighbour's bound.
 constexpr double kResidueShare = 1.0 / 32;
+// Without a truth, a tensor of n elements gets at least 1 + this / sqrt(n) times a large one's bound. Few elements
+// often means few terms too, as in a first convolution, whose error a single ReLU that flips can carry.
+constexpr double kFewElements = 2;
 // Up to this many tensors a model counts as shallow. Beyond, errors grow with the fourth root of their number.
 constexpr double kShallow = 64;
 // Replicas that round independently are 1.4 times the expected error apart, a third of the bound.
@@ -34,6 +34,8 @@ constexpr double kCommonRoundingsBf16 = 1.7, kCommonRoundings = 4;
 constexpr double kLeastCommonShare = 0.2, kMostCommonShare = 0.7;
 // From this many times the assumed error on, a few ill-conditioned tokens may carry all of it, however many there are.
 constexpr double kIllConditioned = 2;
+// So few terms come from a handful of rows, and all of their error can lie along the gradients.
+constexpr double kFewTerms = 72;
 // The share of a drift that lies along the gradients, and the share that reaches the loss.
 constexpr double kDriftInFactor = 1.0 / 8, kDriftInLoss = 1.0 / 4;
 // One large tensor can carry a fit, so the median tensor must show this share of the factor's distance from 1.
@@ -62,13 +64,12 @@ constexpr double kNormRoundings = 64;
 constexpr double kShortfall = 1.5;
 // The shortfall of a tensor of a billion elements stays below this.
 constexpr double kMostShortfall = 0.25;
-// Thresholds that people choose: these, times powers of ten.
-constexpr std::array kRoundThresholds{1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0};
-constexpr int kLeastThresholdExponent = -2, kMostThresholdExponent = 2;
+// A norm at a round number suggests a clip if the chance of that is below the first, and shows one below the second.
+constexpr double kSuggestsClip = 0.2, kShowsClip = 1e-3;
+// The same where the run logged that very norm.
+constexpr double kShowsClipDespiteLog = 1e-4;
 // Gradients with fewer distinct magnitudes than this were typed in, and may have a round norm by design.
 constexpr Index kLeastComputed = 32;
-// A norm that is known no better than this could be round by chance, so only a threshold of 1 is suspected.
-constexpr double kSharpNorm = 2e-4;
 
 // Updates and later steps
 

@@ -128,7 +128,9 @@ Estimate NoiseModel::part(const Observation& seen, const Observation& whole, std
 
 double NoiseModel::strict(Index elements, double size) const {
   const double log_factor = stage_deviations() * arithmetic_of(rounding_.compute).assumed_spread;
-  return (assumed().expected * factor(log_factor, elements, deviations_) + rounding_.sum) * size;
+  const double few = 1 + margin::kFewElements / std::sqrt(static_cast<double>(std::max<Index>(elements, 1)));
+  const double limit = std::max(assumed().expected * factor(log_factor, elements, deviations_), few * assumed().limit);
+  return (limit + rounding_.sum) * size;
 }
 
 double NoiseModel::most_credible(Index step) const {
@@ -148,8 +150,9 @@ double NoiseModel::common_factor(double error, std::optional<double> terms) cons
                            std::clamp(share, margin::kLeastCommonShare, margin::kMostCommonShare) * error);
 }
 
-double NoiseModel::conceivable_factor(double error) const {
-  return error > margin::kIllConditioned * assumed().expected ? margin::kMostCommonShare * error : 0;
+double NoiseModel::conceivable_factor(double residual, double expected, std::optional<double> terms) const {
+  if (rounding_.narrow() && terms && *terms <= margin::kFewTerms) return std::max(residual, expected);
+  return residual > margin::kIllConditioned * assumed().expected ? margin::kMostCommonShare * residual : 0;
 }
 
 // A rank may hold a single row of a matrix, and then all of its error can lie along its values.

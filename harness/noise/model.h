@@ -90,8 +90,11 @@ class NoiseModel {
   // Fitted factors: distances from 1. `error` is the gradients' relative error, and `terms` the loss's number of them.
 
   double common_factor(double error, std::optional<double> terms) const;
-  double conceivable_factor(double error) const;  // with so large an error, whatever the terms
   double rank_factor(double error, std::optional<double> terms, std::size_t ranks) const;
+
+  // How far ill-conditioning or very few terms could take a factor, given the error that is left after the fit. This
+  // passes nothing: it only keeps such a factor from being called a fault.
+  double conceivable_factor(double residual, double expected, std::optional<double> terms) const;
 
   // Scalars. `stored` is the roundoff of their dtype.
 

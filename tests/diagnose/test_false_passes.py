@@ -1,5 +1,7 @@
 """Faults that a lax judge lets through, each beside a correct run that must pass."""
 
+import itertools
+
 import numpy as np
 import pytest
 from diagnose.synthetic import Capture, diff, files_of, inspect, perturbed, random, rounded, simulate
@@ -91,7 +93,7 @@ def test_a_reference_that_breaks_its_own_threshold_gives_no_verdict():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("threshold", [1.0, 0.5, 30.0])
+@pytest.mark.parametrize("threshold", [1.0, 0.5, 0.75, 30.0])
 def test_gradients_that_were_read_after_a_clip_do_not_pass_as_unclipped(precision, threshold):
     def read_late(layout, norm=threshold, logged=None):
         run = simulate(layout, precision).keep("grad*").set(max_norm=None)
@@ -104,6 +106,21 @@ def test_gradients_that_were_read_after_a_clip_do_not_pass_as_unclipped(precisio
     power = diff(read_late("", logged=1), read_late("fsdp=2", logged=1)).passes().power
     assert power["scale"] == power["clip_norm"]
     diff(read_late("", logged=1), read_late("fsdp=2", logged=2)).fails("wrong_clip_norm")
+
+
+def test_a_round_norm_that_is_known_only_to_bf16_needs_a_second_step_or_leaves_the_scale_unchecked():
+    def judge(*norms):
+        runs = [gradients(layout, "bf16", len(norms)).set(max_norm=None, precision=None) for layout in ("", "fsdp=2")]
+        for run, (step, norm) in itertools.product(runs, enumerate(norms)):
+            before = np.sqrt(sum((entry.values**2).sum() for entry in run.entries("grad/*", step=step)))
+            run.scale("grad/*", norm / before, step=step).edit("grad/*", dtype="bf16")
+        return diff(*runs)
+
+    assert judge(0.3).passes().unchecked[-1]["stage"] == "scale"
+    assert judge(0.35).passes().unchecked[-1]["stage"] != "scale"
+    judge(0.3, 0.3).undecided("after a clip")
+    judge(1).undecided("after a clip")
+    judge(1, 1.45).passes()
 
 
 def test_typed_values_may_have_a_round_norm():
@@ -140,6 +157,16 @@ def test_a_loss_scaler_must_step_again():
     judge(7, 1, 3, 5).undecided("more than sharding explains")
 
 
+def test_a_lone_skip_excuses_one_step_of_drift_and_no_more():
+    def judge(error):
+        run = simulate("ddp=2", "fp16", 4).keep("param/*|grad/*|updated/*")
+        run.poke(UP, np.inf, step=1).set(skipped=True, step=1)
+        return diff(simulate("", "fp16", 4), run.perturb("param/*", error, step=3))
+
+    assert 'in steps 1, 2 and 3 the stage "update" went unchecked' in " ".join(judge(1e-4).passes().notes)
+    judge(1).undecided("come further apart")
+
+
 # Small gradients
 
 
@@ -157,6 +184,15 @@ def test_a_small_gradient_is_not_written_off(precision, size, measured):
         judge(lambda run, f=factor: run.scale(UP, f)).fails("wrong_scale", factor=pytest.approx(factor, rel=0.02))
     unsynced = judge(lambda run: run.edit(UP, lambda e: run.local[0, e.file.data_rank, e.name]))
     unsynced.fails("missing_sync", tensors=UP)
+
+
+def test_a_small_gradient_that_no_fault_fits_is_named_in_a_note_and_caught_with_a_truth():
+    def judge(truth=None):
+        run = gradients("ddp=2", "bf16").scale(UP, 1e-4).edit(UP, lambda e: np.roll(e.values, 5, 0))
+        return diff(gradients("", "bf16").scale(UP, 1e-4), run, truth=truth)
+
+    assert any(note.endswith(f"a truth would tell: {UP}") for note in judge().passes().notes)
+    judge(gradients("", "fp64").scale(UP, 1e-4)).fails("unexplained", tensors=UP)
 
 
 # One rank of many
@@ -289,6 +325,24 @@ def test_the_stated_power_of_the_update_holds(precision, sgd):
         judge(1 + sign * 1.05 * power).fails("wrong_update")
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_noisier_gradients_buy_no_wider_bound_for_the_update(precision):
+    def power(share):
+        run = simulate("ddp=2", precision).keep("param/*|grad/*|updated/*")
+        error = share * {"fp16": 0.031, "bf16": 0.125}[precision]
+        return diff(simulate("", precision), run.perturb("grad/*", error)).passes().power["update"]
+
+    assert power(0.8) < 1.1 * power(0.3) < 0.8
+
+
+def test_moves_that_the_weights_rounding_hides_are_unchecked():
+    def narrow(layout):
+        run = simulate(layout, "bf16").keep("param/*|grad/*|updated/*")
+        return run.edit("param/*|updated/*", dtype="bf16").set(precision={"compute": "bf16", "master": "bf16"})
+
+    assert "lost in the rounding" in diff(narrow(""), narrow("fsdp=2")).passes().unchecked[-1]["reason"]
+
+
 # What the recorder and `inspect` have to say
 
 
@@ -307,3 +361,16 @@ def test_what_inspect_finds_is_in_the_verdict():
     diff(simulate().keep("grad/*"), simulate("ddp=2").poke("updated/head*", np.nan)).fails("non_finite")
     notes = diff(simulate().keep("grad/*"), simulate("ddp=2").scale("buffer/*", 2, ranks=[1])).passes().notes
     assert any("inspect finds in the candidate" in note and "buffer/frequencies" in note for note in notes)
+
+
+def test_steps_and_keys_that_one_run_has_alone_are_inspected():
+    def longer():
+        return simulate("ddp=2", steps=3)
+
+    diff(simulate(), longer()).passes()
+    diff(simulate(), longer().poke(UP, np.nan, step=2)).fails("non_finite", step=2)
+    diff(simulate(), longer().set(aborted="out of memory", step=2)).undecided("out of memory")
+    assert "in step 1: the logged norm" in " ".join(diff(simulate(), longer().scale("grad_norm", 2, step=1)).notes)
+    reference = simulate("ddp=2").scale("grad_norm", 2).scale("updated/head*", 1.001, ranks=[1])
+    notes = " ".join(diff(reference, gradients()).passes().notes)
+    assert "the reference's logged norm does not follow" in notes and "inspect finds in the reference" in notes

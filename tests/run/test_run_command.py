@@ -221,3 +221,12 @@ def test_one_wrong_replica_among_many_is_no_missing_sync(run, scenario):
     path = scenario(layouts=["ddp=32"], precisions=["bf16"], train={"steps": 1, "accumulation": 1}, faults=[fault])
     finding = run(path, code=1)["runs"][0]["findings"][0]
     assert (finding["cause"], finding["rank"]) == ("wrong_scale", 13)
+
+
+def test_one_scaled_rank_of_many_is_blamed_alone(gradparity, tmp_path):
+    fault = {"name": "scaled_gradient", "ranks": [5], "factor": 1.5}
+    scenario = {"format": 1, "model": {"family": "llama"}, "data": {"batch": 64}, "train": {"steps": 1}}
+    (tmp_path / "s.json").write_text(json.dumps(scenario | {"faults": [fault]}))
+    flags = ("--layout", "fsdp=64", "--precision", "bf16", "--json", "-")
+    [run] = json.loads(gradparity("run", tmp_path / "s.json", *flags, code=1).stdout)["runs"]
+    assert [(found["cause"], found.get("rank")) for found in run["findings"]] == [("wrong_scale", 5)]

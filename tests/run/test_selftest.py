@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 
 def test_the_catalogue_covers_every_cause(gradparity):
     faults = json.loads(gradparity("faults", "--json", code=0).stdout)
@@ -48,3 +50,8 @@ def test_one_token_in_fp16_raises_no_alarm(gradparity, tmp_path):
 
 def test_an_element_that_is_ill_conditioned_in_the_reference_too_raises_no_alarm(gradparity):
     gradparity("selftest", "--random", "1", "--seed", "966", code=0)
+
+
+@pytest.mark.parametrize("seed", [1180, 2166], ids=["ill-conditioned", "few-rows"])
+def test_a_factor_that_rounding_might_explain_is_no_finding(gradparity, seed):
+    assert "falsely flagged 0/1" in gradparity("selftest", "--random", "1", "--seed", seed).stdout

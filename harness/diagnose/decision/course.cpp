@@ -85,9 +85,10 @@ LoneSkips lone_skips(const Capture& reference, const Capture& candidate, const s
 void UnseenClip::add(const Evidence& evidence, const Coverage& coverage) {
   if (coverage.set_aside.contains(Stage::gradients)) return;
   const ClipEvidence& clipping = evidence.clipping;
-  // Norms that both runs logged before the clip show a factor after all.
   if (!clipping.threshold_met) largest_ = std::fmax(largest_, clipping.norm);
-  if (clipping.threshold_met && clipping.norms_compared.empty() && !met_)
+  if (!clipping.hides_scale() || met_) return;
+  // A second step at the same threshold is no chance either.
+  if (clipping.clip_shown || !suggested_.insert(*clipping.threshold_met).second)
     met_ = {evidence.step(), *clipping.threshold_met};
 }
 

@@ -27,8 +27,9 @@ class UnseenClip {
   std::string doubt() const;
 
  private:
-  std::optional<std::pair<Index, double>> met_;  // the first step whose norm is a threshold, and that threshold
-  double largest_ = 0;                           // of the norms that are none
+  std::optional<std::pair<Index, double>> met_;  // the first step that shows a clip, and its threshold
+  std::set<double> suggested_;
+  double largest_ = 0;  // of the norms that are none
 };
 
 }  // namespace gradparity::diagnose::decision

@@ -79,6 +79,13 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
     coverage.notes.push_back(
         key + " does not follow from the captured gradients in the reference, so the two logged norms were compared");
   }
+  if (!clipping.reference_norms_ok && clipping.norms_compared.empty()) {
+    coverage.notes.emplace_back("the reference's logged norm does not follow from its own gradients; inspect it");
+  }
+  if (clipping.hides_scale()) {
+    coverage.scale_unchecked = fmt::format(
+        "both runs' gradients have a norm of {:g}, so they may have been read after a clip", *clipping.threshold_met);
+  }
   if (clipping.audit.clipped.empty()) {
     if (!logged) coverage.unchecked[Stage::clipping] = "the candidate has no grad_norm and no clipped/ key";
     if (logged && bites)
@@ -93,10 +100,19 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
   }
 }
 
+bool moves_are_lost(const Comparisons& updates) {
+  double lost = 0, all = 0;
+  for (const Comparison& update : updates) {
+    all += update.direct.bb;
+    lost += update.negligible() ? update.direct.bb : 0;
+  }
+  return 2 * lost >= all;
+}
+
 void cover_update(const Evidence& evidence, Coverage& coverage) {
   const Step &reference = evidence.reference(), &candidate = evidence.candidate();
   const bool stateless = reference.keys(Kind::state).empty() || candidate.keys(Kind::state).empty();
-  const auto still = [](const Comparison& update) { return update.observed.size == 0; };
+  const auto still = [](const Comparison& update) { return update.direct.peak_b == 0; };
   if (!evidence.history.updates_unknown.empty()) {
     set_aside(coverage, Stage::update, evidence.history.updates_unknown);
   } else if (evidence.history.steps == 0 && evidence.step() > 0 && stateless) {
@@ -110,12 +126,14 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
         evidence.skipped()
             ? "a loss scaler skipped the step"
             : "the reference's weights did not move, as under a learning rate of zero; record more steps";
+  } else if (moves_are_lost(evidence.updates)) {
+    coverage.unchecked[Stage::update] = "most of the weights' moves are lost in the rounding of weights or gradients";
   }
 }
 
 // A tensor that is within its own bound of zero could have been anything of that size.
 void discount_residue(const Evidence& evidence, Coverage& coverage) {
-  for (Stage stage : {Stage::forward, Stage::loss, Stage::backward, Stage::gradients, Stage::update}) {
+  for (Stage stage : {Stage::forward, Stage::loss, Stage::backward, Stage::gradients}) {
     if (!std::ranges::all_of(evidence.of(stage), &Comparison::negligible)) continue;
     coverage.unchecked.try_emplace(stage, "its values are no larger than their rounding errors");
   }
@@ -186,7 +204,7 @@ void remember(const Evidence& evidence, const Coverage& coverage, History& histo
     const std::string name = capture::name_in(tensor->key);
     Errors& largest = history.gradient_noise[name];
     const double root = std::sqrt(tensor->tensor->size());
-    largest = {std::max(largest.candidate, tensor->distance / root),
+    largest = {std::max(largest.candidate, tensor->carried() / root),
                std::max(largest.reference, tensor->observed.noise.value_or(0) / root)};
     if (tensor->negligible()) history.idle.insert(name);
   }
@@ -196,6 +214,7 @@ void remember(const Evidence& evidence, const Coverage& coverage, History& histo
   }
   const Step* truth = evidence.baseline_truth();
   history.truth_ahead |= truth != nullptr && truth->skipped().empty() != evidence.reference().skipped().empty();
+  history.lone_skips += evidence.reference().skipped().empty() != evidence.candidate().skipped().empty() ? 1 : 0;
   if (coverage.set_aside.contains(Stage::update)) history.updates_unknown = coverage.unchecked.at(Stage::update);
 }
 

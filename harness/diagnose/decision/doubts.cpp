@@ -94,7 +94,7 @@ std::string unconvincing(const Evidence& evidence, const Coverage& coverage, boo
   for (const auto& [what, scale] : scales) {
     if (!scale.in_doubt || evidence.overflowed()) continue;
     return fmt::format(
-        "in step {} {} are {:.4g} times the reference's, and noisier than expected, which may or may not "
+        "in step {} {} are {:.4g} times the reference's, but so noisy, or of so few tokens, that rounding might "
         "explain that; {}",
         evidence.step(), what, scale.factor, evidence.measured() ? "repeat it in a wider type" : "give a --truth");
   }

@@ -88,7 +88,9 @@ std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage
   // Gradients that were read after a clip have its threshold for their norm, so only the logged norms show a factor.
   if (evidence.clipping.threshold_met && power.clip_norm) power.scale = std::max(power.scale, *power.clip_norm);
   if (!coverage.scale_unchecked.empty()) power.scale = HUGE_VAL;
-  if (!coverage.unchecked.contains(Stage::update)) power.update = pool_of(evidence.of(Stage::update)).power();
+  Selection moves = evidence.of(Stage::update);
+  std::erase_if(moves, [](const Comparison* move) { return move->negligible(); });
+  if (!coverage.unchecked.contains(Stage::update)) power.update = pool_of(moves).power();
   return power;
 }
 

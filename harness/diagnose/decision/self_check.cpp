@@ -60,6 +60,49 @@ void check_ledger(const Step& step, Findings& findings) {
   if (auto found = rules::twice_in_ledger(step, false)) findings.push_back(complete(*found, step, Stage::gradients));
 }
 
+std::optional<Finding> wrong_clip(const Step& step, const ClipAudit& audit) {
+  const Selection clipped = step.first().clips.empty() ? Selection{} : failing(audit.clipped);
+  const auto found = rules::wrong_norm_or_coefficient(step, audit.norms, clipped);
+  return found ? std::optional(complete(*found, step, Stage::clipping)) : std::nullopt;
+}
+
+std::string as_note(const char* whose, const Finding& finding) {
+  return fmt::format("inspect finds in the {}, in step {}: {}{}", whose, finding.step, finding.message,
+                     finding.axis && !finding.tensors.empty() ? ", such as " + finding.tensors[0] : "");
+}
+
+// By key: one run's tensor, and whether the user bounds it.
+using Compared = std::map<std::string, std::pair<const Tensor*, bool>>;
+
+// A comparison has seen to all of its key, but for the weights of replicas in lockstep, which must be equal.
+Leftovers check_open_keys(const Step& step, const Compared& compared, const Overrides& overrides) {
+  Strings open;
+  bool in_lockstep = true;
+  for (const std::string& key : step.keys()) {
+    const Kind kind = capture::kind(key);
+    if (const auto found = compared.find(key); found != compared.end()) {
+      const auto [tensor, overridden] = found->second;
+      in_lockstep = in_lockstep && (kind != Kind::grad || is_single(*tensor));
+      if (overridden || !is_weight(kind) || is_single(*tensor)) continue;
+    }
+    if (!capture::is_per_microbatch(kind) && !overrides.ignores(key)) open.push_back(key);
+  }
+  std::vector<std::optional<Held>> read(open.size());
+  parallel_for(open.size(), [&](std::size_t i) { read[i] = held_in(step, open[i]); });
+  std::vector<Held> trained, others;
+  for (const auto& held : read) {
+    if (!held) continue;
+    const Kind kind = capture::kind(held->key);
+    in_lockstep = in_lockstep && (kind != Kind::grad || is_single(*held->tensor));
+    (is_weight(kind) || kind == Kind::grad || kind == Kind::clipped ? trained : others).push_back(*held);
+  }
+  if (!in_lockstep) std::erase_if(trained, [&](const Held& held) { return compared.contains(held.key); });
+  Leftovers found{check_values(step, trained, in_lockstep)};
+  for (const Finding& finding : check_values(step, others, in_lockstep))
+    found.notes.push_back(as_note("candidate", finding));
+  return found;
+}
+
 }  // namespace
 
 std::optional<Held> held_in(const Step& step, const std::string& key) {
@@ -82,52 +125,31 @@ Findings check_alone(const Step& step, const std::vector<Held>& held) {
   const bool sound = findings.empty() && std::ssize(step.skipped()) < step.ranks() && !gradients.empty();
   check_ledger(step, findings);
   if (!sound) return findings;
-  const ClipAudit audit = audit_clipping(step, clips_or_none(step), gradients, {});
-  const Selection clipped = step.first().clips.empty() ? Selection{} : failing(audit.clipped);
-  if (auto found = rules::wrong_norm_or_coefficient(step, audit.norms, clipped)) {
-    findings.push_back(complete(*found, step, Stage::clipping));
-  }
+  if (auto found = wrong_clip(step, audit_clipping(step, clips_or_none(step), gradients, {})))
+    findings.push_back(*found);
   return findings;
 }
 
 Leftovers check_leftovers(const Evidence& evidence, const Coverage& coverage) {
-  const Step& step = evidence.candidate();
   if (evidence.aborted()) return {};
-  std::map<std::string, const Comparison*> compared;
-  for (const Comparison* tensor : coverage.admitted(evidence)) compared[tensor->key] = tensor;
-  const bool in_lockstep =
-      std::ranges::all_of(evidence.gradients, [](const auto& one) { return is_single(*one.tensor); });
-
-  // A comparison has seen to all but the weights of replicas in lockstep, which must be equal.
-  Strings open;
-  for (const std::string& key : step.keys()) {
-    const Kind kind = capture::kind(key);
-    const auto found = compared.find(key);
-    const bool settled = found != compared.end() && (found->second->overridden || !is_weight(kind) || !in_lockstep ||
-                                                     is_single(*found->second->tensor));
-    const bool overflowed = evidence.skipped() && stage_of(kind) >= Stage::backward && kind != Kind::updated;
-    if (!settled && !overflowed && !capture::is_per_microbatch(kind) && !evidence.overrides.ignores(key))
-      open.push_back(key);
+  Compared own, theirs;
+  for (const Comparison* tensor : coverage.admitted(evidence)) {
+    own[tensor->key] = {tensor->tensor.get(), tensor->overridden};
+    theirs[tensor->key] = {tensor->reference.terms[0].tensor.get(), tensor->overridden};
   }
-  std::vector<std::optional<Held>> read(open.size());
-  parallel_for(open.size(), [&](std::size_t i) { read[i] = held_in(step, open[i]); });
-  std::vector<Held> trained, others;
-  for (auto& held : read) {
-    const Kind kind = held ? capture::kind(held->key) : Kind::other;
-    if (held) (is_weight(kind) || kind == Kind::grad || kind == Kind::clipped ? trained : others).push_back(*held);
-  }
-
-  Leftovers found{check_values(step, trained, in_lockstep)};
-  Findings in_reference;
+  Leftovers found = check_open_keys(evidence.candidate(), own, evidence.overrides);
+  Findings in_reference = check_open_keys(evidence.reference(), theirs, evidence.overrides).findings;
   check_ledger(evidence.reference(), in_reference);
-  for (const auto& [whose, findings] :
-       {std::pair("candidate", check_values(step, others, in_lockstep)), std::pair("reference", in_reference)}) {
-    for (const Finding& finding : findings) {
-      found.notes.push_back(
-          fmt::format("inspect finds in the {}, in step {}: {}{}", whose, step.number(), finding.message,
-                      finding.axis && !finding.tensors.empty() ? ", such as " + finding.tensors[0] : ""));
-    }
-  }
+  for (const Finding& finding : in_reference) found.notes.push_back(as_note("reference", finding));
+  return found;
+}
+
+Leftovers check_uncompared(const Step& step, const Overrides& overrides) {
+  Leftovers found = check_open_keys(step, {}, overrides);
+  check_ledger(step, found.findings);
+  const ClipAudit audit = audit_clipping(step, clips_or_none(step), {}, overrides);
+  const auto clip = step.skipped().empty() ? wrong_clip(step, audit) : std::nullopt;
+  if (clip) found.notes.push_back(as_note("candidate", *clip));
   return found;
 }
 

@@ -26,4 +26,7 @@ struct Leftovers {
 };
 Leftovers check_leftovers(const Evidence& evidence, const Coverage& coverage);
 
+// The same for a step of the candidate's that the reference lacks.
+Leftovers check_uncompared(const Step& step, const Overrides& overrides);
+
 }  // namespace gradparity::diagnose::decision

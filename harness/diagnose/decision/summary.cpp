@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fmt/format.h>
 
+#include "harness/core/words.h"
 #include "harness/diagnose/decision/power.h"
 
 namespace gradparity::diagnose::decision {
@@ -15,6 +16,12 @@ std::optional<double> first_value(const Step& step, const std::string& key) {
   const auto values = by_rank(step, key);
   const auto found = std::ranges::find_if(values, [](double value) { return !std::isnan(value); });
   return found == values.end() ? std::nullopt : std::optional(*found);
+}
+
+std::string name_steps(const std::vector<Index>& steps) {
+  Strings numbers;
+  for (Index step : steps) numbers.push_back(std::to_string(step));
+  return (steps.size() == 1 ? "step " : "steps ") + in_words(numbers);
 }
 
 }  // namespace
@@ -52,6 +59,12 @@ void Summary::add_residue(const Evidence& evidence, const Coverage& coverage) {
   for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
     if (tensor->negligible() && tensor->observed.size > 0) negligible_.insert(tensor->key);
   }
+  for (const Comparison& tensor : evidence.doubtful) {
+    doubtful_[tensor.key] = std::max(doubtful_[tensor.key], tensor.distance / tensor.observed.size);
+  }
+  for (const Comparison* move : coverage.unchecked.contains(Stage::update) ? Selection{} : evidence.of(Stage::update)) {
+    if (move->negligible() && move->observed.size > 0) lost_moves_.insert(move->key);
+  }
 }
 
 void Summary::add(const Evidence& evidence, const Coverage& coverage) {
@@ -75,7 +88,7 @@ void Summary::add(const Evidence& evidence, const Coverage& coverage) {
     if (why == coverage.unchecked.end()) {
       checked_.insert(stage);
     } else {
-      unchecked_.try_emplace(stage, evidence.step(), why->second);
+      unchecked_.try_emplace(stage, std::vector<Index>{}, why->second).first->second.first.push_back(evidence.step());
     }
   }
   for (const std::string& text : coverage.notes) note(text);
@@ -87,13 +100,37 @@ void Summary::add(const Evidence& evidence, const Coverage& coverage) {
     judgement_.power = weaker(judgement_.power.value_or(*power), *power);
 }
 
+void Summary::note_residue() {
+  if (!negligible_.empty()) {
+    note(
+        fmt::format("rounding errors can be as large as the values in {}, such as {}; there only the size was checked, "
+                    "and that no known fault fits",
+                    counted(std::ssize(negligible_), "gradient"), *negligible_.begin()));
+  }
+  if (!doubtful_.empty() && judgement_.bounds == "dtype") {
+    Strings keys;
+    double most = 0;
+    for (const auto& [key, error] : doubtful_)
+      std::tie(keys.emplace_back(), most) = std::pair(key, std::max(most, error));
+    note(
+        fmt::format("{} up to {} from the reference's, which drift or cancelling terms can explain, and so can a "
+                    "fault; a truth would tell: {}",
+                    keys.size() == 1 ? "1 gradient is" : counted(keys.size(), "gradient") + " are", scientific(most),
+                    in_words(keys, "and", 6)));
+  }
+  if (!lost_moves_.empty()) {
+    note(fmt::format("rounding hides the size of the move in {}, such as {}",
+                     counted(std::ssize(lost_moves_), "weight"), *lost_moves_.begin()));
+  }
+}
+
 void Summary::finish() {
   for (Stage stage : kAllStages) {
     const auto why = unchecked_.find(stage);
     if (checked_.contains(stage)) {
       judgement_.checked.push_back(stage_name(stage));
       if (why != unchecked_.end())
-        note(fmt::format("in step {} the stage \"{}\" went unchecked: {}", why->second.first, stage_name(stage),
+        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", name_steps(why->second.first), stage_name(stage),
                          why->second.second));
     } else {
       judgement_.unchecked.push_back(
@@ -101,14 +138,7 @@ void Summary::finish() {
     }
   }
   if (!scale_unchecked_.empty()) judgement_.unchecked.push_back({"scale", scale_unchecked_});
-  if (judgement_.findings.empty()) {
-    if (negligible_.empty()) return;
-    note(
-        fmt::format("rounding errors can be as large as the values in {}, such as {}; there only the size was checked, "
-                    "and that no known fault fits",
-                    counted(std::ssize(negligible_), "gradient"), *negligible_.begin()));
-    return;
-  }
+  if (judgement_.findings.empty()) return note_residue();
   judgement_.power.reset();
   std::set<std::pair<Index, std::string>> named;
   for (const Finding& finding : judgement_.findings) {

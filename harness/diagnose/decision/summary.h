@@ -18,12 +18,14 @@ class Summary {
  private:
   void add_tensors(const Evidence& evidence, const Coverage& coverage);
   void add_residue(const Evidence& evidence, const Coverage& coverage);
+  void note_residue();
 
   Judgement& judgement_;
   std::set<Stage> checked_;
-  std::map<Stage, std::pair<Index, std::string>> unchecked_;  // the first step, and why
+  std::map<Stage, std::pair<std::vector<Index>, std::string>> unchecked_;  // the steps, and why in the first
   std::string scale_unchecked_;
-  std::set<std::string> negligible_;
+  std::set<std::string> negligible_, lost_moves_;
+  std::map<std::string, double> doubtful_;  // the largest error from the reference
   Index rank_errors_ = 0;
 };
 

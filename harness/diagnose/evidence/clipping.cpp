@@ -31,17 +31,18 @@ bool sits_at(const NormAudit& norm, double threshold) {
   return norm.own >= least && norm.own <= threshold * (1 + norm.limits.below);
 }
 
-std::vector<double> thresholds_for(const NormAudit& norm) {
-  std::vector<double> thresholds;
-  const bool sharp = norm.limits.below + norm.limits.above <= margin::kSharpNorm;
-  // A logged norm that is the gradients' own outweighs a coincidence that is merely unlikely.
-  if (!sharp && !norm.logged.empty() && norm.ok()) return thresholds;
-  thresholds.push_back(1);
-  if (std::isfinite(norm.clip.max_norm) && sharp) thresholds.push_back(norm.clip.max_norm);
-  for (int exponent = margin::kLeastThresholdExponent; sharp && exponent <= margin::kMostThresholdExponent;
-       ++exponent) {
-    for (double digits : margin::kRoundThresholds) thresholds.push_back(digits * std::pow(10, exponent));
-  }
+struct Threshold {
+  double value;
+  double density;  // of numbers that are as likely a choice, in a unit of their logarithm
+};
+
+// The thresholds that a clip before this norm may have had: the declared one, or else the nearest round numbers.
+std::vector<Threshold> thresholds_for(const NormAudit& norm) {
+  if (!(norm.own > 0) || !std::isfinite(norm.own)) return {};
+  if (std::isfinite(norm.clip.max_norm)) return {{norm.clip.max_norm, 1}};
+  std::vector<Threshold> thresholds{{1, 0}};  // nearly every job's
+  const double unit = std::pow(10, std::floor(std::log10(norm.own)));
+  for (double step : {unit, unit / 10}) thresholds.push_back({std::round(norm.own / step) * step, norm.own / step});
   return thresholds;
 }
 
@@ -55,14 +56,21 @@ bool look_computed(const Evidence& evidence) {
   return false;
 }
 
-std::optional<double> threshold_met(const ClipAudit& own, const ClipAudit& theirs, const Evidence& evidence) {
-  for (std::size_t i = 0; i < own.norms.size(); ++i) {
-    for (double threshold : thresholds_for(own.norms[i])) {
-      if (threshold > 0 && sits_at(own.norms[i], threshold) && sits_at(theirs.norms[i], threshold))
-        return look_computed(evidence) ? std::optional(threshold) : std::nullopt;
+void look_for_threshold(const ClipAudit& theirs, const Evidence& evidence, ClipEvidence& found) {
+  for (std::size_t i = 0; i < theirs.norms.size(); ++i) {
+    const NormAudit& own = found.audit.norms[i];
+    for (const auto& [threshold, density] : thresholds_for(own)) {
+      if (!(threshold > 0) || !sits_at(own, threshold) || !sits_at(theirs.norms[i], threshold)) continue;
+      const double width = own.limits.below + own.limits.above + kClipEpsilon / threshold, chance = density * width;
+      // A logged norm that is the gradients' own outweighs all but a sharp coincidence.
+      const bool vouched = !own.logged.empty() && own.ok();
+      if (vouched ? std::max(chance, width) > margin::kShowsClipDespiteLog : chance > margin::kSuggestsClip) continue;
+      if (!look_computed(evidence)) return;
+      found.threshold_met = threshold;
+      found.clip_shown = chance <= margin::kShowsClip;
+      return;
     }
   }
-  return std::nullopt;
 }
 
 }  // namespace
@@ -79,7 +87,8 @@ ClipEvidence compare_clipping(const Evidence& so_far) {
   ClipEvidence found{audit_clipping(candidate, clips, known, so_far.overrides)};
   ClipAudit& audit = found.audit;
   found.norm = audit.norms[0].own;
-  found.threshold_met = threshold_met(audit, theirs, so_far);
+  found.reference_norms_ok = theirs.norms_ok();
+  look_for_threshold(theirs, so_far, found);
   // If the candidate keeps to clips that the reference declares and breaks, a difference is not the candidate's fault.
   const bool blameless = audit.ok() && declares_clips(reference);
 

@@ -58,6 +58,8 @@ struct Comparison {
   double relative(double length) const { return length == 0 ? 0 : length / (negligible() ? allowed : observed.size); }
   double error() const { return relative(distance); }
   double bound() const { return relative(allowed); }
+  // The error that what is computed from this tensor may assume: its own, but never more than is to be expected.
+  double carried() const { return std::fmin(distance, allowed / margin::kMove); }
   bool replicas_agree() const { return spread <= allowed_spread; }
   std::vector<int> failing_ranks() const;
 

@@ -19,7 +19,7 @@ class Fit {
 
   // `limit` gives the factor's bound for a relative error of the tensors.
   template <class Limit>
-  Scale judge(const NoiseModel& model, const Limit& limit, bool trust_small_errors) const {
+  Scale judge(const NoiseModel& model, std::optional<double> terms, const Limit& limit, bool trust_small_errors) const {
     if (factors_.empty()) return {};
     // Noise in the reference shrinks a plain fit; the ratio of the norms is unbiased where both are equally noisy.
     const double fitted = pooled_.fit(), ratio = std::copysign(pooled_.norm() / pooled_.baseline(), fitted);
@@ -30,7 +30,7 @@ class Fit {
     const double bound = limit(trust_small_errors ? std::min(residual, expected) : expected);
     const bool shared = (noise::median(factors_) - 1) / (factor - 1) > margin::kSharedFactor;
     const bool past = off > bound && shared,
-               in_doubt = past && off <= std::max(limit(residual), model.conceivable_factor(residual));
+               in_doubt = past && off <= std::max(limit(residual), model.conceivable_factor(residual, expected, terms));
     return {factor, bound, !past || in_doubt, in_doubt};
   }
 
@@ -51,10 +51,11 @@ Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::option
     common.add(tensor.direct, tensor.expected, measured);
     for (const RankPart& part : tensor.parts) by_rank[part.rank].add(part.direct, part.expected, measured);
   }
-  Scales scales{common.judge(model, [&](double error) { return model.common_factor(error, terms) + slack; }, true)};
+  Scales scales{
+      common.judge(model, terms, [&](double error) { return model.common_factor(error, terms) + slack; }, true)};
   for (const auto& [rank, fit] : by_rank) {
-    scales.by_rank[rank] =
-        fit.judge(model, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);
+    scales.by_rank[rank] = fit.judge(
+        model, terms, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);
   }
   return scales;
 }

@@ -33,6 +33,7 @@ struct History {
   std::set<std::string> idle;                     // names whose gradients were rounding residue
   bool truth_ahead = false;                       // the truth took a step that a loss scaler made the reference skip
   std::string updates_unknown;                    // why optimizer states cannot be taken to match
+  Index lone_skips = 0;                           // steps that a loss scaler skipped in one of the two runs alone
 };
 
 }  // namespace gradparity::diagnose::evidence

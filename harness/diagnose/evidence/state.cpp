@@ -25,7 +25,9 @@ double unseen_drift(const Evidence& evidence, const Comparisons& state) {
     apart = std::hypot(apart, std::max(0.0, weight.distance - storage_error(evidence, weight)));
     moved = std::hypot(moved, move_of(evidence, weight));
   }
-  const double allowed = static_cast<double>(evidence.step()) * moved * evidence.noise.unseen_move();
+  const double moves = static_cast<double>(evidence.step()) * evidence.noise.unseen_move() +
+                       margin::kCarried * static_cast<double>(evidence.history.lone_skips);
+  const double allowed = moves * moved;
   return apart <= allowed ? allowed : 0;
 }
 

@@ -39,10 +39,11 @@ enum Peak : std::uint8_t { kLargest, kLargestExpected };  // moves, over all ele
 
 // A gradient's errors are taken for the candidate and, to learn what the optimizer makes of them, for the reference.
 struct Mask {
-  double noise = 0;   // the larger error of one element, now or earlier
-  Errors earlier;     // earlier alone: it lives on in the optimizer's state
-  Errors common;      // relative, and shared by all elements: of the clip's coefficient, and of the optimizer's norms
-  bool zeros = true;  // whether elements with no gradient are judged
+  double noise = 0;    // the larger error of one element, now or earlier
+  Errors earlier;      // earlier alone: it lives on in the optimizer's state
+  Errors common;       // relative, and shared by all elements: of the clip's coefficient, and of the optimizer's norms
+  double counted = 1;  // the share of the candidate's present errors that is carried into the bound
+  bool zeros = true;   // whether elements with no gradient are judged
 };
 
 // The window holds the candidate's move, the reference's, and last the baseline's.
@@ -63,7 +64,7 @@ void add_moves(const Mask& mask, const compare::Window& window, Tally& total) {
     const bool clear = gradient > margin::kClearGradient * std::max(mask.noise, doubt);
     if (!clear && !(mask.zeros && gradient == 0 && doubt == 0)) continue;
     const double inverse = clear ? 1 / gradient : 0;
-    const double own_share = (own_error + mask.earlier.candidate) * inverse,
+    const double own_share = (mask.counted * own_error + mask.earlier.candidate) * inverse,
                  ref_share = (ref_error + mask.earlier.reference) * inverse;
     sum[kJudged] += 1;
     sum[kMoved] += ref != 0 ? 1 : 0;
@@ -105,7 +106,7 @@ Errors common_errors(const Evidence& evidence) {
   double apart = 0, noise = 0, size = 0, norms = 0;
   if (evidence.overflowed()) return {};
   for (const Comparison& gradient : evidence.gradients) {
-    apart = std::hypot(apart, gradient.distance);
+    apart = std::hypot(apart, gradient.carried());
     noise = std::hypot(noise, gradient.observed.noise.value_or(0));
     size = std::hypot(size, gradient.observed.size);
   }
@@ -137,7 +138,7 @@ class UpdateJudge {
       if (state.kind() != Kind::state) continue;
       const std::string slot = capture::name_in(state.key);
       double& error = state_errors_[slot.substr(0, slot.rfind('/'))];
-      error = std::max(error, state.error());
+      error = std::max(error, state.relative(state.carried()));
     }
   }
 
@@ -177,7 +178,8 @@ class UpdateJudge {
       }
     }
     result.observed = {.elements = own->after->size(), .size = std::sqrt(worst.sums[kBaseline])};
-    result.direct = {.bb = worst.sums[kBaseline], .ab = worst.sums[kProduct], .dd = apart};
+    result.direct = {
+        .bb = worst.sums[kBaseline], .ab = worst.sums[kProduct], .dd = apart, .peak_b = peaks[kLargestExpected]};
     result.distance = std::isfinite(apart) ? std::sqrt(worst.sums[kError]) : apart;
     allow(result, length, 0, evidence_.overrides);
     if (stood_still(worst) && !result.overridden) result.ok = false;
@@ -211,8 +213,9 @@ class UpdateJudge {
     if (gradient != gradients_.end()) {
       const Comparison& tensor = *gradient->second;
       const double noise = tensor.observed.noise.value_or(0), root = std::sqrt(static_cast<double>(size));
-      now = {tensor.distance / root, noise / root};
-      mask.common.candidate += std::min(1.0, tensor.error());
+      now = {tensor.carried() / root, noise / root};
+      if (tensor.distance > 0) mask.counted = tensor.carried() / tensor.distance;
+      mask.common.candidate += std::min(1.0, tensor.relative(tensor.carried()));
       mask.common.reference += std::min(1.0, tensor.relative(noise));
     }
     if (const auto state = state_errors_.find(name); state != state_errors_.end() && evidence_.step() > 0) {
