@@ -225,7 +225,7 @@ def test_one_wrong_replica_among_many_is_no_missing_sync(run, scenario):
 
 def test_one_scaled_rank_of_many_is_blamed_alone(gradparity, tmp_path):
     fault = {"name": "scaled_gradient", "ranks": [5], "factor": 1.5}
-    scenario = {"format": 1, "model": {"family": "llama"}, "data": {"batch": 64}, "train": {"steps": 1}}
+    scenario = {"format": 1, "model": {"family": "llama"}, "data": {"batch": 128}, "train": {"steps": 1}}
     (tmp_path / "s.json").write_text(json.dumps(scenario | {"faults": [fault]}))
     flags = ("--layout", "fsdp=64", "--precision", "bf16", "--json", "-")
     [run] = json.loads(gradparity("run", tmp_path / "s.json", *flags, code=1).stdout)["runs"]
