@@ -150,8 +150,12 @@ double NoiseModel::common_factor(double error, std::optional<double> terms) cons
                            std::clamp(share, margin::kLeastCommonShare, margin::kMostCommonShare) * error);
 }
 
+bool NoiseModel::has_few_terms(std::optional<double> terms) const {
+  return rounding_.narrow() && terms && *terms <= margin::kFewTerms;
+}
+
 double NoiseModel::conceivable_factor(double residual, double expected, std::optional<double> terms) const {
-  if (rounding_.narrow() && terms && *terms <= margin::kFewTerms) return std::max(residual, expected);
+  if (has_few_terms(terms)) return std::max(residual, expected);
   return residual > margin::kIllConditioned * assumed().expected ? margin::kMostCommonShare * residual : 0;
 }
 

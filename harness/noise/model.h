@@ -92,6 +92,8 @@ class NoiseModel {
   double common_factor(double error, std::optional<double> terms) const;
   double rank_factor(double error, std::optional<double> terms, std::size_t ranks) const;
 
+  bool has_few_terms(std::optional<double> terms) const;
+
   // How far ill-conditioning or very few terms could take a factor, given the error that is left after the fit. This
   // passes nothing: it only keeps such a factor from being called a fault.
   double conceivable_factor(double residual, double expected, std::optional<double> terms) const;

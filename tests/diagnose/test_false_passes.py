@@ -123,6 +123,12 @@ def test_a_round_norm_that_is_known_only_to_bf16_needs_a_second_step_or_leaves_t
     judge(1, 1.45).passes()
 
 
+def test_gradients_read_after_a_clip_that_the_reference_shows_say_so():
+    run = simulate("fsdp=2").set(max_norm=None)
+    run.edit("grad/*", lambda e: e.cut(run.whole[0, f"clipped/{e.name}"])).keep("grad/*")
+    diff(simulate(), run).fails("wrong_scale", "read after a clip")
+
+
 def test_typed_values_may_have_a_round_norm():
     diff(*(whole({"grad/w": np.ones(100)}) for _ in "ab")).passes()
 
@@ -280,6 +286,11 @@ def test_a_far_truth_hides_nothing():
     stale = gradients("ddp=2", "bf16", 2)
     stale.edit(UP, lambda e: e.values + stale.whole[0, UP], step=1)
     judge(stale, far=UP).fails("stale_gradient", step=1)
+
+
+def test_a_factor_that_the_truth_shows_in_the_reference_too_gives_no_verdict():
+    run, truth = gradients("ddp=2", "bf16").scale(UP, 1.7), gradients("", "fp64").scale(UP, 3)
+    diff(gradients("", "bf16"), run, truth=truth).undecided("times the reference's, which rounding can do")
 
 
 def test_a_check_that_is_too_blunt_gives_no_verdict():

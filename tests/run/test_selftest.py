@@ -52,6 +52,6 @@ def test_an_element_that_is_ill_conditioned_in_the_reference_too_raises_no_alarm
     gradparity("selftest", "--random", "1", "--seed", "966", code=0)
 
 
-@pytest.mark.parametrize("seed", [1180, 2166], ids=["ill-conditioned", "few-rows"])
+@pytest.mark.parametrize("seed", [1180, 2166, 100618], ids=["ill-conditioned", "few-rows", "one-row"])
 def test_a_factor_that_rounding_might_explain_is_no_finding(gradparity, seed):
     assert "falsely flagged 0/1" in gradparity("selftest", "--random", "1", "--seed", seed).stdout

@@ -98,6 +98,16 @@ std::string unconvincing(const Evidence& evidence, const Coverage& coverage, boo
         "explain that; {}",
         evidence.step(), what, scale.factor, evidence.measured() ? "repeat it in a wider type" : "give a --truth");
   }
+  for (const Comparison& tensor : evidence.doubtful) {
+    const double factor = tensor.direct.fit();
+    if (!tensor.rounds_to_factor || evidence.overflowed() ||
+        !tensor.explained_by(tensor.reference * factor, std::abs(factor)))
+      continue;
+    return fmt::format(
+        "in step {} {} is {:.4g} times the reference's, which rounding can do to a gradient of so few terms; use more "
+        "rows, or a wider type",
+        evidence.step(), tensor.key, factor);
+  }
   if (evidence.clipping.reference_at_odds && !evidence.skipped()) {
     return fmt::format("in step {} the runs clip differently, and the reference breaks its own threshold; inspect it",
                        evidence.step());

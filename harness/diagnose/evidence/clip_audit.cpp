@@ -141,6 +141,12 @@ std::optional<Comparison> compare_clipped(const Step& step, const Gradient& grad
 
 }  // namespace
 
+// A clip leaves its threshold times the exact norm over the computed one, less what the epsilon takes.
+bool NormAudit::sits_at(double threshold) const {
+  const double least = threshold * (1 - limits.above) - kClipEpsilon;
+  return std::isfinite(threshold) && own >= least && own <= threshold * (1 + limits.below);
+}
+
 void NormAudit::judge_logged() {
   error = 0;
   bound = limits.above;

@@ -24,6 +24,9 @@ struct NormAudit {
   bool admits(double norm) const { return norm >= own * (1 - limits.below) && norm <= own * (1 + limits.above); }
   bool bites() const { return coefficient < 1; }
 
+  // Whether the gradients have the norm that a clip at this threshold would have left them.
+  bool sits_at(double threshold) const;
+
   // Sets `error` and `bound` from the logged norms.
   void judge_logged();
 };

@@ -25,12 +25,6 @@ bool has_finite(const std::vector<double>& logged) {
   return std::ranges::any_of(logged, [](double value) { return std::isfinite(value); });
 }
 
-// A clip leaves its threshold times the exact norm over the computed one, less what the epsilon takes.
-bool sits_at(const NormAudit& norm, double threshold) {
-  const double least = threshold * (1 - norm.limits.above) - kClipEpsilon;
-  return norm.own >= least && norm.own <= threshold * (1 + norm.limits.below);
-}
-
 struct Threshold {
   double value;
   double density;  // of numbers that are as likely a choice, in a unit of their logarithm
@@ -60,7 +54,7 @@ void look_for_threshold(const ClipAudit& theirs, const Evidence& evidence, ClipE
   for (std::size_t i = 0; i < theirs.norms.size(); ++i) {
     const NormAudit& own = found.audit.norms[i];
     for (const auto& [threshold, density] : thresholds_for(own)) {
-      if (!(threshold > 0) || !sits_at(own, threshold) || !sits_at(theirs.norms[i], threshold)) continue;
+      if (!(threshold > 0) || !own.sits_at(threshold) || !theirs.norms[i].sits_at(threshold)) continue;
       const double width = own.limits.below + own.limits.above + kClipEpsilon / threshold, chance = density * width;
       // A logged norm that is the gradients' own outweighs all but a sharp coincidence.
       const bool vouched = !own.logged.empty() && own.ok();

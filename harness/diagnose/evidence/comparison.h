@@ -46,6 +46,7 @@ struct Comparison {
   double expected = 0;  // by the noise model, where it has a figure
   double allowed = 0, allowed_spread = 0;
   double most_left = margin::kExplained;  // of the distance, by an explanation
+  bool rounds_to_factor = false;  // rounding itself can put this tensor off by a factor, so a factor proves nothing
   bool overridden = false;
   bool ok = true;
 

@@ -66,7 +66,6 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   bound_statistics(found.state, found, drifted);
   found.noise = drifted.with(typical_of(found.gradients));
   bound_by_noise(found.gradients, found.noise, overrides);
-  found.doubtful = doubtful_among(found.gradients, found.noise);
 
   found.rows = match_all_rows(found);
   found.fixed_inputs = compare_fixed_inputs(found);
@@ -74,6 +73,7 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   found.backward = compare_activations(Stage::backward, found, found.forward.in_order);
   found.loss =
       compare_losses({reference, candidate, found.baseline_truth(), found.sides.repeat.get()}, found.noise, overrides);
+  found.doubtful = doubtful_among(found.gradients, found.noise, found.loss.expected_tokens);
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
   found.clipping = compare_clipping(found);
   found.updates = compare_updates(found, next);

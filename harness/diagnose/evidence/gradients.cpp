@@ -3,6 +3,18 @@
 #include "harness/noise/quantiles.h"
 
 namespace gradparity::diagnose::evidence {
+namespace {
+
+// The gradient of a single row is one vector times another, and where one of them is a number whose terms cancel, all
+// of its error is a factor. A truth shows that in the reference; without one, few terms make it likely.
+bool rounds_to_factor(const Comparison& tensor, const NoiseModel& model, std::optional<double> terms) {
+  if (!tensor.truth) return model.has_few_terms(terms);
+  const Moments sums = compare::moments(tensor.reference, *tensor.truth);
+  const bool large = sums.distance() > margin::kNoticeable * tensor.direct.distance();
+  return large && std::abs(sums.fit() - 1) * sums.baseline() > margin::kAlong * sums.distance();
+}
+
+}  // namespace
 
 Comparisons measure_kind(Kind kind, const Evidence& so_far) {
   const Strings& keys = so_far.reference().keys(kind);
@@ -35,7 +47,7 @@ bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding,
          between <= margin::kNearShare * assumed && noise <= model.most_credible(step);
 }
 
-Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model) {
+Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model, std::optional<double> terms) {
   Comparisons doubtful;
   for (const Comparison& tensor : gradients) {
     const noise::Observation& seen = tensor.observed;
@@ -51,6 +63,7 @@ Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model
     alone.allowed = std::min(strict + model.drift() * alone.observed.size, alone.distance * margin::kWellExplained);
     alone.allowed_spread = margin::kReplicaShare * alone.allowed;
     alone.most_left = margin::kWellExplained;
+    alone.rounds_to_factor = rounds_to_factor(tensor, model, terms);
     alone.ok = false;
     for (RankPart& part : alone.parts) allow_part(alone, part, alone.allowed);
     doubtful.push_back(std::move(alone));

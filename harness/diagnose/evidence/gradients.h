@@ -13,7 +13,7 @@ Comparisons measure_kind(Kind kind, const Evidence& so_far);
 bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding, Index step);
 
 // A truth, a repeat, drift or large neighbours can widen a bound until a plain fault fits in it. These are the
-// gradients that only such a widening lets through, compared with the reference alone.
-Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model);
+// gradients that only such a widening lets through, compared with the reference alone. `terms` are the loss's.
+Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model, std::optional<double> terms);
 
 }  // namespace gradparity::diagnose::evidence

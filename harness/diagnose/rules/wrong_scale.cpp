@@ -46,6 +46,12 @@ Finding describe(const Evidence& evidence, const Selection& scaled) {
   finding.message =
       fmt::format("{} {:.4g} times the reference's",
                   all ? "the gradients are" : with_verb(scaled.size(), "gradient", "is", "are"), *finding.factor);
+  const std::vector<NormAudit>& norms = evidence.clipping.audit.norms;
+  const auto at_threshold = [](const NormAudit& norm) { return norm.sits_at(norm.clip.max_norm); };
+  if (all && evidence.candidate().first().clips.empty() && std::ranges::any_of(norms, at_threshold)) {
+    finding.notes.emplace_back("their norm is the reference's clip threshold, as if they were read after a clip");
+    finding.help = "record the gradients before the clip, with before_clipping(), and compare again";
+  }
   const LossEvidence& loss = evidence.loss;
   if (loss.differs() && std::abs(*loss.combined / *finding.factor - *loss.expected) <=
                             loss.loss->allowed + std::abs(*loss.expected) * evidence.scale.common.bound) {
@@ -101,7 +107,8 @@ Answer on_some_ranks(const Evidence& evidence, const Selection& suspects) {
 
 Answer wrong_scale(const Question& asked) {
   const Evidence& evidence = asked.evidence;
-  const Selection& suspects = asked.suspects;
+  Selection suspects = asked.suspects;
+  std::erase_if(suspects, [](const Comparison* tensor) { return tensor->rounds_to_factor; });
   if (asked.tensors.empty()) return std::nullopt;
   if (!evidence.scale.common.ok) {
     // A factor near 1 is small beside each tensor's noise, so a tensor only has to be consistent with it.
