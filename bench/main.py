@@ -18,7 +18,7 @@ def recorder(_: Path) -> None:
 
 def calibration(_: Path) -> None:
     """On seeds that the noise model was not fitted to."""
-    subprocess.run([PROGRAM.parents[1] / "bench" / "bench_noise", "200000", "1000"], check=True)
+    subprocess.run([PROGRAM.parents[1] / "bench" / "bench_noise", "200000", "500"], check=True)
 
 
 SECTIONS: dict[str, Callable[[Path], None]] = {

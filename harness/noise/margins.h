@@ -116,8 +116,8 @@ constexpr double kSpareSkips = 1;
 constexpr double kExplained = 0.5;
 // The same where rounding could be the cause after all, or where the explanation picks its own ranks.
 constexpr double kWellExplained = 0.25;
-// An error is a factor if this share of it lies along the tensor.
-constexpr double kAlong = 0.9;
+// Rounding can make a factor if the reference is off along its truth by this share of the candidate's distance.
+constexpr double kAlong = 0.2;
 // Replicas take part in a missing sync from this share of their bound on.
 constexpr double kNoticeable = 0.25;
 // Any two numbers are in proportion. A factor is read from this many elements, from this many on each rank, and from

@@ -72,7 +72,7 @@ TEST_CASE("a part's limit shrinks with its share, and never passes the tensor's"
 }
 
 TEST_CASE("more tensors share the false-alarm rate, so each gets a wider limit") {
-  const Observation seen{4, 2};
+  const Observation seen{4, 2, 1e-6};
   CHECK(NoiseModel(kFp32, 0, {.tensors = 64}).tensor(seen).limit >
         NoiseModel(kFp32, 0, {.tensors = 2}).tensor(seen).limit);
 }

@@ -10,8 +10,7 @@ namespace {
 bool rounds_to_factor(const Comparison& tensor, const NoiseModel& model, std::optional<double> terms) {
   if (!tensor.truth) return model.has_few_terms(terms);
   const Moments sums = compare::moments(tensor.reference, *tensor.truth);
-  const bool large = sums.distance() > margin::kNoticeable * tensor.direct.distance();
-  return large && std::abs(sums.fit() - 1) * sums.baseline() > margin::kAlong * sums.distance();
+  return std::abs(sums.fit() - 1) * sums.baseline() > margin::kAlong * tensor.direct.distance();
 }
 
 }  // namespace
