@@ -169,6 +169,7 @@ class Trial {
     for (const std::string& doubt : {cut_short(reference_, candidate_), skips.doubt, doubt_, unseen_clip_.doubt()}) {
       if (result_.reason.empty()) result_.reason = doubt;
     }
+    result_.withheld = result_.findings.empty() && !result_.reason.empty();
   }
 
   const Capture &reference_, &candidate_;

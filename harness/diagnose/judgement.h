@@ -99,6 +99,7 @@ struct Judgement {
   std::vector<TensorResult> tensors;  // step by step, in the order of the stages
   std::vector<StepScalars> steps;
   Strings notes;
+  bool withheld = false;  // nothing is wrong, but a pass would claim too much; reports say so in `reason` alone
 };
 
 }  // namespace gradparity::diagnose

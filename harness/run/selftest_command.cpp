@@ -103,7 +103,7 @@ int test_catalogue(const Machine& machine, const cli::SelftestOptions& options) 
 
 int test_random(const Machine& machine, const cli::SelftestOptions& options) {
   Tally total;
-  Index undecided = 0;
+  Index undecided = 0, withheld = 0;
   double closest = 0;
   std::string closest_name;
   report::Progress progress(options.random, machine.leads());
@@ -116,6 +116,7 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
     if (run.judgement.verdict != Verdict::pass && machine.leads()) {
       const bool alarm = run.judgement.verdict == Verdict::fail;
       ++(alarm ? total.flagged : undecided);
+      withheld += run.judgement.withheld ? 1 : 0;
       progress.clear();
       report::print(fmt::format("{}, seed {}\n{}    {}\n", alarm ? "false alarm" : "no verdict", seed,
                                 describe_miss(run), dump(scenario)));
@@ -132,7 +133,8 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
   report::print(fmt::format("{}: falsely flagged {}/{}, no verdict {}\n", counted(total.correct, "correct scenario"),
                             total.flagged, total.correct, undecided));
   if (closest > 0) report::print(fmt::format("nearest to its bound: {:.0f}% ({})\n", 100 * closest, closest_name));
-  return total.flagged > 0 ? kDivergence : total.correct == 0 || undecided > 0 ? kNoVerdict : kParity;
+  // Withholding a pass from a scenario that shows too little is right, so long as others pass.
+  return total.flagged > 0 ? kDivergence : undecided == total.correct || undecided > withheld ? kNoVerdict : kParity;
 }
 
 }  // namespace

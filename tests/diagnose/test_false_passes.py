@@ -289,8 +289,10 @@ def test_a_far_truth_hides_nothing():
 
 
 def test_a_factor_that_the_truth_shows_in_the_reference_too_gives_no_verdict():
-    run, truth = gradients("ddp=2", "bf16").scale(UP, 1.7), gradients("", "fp64").scale(UP, 3)
-    diff(gradients("", "bf16"), run, truth=truth).undecided("times the reference's, which rounding can do")
+    run, truth = gradients("ddp=2", "bf16").scale(UP, 0.017), gradients("", "fp64").scale(UP, 0.03)
+    diff(gradients("", "bf16").scale(UP, 0.01), run, truth=truth).undecided(
+        "times the reference's, which rounding can do"
+    )
 
 
 def test_a_check_that_is_too_blunt_gives_no_verdict():
