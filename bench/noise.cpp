@@ -1,11 +1,13 @@
 // How near correct runs come to the noise model's limits: bench_noise FIRST_SEED COUNT
 //
 // Each random scenario is judged with its truth and without, and gives each statistic its largest share of a limit.
+// A statistic past its limit need not be an alarm, so the runs that do not pass are listed too.
 
 #include <cstdlib>
 #include <unistd.h>
 
 #include "harness/diagnose/decision/coverage.h"
+#include "harness/diagnose/judge.h"
 #include "harness/run/bench.h"
 #include "harness/run/generator.h"
 
@@ -59,6 +61,12 @@ Shares shares_of(const Capture& reference, const Capture& candidate, const Captu
   return shares;
 }
 
+void print_unless_passed(const diagnose::Judgement& judgement, Index seed, std::string_view bounds) {
+  if (judgement.verdict == diagnose::Verdict::pass) return;
+  fmt::print("seed {}, {}: {}\n", seed, bounds,
+             judgement.verdict == diagnose::Verdict::fail ? "false alarm" : "no verdict");
+}
+
 void print(std::map<std::string, std::vector<std::pair<double, Index>>>& all) {
   fmt::print("{:<38}{:>6}{:>8}{:>8}{:>8}{:>6}  seed of the largest\n", "statistic", "runs", "median", "99%", "largest",
              "past");
@@ -85,9 +93,12 @@ int main(int argc, char** argv) {
     run::Bench bench(scenario::parse_scenario(run::random_scenario(seed)), machine);
     bench.keep_captures_in(scratch);
     auto folders = bench.run_all().runs[0].captures;
-    const Shares shares = shares_of(Capture::open(folders["reference"]), Capture::open(folders["candidate"]),
-                                    Capture::open(folders["truth"]));
-    for (const auto& [statistic, share] : shares) all[statistic].emplace_back(share, seed);
+    const Capture reference = Capture::open(folders["reference"]), candidate = Capture::open(folders["candidate"]),
+                  truth = Capture::open(folders["truth"]);
+    for (const auto& [statistic, share] : shares_of(reference, candidate, truth))
+      all[statistic].emplace_back(share, seed);
+    print_unless_passed(diagnose::judge(reference, candidate, {.truth = &truth}), seed, "with a truth");
+    print_unless_passed(diagnose::judge(reference, candidate), seed, "without a truth");
     std::filesystem::remove_all(scratch);
   }
   print(all);
