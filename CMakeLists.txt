@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(gradparity VERSION 0.1.0 LANGUAGES CXX)
 
-option(GRADPARITY_ENGINE "Build the sharding engine, which needs LibTorch and MPI" ON)
+option(GRADPARITY_ENGINE "Build the sharding engine, which needs LibTorch" ON)
+option(GRADPARITY_MPI "Build the engine's mpi and nccl back ends, which need MPI" ON)
 option(GRADPARITY_TESTS "Build the tests, where Catch2 is found" ${PROJECT_IS_TOP_LEVEL})
 set(GRADPARITY_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 

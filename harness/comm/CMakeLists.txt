@@ -4,14 +4,21 @@ endif()
 
 gradparity_library(comm
   SOURCES communicator.cpp history.cpp launcher.cpp memory.cpp reduce.cpp referee.cpp threads.cpp watchdog.cpp world.cpp
-          mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/start.cpp mpi/watcher.cpp mpi/wire.cpp
-          nccl/collectives.cpp nccl/loader.cpp
-  LINK gradparity::core ${CMAKE_DL_LIBS} $<LINK_ONLY:MPI::MPI_CXX>)
+  LINK gradparity::core)
+# GCC vectorises these loops only at -O3.
+set_source_files_properties(reduce.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+
+if(NOT GRADPARITY_MPI)
+  target_sources(gradparity_comm PRIVATE mpi/absent.cpp)
+  return()
+endif()
+
+target_sources(gradparity_comm PRIVATE mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/start.cpp
+               mpi/watcher.cpp mpi/wire.cpp nccl/collectives.cpp nccl/loader.cpp)
+target_link_libraries(gradparity_comm PUBLIC ${CMAKE_DL_LIBS} $<LINK_ONLY:MPI::MPI_CXX>)
 # MPI's compiler flags, -pthread among them, would not fit the shared precompiled header.
 target_include_directories(gradparity_comm SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})
 target_compile_definitions(gradparity_comm PRIVATE ${MPI_CXX_COMPILE_DEFINITIONS})
-# GCC vectorises these loops only at -O3.
-set_source_files_properties(reduce.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(nccl/loader.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_DEFINITIONS
   "GRADPARITY_LIBDIR=\"${CMAKE_INSTALL_LIBDIR}\";GRADPARITY_FULL_LIBDIR=\"${CMAKE_INSTALL_FULL_LIBDIR}\"")
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "harness/comm/mpi/backend.h"
-#include "harness/comm/nccl/loader.h"
 #include "harness/comm/threads.h"
 
 namespace gradparity::comm {
@@ -24,8 +23,8 @@ std::optional<int> launched_process() {
 }
 
 std::vector<std::string> describe_backends() {
-  std::vector<std::string> backends{"threads", "mpi (" + mpi::library_version() + ")"};
-  if (const auto version = nccl::library_version()) backends.push_back("nccl (" + *version + ")");
+  std::vector<std::string> backends = mpi::describe_backends();
+  backends.insert(backends.begin(), "threads");
   return backends;
 }
 

@@ -97,5 +97,16 @@ TEST_CASE_METHOD(Double, "without a GPU for each rank, every process says what i
   CHECK_THROWS_WITH(open_world(), ContainsSubstring("cannot run: no NVIDIA driver"));
 }
 
+TEST_CASE_METHOD(Double, "releases whose non-blocking communicators are faulty are refused by name", "[.nccl]") {
+  for (const auto& [release, name] : {std::pair(22304, "NCCL 2.23.4"), std::pair(22605, "NCCL 2.26.5")}) {
+    vendor().release = release;
+    CHECK_THROWS_WITH(open_world(), ContainsSubstring(name) && ContainsSubstring("Use NCCL 2.27 or later"));
+  }
+  for (const int release : {22203, 22700}) {
+    vendor().release = release;
+    CHECK_NOTHROW(open_world());
+  }
+}
+
 }  // namespace
 }  // namespace gradparity::comm::test

@@ -189,6 +189,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   return cudaSuccess;
 }
 
+ncclResult_t ncclGetVersion(int* version) { return *version = vendor().release, ncclSuccess; }
+
 const char* ncclGetLastError(ncclComm_t /*comm*/) { return "from the double"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {

@@ -16,7 +16,7 @@ namespace gradparity::comm::test {
 using Stream = std::deque<std::function<bool()>>;
 
 struct Vendor {
-  int driver = 13000, devices = 8;
+  int driver = 13000, devices = 8, release = 22809;
   std::string
       failing;  // a function that returns an error; or "async", "stream", or "stall" for a kernel that never ends
 

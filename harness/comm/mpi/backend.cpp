@@ -5,6 +5,7 @@
 #include "harness/comm/mpi/job.h"
 #include "harness/comm/mpi/wire.h"
 #include "harness/comm/nccl/collectives.h"
+#include "harness/comm/nccl/loader.h"
 #include "harness/core/error.h"
 #include "harness/core/text.h"
 
@@ -119,6 +120,12 @@ std::string library_version() {
   MPI_Get_library_version(text.data(), &length);
   const std::string all = text.data();
   return all.substr(0, all.find_first_of(",\n"));
+}
+
+std::vector<std::string> describe_backends() {
+  std::vector<std::string> backends{"mpi (" + library_version() + ")"};
+  if (const auto version = nccl::library_version()) backends.push_back("nccl (" + *version + ")");
+  return backends;
 }
 
 }  // namespace gradparity::comm::mpi

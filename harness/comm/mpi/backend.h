@@ -7,5 +7,6 @@ namespace gradparity::comm::mpi {
 
 std::unique_ptr<World> open_world(const WorldOptions& options);
 std::string library_version();
+std::vector<std::string> describe_backends();
 
 }  // namespace gradparity::comm::mpi

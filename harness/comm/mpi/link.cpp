@@ -75,10 +75,13 @@ void Link::meet_neighbours() {
   struct Card {
     std::array<char, MPI_MAX_PROCESSOR_NAME> node{};
     std::uint64_t token = 0;
+    std::size_t host_id = 0;
     std::string bell(int listener) const { return fmt::format("/gradparity-{:x}-{}", token, listener); }
   } own;
   int length = 0;
   MPI_Get_processor_name(own.node.data(), &length);
+  // NCCL takes processes with different ids for different nodes, and only then lets them share a GPU.
+  if (const char* id = std::getenv("NCCL_HOSTID")) own.host_id = std::hash<std::string_view>()(id);
   own.token = std::uint64_t{std::random_device()()} << 32U | static_cast<unsigned>(getpid());
   // Without a bell, as where /dev/shm is missing, polling still gets there.
   const auto opened = [](sem_t* bell) { return bell == SEM_FAILED ? nullptr : bell; };
@@ -91,7 +94,7 @@ void Link::meet_neighbours() {
   for (int p = 0; p < processes(); ++p) {
     if (cards[p].node != own.node) continue;
     if (p == process_) local_process_ = local_processes_;
-    ++local_processes_;
+    if (cards[p].host_id == own.host_id) ++local_processes_;
     if (p == process_) continue;
     for (const int l : {0, 1}) bells_[p][l] = opened(sem_open(cards[p].bell(l).c_str(), 0));
   }

@@ -118,6 +118,17 @@ class NcclClique final : public Clique {
   std::optional<cudaStream_t> stream_;  // of the last operation; null is the default stream
 };
 
+// With non-blocking communicators, 2.23 to 2.25 crash when one is made after a collective on another, and 2.26 can hang.
+void refuse_faulty_release() {
+  int code = 0;
+  check(ncclGetVersion(&code), "ncclGetVersion");
+  if (code < NCCL_VERSION(2, 23, 0) || code >= NCCL_VERSION(2, 27, 0)) return;
+  throw std::runtime_error(
+      fmt::format("NCCL 2.{}.{} is loaded, and releases 2.23 to 2.26 crash or hang with non-blocking communicators. "
+                  "Use NCCL 2.27 or later, or --backend mpi --device cuda",
+                  code / 100 % 100, code % 100));
+}
+
 class NcclPlugin final : public Plugin {
  public:
   std::string version() const override {
@@ -132,6 +143,7 @@ class NcclPlugin final : public Plugin {
     check(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
     if (driver == 0) throw std::runtime_error("no NVIDIA driver is installed, so there is no GPU to use");
     check(cudaGetDeviceCount(&count), "no GPU can be used");
+    refuse_faulty_release();
     return count;
   }
 

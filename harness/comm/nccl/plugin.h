@@ -25,7 +25,7 @@ class Plugin {
  public:
   virtual ~Plugin() = default;
   virtual std::string version() const = 0;
-  virtual int count_devices() const = 0;  // throws what is missing, if there is none
+  virtual int count_devices() const = 0;  // throws what is missing, if none can be used
   virtual void use_device(int index) const = 0;
   virtual UniqueId new_id() const = 0;
   virtual std::unique_ptr<Clique> connect(const UniqueId& id, int ranks, int index) const = 0;
