@@ -1,3 +1,15 @@
 gradparity_library(capture
-  SOURCES capture.cpp field.cpp key.cpp record_reader.cpp record_writer.cpp safetensors.cpp step.cpp view.cpp
+  SOURCES capture.cpp field.cpp fold.cpp key.cpp record_reader.cpp record_writer.cpp safetensors.cpp sketch.cpp
+          sketch_fields.cpp step.cpp view.cpp
   LINK gradparity::core)
+set_source_files_properties(fold.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+if(GRADPARITY_SANITIZE)
+  # Choosing a function by the processor happens before a sanitizer has started.
+  set_source_files_properties(fold.cpp PROPERTIES COMPILE_DEFINITIONS GRADPARITY_SANITIZED)
+endif()
+
+# The recorder's copy of the inner loop, which it finds beside the program.
+add_library(gradparity-fold MODULE fold.cpp)
+target_include_directories(gradparity-fold PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_options(gradparity-fold PRIVATE LINKER:--as-needed)
+set_target_properties(gradparity-fold PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "harness/core/error.h"
+
 namespace gradparity::capture {
 namespace {
 
@@ -45,6 +47,11 @@ bool same_bytes(const Block& a, const Block& b, std::size_t d, const std::byte* 
   return true;
 }
 
+void need_values(const Block& block) {
+  if (block.sketched == nullptr) return;
+  throw InputError("{} is stored as a sketch, so its values cannot be read; use a whole capture", block.sketched->key);
+}
+
 }  // namespace
 
 Block Block::part(const Box& inside) const {
@@ -61,6 +68,10 @@ std::vector<Block> blocks_of(const Entry& entry, int rank) {
   if (entry.empty()) return blocks;
   const std::byte* data = entry.stored.data;
   for (const Box& box : boxes_of(entry.box, entry.flat.value_or(Range{0, entry.box.size()}))) {
+    if (entry.sketch) {
+      blocks.push_back({box, nullptr, Shape(box.extent.size()), entry.stored.dtype, entry.scale, rank, &entry.partial, &entry});
+      continue;
+    }
     blocks.push_back({box, data, strides_of(box.extent), entry.stored.dtype, entry.scale, rank, &entry.partial});
     data += box.size() * size_of(entry.stored.dtype);
   }
@@ -68,6 +79,8 @@ std::vector<Block> blocks_of(const Entry& entry, int rank) {
 }
 
 bool identical(const Block& a, const Block& b) {
+  need_values(a);
+  need_values(b);
   return a.dtype == b.dtype && a.scale == b.scale && same_bytes(a, b, 0, a.data, b.data);
 }
 
@@ -76,6 +89,7 @@ Field::Field(Shape shape, std::vector<Block> blocks, bool tiled)
   std::ranges::stable_sort(blocks_, {}, [](const Block& block) -> const Shape& { return block.box.offset; });
   Index furthest = 0;
   for (const Block& block : blocks_) {
+    need_values(block);
     const Range span = span_of(block.box, strides_);
     furthest = std::max(furthest, span.end);
     reach_.push_back({span.begin, furthest});

@@ -17,6 +17,7 @@ struct Block {
   double scale = 1;
   int rank = 0;
   const PartialAxes* partial = nullptr;  // its entry's
+  const Entry* sketched = nullptr;       // its entry, if that has a sketch; then it has no data, and strides of 0
 
   Block part(const Box& inside) const;
 };
@@ -37,7 +38,8 @@ struct Run {
 class Field {
  public:
   Field() = default;
-  // Blocks that overlap add up, and what none covers is zero. `tiled` promises that neither happens.
+  // Blocks that overlap add up, and what none covers is zero. `tiled` promises that neither happens. Throws
+  // InputError for a sketched block.
   Field(Shape shape, std::vector<Block> blocks, bool tiled = false);
 
   const Shape& shape() const { return shape_; }

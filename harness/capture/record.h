@@ -28,6 +28,13 @@ inline bool has_rows(std::string_view name) { return has_rows(kind(name)); }
 enum class Partial : std::uint8_t { sum, avg };
 using PartialAxes = std::map<std::string, Partial>;
 
+// What is kept of a block in place of its values. NaNs and infinities are counted, and otherwise taken for zeros.
+struct Sketch {
+  Stored values;  // the buckets; except in a contribution, then the samples and the block's first values
+  double squares = 0, absolutes = 0, peak = 0;
+  Index nans = 0, infinities = 0;
+};
+
 // A stored tensor, and where it belongs.
 struct Entry {
   std::string key;
@@ -40,10 +47,19 @@ struct Entry {
   std::optional<int> row_dim;
   std::optional<Index> row_offset;  // advisory
   double scale = 1;
+  std::shared_ptr<const Sketch> sketch;  // with one, `stored` has the values' dtype and shape, but no data
 
   // An entry that holds all of a tensor.
   static Entry whole(const std::string& key, Stored values);
   bool empty() const { return absent || stored.size() == 0; }
+};
+
+// What autograd produced for one block of a gradient, before any accumulation or reduction.
+struct Contribution {
+  Entry entry;  // always with a sketch; its statistics are over all the terms
+  int microbatch = 0;
+  Index terms = 1;  // that the sketch is the sum of
+  Index added = 0;  // additions that the run makes, by design, in the entry's own dtype
 };
 
 struct PrecisionOverride {
@@ -86,6 +102,7 @@ struct Record {
   std::string device;              // the type of device that holds the gradients; empty if not known
   Strings warnings;
   std::map<std::string, std::string> left_out;  // the reason, by key or pattern
+  std::optional<std::vector<Contribution>> contributions;
 };
 
 std::string file_name(Index step, int rank);

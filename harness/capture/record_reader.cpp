@@ -2,6 +2,8 @@
 #include <limits>
 
 #include "harness/capture/record.h"
+#include "harness/capture/sketch.h"
+#include "harness/capture/sketch_fields.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
@@ -155,7 +157,7 @@ void place_block(const Value& item, Entry& entry) {
   }
 }
 
-Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
+Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh, bool sketched) {
   Entry entry{.key = item["key"].string(), .absent = item["absent"].boolean_or(false)};
   if (!entry.absent) {
     const std::string name = item["data"].string_or(entry.key);
@@ -167,6 +169,7 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
       item.refuse(fmt::format("the file holds no tensor \"{}\"; store it, or mark the entry absent", name));
     }
     entry.stored = found->second;
+    if (sketched) read_sketch(item[kSketch], entry);
   }
   if (!has_rows(kind(entry.key)) || item["flat_offset"]) {
     place_block(item, entry);
@@ -187,6 +190,21 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh) {
   }
   entry.scale = item["scale"].number_or(1, -kLargest, kLargest);
   return entry;
+}
+
+std::vector<Contribution> read_contributions(const Value& list, const Safetensors& file, const Mesh& mesh) {
+  constexpr Index kMost = std::numeric_limits<int>::max();
+  std::vector<Contribution> all;
+  all.reserve(list.json().size());
+  for (const Value& item : list.items()) {
+    const std::string key = item["key"].string();
+    if (kind(key) != Kind::grad || !known(key, {})) item["key"].refuse("is no gradient's; give grad/NAME");
+    if (item["absent"].boolean_or(false)) item["absent"].refuse("a contribution cannot be; leave it out of the list");
+    all.push_back({read_entry(item, file, mesh, true), static_cast<int>(item["microbatch"].integer(0, kMost)),
+                   item["terms"].integer_or(1, 1, kMost), item["added"].integer_or(0, 0, kMost)});
+    check_sketch(item, all.back().entry, all.back().terms);
+  }
+  return all;
 }
 
 // Writers were always free to add fields of their own, so one of these names with another type is skipped.
@@ -216,9 +234,16 @@ Record read_record(const Safetensors& file, const std::string& source) {
     header["format"].refuse(
         fmt::format("{} is newer than format {}, which this version reads; upgrade gradparity", format, kFormat));
   }
-  if (const Strings needed = header["requires"].strings(); !needed.empty()) {
-    header["requires"].refuse(fmt::format("this version lacks the feature \"{}\"; upgrade gradparity", needed[0]));
+  const Strings needed = header["requires"].strings();
+  for (const std::string& feature : needed) {
+    if (feature == kSketch) continue;
+    header["requires"].refuse(fmt::format("this version lacks the feature \"{}\"; upgrade gradparity", feature));
   }
+  // A writer's own field of one of these names is told from ours by its form.
+  const Json& listed = header["contributions"].json();
+  const bool contributes = listed.is_array() && (listed.empty() ? bool(header[kSketch]) : listed[0].contains("key"));
+  const bool has_sketches = !needed.empty() || contributes || header[kSketch].json().contains("samples");
+  if (has_sketches) check_sketching(header[kSketch]);
   Record record{.step = header["step"].integer(0, Index{1} << 56),
                 .precision = read_precision(header["precision"]),
                 .clips = read_clips(header),
@@ -238,8 +263,15 @@ Record read_record(const Safetensors& file, const std::string& source) {
     tensors.refuse(fmt::format("past the limit of {}; store fewer", kMostTensors));
   record.entries.reserve(tensors.json().size());
   for (const Value& item : tensors.items()) {
-    if (known(item["key"].string(), record.clips)) record.entries.push_back(read_entry(item, file, record.mesh));
+    if (!known(item["key"].string(), record.clips)) continue;
+    const bool sketched = has_sketches && item[kSketch];
+    if (sketched && needed.empty()) header["requires"].refuse("lacks \"sketch\", though the file has sketches; add it");
+    const Entry& entry = record.entries.emplace_back(read_entry(item, file, record.mesh, sketched));
+    if (entry.sketch) check_sketch(item, entry, std::nullopt);
+    if (!needed.empty() && !entry.sketch && is_for_sketching(entry))
+      item[kSketch].refuse(fmt::format("missing, though the file requires sketches; sketch {} too", entry.key));
   }
+  if (contributes) record.contributions = read_contributions(header["contributions"], file, record.mesh);
   if (header["collectives"]) {
     record.collectives.emplace();
     for (const Value& item : header["collectives"].items()) record.collectives->push_back(read_collective(item));

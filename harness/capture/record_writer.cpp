@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "harness/capture/record.h"
+#include "harness/capture/sketch_fields.h"
 
 namespace gradparity::capture {
 namespace {
@@ -55,6 +56,18 @@ Json to_json(const Entry& entry) {
   }
   for (const auto& [axis, how] : entry.partial) json["partial"][axis] = how == Partial::sum ? "sum" : "avg";
   if (entry.scale != 1) json["scale"] = entry.scale;
+  if (entry.sketch) json[kSketch] = describe_sketch(entry);
+  return json;
+}
+
+// Adds the entry's tensor to the file, under this name or a numbered one, and returns its fields.
+Json put_entry(const Entry& entry, const std::string& name, Safetensors& file) {
+  Json json = to_json(entry);
+  if (entry.absent) return json;
+  std::string free = name;
+  if (file.tensors.contains(free)) free = fmt::format("{}#{}", name, file.tensors.size());
+  while (!file.tensors.emplace(free, entry.sketch ? entry.sketch->values : entry.stored).second) free += '#';
+  if (free != entry.key) json["data"] = free;
   return json;
 }
 
@@ -115,14 +128,19 @@ Safetensors to_safetensors(const Record& record) {
 
   Safetensors file;
   for (const Entry& entry : record.entries) {
-    Json json = to_json(entry);
-    if (!entry.absent) {
-      std::string name = entry.key;
-      for (int n = 1; !file.tensors.emplace(name, entry.stored).second; ++n) {
-        json["data"] = name = fmt::format("{}#{}", entry.key, n);
-      }
+    header["tensors"].push_back(put_entry(entry, entry.key, file));
+    if (entry.sketch) header["requires"] = {kSketch};
+  }
+  if (header.contains("requires") || record.contributions) header[kSketch] = describe_sketching();
+  if (record.contributions) {
+    Json& listed = header["contributions"] = Json::array();
+    for (const auto& [entry, microbatch, terms, added] : *record.contributions) {
+      Json json = put_entry(entry, "contribution/" + name_in(entry.key), file);
+      json["microbatch"] = microbatch;
+      if (terms != 1) json["terms"] = terms;
+      if (added != 0) json["added"] = added;
+      listed.push_back(std::move(json));
     }
-    header["tensors"].push_back(std::move(json));
   }
   file.metadata["gradparity"] = dump(header);
   return file;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "harness/capture/sketch.h"
 #include "harness/core/error.h"
 
 namespace gradparity::capture {
@@ -35,6 +36,7 @@ void check_same_run(const Record& a, const Record& b) {
 }
 
 Step::Step(std::vector<Record> records) : records_(std::move(records)) {
+  const Record *sketched = nullptr, *whole = nullptr;
   for (const Record& record : records_) {
     check_same_run(first(), record);
     if (const auto [other, fresh] = rank_at_.emplace(record.place, record.rank); !fresh) {
@@ -45,8 +47,11 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
       std::vector<Piece>& pieces = pieces_[entry.key];
       if (pieces.empty()) keys_.push_back(entry.key);
       pieces.push_back({record.rank, &entry});
+      if (is_for_sketching(entry)) (entry.sketch ? sketched : whole) = &record;
     }
   }
+  has_sketches_ = sketched != nullptr;
+  if (sketched != nullptr && whole != nullptr) disagree(*sketched, *whole, "whether it requires sketches");
   for (const auto& [key, pieces] : pieces_) {
     const bool local = has_rows(kind(key)) || is_per_microbatch(kind(key)) || kind(key) == Kind::state;
     const auto stored = std::ranges::find_if(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
@@ -69,6 +74,29 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
   forget_unfinished();
   std::erase_if(keys_, [&](const std::string& key) { return !has(key); });
   for (const std::string& key : keys_) keys_by_kind_[kind(key)].push_back(key);
+  index_contributions();
+}
+
+void Step::index_contributions() {
+  for (const Record& record : records_) {
+    if (!record.contributions) continue;
+    for (const Contribution& contribution : *record.contributions) {
+      const Entry& entry = contribution.entry;
+      std::vector<Contributed>& all = contributions_[entry.key];
+      if (all.empty()) contributed_.push_back(entry.key);
+      all.push_back({record.rank, &contribution});
+      const Shape& expected = has(entry.key) ? shape(entry.key) : all[0].contribution->entry.shape;
+      if (entry.shape == expected) continue;
+      throw InputError("{}: contributions: one to {} has the shape {}, and not {}; give the whole tensor's shape",
+                       record.source, entry.key, to_string(entry.shape), to_string(expected));
+    }
+  }
+}
+
+const std::vector<Contributed>& Step::contributions(const std::string& key) const {
+  static const std::vector<Contributed> kNone;
+  const auto found = contributions_.find(key);
+  return found == contributions_.end() ? kNone : found->second;
 }
 
 // A missing shard leaves a hole, but missing rows or terms would pass for a smaller batch or another sum.
@@ -140,7 +168,7 @@ DType Step::dtype(const std::string& key) const {
 std::vector<double> Step::values(const std::string& key, int rank) const {
   std::vector<double> found;
   const auto piece = std::ranges::find(pieces(key), rank, &Piece::rank);
-  if (piece == pieces(key).end() || piece->entry->empty()) return found;
+  if (piece == pieces(key).end() || piece->entry->empty() || piece->entry->sketch) return found;
   const Entry* entry = piece->entry;
   for (Index i = 0; i < entry->stored.size(); ++i) found.push_back(entry->stored[i] * entry->scale);
   return found;

@@ -14,6 +14,11 @@ struct Piece {
   const Entry* entry = nullptr;
 };
 
+struct Contributed {
+  int rank = 0;
+  const Contribution* contribution = nullptr;
+};
+
 class Step {
  public:
   // One record per rank, in order. Throws InputError if they contradict each other.
@@ -53,17 +58,28 @@ class Step {
   // How many microbatches the first rank recorded; 0 if it doesn't say.
   std::size_t microbatches() const;
 
+  // Whether some entry is a sketch.
+  bool has_sketches() const { return has_sketches_; }
+
+  // The gradients' keys that have contributions, and those of one key by rank.
+  const Strings& contributed() const { return contributed_; }
+  const std::vector<Contributed>& contributions(const std::string& key) const;
+
   std::vector<int> skipped() const;  // ranks
   std::vector<int> aborted() const;  // ranks
 
  private:
   void forget_unfinished();
+  void index_contributions();
 
   std::vector<Record> records_;
   std::map<Place, int> rank_at_;
   Strings keys_;
   std::map<Kind, Strings> keys_by_kind_;
   std::unordered_map<std::string, std::vector<Piece>> pieces_;
+  bool has_sketches_ = false;
+  Strings contributed_;
+  std::unordered_map<std::string, std::vector<Contributed>> contributions_;
 };
 
 // Throws InputError if the two cannot be files of one run.

@@ -26,6 +26,7 @@ class TensorView {
   // The same blocks, with the replicas along these axes added up instead.
   TensorView summed_over(const AxisNames& axes) const;
 
+  const Step& step() const { return *step_; }
   const Shape& shape() const { return shape_; }
   Index size() const { return elements(shape_); }
   const std::vector<Cell>& cells() const { return cells_; }

@@ -1,6 +1,6 @@
 gradparity_library(cli
   SOURCES bisect.cpp cli11.cpp diff.cpp engine.cpp explain.cpp faults.cpp flags.cpp inspect.cpp main.cpp
-          process.cpp report.cpp run.cpp selftest.cpp vary.cpp
+          process.cpp report.cpp run.cpp selftest.cpp sketch.cpp vary.cpp
   LINK gradparity::bisect gradparity::report gradparity::diagnose $<BUILD_INTERFACE:CLI11::CLI11>
        $<LINK_ONLY:libuv::libuv>
   PCH cli)
@@ -14,3 +14,4 @@ add_executable(gradparity light.cpp)
 gradparity_link_optimised_first(gradparity)
 target_link_libraries(gradparity PRIVATE gradparity::cli)
 add_dependencies(programs gradparity)
+add_dependencies(gradparity gradparity-fold)

@@ -20,6 +20,7 @@ void add_commands(CLI::App& app, Invocation& invocation) {
   add_bisect(app, invocation);
   add_report(app, invocation);
   add_inspect(app, invocation);
+  add_sketch(app, invocation);
   add_explain(app, invocation);
   add_selftest(app, invocation);
   add_faults(app, invocation);

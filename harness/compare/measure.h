@@ -54,7 +54,7 @@ std::vector<double> read(const Field& field, Range range);
 double norm(const Field& field, double type);  // any p-norm, or the largest magnitude for an infinite `type`
 
 struct NonFinite {
-  Index at;  // in the flattened tensor
+  Index at;  // in the flattened tensor; -1 where only a sketch is known
   double value;
   int rank;
 };

@@ -7,11 +7,11 @@ namespace {
 
 using capture::Step;
 using capture::TensorView;
-using ViewPtr = std::shared_ptr<const TensorView>;
 
 Tensor::Layout layout_of(const TensorView& view) {
-  const bool pending = std::ranges::any_of(view.cells(), [](const auto& cell) { return cell.terms.size() > 1; });
-  return {view.shape(), view.complete(), pending, view.copies(), view.distinct_copies()};
+  Tensor::Layout layout = outline_of(view);
+  layout.distinct = view.distinct_copies();
+  return layout;
 }
 
 template <class Sums, class Visit>
@@ -32,19 +32,16 @@ auto adder_of(const std::vector<Pair>& pairs, bool masks) {
 
 class StoredTensor final : public Tensor {
  public:
-  // A view takes some 600 bytes a rank, so it is made anew for each use, unless differing replicas promise many uses.
+  // Differing replicas promise many uses of the view, so then it is kept.
   StoredTensor(const Step& step, std::string key, const ViewPtr& view)
-      : Tensor(layout_of(*view)),
-        step_(&step),
-        key_(std::move(key)),
-        view_(layout().distinct.size() > 1 ? view : nullptr) {}
-  explicit StoredTensor(const ViewPtr& view) : Tensor(layout_of(*view)), view_(view) {}
+      : Tensor(layout_of(*view)), source_{&step, std::move(key), layout().distinct.size() > 1 ? view : nullptr} {}
+  explicit StoredTensor(const ViewPtr& view) : Tensor(layout_of(*view)), source_{.kept = view} {}
   explicit StoredTensor(Field field)
       : Tensor({.shape = field.shape()}),
-        view_(std::make_shared<const TensorView>()),
+        source_{.kept = std::make_shared<const TensorView>()},
         field_(std::make_unique<const Field>(std::move(field))) {}
 
-  ViewPtr view() const { return view_ ? view_ : std::make_shared<const TensorView>(*step_, key_); }
+  ViewPtr view() const { return source_.view(); }
   Field field(std::size_t copy) const { return field_ ? *field_ : view()->copy(copy); }
 
   TensorPtr summed_over(const AxisNames& axes) const override { return stored_tensor(view()->summed_over(axes)); }
@@ -67,6 +64,21 @@ class StoredTensor final : public Tensor {
     return furthest;
   }
 
+  std::vector<Part<capture::Folded>> sketch_parts(std::size_t copy) const override {
+    const ViewPtr held = view();
+    std::vector<Part<capture::Folded>> parts;
+    for (const capture::Cell& cell : held->cells()) {
+      auto& part = parts.emplace_back(Part<capture::Folded>{holders(cell, copy, layout()), cell.box.size()});
+      for (const auto& replicas : cell.terms) {
+        const capture::Block& block = replicas[copy % replicas.size()];
+        capture::Folded own;
+        capture::fold(block, shape(), own);
+        add(part.sums, own * block.scale);
+      }
+    }
+    return parts;
+  }
+
   double norm(std::size_t copy, double type) const override { return compare::norm(field(copy), type); }
 
   std::map<int, double> stored_norms(double type) const override {
@@ -75,8 +87,7 @@ class StoredTensor final : public Tensor {
     for (capture::Block block : held->blocks()) {
       std::ranges::fill(block.box.offset, 0);
       const double own = compare::norm(Field(block.box.extent, {block}, true), type);
-      double& all = norms[block.rank];
-      all = std::isinf(type) ? larger(all, own) : std::pow(std::pow(all, type) + std::pow(own, type), 1 / type);
+      norms[block.rank] = joint_norm(norms[block.rank], own, type);
     }
     return norms;
   }
@@ -146,19 +157,6 @@ class StoredTensor final : public Tensor {
     return fields;
   }
 
-  std::vector<int> holders(const capture::Cell& cell, std::size_t copy) const {
-    std::vector<int> ranks;
-    for (const auto& replicas : cell.terms) {
-      if (copy > 0 && copy < replicas.size()) ranks.push_back(replicas[copy].rank);
-      for (std::size_t k = 0; copy == 0 && k < replicas.size(); ++k) {
-        if (k == 0 || !std::ranges::binary_search(layout().distinct, k)) ranks.push_back(replicas[k].rank);
-      }
-    }
-    std::ranges::sort(ranks);
-    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-    return ranks;
-  }
-
   // Crops the operands to each cell, and sums there.
   template <class Sums, class Visit>
   std::vector<Part<Sums>> fold_parts(std::size_t copy, const std::vector<Values>& operands, const Visit& visit) const {
@@ -170,14 +168,12 @@ class StoredTensor final : public Tensor {
       std::vector<Field> cropped;
       cropped.reserve(fields.size());
       for (const Field& field : fields) cropped.push_back(field.crop(cell.box));
-      parts[i] = {holders(cell, copy), cell.box.size(), fold_over<Sums>(cropped, visit)};
+      parts[i] = {holders(cell, copy, layout()), cell.box.size(), fold_over<Sums>(cropped, visit)};
     });
     return parts;
   }
 
-  const Step* step_ = nullptr;
-  std::string key_;
-  ViewPtr view_;
+  ViewSource source_;
   std::unique_ptr<const Field> field_;
 };
 
@@ -191,12 +187,6 @@ TensorPtr stored_tensor(const Step& step, const std::string& key) {
 
 TensorPtr stored_tensor(TensorView view) {
   return std::make_shared<const StoredTensor>(std::make_shared<const TensorView>(std::move(view)));
-}
-
-TensorPtr whole_tensor(const Step* step, const std::string& key, const Shape& shape) {
-  if (step == nullptr || !step->has(key) || step->shape(key) != shape) return nullptr;
-  TensorPtr tensor = stored_tensor(*step, key);
-  return tensor->layout().complete ? tensor : nullptr;
 }
 
 Values values_of(Field field) { return std::make_shared<const StoredTensor>(std::move(field))->copy(); }

@@ -25,6 +25,16 @@ Tally& Tally::operator+=(const Tally& more) {
   return *this;
 }
 
+bool comparable(const Tensor& a, const Tensor& b) {
+  return a.shape() == b.shape() && a.sketched() == b.sketched() && a.layout().row_dim == b.layout().row_dim;
+}
+
+capture::Folded sketch(const Tensor& tensor, std::size_t copy) {
+  capture::Folded whole;
+  for (const auto& part : tensor.sketch_parts(copy)) add(whole, part.sums);
+  return whole;
+}
+
 Moments moments(const Values& a, const Values& b) {
   return a.terms.at(0).tensor->measure({a, b}, {{0, 0, 1}}, true)[0];
 }

@@ -8,10 +8,13 @@
 #include <memory>
 #include <vector>
 
+#include "harness/capture/sketch.h"
 #include "harness/compare/bits.h"
 #include "harness/compare/measure.h"
 
 namespace gradparity::compare {
+
+using capture::Buckets;
 
 class Tensor;
 using TensorPtr = std::shared_ptr<const Tensor>;
@@ -56,6 +59,7 @@ struct Part {
   std::vector<int> ranks;
   Index elements = 0;
   Sums sums;
+  bool estimated = false;  // the operands are sketches that were cut otherwise, so this share of them is a guess
 };
 
 // The first values of what one rank stores, in the order in which it stores them.
@@ -65,6 +69,7 @@ struct Shard {
   std::optional<Range> flat;  // as in the capture's entry
   capture::Stored values;
   double scale = 1;
+  std::optional<double> squares;  // of all its values, where `values` has only the first few
 };
 
 // One key across the ranks. Copy k takes the k-th replica of every element, so the copies together show every replica.
@@ -76,6 +81,9 @@ class Tensor : public std::enable_shared_from_this<Tensor> {
     bool pending = false;  // the ranks hold terms of a sum
     std::size_t copies = 1;
     std::vector<std::size_t> distinct{0};  // copy 0, and those that differ from it in any bit
+    double resolution = 0;                 // of its sketch, relative to its norm; 0 if all values are stored
+    std::optional<int> row_dim;            // along which it was sketched row by row
+    bool scaled = false;                   // its sketches' stored values are multiplied by a scale
   };
 
   virtual ~Tensor() = default;
@@ -83,6 +91,7 @@ class Tensor : public std::enable_shared_from_this<Tensor> {
   const Layout& layout() const { return layout_; }
   const Shape& shape() const { return layout_.shape; }
   Index size() const { return elements(layout_.shape); }
+  bool sketched() const { return layout_.resolution > 0; }
   Values copy(std::size_t k = 0) const { return {{{shared_from_this(), k}}}; }
 
   // The same tensor, with the replicas along these axes added up.
@@ -99,10 +108,14 @@ class Tensor : public std::enable_shared_from_this<Tensor> {
   // The largest distance of a replica from its peer at index 0 of the axis.
   virtual double spread_along(const std::string& axis) const = 0;
 
+  // The sketch of each part of a copy, with its scale. They add up to the copy's.
+  virtual std::vector<Part<capture::Folded>> sketch_parts(std::size_t copy) const = 0;
+
   // Exact statistics. `type` is that of a p-norm, or infinite for the largest magnitude.
 
   virtual double norm(std::size_t copy, double type) const = 0;
   virtual std::map<int, double> stored_norms(double type) const = 0;  // by rank, of what it stores
+  virtual bool knows_norm(double /*type*/) const { return true; }     // if not, those two only estimate it
 
   // By how much an fp32 sum of the squares falls short, if it adds them one after another to `start`, as PyTorch does
   // on a CPU.
@@ -122,7 +135,8 @@ class Tensor : public std::enable_shared_from_this<Tensor> {
   virtual std::vector<Part<Tally>> tally_parts(std::size_t copy, const std::vector<Values>& operands,
                                                const Tallier& add) const = 0;
 
-  // What the ranks store, and what `values` has in the place of a range of one shard's.
+  // What the ranks store, and what `values` has in the place of a range of one shard's. Sketches have no
+  // values to give there.
   virtual std::vector<Shard> shards() const = 0;
   virtual std::vector<double> values_at(const Values& values, const Shard& shard, Range range) const = 0;
 
@@ -133,12 +147,18 @@ class Tensor : public std::enable_shared_from_this<Tensor> {
   Layout layout_;
 };
 
+// Whether the two can be operands of one measurement.
+bool comparable(const Tensor& a, const Tensor& b);
+
 // The larger of two errors, where NaN is the largest of all.
 inline double larger(double a, double b) { return std::isnan(a) || a > b ? a : b; }
 
 // `a` has at least one term.
 Moments moments(const Values& a, const Values& b);
 Sample sample(const Values& values, bool as_stored);
+
+// The sketch of a whole copy.
+capture::Folded sketch(const Tensor& tensor, std::size_t copy);
 
 // The largest distance of a copy from the first.
 double spread(const Tensor& tensor);
@@ -151,6 +171,7 @@ void add_by_rank(const std::vector<Part<Sums>>& parts, std::map<int, Part<Sums>>
       Part<Sums>& own = by_rank[rank];
       own.elements += part.elements;
       own.sums += part.sums;
+      own.estimated = part.estimated;
     }
   }
 }

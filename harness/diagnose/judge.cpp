@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <fmt/ranges.h>
 
+#include "harness/capture/sketch.h"
 #include "harness/core/error.h"
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/doubts.h"
@@ -16,8 +17,9 @@ namespace {
 using namespace decision;
 using capture::Capture;
 
-std::shared_ptr<const Step> step_of(const Capture* capture, Index number) {
-  return capture != nullptr && capture->has(number) ? capture->step(number) : nullptr;
+bool has_sketches(const Capture* capture) {
+  const auto sketched = [&](Index number) { return capture->step(number)->has_sketches(); };
+  return capture != nullptr && std::ranges::any_of(capture->steps(), sketched);
 }
 
 Overrides check_overrides(const Capture& reference, const Capture& candidate, const std::vector<Override>& list) {
@@ -31,11 +33,10 @@ Overrides check_overrides(const Capture& reference, const Capture& candidate, co
   return {list, keys};
 }
 
-void check_companion(const Capture* companion, const char* flag, const Step& reference) {
-  const auto step = step_of(companion, reference.number());
+void check_companion(const Capture* companion, const Step* step, const char* flag, const Step& reference) {
   if (companion == nullptr || reference.keys(Kind::grad).empty()) return;
   const auto shared = [&](const std::string& key) {
-    return whole_values(step.get(), key, reference.shape(key)).has_value();
+    return whole_values(step, key, reference.shape(key)).has_value();
   };
   if (std::ranges::any_of(reference.keys(Kind::grad), shared)) return;
   throw InputError(
@@ -58,7 +59,8 @@ class Trial {
       : reference_(reference),
         candidate_(candidate),
         options_(options),
-        overrides_(check_overrides(reference, candidate, options.overrides)) {
+        overrides_(check_overrides(reference, candidate, options.overrides)),
+ sketched_(std::ranges::any_of(std::array{&reference, &candidate, options.truth, options.repeat}, has_sketches)) {
     result_.overrides = overrides_.list();
   }
 
@@ -93,6 +95,12 @@ class Trial {
   }
 
  private:
+  // Sketches compare only with sketches.
+  std::shared_ptr<const Step> step_of(const Capture* capture, Index number) const {
+    if (capture == nullptr || !capture->has(number)) return nullptr;
+    return sketched_ ? capture::sketched(capture->step(number)) : capture->step(number);
+  }
+
   Sides sides_of(Index number) const {
     return {step_of(&reference_, number), step_of(&candidate_, number), step_of(options_.truth, number),
             step_of(options_.repeat, number)};
@@ -104,9 +112,9 @@ class Trial {
     result_.reason = unusable(*sides.reference, *sides.candidate);
     if (!result_.reason.empty()) return false;
     if (history_.steps == 0) {
-      check_companion(options_.truth, "--truth", *sides.reference);
-      check_companion(options_.repeat, "--repeat", *sides.reference);
-      history_.previous = candidate_.has(number - 1) ? candidate_.step(number - 1) : step_of(&reference_, number - 1);
+      check_companion(options_.truth, sides.truth.get(), "--truth", *sides.reference);
+      check_companion(options_.repeat, sides.repeat.get(), "--repeat", *sides.reference);
+      history_.previous = step_of(candidate_.has(number - 1) ? &candidate_ : &reference_, number - 1);
       compute_is_coarse_ = noise::compute_dtype(*sides.reference) != DType::fp64;
     }
     const Evidence evidence =
@@ -175,6 +183,7 @@ class Trial {
   const Capture &reference_, &candidate_;
   const JudgeOptions& options_;
   Overrides overrides_;
+  bool sketched_;
   Judgement result_;
   Summary summary_{result_};
   History history_;

@@ -132,6 +132,37 @@ constexpr Index kLeastRecurring = 4;
 // So few values may be this many times their share of the tensor's bound off.
 constexpr double kStretch = 2;
 
+// Sketches
+
+// So many ranks or microbatches may be given factors of their own, to explain a difference.
+constexpr std::size_t kMostPicked = 16;
+// Fitting noise with so many leaves well over the inverse of this share of it.
+constexpr double kIdlePick = 1.5;
+// A part's samples are weighed against this many of the whole tensor's mean.
+constexpr double kPriorSamples = 0.25;
+
+// The balance
+
+// The root mean square of a rounding error, in roundoffs: 0.42 for spread values, and 0.58 just above a power of two.
+constexpr double kRoundingError = 0.5;
+// Bounds in fp32 and fp64 are far finer than any fault, so they can spare this factor for orders of summation.
+constexpr double kWideSums = 4;
+// Many like terms round alike once each is lost in the sum's last bits. This share of the worst case is allowed.
+constexpr double kLikeTerms = 1.0 / 8;
+// The factor that a run declares is taken for the common one if this share of the gradients has it.
+constexpr double kUsualShare = 1.0 / 3;
+// A weight below this share of the others' is none.
+constexpr double kLostWeight = 0.02;
+// Weights are fitted on gradients with this many elements in all, where there are as many, and on at least this many
+// for each weight.
+constexpr Index kFittedElements = 256, kElementsPerWeight = 4;
+// A narrow sum leaves at least this share of its bound.
+constexpr double kLeastOfNarrow = 1.0 / 32;
+// A weight that stayed is a fault if its move should have been this many roundings of its values.
+constexpr double kVisibleMove = 16;
+// Data ranks have the same rows by more than chance if those have this many elements.
+constexpr Index kLeastSameInputs = 16;
+
 // Casts
 
 // A reduction with no keys carries gradients if it has more elements than this.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "harness/capture/fold.h"
 #include "harness/noise/margins.h"
 #include "harness/noise/quantiles.h"
 
@@ -40,10 +41,13 @@ double stage_deviations() {
   return kDeviations;
 }
 
-// The limit over the expected value. The norm of a few errors varies on its own too, in each tensor.
-double factor(double log_factor, Index elements, double z) {
+// A sketch gives a length as the root mean square of its buckets. This is the spread of the ratio of two.
+const double kSketchSpread = 1 / std::sqrt(capture::kBuckets);
+
+// The limit over the expected value. The norm of a few errors varies on its own too, in each tensor, as a sketch does.
+double factor(double log_factor, Index elements, double z, bool sketched = false) {
   const auto count = static_cast<double>(std::max<Index>(elements, 1));
-  return std::exp(std::hypot(log_factor, std::log(root_mean_square_quantile(count, z))));
+  return std::exp(std::hypot(log_factor, std::log(root_mean_square_quantile(count, z)), sketched ? z * kSketchSpread : 0));
 }
 
 }  // namespace
@@ -93,7 +97,7 @@ double NoiseModel::certain(double size) const { return (rounding_.sum + drift_) 
 
 Estimate NoiseModel::tensor(const Observation& seen) const {
   const Arithmetic& arithmetic = arithmetic_of(rounding_.compute);
-  const double widen = factor(stage_deviations() * arithmetic.measured_spread, seen.elements, deviations_);
+  const double widen = factor(stage_deviations() * arithmetic.measured_spread, seen.elements, deviations_, seen.sketched);
   Estimate estimate;
   if (seen.noise) {
     const double last = rounding_.narrow() ? margin::kLastRoundingsNarrow : margin::kLastRoundingsWide;
@@ -106,7 +110,7 @@ Estimate NoiseModel::tensor(const Observation& seen) const {
     const double residue = margin::kResidueShare * (relative.limit + drift_) * neighbour *
                            root_mean_square_quantile(static_cast<double>(seen.elements), deviations_);
     estimate.expected = std::max(estimate.expected, relative.expected * seen.size);
-    estimate.limit = std::max(estimate.limit, strict(seen.elements, seen.size) - rounding_.sum * seen.size + residue);
+    estimate.limit = std::max(estimate.limit, strict(seen.elements, seen.size, seen.sketched) - rounding_.sum * seen.size + residue);
   }
   const double repeat = from_sample(seen.repeat, typical_.repeat, seen);
   return {std::hypot(estimate.expected, repeat), estimate.limit + widen * repeat + certain(seen.size)};
@@ -122,14 +126,14 @@ Estimate NoiseModel::part(const Observation& seen, const Observation& whole, std
   // The tensor's limit has the stage's own draw in it already, and independent factors add in their logarithms'
   // squares.
   const double drawn = all.expected > 0 ? std::log(all.limit / all.expected) : 0, z = deviations(count);
-  const double further = factor(std::hypot(drawn, z * kPartSpread), seen.elements, z) / std::exp(drawn);
+  const double further = factor(std::hypot(drawn, z * kPartSpread), seen.elements, z, seen.sketched) / std::exp(drawn);
   return {share * all.expected, std::min(1.0, share * further) * all.limit};
 }
 
-double NoiseModel::strict(Index elements, double size) const {
+double NoiseModel::strict(Index elements, double size, bool sketched) const {
   const double log_factor = stage_deviations() * arithmetic_of(rounding_.compute).assumed_spread;
   const double few = 1 + margin::kFewElements / std::sqrt(static_cast<double>(std::max<Index>(elements, 1)));
-  const double limit = std::max(assumed().expected * factor(log_factor, elements, deviations_), few * assumed().limit);
+  const double limit = std::max(assumed().expected * factor(log_factor, elements, deviations_, sketched), few * assumed().limit);
   return (limit + rounding_.sum) * size;
 }
 
@@ -178,6 +182,38 @@ NormLimits NoiseModel::norm(DType type, double elements, double shortfall) {
                         adding * (margin::kNormRoundings + stage_deviations() * std::sqrt(elements) / 8);
   return {either + margin::kShortfall * std::max(0.0, shortfall),
           either + margin::kShortfall * std::max(0.0, -shortfall)};
+}
+
+// A square is lost only if it is below half of the last place of its lane's sum. The samples show how many are, to
+// within their own luck.
+double NoiseModel::most_lost_squares(const std::vector<double>& samples, Index elements, double total) {
+  constexpr double kLanes = 8;
+  const double half_place = unit_roundoff(DType::fp32) * total / kLanes, z = stage_deviations();
+  double lost = 0;  // in half places
+  for (double value : samples) lost += value * value < half_place ? value * value / half_place : 0;
+  const double most = std::min(1.0, (lost + z * std::sqrt(lost) + z * z / 2) / static_cast<double>(samples.size()));
+  return most * half_place * static_cast<double>(elements);
+}
+
+double NoiseModel::sketch_blur() { return std::exp(stage_deviations() * kSketchSpread); }
+
+double NoiseModel::sketch_leak() { return stage_deviations() * kSketchSpread; }
+
+// Each addition rounds a partial sum, which on average has half of the terms. A reduction may also cast and divide its
+// terms, and the gradient be cast and multiplied. The errors of the largest element do not average out.
+Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
+  const auto variance = [](double roundoff, double additions, double others) {
+    const double spare = roundoff <= unit_roundoff(DType::fp32) ? margin::kWideSums : 1;
+    const double alike = margin::kLikeTerms * additions * std::min(1.0, additions * roundoff);
+    return std::pow(spare * roundoff, 2) * (std::pow(margin::kRoundingError, 2) * (additions / 2 + others) + alike * alike);
+  };
+  const double accumulated = seen.microbatches > 1 ? variance(seen.accumulate, seen.microbatches + 1, 0) : 0;
+  const double relative = std::sqrt(accumulated + variance(seen.reduce, seen.ranks + 1, 2) * (seen.reductions + 1) / 2 + variance(seen.gradient, 0, 2) +
+                                    (seen.added > 0 ? variance(seen.own, seen.added + 1, 0) : 0));
+  const double z = deviations(tensors), count = static_cast<double>(std::min<Index>(seen.elements, capture::kBuckets));
+  const double underflow = seen.grid * std::sqrt(static_cast<double>(seen.elements) * seen.microbatches * seen.ranks) * seen.ranks;
+  const double rounding = relative * std::hypot(root_mean_square_quantile(count, z) * seen.partial, z * seen.peak);
+  return {relative * seen.partial, rounding + seen.resolution * seen.partial + underflow};
 }
 
 double NoiseModel::move(const MoveObservation& seen) {

@@ -20,6 +20,7 @@ struct Observation {
   double size = 0;
   std::optional<double> noise;  // the reference from a finer truth
   double repeat = 0;            // the repeat from the reference
+  bool sketched = false;        // all three are estimates
 };
 
 // What holds for all tensors of a stage.
@@ -51,6 +52,18 @@ struct MoveObservation {
   double flip = 0;  // the error of one element that an earlier step's error turns round; 0 in the first step
 };
 
+// What is known of the sum that makes one gradient. Lengths are L2 norms, before the common factor.
+struct SumObservation {
+  Index elements = 0;
+  double partial = 0;  // the largest length that a partial sum may have
+  double peak = 0;     // and the largest element
+  double microbatches = 1, ranks = 1, added = 0;
+  double reductions = 1;  // of the sum so far, as when DDP runs without no_sync
+  double accumulate = 0, reduce = 0, gradient = 0, own = 0;  // roundoffs; `own` is that of the `added` additions
+  double resolution = 0;                                      // of the sketches
+  double grid = 0;  // the spacing of the smallest values that the narrowest type holds
+};
+
 // How far one run's weights are from another's.
 struct Drift {
   double apart = 0, size = 0, furthest = 0;
@@ -78,7 +91,7 @@ class NoiseModel {
   Estimate part(const Observation& seen, const Observation& whole, std::size_t count) const;
 
   // From the reference, by the dtype alone: with no allowance for a truth, a repeat, drift or cancellation.
-  double strict(Index elements, double size) const;
+  double strict(Index elements, double size, bool sketched = false) const;
 
   // The relative error of a large tensor where nothing is measured. `tensors` stands in for the depth.
   static Estimate assumed(double roundoff, std::size_t tensors = 0);
@@ -105,6 +118,20 @@ class NoiseModel {
   // A norm that was summed in `type`. `elements` is the size of its tensors, weighted by their squares, and `shortfall`
   // the relative loss of summing those one after another.
   static NormLimits norm(DType type, double elements = 0, double shortfall = 0);
+
+  // The largest amount by which such a sum of squares, which ends at `total`, falls short, given samples of the values.
+  static double most_lost_squares(const std::vector<double>& samples, Index elements, double total);
+
+  // Sketches.
+
+  // The factor by which a sketch may misjudge the ratio of two lengths.
+  static double sketch_blur();
+
+  // The share of an error that a sketch may show along the gradients.
+  static double sketch_leak();
+
+  // The distance of a gradient from the sum of its contributions, among `tensors` such.
+  static Estimate balance(const SumObservation& seen, std::size_t tensors);
 
   // Weights and optimizer state.
 

@@ -21,8 +21,9 @@ struct Pool {
 
   // Of a tensor, or of a rank's part.
   void add(const auto& compared) {
-    allowed = std::hypot(allowed, compared.allowed);
-    distance = std::hypot(distance, compared.distance);
+    const double blur = compared.observed.sketched ? NoiseModel::sketch_blur() : 1;
+    allowed = std::hypot(allowed, blur * compared.allowed);
+    distance = std::hypot(distance, blur * compared.distance);
     size = std::hypot(size, compared.observed.size);
   }
   double power() const { return size > 0 ? (allowed + distance) / size : 0; }
@@ -71,8 +72,9 @@ std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage
   const Selection gradients = coverage.admitted(evidence, Stage::gradients);
   Power power{.overall = pool_of(gradients).power(), .rank = rank_power(gradients)};
   for (const Comparison* tensor : gradients) {
-    if (tensor->negligible() || !(tensor->bound() + tensor->error() >= power.weakest)) continue;
-    power.weakest = tensor->bound() + tensor->error();
+    const double caught = pool_of({tensor}).power();
+    if (tensor->negligible() || !(caught >= power.weakest)) continue;
+    power.weakest = caught;
     power.weakest_tensor = tensor->key;
   }
   if (power.weakest_tensor.empty()) return std::nullopt;

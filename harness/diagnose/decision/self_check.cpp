@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/decision/root_cause.h"
 #include "harness/diagnose/rules/shared/alone.h"
 
@@ -109,7 +109,7 @@ std::optional<Held> held_in(const Step& step, const std::string& key) {
   TensorPtr tensor =
       compare::whole_tensor(capture::has_rows(capture::kind(key)) ? nullptr : &step, key, step.shape(key));
   if (auto view = tensor ? std::nullopt : view_rows(step, key, {}); view && view->complete()) {
-    tensor = compare::stored_tensor(std::move(*view));
+    tensor = compare::tensor_of(std::move(*view));
   }
   return tensor ? std::optional(Held{key, tensor, tensor->norm(0, 2)}) : std::nullopt;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/evidence.h"
 
 namespace gradparity::diagnose::evidence {
@@ -10,7 +10,7 @@ namespace {
 
 TensorPtr joined(const Step* step, const std::string& key, const RowMatch& rows) {
   auto view = step != nullptr && step->has(key) ? view_rows(*step, key, rows) : std::nullopt;
-  return view && view->complete() ? compare::stored_tensor(std::move(*view)) : nullptr;
+  return view && view->complete() ? compare::tensor_of(std::move(*view)) : nullptr;
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
     const TensorPtr own = joined(&candidate, key, rows.candidate);
     const auto beside = [&](const Step* step, const RowMatch& order) {
       const TensorPtr other = own ? joined(step, key, order) : nullptr;
-      return other && other->shape() == own->shape() ? std::optional(other->copy()) : std::nullopt;
+      return other && comparable(*other, *own) ? std::optional(other->copy()) : std::nullopt;
     };
     const auto expected = beside(&reference, {.state = rows.candidate.state});
     if (!expected) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 #include "harness/core/patterns.h"
 #include "harness/diagnose/evidence/loss.h"
 
@@ -30,8 +30,8 @@ std::vector<Gradient> gradients_of(const Step& step, const KnownGradients& known
   parallel_for(all.size(), [&](std::size_t i) {
     Gradient& gradient = all[i];
     const auto found = known.find(gradient.key);
-    gradient.tensor = found != known.end() ? found->second.tensor : compare::stored_tensor(step, gradient.key);
-    if (found != known.end()) gradient.l2_norm = found->second.l2_norm;
+    gradient.tensor = found != known.end() ? found->second.tensor : compare::tensor_of(step, gradient.key);
+    if (found != known.end() && !gradient.tensor->sketched()) gradient.l2_norm = found->second.l2_norm;
     gradient.spread = compare::spread(*gradient.tensor);
   });
   std::erase_if(all, [](const Gradient& gradient) { return !gradient.tensor->layout().complete; });
@@ -55,7 +55,7 @@ double shortfall_of(const Step& step, const std::vector<Gradient*>& gradients, c
   });
   double share = 0;
   for (double own : lost) share += own / squares;
-  return std::isfinite(share) ? 1 - std::sqrt(1 - share) : 0;
+  return std::isfinite(share) ? std::min(1 - std::sqrt(std::max(0.0, 1 - share)), margin::kMostShortfall) : 0;
 }
 
 // The simulation costs a pass, so it is made only where a norm has something to answer for: one was logged or applied,
@@ -65,6 +65,18 @@ bool needs_shortfall(const Step& step, const NormAudit& audit, DType type) {
   const bool used = step.has(audit.clip.norm_key) || !step.keys(Kind::clipped).empty() ||
                     (audit.own > 1 && audit.own < 1 + margin::kMostShortfall);
   return on_cpu && used && audit.clip.norm_type == 2 && type != DType::fp64;
+}
+
+// How far off the norm may be for what sketches only estimate: a sum that is pending, or a norm with no statistic.
+double guessed_share(const NormAudit& audit, const std::vector<double>& lengths) {
+  const double p = audit.clip.norm_type;
+  double share = 0;
+  for (std::size_t i = 0; i < lengths.size(); ++i) {
+    if (audit.gradients[i]->knows_norm(p)) continue;
+    if (p != 2) return HUGE_VAL;
+    share += lengths[i] > 0 ? std::pow(lengths[i] / audit.own, 2) : 0;
+  }
+  return share * (NoiseModel::sketch_blur() - 1);
 }
 
 NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vector<Gradient*>& gradients,
@@ -90,7 +102,7 @@ NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vec
   elements = std::isfinite(elements / audit.own) ? elements / audit.own : 0;
   if (!std::isinf(p)) audit.own = std::pow(audit.own, 1 / p);
   if (!overrides.ignores(clip.norm_key)) audit.logged = by_rank(step, clip.norm_key);
-  if (!audit.logged.empty()) audit.tensor = compare::stored_tensor(step, clip.norm_key);
+  if (!audit.logged.empty()) audit.tensor = compare::tensor_of(step, clip.norm_key);
   if (!audit.logged.empty() && narrower(step.dtype(clip.norm_key), type)) type = step.dtype(clip.norm_key);
 
   // Replicas that round independently have norms of their own.
@@ -98,7 +110,8 @@ NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vec
   const double shortfall = needs_shortfall(step, audit, type) ? shortfall_of(step, gradients, lengths) : 0;
   const noise::NormLimits limits = NoiseModel::norm(type, elements, shortfall);
   const auto chosen = overrides.bound(clip.norm_key);
-  audit.limits = {chosen.value_or(limits.below + replicas), chosen.value_or(limits.above + replicas)};
+  const double guessed = guessed_share(audit, lengths);
+  audit.limits = {chosen.value_or(limits.below + replicas + guessed), chosen.value_or(limits.above + replicas + guessed)};
   audit.judge_logged();
 
   // Ranks may add the same terms in different orders, but all must clip alike.
@@ -114,7 +127,7 @@ NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vec
   audit.coefficient = clip_coefficient(clip.max_norm, norm);
   for (Gradient* gradient : gradients) {
     gradient->coefficient *= audit.coefficient;
-    gradient->least *= clip_coefficient(clip.max_norm, norm * (1 + doubt.above));
+    gradient->least *= clip_coefficient(clip.max_norm, std::isinf(doubt.above) ? HUGE_VAL : norm * (1 + doubt.above));
     // A hand-written clip may leave out PyTorch's epsilon, and that should not put it at the very limit.
     gradient->most *= clip_coefficient(clip.max_norm, std::max(0.0, norm * (1 - doubt.below) - 2 * kClipEpsilon));
   }
@@ -126,7 +139,7 @@ std::optional<Comparison> compare_clipped(const Step& step, const Gradient& grad
   if (!step.has(key) || step.shape(key) != gradient.tensor->shape() || overrides.ignores(key)) return std::nullopt;
   const double coefficient = gradient.coefficient;
   Comparison tensor{
-      .key = key, .tensor = compare::stored_tensor(step, key), .reference = gradient.tensor->copy() * coefficient};
+      .key = key, .tensor = compare::tensor_of(step, key), .reference = gradient.tensor->copy() * coefficient};
   measure(tensor);
   const double stored = std::max(unit_roundoff(step.dtype(key)), unit_roundoff(step.dtype(gradient.key)));
   const double furthest = tensor.direct.fit() > 1 ? gradient.most : gradient.least;
@@ -144,7 +157,7 @@ std::optional<Comparison> compare_clipped(const Step& step, const Gradient& grad
 // A clip leaves its threshold times the exact norm over the computed one, less what the epsilon takes.
 bool NormAudit::sits_at(double threshold) const {
   const double least = threshold * (1 - limits.above) - kClipEpsilon;
-  return std::isfinite(threshold) && own >= least && own <= threshold * (1 + limits.below);
+  return std::isfinite(threshold + limits.above) && own >= least && own <= threshold * (1 + limits.below);
 }
 
 void NormAudit::judge_logged() {
@@ -156,7 +169,7 @@ void NormAudit::judge_logged() {
   for (std::size_t rank = 0; rank < logged.size() && !std::isnan(error); ++rank) {
     const double off = logged[rank] == own ? 0 : std::abs(logged[rank] - own) / own;
     const double limit = logged[rank] < own ? limits.below : limits.above;
-    if (!std::isnan(logged[rank]) && !(off * bound <= error * limit)) std::tie(error, bound) = std::pair(off, limit);
+    if (!std::isnan(logged[rank]) && !std::isinf(limit) && !(off * bound <= error * limit)) std::tie(error, bound) = std::pair(off, limit);
   }
 }
 

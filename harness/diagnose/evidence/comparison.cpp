@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -20,7 +20,7 @@ const Moments& to_baseline(const Comparison& tensor, const Slots& sums) {
 }
 
 noise::Observation observe(const Comparison& tensor, const Slots& sums, Index elements) {
-  noise::Observation seen{.elements = elements, .size = to_baseline(tensor, sums).baseline()};
+  noise::Observation seen{.elements = elements, .size = to_baseline(tensor, sums).baseline(), .sketched = tensor.tensor->sketched()};
   if (tensor.truth) seen.noise = sums[kNoise].distance();
   // A repeat that follows the candidate shows the candidate's error, and no noise.
   if (std::isfinite(sums[kRepeat].dd)) {
@@ -56,9 +56,18 @@ Slots measure_copy(const Comparison& tensor, std::size_t k, std::map<int, compar
   if (!ranks_compute(tensor)) return tensor.tensor->measure(operands, pairs, masks);
   const auto parts = tensor.tensor->measure_parts(k, operands, pairs, masks);
   compare::add_by_rank(parts, by_rank);
+  if (tensor.tensor->sketched()) return tensor.tensor->measure(operands, pairs, masks);
   Slots total;
   for (const auto& part : parts) total += part.sums;
   return total;
+}
+
+// What sketches cannot tell from no difference. A move is judged on samples, which are exact.
+double unresolved(const Comparison& tensor) {
+  if (!tensor.observed.sketched) return 0;
+  double resolution = tensor.tensor->layout().resolution;
+  for (const Values::Term& term : tensor.baseline().terms) resolution = std::max(resolution, term.tensor->layout().resolution);
+  return resolution * tensor.observed.size;
 }
 
 }  // namespace
@@ -87,7 +96,7 @@ std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, 
   if (!candidate.has(key)) return std::nullopt;
   auto expected = whole_values(&reference, key, candidate.shape(key));
   if (!expected) return std::nullopt;
-  return Comparison{.key = key, .tensor = compare::stored_tensor(candidate, key), .reference = std::move(*expected)};
+  return Comparison{.key = key, .tensor = compare::tensor_of(candidate, key), .reference = std::move(*expected)};
 }
 
 void measure(Comparison& tensor) {
@@ -121,7 +130,8 @@ void measure(Comparison& tensor) {
     tensor.parts.push_back({.rank = rank,
                             .direct = part.sums[kDirect],
                             .observed = observe(tensor, part.sums, part.elements),
-                            .distance = to_baseline(tensor, part.sums).distance()});
+                            .distance = to_baseline(tensor, part.sums).distance(),
+ .estimated = part.estimated});
   }
 }
 
@@ -132,15 +142,16 @@ void measure_all(Comparisons& stage) {
 void allow(Comparison& tensor, double length, double between_replicas, const Overrides& overrides) {
   const auto chosen = overrides.bound(tensor.key);
   tensor.overridden = chosen.has_value();
-  tensor.allowed = chosen ? *chosen * tensor.observed.size : length;
-  tensor.allowed_spread = chosen ? tensor.allowed : between_replicas;
+  tensor.allowed = (chosen ? *chosen * tensor.observed.size : length) + unresolved(tensor);
+  tensor.allowed_spread = chosen ? tensor.allowed : between_replicas + unresolved(tensor);
   const bool spike = !tensor.overridden && !tensor.negligible() && tensor.peak > margin::kPeak * tensor.bound();
   tensor.ok = std::isfinite(tensor.distance) && tensor.distance <= tensor.allowed && tensor.replicas_agree() && !spike;
 }
 
 void allow_part(Comparison& tensor, RankPart& part, double length) {
-  part.allowed = tensor.overridden || tensor.negligible() ? tensor.allowed : std::min(length, tensor.allowed);
-  part.ok = part.distance <= part.allowed;
+  const bool as_whole = tensor.overridden || tensor.negligible() || part.estimated;
+  part.allowed = as_whole ? tensor.allowed : std::min(length + unresolved(tensor), tensor.allowed);
+  part.ok = part.distance <= part.allowed || (part.estimated && tensor.ok);
   tensor.ok = tensor.ok && part.ok;
 }
 

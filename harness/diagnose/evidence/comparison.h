@@ -26,6 +26,7 @@ struct RankPart {
   noise::Observation observed;
   double distance = 0, expected = 0, allowed = 0;
   bool ok = true;
+  bool estimated = false;  // from sketches that were cut otherwise, so it has no bound of its own
 };
 
 struct Comparison {

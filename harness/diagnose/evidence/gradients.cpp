@@ -52,7 +52,7 @@ Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model
     const noise::Observation& seen = tensor.observed;
     const bool all_residue = seen.size < margin::kAllResidue * seen.noise.value_or(0);
     if (!tensor.ok || tensor.overridden || all_residue || seen.elements < margin::kLeastInDoubt) continue;
-    const double strict = model.strict(seen.elements, tensor.direct.baseline());
+    const double strict = model.strict(seen.elements, tensor.direct.baseline(), seen.sketched);
     if (!(tensor.direct.distance() + tensor.spread > strict) || !(tensor.direct.bb > 0)) continue;
 
     Comparison alone{.key = tensor.key, .tensor = tensor.tensor, .reference = tensor.reference};

@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -24,14 +24,14 @@ std::optional<TensorView> scalar(const Step* step, Kind kind, bool averaged) {
   if (!step->pieces(key).front().entry->partial.empty()) return view;
   AxisNames axes = step->axes(Role::data);
   if (std::ranges::all_of(
-          axes, [&](const std::string& axis) { return compare::stored_tensor(view)->spread_along(axis) == 0; }))
+          axes, [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) == 0; }))
     return view;
   for (capture::Block& block : blocks) block.scale /= averaged ? step->mesh().size(axes) : 1;
   return TensorView(*step, key, {}, blocks).summed_over(axes);
 }
 
 double value_of(const TensorView& view) { return compare::read(view.copy(0), {0, 1})[0]; }
-Values first_copy(const TensorView& view) { return compare::stored_tensor(view)->copy(); }
+Values first_copy(const TensorView& view) { return compare::tensor_of(view)->copy(); }
 
 struct Terms {
   std::vector<double> losses, tokens;
@@ -109,7 +109,7 @@ LossEvidence compare_losses(const LossInputs& in, const NoiseModel& model, const
   if (!seen || !expected || overrides.ignores(key)) return evidence;
 
   Comparison& loss = evidence.loss.emplace(
-      Comparison{.key = key, .tensor = compare::stored_tensor(*seen), .reference = first_copy(*expected)});
+      Comparison{.key = key, .tensor = compare::tensor_of(*seen), .reference = first_copy(*expected)});
   if (const auto truth = scalar(in.truth, Kind::loss, true)) loss.truth = first_copy(*truth);
   if (const auto repeat = scalar(in.repeat, Kind::loss, true)) loss.repeat = first_copy(*repeat);
   measure(loss);

@@ -5,7 +5,7 @@
 #include <map>
 #include <numeric>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -84,7 +84,7 @@ Table table_of(const Step& step, const Strings& keys) {
       table.whole = table.whole && view.complete();
       if (!table.whole) return table;
       if (view.distinct_copies().size() > 1 && !table.split) {
-        const AxisNames axes = disagreeing_axes(*compare::stored_tensor(view), step, 0);
+        const AxisNames axes = disagreeing_axes(*compare::tensor_of(view), step, 0);
         if (!axes.empty()) table.split = {key, axes[0]};
       }
       const Field values = view.copy(0);
@@ -278,7 +278,7 @@ std::optional<TensorView> view_rows(const Step& step, const std::string& key, co
   const int dim = row_dim(step, key);
   if (dim < 0) {
     TensorView view(step, key);
-    const auto varies = [&](const std::string& axis) { return compare::stored_tensor(view)->spread_along(axis) != 0; };
+    const auto varies = [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) != 0; };
     const bool own = capture::has_rows(capture::kind(key)) && std::ranges::any_of(step.axes(Role::data), varies);
     return own ? std::nullopt : std::optional(std::move(view));
   }

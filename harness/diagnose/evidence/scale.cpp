@@ -45,14 +45,16 @@ class Fit {
 Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::optional<double> terms, double slack) {
   Fit common;
   std::map<int, Fit> by_rank;
+  double leak = 0;
   for (const Comparison& tensor : stage) {
     if (tensor.negligible() || tensor.overridden || !std::isfinite(tensor.direct.dd)) continue;
     const bool measured = tensor.truth.has_value();
+    if (tensor.tensor->sketched()) leak = NoiseModel::sketch_leak();
     common.add(tensor.direct, tensor.expected, measured);
     for (const RankPart& part : tensor.parts) by_rank[part.rank].add(part.direct, part.expected, measured);
   }
   Scales scales{
-      common.judge(model, terms, [&](double error) { return model.common_factor(error, terms) + slack; }, true)};
+      common.judge(model, terms, [&](double error) { return std::hypot(model.common_factor(error, terms), leak * error) + slack; }, true)};
   for (const auto& [rank, fit] : by_rank) {
     scales.by_rank[rank] = fit.judge(
         model, terms, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/compare/stored_tensor.h"
+#include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -172,7 +172,9 @@ class UpdateJudge {
       const double limit = NoiseModel::move(observe(here, mask, master, truth.has_value()));
       const double ratio = here.sums[kError] == 0 ? 0 : std::sqrt(here.sums[kError]) / limit;
       for (Peak peak : {kLargest, kLargestExpected}) peaks[peak] = std::fmax(peaks[peak], here.peaks[peak]);
-      apart = larger(apart, here.sums[kApart]);
+      // Samples would miss the few elements that carry most of this distance.
+      const bool sampled = own->after->sketched();
+      apart = larger(apart, sampled ? compare::moments(own->after->copy(k), result.reference).dd : here.sums[kApart]);
       if (!(ratio <= worst_ratio) && !std::isnan(worst_ratio)) {
         std::tie(worst, length, worst_ratio, result.worst) = std::tuple(here, limit, ratio, k);
       }

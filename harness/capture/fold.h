@@ -1,0 +1,30 @@
+// The inner loop of a sketch. It needs no other code, so the Python recorder loads it too, as a library of its own.
+// docs/sketches.md specifies what it computes.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace gradparity::capture {
+
+constexpr int kBuckets = 512;
+
+// The hash behind every sign, bucket and sampled position.
+constexpr std::uint32_t mix(std::uint32_t x) {
+  x = (x ^ x >> 16U) * 0x45d9f3bU;
+  x = (x ^ x >> 16U) * 0x45d9f3bU;
+  return x ^ x >> 16U;
+}
+
+// Sums over some of a tensor's elements. NaNs and infinities are counted, and otherwise taken for zeros.
+struct Folded {
+  std::array<double, kBuckets> buckets{};
+  double squares = 0, absolutes = 0, peak = 0, nans = 0, infinities = 0;
+};
+
+}  // namespace gradparity::capture
+
+// Adds `runs` stretches of `length` values to `sums`. They follow each other in `data`, and stretch r begins at
+// `starts[r]` in the flattened tensor. `bytes` is 8 for fp64, 4 for fp32 and 2 for bf16.
+extern "C" void gradparity_fold(const void* data, int bytes, std::int64_t runs, std::int64_t length,
+                                const std::int64_t* starts, gradparity::capture::Folded* sums);

@@ -1,0 +1,138 @@
+#include "harness/compare/patches.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "harness/core/error.h"
+
+namespace gradparity::compare {
+namespace {
+
+using capture::Block;
+using capture::kBuckets;
+using capture::kSamples;
+
+[[noreturn]] void refuse(const capture::Step& step, int rank, const std::string& key) {
+  throw InputError(
+      "{}: sketch: the ranks' blocks of {} overlap in part, so their sketches do not add up; cut replicas alike, or "
+      "record whole tensors",
+      step.records()[rank].source, key);
+}
+
+// Rows are sketched alike, so each is turned by its number before they are added, as the segments of a row are.
+void turn(Buckets& buckets, Index row) {
+  const std::uint32_t by = capture::mix(~static_cast<std::uint32_t>(row)) % (2 * kBuckets);
+  Buckets turned{};
+  for (std::uint32_t b = 0; b < kBuckets; ++b) turned[(b + by) % kBuckets] = (b + by) / kBuckets == 1 ? -buckets[b] : buckets[b];
+  buckets = turned;
+}
+
+capture::Folded sums_of(const Patch& patch, double scale) {
+  const capture::Sketch& sketch = *patch.entry->sketch;
+  capture::Folded sums{{}, sketch.squares * scale * scale, sketch.absolutes * std::abs(scale), sketch.peak * std::abs(scale),
+                       static_cast<double>(sketch.nans), static_cast<double>(sketch.infinities)};
+  capture::add_buckets(sketch.values, scale, sums.buckets);
+  if (patch.entry->row_dim) turn(sums.buckets, patch.row);
+  return sums;
+}
+
+// Visits each of the patch's samples with its number in the whole tensor.
+void each_sample(const Patch& patch, double scale, const auto& visit) {
+  Index at = kBuckets;
+  for (int sample : capture::samples_in(*patch.entry)) visit(patch.row * kSamples + sample, scale * patch.entry->sketch->values[at++]);
+}
+
+}  // namespace
+
+bool Patch::lies_like(const Patch& other) const {
+  return row == other.row && entry->box == other.entry->box && entry->flat == other.entry->flat;
+}
+
+Patchwork::Patchwork(const capture::TensorView& view) : cells_(view.cells()), step_(&view.step()) {
+  const capture::Entry& first = *view.blocks().at(0).sketched;
+  row_dim_ = first.row_dim;
+  if (row_dim_) rows_ = view.shape()[*row_dim_];
+  DType stored = DType::fp64;
+  for (const Block& block : view.blocks()) {
+    if (block.sketched == nullptr) refuse(*step_, block.rank, first.key);
+    if (block.sketched->sketch->values.dtype == DType::fp32) stored = DType::fp32;
+  }
+  resolution_ = capture::resolution(stored, view.size());
+
+  // Flat shards of a replicated weight can start elsewhere on each tensor rank, so a copy keeps to one of those.
+  const AxisNames data = step_->axes(Role::data);
+  const auto by_tensor_place = [&](const Block& block) -> const Place& { return step_->place(step_->leader(block.rank, data)); };
+  for (capture::Cell& cell : cells_) {
+    for (auto& replicas : cell.terms) {
+      if (replicas.size() > 1 && replicas[0].sketched->flat) std::ranges::stable_sort(replicas, {}, by_tensor_place);
+    }
+  }
+}
+
+std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout& layout, const std::string& leaders_of) const {
+  struct Seen {
+    std::size_t group;
+    Index elements = 0;
+    int rank = 0;
+  };
+  std::unordered_map<const capture::Entry*, Seen> seen;
+  std::vector<PatchGroup> groups;
+  for (const capture::Cell& cell : cells_) {
+    std::optional<std::size_t> group;
+    for (const auto& replicas : cell.terms) {
+      const Block* block = &replicas[copy % replicas.size()];
+      const auto peer = leaders_of.empty() ? replicas.end()
+                                           : std::ranges::find(replicas, step_->leader(block->rank, {leaders_of}), &Block::rank);
+      if (peer != replicas.end()) block = &*peer;
+      const auto [place, fresh] = seen.try_emplace(block->sketched, Seen{group.value_or(groups.size()), 0, block->rank});
+      if (!group) group = place->second.group;
+      if (*group == groups.size()) groups.emplace_back();
+      if (fresh) groups[*group].terms.push_back({block->sketched, block->rank, block->scale, row_dim_ ? cell.box.offset[*row_dim_] : 0});
+      place->second.elements += cell.box.size();
+    }
+    PatchGroup& own = groups[group.value_or(0)];
+    own.elements += cell.box.size();
+    for (int rank : holders(cell, copy, layout)) {
+      if (own.elements == cell.box.size() || std::ranges::count(own.ranks, rank) == 0) own.ranks.push_back(rank);
+    }
+  }
+  for (const auto& [entry, use] : seen) {
+    if (use.elements != entry->stored.size()) refuse(*step_, use.rank, entry->key);
+  }
+  return groups;
+}
+
+Digest Patchwork::digest(const std::vector<PatchGroup>& groups, bool as_stored) const {
+  Digest whole{.samples = std::vector<double>(rows_ * kSamples)};
+  for (const PatchGroup& group : groups) {
+    whole.exact = whole.exact && group.terms.size() == 1;
+    for (const Patch& patch : group.terms) {
+      const double scale = as_stored ? 1 : patch.scale;
+      add(whole.sums, sums_of(patch, scale));
+      each_sample(patch, scale, [&](Index sample, double value) { whole.samples[sample] += value; });
+    }
+  }
+  return whole;
+}
+
+std::vector<Index> PatchGroup::sampled() const {
+  std::vector<Index> numbers;
+  for (const Patch& patch : terms) each_sample(patch, 1, [&](Index sample, double) { numbers.push_back(sample); });
+  std::ranges::sort(numbers);
+  numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  return numbers;
+}
+
+DigestPart PatchGroup::digest() const {
+  DigestPart part{ranks, elements, {.exact = terms.size() == 1}, sampled()};
+  part.digest.samples.resize(part.sampled.size());
+  for (const Patch& patch : terms) {
+    add(part.digest.sums, sums_of(patch, patch.scale));
+    each_sample(patch, patch.scale, [&](Index sample, double value) {
+      part.digest.samples[std::ranges::lower_bound(part.sampled, sample) - part.sampled.begin()] += value;
+    });
+  }
+  return part;
+}
+
+}  // namespace gradparity::compare

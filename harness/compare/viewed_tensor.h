@@ -1,0 +1,37 @@
+// What the tensors of whole and of sketched captures share: a view of the ranks' blocks. Each refers to its step, which
+// must outlive it.
+#pragma once
+
+#include "harness/capture/view.h"
+#include "harness/compare/tensor.h"
+
+namespace gradparity::compare {
+
+// Stored or sketched, as the capture has it.
+TensorPtr tensor_of(const capture::Step& step, const std::string& key);
+TensorPtr tensor_of(capture::TensorView view);
+
+// The key as `step` has it, or null unless all of it is there in that shape. `step` may be null.
+TensorPtr whole_tensor(const capture::Step* step, const std::string& key, const Shape& shape);
+
+using ViewPtr = std::shared_ptr<const capture::TensorView>;
+
+// A view takes some 600 bytes a rank, so one of a key is made anew for each use.
+struct ViewSource {
+  const capture::Step* step = nullptr;
+  std::string key;
+  ViewPtr kept;
+
+  ViewPtr view() const { return kept ? kept : std::make_shared<const capture::TensorView>(*step, key); }
+};
+
+// All of the layout but the distinct copies.
+Tensor::Layout outline_of(const capture::TensorView& view);
+
+// The ranks whose replicas of a cell a distinct copy stands for.
+std::vector<int> holders(const capture::Cell& cell, std::size_t copy, const Tensor::Layout& layout);
+
+// The norm of some elements and of others together.
+double joint_norm(double a, double b, double type);
+
+}  // namespace gradparity::compare
