@@ -67,8 +67,9 @@ def shard(model: nn.Module, job: Job, device: str) -> nn.Module:
         return FullyShardedDataParallel(model, device_id=next(model.parameters()).device, use_orig_params=True)
     mesh = init_device_mesh(device, (dist.get_world_size(),), mesh_dim_names=(job.layout,))
     if job.layout == "tp":
-        plan = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-        plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+        columns = ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up")
+        plan = {f"model.layers.*.{name}_proj": ColwiseParallel() for name in columns}
+        plan |= {f"model.layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
         return parallelize_module(model, mesh, plan)
     policy = MixedPrecisionPolicy(NARROW.get(job.precision), reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
