@@ -43,19 +43,20 @@ def noise(host: Host, scratch: Path) -> Iterator[Result]:
 
 def launch(host: Host, scratch: Path, backend: str, ranks: int, jobs: list[Any]) -> Iterator[Result]:
     """Runs the jobs in one set of processes. Jobs that differ only in their seed give one result."""
-    import torch.multiprocessing
-
     folder = scratch / f"{backend}{ranks}"
     folder.mkdir()
-    crash = ""
-    try:
-        torch.multiprocessing.spawn(run_jobs, (host, folder, backend, ranks, jobs), ranks)
-    except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
-        crash = str(error)
+    paths = [folder / f"{index}.json" for index in range(len(jobs))]
+    while pending := {index: job for index, job in enumerate(jobs) if not paths[index].exists()}:
+        crash = spawn(host, folder, backend, ranks, pending)
+        # A crash is charged to the last job that began, or to all if none did. The others get new processes.
+        unjudged = [index for index in pending if not paths[index].exists()]
+        for index in [index for index in unjudged if (folder / str(index)).exists()][-1:] or unjudged:
+            paths[index].write_text(json.dumps({"problems": [crash]}))
+        for index in unjudged:
+            shutil.rmtree(folder / str(index), ignore_errors=True)
     outcomes = defaultdict(list)
-    for index, job in enumerate(jobs):
-        path = folder / f"{index}.json"
-        outcomes[str(job)].append(json.loads(path.read_text()) if path.exists() else {"problems": [crash]})
+    for job, path in zip(jobs, paths, strict=True):
+        outcomes[str(job)].append(json.loads(path.read_text()))
     for name, seeds in outcomes.items():
         problems = [problem for seed in seeds for problem in seed["problems"]]
         keys = dict.fromkeys(key for seed in seeds for key in seed.get("shares", {}))
@@ -66,7 +67,19 @@ def launch(host: Host, scratch: Path, backend: str, ranks: int, jobs: list[Any])
         yield Result(name, "failed" if problems else "ok", detail, {"seeds": len(seeds), "shares": shares})
 
 
-def run_jobs(rank: int, host: Host, folder: Path, backend: str, ranks: int, jobs: list[Any]) -> None:
+def spawn(host: Host, folder: Path, backend: str, ranks: int, jobs: dict[int, Any]) -> str:
+    """How the processes crashed, if they did."""
+    import torch.multiprocessing
+
+    (folder / "store").unlink(missing_ok=True)
+    try:
+        torch.multiprocessing.spawn(run_jobs, (host, folder, backend, ranks, jobs), ranks)
+    except (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException) as error:
+        return str(error)
+    return ""
+
+
+def run_jobs(rank: int, host: Host, folder: Path, backend: str, ranks: int, jobs: dict[int, Any]) -> None:
     import torch
     import torch.distributed as dist
     import workloads
@@ -80,8 +93,9 @@ def run_jobs(rank: int, host: Host, folder: Path, backend: str, ranks: int, jobs
     # Naming both devices keeps a DeviceMesh from starting NCCL beside gloo.
     backends = f"cpu:gloo,cuda:{backend}" if host.gpus else backend
     dist.init_process_group(backends, f"file://{folder}/store", datetime.timedelta(seconds=90), ranks, rank)
-    for index, job in enumerate(jobs):
+    for index, job in jobs.items():
         capture = folder / str(index) / "capture"
+        capture.parent.mkdir(exist_ok=True)
         try:
             workloads.train(job, capture, host.device)
             dist.all_reduce(torch.zeros(1))  # every rank has written its files
