@@ -1,5 +1,5 @@
 gradparity_library(cli
-  SOURCES bisect.cpp cli11.cpp diff.cpp engine.cpp explain.cpp faults.cpp flags.cpp inspect.cpp main.cpp
+  SOURCES bisect.cpp cli11.cpp diff.cpp engine.cpp explain.cpp faults.cpp flags.cpp inspect.cpp judging.cpp main.cpp
           process.cpp report.cpp run.cpp selftest.cpp sketch.cpp vary.cpp
   LINK gradparity::bisect gradparity::report gradparity::diagnose $<BUILD_INTERFACE:CLI11::CLI11>
        $<LINK_ONLY:libuv::libuv>

@@ -1,7 +1,9 @@
 #include "harness/diagnose/inspect.h"
 
-#include "harness/cli/commands.h"
+#include "harness/cli/judging.h"
+#include "harness/diagnose/judge.h"
 #include "harness/noise/rounding.h"
+#include "harness/report/targets.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::cli {
@@ -45,8 +47,7 @@ std::string table_of(const diagnose::StepSummary& step) {
   return text;
 }
 
-int inspect(const std::string& folder) {
-  const auto capture = capture::Capture::open(folder);
+void list_contents(const std::string& folder, const capture::Capture& capture) {
   const auto steps = capture.steps();
   const auto first = capture.step(steps.front());
   const auto line = [](std::string_view label, const std::string& text) {
@@ -57,44 +58,50 @@ int inspect(const std::string& folder) {
                 line("steps", steps.size() == 1 ? std::to_string(steps[0])
                                                 : fmt::format("{} to {}", steps.front(), steps.back())) +
                 line("precision", describe_precision(*first)));
-
-  std::string findings;
   Index bytes = 0;
-  bool aborted = false;
   for (Index number : steps) {
     const auto step = capture.step(number);
-    const diagnose::StepSummary summary = diagnose::inspect(*step);
+    const diagnose::StepSummary summary = diagnose::summarize(*step);
     bytes += summary.bytes;
-    std::string state = step->skipped().empty() ? "" : ", skipped by " + list_ranks(step->skipped());
-    if (const auto ranks = step->aborted(); !ranks.empty()) {
+    std::string state = step->has_sketches() ? ", sketched" : "";
+    if (!step->skipped().empty()) state += ", skipped by " + list_ranks(step->skipped());
+    if (const auto ranks = step->aborted(); !ranks.empty())
       state += fmt::format(", aborted on {}: {}", list_ranks(ranks), *step->records()[ranks[0]].aborted);
-      aborted = true;
-    }
     report::print("\n" + line(fmt::format("step {}", number),
                               fmt::format("{}, {}, {}{}", counted(summary.tensors.size(), "key"),
                                           counted(summary.collectives, "collective"), in_bytes(summary.bytes), state)));
     report::print(table_of(summary));
-    // Later steps only inherit what went wrong.
-    if (!findings.empty()) continue;
-    for (const diagnose::Finding& finding : summary.findings)
-      findings += "\n" + report::to_terminal(finding, "", report::use_colour());
   }
-  report::print("\n" + line("size", in_bytes(bytes)));
-  report::print(!findings.empty() ? findings
-                                  : line("checks",
-                                         "no disagreeing replicas, wrong norm, second reduction, mismatched collective "
-                                         "or NaN. Only a diff against a reference shows parity."));
-  return !findings.empty() ? kDivergence : aborted ? kNoVerdict : kParity;
+  report::print("\n" + line("size", in_bytes(bytes)) + "\n");
+}
+
+struct InspectOptions : JudgingOptions {
+  std::string folder;
+  bool brief = false;
+};
+
+int inspect(const InspectOptions& options, const Invocation& invocation) {
+  report::check(options.outputs);
+  report::Targets(options.outputs).spare_capture(options.folder, "the capture");
+  const auto overrides = options.overrides();
+  const auto capture = capture::Capture::open(options.folder);
+  report::Run run = run_of(capture, diagnose::judge_alone(capture, overrides));
+  run.captures = {{"candidate", options.folder}};
+  const auto& [json, junit, markdown, html] = options.outputs;
+  const bool output_taken = json == "-" || junit == "-" || markdown == "-" || html == "-";
+  if (!options.brief && !output_taken) list_contents(options.folder, capture);
+  return publish_run(std::move(run), options, invocation);
 }
 
 }  // namespace
 
 void add_inspect(CLI::App& app, Invocation& invocation) {
-  CLI::App& command =
-      *app.add_subcommand("inspect", "Show what a capture holds, and run the checks that need no reference");
-  const auto folder = std::make_shared<std::string>();
-  add_path(command, "CAPTURE", *folder, "A capture's folder")->required();
-  on_command(command, invocation, [folder] { return inspect(*folder); });
+  CLI::App& command = *app.add_subcommand("inspect", "Show what a capture holds, and judge it with no reference");
+  const auto options = std::make_shared<InspectOptions>();
+  add_path(command, "CAPTURE", options->folder, "A capture's folder")->required();
+  command.add_flag("--brief", options->brief, "Give the verdict alone, without the list of keys");
+  add_judging_flags(command, *options, invocation);
+  on_command(command, invocation, [options, &invocation] { return inspect(*options, invocation); });
 }
 
 }  // namespace gradparity::cli

@@ -23,6 +23,13 @@ struct LaunchOptions {
   double timeout = 120;         // seconds
 };
 
+// What the judge gets to see of the engine's runs.
+struct EvidenceOptions {
+  bool sketch = false;
+  bool no_reference = false;
+  bool recorder_grade = false;  // only what the recorder can know of a user's run
+};
+
 struct RunOptions {
   ScenarioOptions scenario;
   LaunchOptions launch;
@@ -31,6 +38,7 @@ struct RunOptions {
   bool expect = false;
   bool git_bisect = false;  // exit as `git bisect run` expects; the engine ends some runs without returning
   std::string command;      // for the report
+  EvidenceOptions evidence;
 };
 
 struct BisectOptions {
@@ -47,6 +55,7 @@ struct SelftestOptions {
   Strings faults;    // empty: all
   Index random = 0;  // instead of the faults, this many generated correct scenarios
   Index seed = 0;
+  EvidenceOptions evidence;
 };
 
 // The commands that need LibTorch. Each returns its exit code, or throws InputError or Unavailable.

@@ -9,6 +9,7 @@ void add_run(CLI::App& app, Invocation& invocation) {
   add_scenario_flags(command, options->scenario);
   add_launch_flags(command, options->launch);
   add_path(command, "--capture", options->capture, "Keep the captures in this folder")->type_name("DIR");
+  command.add_flag("--sketch", options->evidence.sketch, "Keep and judge sketches in place of whole tensors");
   command.add_flag("--expect", options->expect, "Exit 0 only if the outcome is the one in the scenario's `expect`");
   add_git_bisect_flag(command, invocation);
   add_output_flags(command, options->outputs);

@@ -13,6 +13,10 @@ void add_selftest(CLI::App& app, Invocation& invocation) {
   fault->type_name("NAME");
   add_count(command, "--random", take_random, "Run this many generated correct scenarios instead")->excludes(fault);
   add_count(command, "--seed", [options](Index seed) { options->seed = seed; }, "Seed of the scenarios (default 0)");
+  command.add_flag("--sketch", options->evidence.sketch, "Judge sketches in place of whole tensors");
+  command.add_flag("--no-reference", options->evidence.no_reference, "Judge each sharded run alone, as inspect does");
+  command.add_flag("--recorder-grade", options->evidence.recorder_grade,
+                   "Judge only what the recorder can know of a run");
   add_launch_flags(command, options->launch);
   on_command(command, invocation, [options, &invocation] { return engine_of(invocation).selftest(*options); });
 }

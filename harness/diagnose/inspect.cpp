@@ -40,24 +40,28 @@ std::string placement_of(const Step& step, const std::string& key) {
 
 }  // namespace
 
-StepSummary inspect(const Step& step) {
+StepSummary summarize(const Step& step) {
   StepSummary summary{.step = step.number()};
   for (const capture::Record& record : step.records())
     summary.collectives += record.collectives ? std::ssize(*record.collectives) : 0;
-  std::vector<decision::Held> all;
-  for (const std::string& key : step.keys()) {
-    TensorSummary& tensor = summary.tensors.emplace_back(
-        TensorSummary{key, step.shape(key), step.dtype(key), placement_of(step, key), std::nan("")});
+  summary.tensors.resize(step.keys().size());
+  parallel_for(step.keys().size(), [&](std::size_t i) {
+    const std::string& key = step.keys()[i];
+    TensorSummary& tensor =
+        summary.tensors[i] = {key, step.shape(key), step.dtype(key), placement_of(step, key), std::nan("")};
     for (const auto& [rank, entry] : step.pieces(key))
-      tensor.bytes += entry->absent ? 0 : static_cast<Index>(entry->stored.bytes());
-    summary.bytes += tensor.bytes;
-    auto held = decision::held_in(step, key);
-    if (!held) continue;
-    tensor.shape = held->tensor->shape();
-    tensor.norm = held->norm;
-    all.push_back(std::move(*held));
-  }
-  summary.findings = decision::check_alone(step, all);
+      tensor.bytes +=
+          entry->absent ? 0 : static_cast<Index>((entry->sketch ? entry->sketch->values : entry->stored).bytes());
+    if (const auto held = decision::held_in(step, key))
+      std::tie(tensor.shape, tensor.norm) = std::pair(held->tensor->shape(), held->norm);
+  });
+  for (const TensorSummary& tensor : summary.tensors) summary.bytes += tensor.bytes;
+  return summary;
+}
+
+StepSummary inspect(const Step& step) {
+  StepSummary summary = summarize(step);
+  summary.findings = decision::check_alone(step, {}, {}).findings;
   return summary;
 }
 

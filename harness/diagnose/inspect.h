@@ -22,6 +22,10 @@ struct StepSummary {
   std::vector<Finding> findings;
 };
 
+// Without the findings.
+StepSummary summarize(const capture::Step& step);
+
+// `judge_alone` also reads the steps beside each other.
 StepSummary inspect(const capture::Step& step);
 
 }  // namespace gradparity::diagnose

@@ -7,6 +7,7 @@
 #include "harness/core/error.h"
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/doubts.h"
+#include "harness/diagnose/decision/imbalance.h"
 #include "harness/diagnose/decision/root_cause.h"
 #include "harness/diagnose/decision/self_check.h"
 #include "harness/diagnose/decision/summary.h"
@@ -22,35 +23,14 @@ bool has_sketches(const Capture* capture) {
   return capture != nullptr && std::ranges::any_of(capture->steps(), sketched);
 }
 
-Overrides check_overrides(const Capture& reference, const Capture& candidate, const std::vector<Override>& list) {
-  std::set<std::string> keys;
-  for (const Capture* capture : {&reference, &candidate}) {
-    for (Index number : list.empty() ? std::vector<Index>{} : capture->steps()) {
-      const auto step = capture->step(number);
-      keys.insert(step->keys().begin(), step->keys().end());
-    }
-  }
-  return {list, keys};
-}
-
 void check_companion(const Capture* companion, const Step* step, const char* flag, const Step& reference) {
   if (companion == nullptr || reference.keys(Kind::grad).empty()) return;
-  const auto shared = [&](const std::string& key) {
-    return whole_values(step, key, reference.shape(key)).has_value();
-  };
+  const auto shared = [&](const std::string& key) { return whole_values(step, key, reference.shape(key)).has_value(); };
   if (std::ranges::any_of(reference.keys(Kind::grad), shared)) return;
   throw InputError(
       "{}: this capture has none of the reference's gradients for step {}; record the same model and steps, or leave "
       "it out",
       flag, reference.number());
-}
-
-// Empty unless an error cut the step short.
-std::string aborted(const Step& step) {
-  const auto ranks = step.aborted();
-  if (ranks.empty()) return "";
-  return fmt::format("step {} ended early on {}: {}", step.number(), list_ranks(ranks),
-                     *step.records()[ranks[0]].aborted);
 }
 
 class Trial {
@@ -59,8 +39,9 @@ class Trial {
       : reference_(reference),
         candidate_(candidate),
         options_(options),
-        overrides_(check_overrides(reference, candidate, options.overrides)),
- sketched_(std::ranges::any_of(std::array{&reference, &candidate, options.truth, options.repeat}, has_sketches)) {
+        overrides_(check_overrides({&reference, &candidate}, options.overrides)),
+        sketched_(
+            std::ranges::any_of(std::array{&reference, &candidate, options.truth, options.repeat}, has_sketches)) {
     result_.overrides = overrides_.list();
   }
 
@@ -128,8 +109,9 @@ class Trial {
           number);
       return false;
     }
-    if (!history_.failed) decide(evidence, coverage);
-    summary_.add(evidence, coverage);
+    const Balance balance = balance_beside_reference(evidence);
+    if (!history_.failed) decide(evidence, coverage, balance);
+    summary_.add(evidence, coverage, &balance);
     remember(evidence, coverage, history_);
     far_truth_ = far_truth_ || evidence.truth == Truth::far;
     history_.failed = !result_.findings.empty();
@@ -141,10 +123,10 @@ class Trial {
     return result_.reason.empty();
   }
 
-  void decide(const Evidence& evidence, const Coverage& coverage) {
+  void decide(const Evidence& evidence, const Coverage& coverage, const Balance& balance) {
     result_.reason = unsound(evidence, coverage);
     if (!result_.reason.empty()) return;
-    result_.findings = find_causes(evidence, coverage);
+    result_.findings = with_imbalance(find_causes(evidence, coverage), evidence, balance);
     result_.reason = distrust(evidence, coverage);
     if (!result_.findings.empty()) return;
     take(check_leftovers(evidence, coverage));

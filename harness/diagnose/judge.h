@@ -1,4 +1,4 @@
-// The judge: compares two captures, and names the cause of the earliest difference.
+// The judge: compares two captures, or one with itself, and names the cause of the earliest difference.
 #pragma once
 
 #include <vector>
@@ -16,5 +16,8 @@ struct JudgeOptions {
 
 // Throws InputError for an override that matches nothing, and for a truth or repeat that has nothing to compare.
 Judgement judge(const capture::Capture& reference, const capture::Capture& candidate, const JudgeOptions& options = {});
+
+// The verdict with no reference: the balance, the clip, and what the ranks' own records contradict.
+Judgement judge_alone(const capture::Capture& capture, const std::vector<Override>& overrides = {});
 
 }  // namespace gradparity::diagnose

@@ -34,12 +34,15 @@ struct Finding {
   std::map<std::string, double> evidence;  // the evidence in numbers
   std::vector<Witness> collectives;        // the calls that carried the first of `tensors`
   Index consequences = 0;                  // later differences that follow from this one
-  std::string stage;                       // one of kStages
+  std::string stage;                       // one of kStages, or kBalance
 };
 
 // The order in which the judge goes through a step.
 inline const Strings kStages{"structure", "state",     "data",     "forward", "loss",
                              "backward",  "gradients", "clipping", "update"};
+
+// The stage that needs no reference. Reports list it before "gradients".
+inline const std::string kBalance = "balance";
 
 // One key in one step. Errors are relative L2 distances, of the worst replica, and may be NaN or infinite.
 struct TensorResult {
@@ -57,10 +60,11 @@ struct StepScalars {
   std::optional<double> loss, reference_loss, reference_grad_norm;  // `loss` is the ranks' combined
   std::vector<double> losses, tokens, grad_norms;                   // by rank
   bool skipped = false;
+  std::optional<double> balance_factor;  // the gradients over the sums of their contributions
 };
 
 struct Unchecked {
-  std::string stage, reason;  // one of kStages, or "scale" for a factor common to the loss and all gradients
+  std::string stage, reason;  // one of kStages, kBalance, or "scale" for a factor common to the loss and all gradients
 };
 
 // The smallest relative errors that would have been caught for certain.
@@ -72,6 +76,7 @@ struct Power {
   std::optional<double> rank;       // over all the gradients that one rank holds, where there are several
   std::optional<double> clip_norm;  // these two where their stage was checked
   std::optional<double> update;     // over the moves of all weights together, where rounding does not hide them
+  std::optional<double> balance;    // of any one gradient from the sum of its contributions
 };
 
 // The claims that hold for both.
@@ -90,9 +95,10 @@ struct Judgement {
   std::vector<Finding> findings;  // the root cause first
   Mesh mesh;
   std::vector<Place> places;  // by rank
-  std::string bounds;         // "measured" against a truth, or "dtype"; empty if nothing was compared
-  bool repeat = false;        // a repeat of the reference widened the bounds
-  Strings checked;            // stages
+  std::string
+      bounds;  // "measured" against a truth, "dtype", or with no reference "balance"; empty if nothing was compared
+  bool repeat = false;  // a repeat of the reference widened the bounds
+  Strings checked;      // stages
   std::vector<Unchecked> unchecked;
   std::optional<Power> power;
   std::vector<Override> overrides;

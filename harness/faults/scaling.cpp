@@ -54,6 +54,19 @@ bool unequal_terms(const Facts& facts) {
   return counts.size() > 1;
 }
 
+// Multiplies what the earlier microbatches have left in the gradient buffers.
+auto scale_accumulated(double usual) {
+  return [usual](Seams& seams, const Scope& scope) {
+    seams.between_microbatches += [usual, scope](Rank& rank) {
+      for (parallel::GradientBuffer* buffer : rank.gradient_buffers()) {
+        for (std::size_t i = 0; i < buffer->shards().size(); ++i) {
+          if (scope.hits(buffer->shards()[i]->name())) buffer->of(i).mul_(scope.factor(usual));
+        }
+      }
+    };
+  };
+}
+
 // Moves each microbatch's rows.
 auto move_rows(Index (*begin)(const Scope&, const Range&)) {
   return [begin](Seams& seams, const Scope& scope) {
@@ -136,6 +149,20 @@ Faults scaling_faults() {
          seams.rows +=
              [scope](std::vector<Range>& rows) { rows.resize(rows.size() - (scope.now() && rows.size() > 1 ? 1 : 0)); };
        }},
+      {"zeroed_between_microbatches",
+       "wrong_accumulation",
+       "Gradients are zeroed before every microbatch, so only the last one counts.",
+       kParameters | kStep,
+       {needs::trained(), needs::microbatches()},
+       "{}",
+       scale_accumulated(0)},
+      {"rescaled_accumulation",
+       "wrong_accumulation",
+       "What has accumulated is multiplied by a factor, 0.5 by default, between the microbatches.",
+       kParameters | kStep | kFactor,
+       {needs::trained(), needs::microbatches()},
+       "{}",
+       scale_accumulated(0.5)},
       {"same_rows_everywhere",
        "data_mismatch",
        "The loader is not sharded, so every data rank reads the first one's rows.",

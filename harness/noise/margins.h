@@ -151,17 +151,23 @@ constexpr double kWideSums = 4;
 constexpr double kLikeTerms = 1.0 / 8;
 // The factor that a run declares is taken for the common one if this share of the gradients has it.
 constexpr double kUsualShare = 1.0 / 3;
-// A weight below this share of the others' is none.
+// A fitted factor may be off by this share of a typical gradient's rounding, of which little lies along the gradient.
+constexpr double kFittedFactor = 0.25;
+// A weight is none if it is below this share of the others', and is theirs if it is within this of it.
 constexpr double kLostWeight = 0.02;
-// Weights are fitted on gradients with this many elements in all, where there are as many, and on at least this many
-// for each weight.
-constexpr Index kFittedElements = 256, kElementsPerWeight = 4;
+// Weights are fitted on a gradient with at least this many elements for each.
+constexpr Index kElementsPerWeight = 4;
+// A second cause needs a gradient of this many elements: smaller ones fit some hypothesis by chance.
+constexpr Index kLeastForSecondCause = 16;
 // A narrow sum leaves at least this share of its bound.
 constexpr double kLeastOfNarrow = 1.0 / 32;
 // A weight that stayed is a fault if its move should have been this many roundings of its values.
 constexpr double kVisibleMove = 16;
 // Data ranks have the same rows by more than chance if those have this many elements.
 constexpr Index kLeastSameInputs = 16;
+
+// Calls without keys are a wrapper's buckets if they hold the gradients' elements, and at most this many times as many.
+constexpr double kMostInBuckets = 1.05;
 
 // Casts
 

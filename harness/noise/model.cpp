@@ -47,7 +47,8 @@ const double kSketchSpread = 1 / std::sqrt(capture::kBuckets);
 // The limit over the expected value. The norm of a few errors varies on its own too, in each tensor, as a sketch does.
 double factor(double log_factor, Index elements, double z, bool sketched = false) {
   const auto count = static_cast<double>(std::max<Index>(elements, 1));
-  return std::exp(std::hypot(log_factor, std::log(root_mean_square_quantile(count, z)), sketched ? z * kSketchSpread : 0));
+  return std::exp(
+      std::hypot(log_factor, std::log(root_mean_square_quantile(count, z)), sketched ? z * kSketchSpread : 0));
 }
 
 }  // namespace
@@ -97,7 +98,8 @@ double NoiseModel::certain(double size) const { return (rounding_.sum + drift_) 
 
 Estimate NoiseModel::tensor(const Observation& seen) const {
   const Arithmetic& arithmetic = arithmetic_of(rounding_.compute);
-  const double widen = factor(stage_deviations() * arithmetic.measured_spread, seen.elements, deviations_, seen.sketched);
+  const double widen =
+      factor(stage_deviations() * arithmetic.measured_spread, seen.elements, deviations_, seen.sketched);
   Estimate estimate;
   if (seen.noise) {
     const double last = rounding_.narrow() ? margin::kLastRoundingsNarrow : margin::kLastRoundingsWide;
@@ -110,7 +112,8 @@ Estimate NoiseModel::tensor(const Observation& seen) const {
     const double residue = margin::kResidueShare * (relative.limit + drift_) * neighbour *
                            root_mean_square_quantile(static_cast<double>(seen.elements), deviations_);
     estimate.expected = std::max(estimate.expected, relative.expected * seen.size);
-    estimate.limit = std::max(estimate.limit, strict(seen.elements, seen.size, seen.sketched) - rounding_.sum * seen.size + residue);
+    estimate.limit =
+        std::max(estimate.limit, strict(seen.elements, seen.size, seen.sketched) - rounding_.sum * seen.size + residue);
   }
   const double repeat = from_sample(seen.repeat, typical_.repeat, seen);
   return {std::hypot(estimate.expected, repeat), estimate.limit + widen * repeat + certain(seen.size)};
@@ -133,7 +136,8 @@ Estimate NoiseModel::part(const Observation& seen, const Observation& whole, std
 double NoiseModel::strict(Index elements, double size, bool sketched) const {
   const double log_factor = stage_deviations() * arithmetic_of(rounding_.compute).assumed_spread;
   const double few = 1 + margin::kFewElements / std::sqrt(static_cast<double>(std::max<Index>(elements, 1)));
-  const double limit = std::max(assumed().expected * factor(log_factor, elements, deviations_, sketched), few * assumed().limit);
+  const double limit =
+      std::max(assumed().expected * factor(log_factor, elements, deviations_, sketched), few * assumed().limit);
   return (limit + rounding_.sum) * size;
 }
 
@@ -205,13 +209,16 @@ Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
   const auto variance = [](double roundoff, double additions, double others) {
     const double spare = roundoff <= unit_roundoff(DType::fp32) ? margin::kWideSums : 1;
     const double alike = margin::kLikeTerms * additions * std::min(1.0, additions * roundoff);
-    return std::pow(spare * roundoff, 2) * (std::pow(margin::kRoundingError, 2) * (additions / 2 + others) + alike * alike);
+    return std::pow(spare * roundoff, 2) *
+           (std::pow(margin::kRoundingError, 2) * (additions / 2 + others) + alike * alike);
   };
-  const double accumulated = seen.microbatches > 1 ? variance(seen.accumulate, seen.microbatches + 1, 0) : 0;
-  const double relative = std::sqrt(accumulated + variance(seen.reduce, seen.ranks + 1, 2) * (seen.reductions + 1) / 2 + variance(seen.gradient, 0, 2) +
-                                    (seen.added > 0 ? variance(seen.own, seen.added + 1, 0) : 0));
+  const double accumulated = variance(seen.accumulate, seen.microbatches + 1, 0);
+  const double relative =
+      std::sqrt(accumulated + variance(seen.reduce, seen.ranks + 1, 2) * (seen.reductions + 1) / 2 +
+                variance(seen.gradient, 0, 2) + (seen.added > 0 ? variance(seen.own, seen.added + 1, 0) : 0));
   const double z = deviations(tensors), count = static_cast<double>(std::min<Index>(seen.elements, capture::kBuckets));
-  const double underflow = seen.grid * std::sqrt(static_cast<double>(seen.elements) * seen.microbatches * seen.ranks) * seen.ranks;
+  const double underflow =
+      seen.grid * std::sqrt(static_cast<double>(seen.elements) * seen.microbatches * seen.ranks) * seen.ranks;
   const double rounding = relative * std::hypot(root_mean_square_quantile(count, z) * seen.partial, z * seen.peak);
   return {relative * seen.partial, rounding + seen.resolution * seen.partial + underflow};
 }

@@ -96,6 +96,20 @@ std::vector<Range> Rank::own_rows() const {
   return through(seams_.rows, rows);
 }
 
+// Returns the hooks, for their removal.
+std::vector<std::pair<Tensor, unsigned>> Rank::watch_contributions(Observer& observer) {
+  std::vector<std::pair<Tensor, unsigned>> hooks;
+  for (const Shard& shard : shards_) {
+    if (!shard.in_use.requires_grad()) continue;
+    hooks.emplace_back(shard.in_use, shard.in_use.register_hook([this, &shard, &observer](const Tensor& grad) {
+      // DDP takes each gradient as it comes; FSDP takes what autograd has added up.
+      const bool added = shard.placement.keeper == Keeper::fsdp && shard.in_use.grad().defined();
+      if (grad.defined()) observer.on_contribution(shard, {grad, collectives_.microbatch, 1 / loss_scale_, added});
+    }));
+  }
+  return hooks;
+}
+
 // Note [Gradient scaling]
 // Each microbatch's summed loss is divided by the terms of the whole step, and every reduction is a plain sum. No mesh
 // size enters anywhere.
@@ -141,6 +155,7 @@ void Rank::run_passes(int number, Observer& observer) {
     ddp_.end_pass();
     collectives_.phase = "sync";
     apart_.end_pass();
+    if (index + 1 < std::ssize(rows)) seams_.between_microbatches(*this);
   }
 
   const Range positions = context_.positions();
@@ -201,7 +216,9 @@ bool Rank::step(int number, Observer& observer) {
   seams_.before_step(*this);
   for (GradientBuffer* buffer : gradient_buffers()) buffer->clear();
   for (Ddp* wrapper : {&ddp_, &apart_}) wrapper->begin_step();
+  const auto hooks = watch_contributions(observer);
   run_passes(number, observer);
+  for (const auto& [weight, hook] : hooks) weight.remove_hook(hook);
   for (Ddp* wrapper : {&ddp_, &apart_}) wrapper->end_step();
   finish_gradients();
   show(observer, "grad", &Shard::grad);

@@ -18,6 +18,15 @@ class Observer {
   virtual void on_whole(const reference::Record& /*record*/) {}  // a buffer, an input or a scalar
   virtual void on_term(const reference::Record& /*record*/) {}   // to be summed over the data axes
   virtual void on_activation(const reference::Record& /*record*/, Range /*positions*/, Index /*sequence*/) {}
+
+  // A gradient of the shard's local tensor, as autograd produced it.
+  struct Contribution {
+    Tensor values;
+    int microbatch = 0;
+    double scale = 1;    // undoes the loss scale
+    bool added = false;  // autograd adds it to an earlier one, in its own dtype
+  };
+  virtual void on_contribution(const Shard& /*shard*/, const Contribution& /*contribution*/) {}
 };
 
 // The model and the scenario must outlive the rank.
@@ -50,6 +59,7 @@ class Rank {
   std::vector<Shard*> kept_by(Keeper keeper);
   Tensor initial(const std::string& name) const;
   std::vector<Range> own_rows() const;
+  std::vector<std::pair<Tensor, unsigned>> watch_contributions(Observer& observer);
   void run_passes(int number, Observer& observer);
   void finish_gradients();
   bool overflowed();

@@ -93,6 +93,8 @@ struct Seams {
   Seam<double&> clip_coefficient;
   Seam<const Shard&, UpdatePlan&> update;
   Seam<Rank&> after_update;
+
+  Seam<Rank&> between_microbatches;  // the gradient buffers hold the earlier ones
 };
 
 // What every part of a rank works with.

@@ -21,30 +21,32 @@ Tensor Shard::cut(const Tensor& whole) const {
   return local.reshape(-1).slice(0, held.begin, held.end);
 }
 
-std::vector<Located> Shard::locate(const Tensor& values) const {
-  if (held.size() == 0) return {};
+std::vector<Located> Shard::locate(const Tensor& values) const { return locate(values, held); }
+
+std::vector<Located> Shard::locate(const Tensor& values, Range range) const {
+  if (range.size() == 0) return {};
   Box local = Box::whole(local_shape);
   if (ranges.size() <= 1) {
     if (placement.dim) local.offset[*placement.dim] = ranges[0].begin;
-    const std::vector<Box> boxes = boxes_of(local, held);
-    if (boxes.size() > 1) return {{values, local, held}};
+    const std::vector<Box> boxes = boxes_of(local, range);
+    if (boxes.size() > 1) return {{values, local, range}};
     return {{values.view(boxes[0].extent), boxes[0]}};
   }
   // Fused segments lie side by side here, and apart in the parameter.
   const int dim = *placement.dim;
   std::vector<Located> parts;
   Index taken = 0;
-  for (const Box& box : boxes_of(local, held)) {
+  for (const Box& box : boxes_of(local, range)) {
     const Tensor block = values.narrow(0, std::exchange(taken, taken + box.size()), box.size()).view(box.extent);
     Box segment = local;
-    for (const Range& range : ranges) {
-      segment.extent[dim] = range.size();
+    for (const Range& own : ranges) {
+      segment.extent[dim] = own.size();
       if (auto both = intersect(box, segment)) {
         const Tensor part = block.narrow(dim, both->offset[dim] - box.offset[dim], both->extent[dim]).contiguous();
-        both->offset[dim] += range.begin - segment.offset[dim];
+        both->offset[dim] += own.begin - segment.offset[dim];
         parts.push_back({part, *both});
       }
-      segment.offset[dim] += range.size();
+      segment.offset[dim] += own.size();
     }
   }
   return parts;

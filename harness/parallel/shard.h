@@ -39,6 +39,9 @@ struct Shard {
 
   // Where `values`, [held], belong. Nothing for an empty shard.
   std::vector<Located> locate(const Tensor& values) const;
+
+  // The same for a range of the flattened local tensor.
+  std::vector<Located> locate(const Tensor& values, Range range) const;
 };
 
 }  // namespace gradparity::parallel

@@ -77,6 +77,7 @@ void each_field(Is<diagnose::StepScalars> auto& step, auto&& field) {
   field("tokens", step.tokens, written);
   field("grad_norms", step.grad_norms, written);
   field("skipped", step.skipped, if_set);
+  field("balance_factor", step.balance_factor, if_set);
 }
 
 void each_field(Is<diagnose::Unchecked> auto& unchecked, auto&& field) {
@@ -93,6 +94,7 @@ void each_field(Is<diagnose::Power> auto& power, auto&& field) {
   field("rank", power.rank, if_set);
   field("clip_norm", power.clip_norm, if_set);
   field("update", power.update, if_set);
+  field("balance", power.balance, if_set);
 }
 
 void each_field(Is<diagnose::Override> auto& given, auto&& field) {

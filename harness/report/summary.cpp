@@ -64,7 +64,11 @@ void add_caveats(const Runs& runs, std::vector<Line>& lines) {
       say("note", fmt::format("by your override, {} ({}) {}", pattern, counted(matched, "key"),
                               bound ? "has the bound " + scientific(*bound) : "is left out"));
     }
-    for (const auto& [stage, reason] : judgement.unchecked) say("note", fmt::format("{} unchecked: {}", stage, reason));
+    Strings reasons;
+    std::map<std::size_t, Strings> stages;
+    for (const auto& [stage, reason] : judgement.unchecked) stages[index_in(reasons, reason)].push_back(stage);
+    for (const auto& [reason, own] : stages)
+      say("note", fmt::format("{} unchecked: {}", in_words(own), reasons[reason]));
     for (const std::string& note : judgement.notes) say("note", note);
   }
 }
@@ -90,14 +94,17 @@ std::vector<Block> blocks_of_alike(const Runs& runs) {
   return blocks;
 }
 
-std::string describe(const diagnose::Power& power) {
+// With no reference, the figures for the gradients are those of the balance.
+std::string describe(const diagnose::Power& power, bool alone) {
   Strings gradients{scientific(power.overall) + " overall"}, later;
+  if (power.balance && !alone) later.push_back(scientific(*power.balance) + " in the sum of any one gradient");
   if (std::isfinite(power.scale)) gradients.push_back(scientific(power.scale) + " in scale");
   if (power.rank) gradients.push_back(scientific(*power.rank) + " on one rank");
   gradients.push_back(fmt::format("{} in the weakest tensor, {}", scientific(power.weakest), power.weakest_tensor));
   if (power.clip_norm) later.push_back(scientific(*power.clip_norm) + " in the clip's norm");
   if (power.update) later.push_back(scientific(*power.update) + " in the update");
-  return fmt::format("a gradient error of {}{}{}", in_words(gradients), later.empty() ? "" : "; and ", in_words(later));
+  return fmt::format("{} of {}{}{}", alone ? "an error in summing the gradients" : "a gradient error",
+                     in_words(gradients), later.empty() ? "" : "; and ", in_words(later));
 }
 
 // What passing runs would have caught: for each precision, the weakest claim that any of them makes.
@@ -112,9 +119,10 @@ Block block_of_passes(const Runs& runs) {
     worst = weaker(worst, *power);
   }
   Block block{.status = "pass", .subject = runs.size() == 1 ? subject_of(*runs[0]) : counted(runs.size(), "run")};
-  if (!stages.empty()) block.title = "checked " + in_words(stages);
+  block.title = stages.empty() ? "no stage was checked in full" : "checked " + in_words(stages);
   for (const auto& [precision, power] : powers) {
-    block.lines.push_back({"power", fmt::format("{} catches {}", precisions[precision], describe(power))});
+    block.lines.push_back({"power", fmt::format("{} catches {}", precisions[precision],
+                                                describe(power, runs[0]->judgement.bounds == diagnose::kBalance))});
   }
   add_caveats(runs, block.lines);
   return block;

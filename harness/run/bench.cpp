@@ -76,9 +76,10 @@ std::vector<Layout> choose_layouts(const scenario::Scenario& scenario, const ref
 
 }  // namespace
 
-Bench::Bench(scenario::Scenario scenario, const Machine& machine)
+Bench::Bench(scenario::Scenario scenario, const Machine& machine, cli::EvidenceOptions evidence)
     : scenario_(std::move(scenario)),
       machine_(machine),
+      evidence_(evidence),
       model_(reference::make_model(scenario_)),
       large_(parameter_count(model_->blueprint()) >= kLargeModel) {
   const reference::Blueprint& blueprint = model_->blueprint();
@@ -112,6 +113,11 @@ void Bench::check_room() const {
 
 parallel::Job Bench::job(const Layout& layout, const Precision& precision) const {
   return {*model_, scenario_, layout, precision, machine_.device(), *scenario_.capture.activations};
+}
+
+capture::Record Bench::as_evidence(capture::Record record) const {
+  if (evidence_.recorder_grade) record = as_a_recorder_would(std::move(record));
+  return evidence_.sketch ? capture::sketched(std::move(record)) : std::move(record);
 }
 
 Path Bench::folder_of(const std::string& name) const { return captures_ / name; }
@@ -187,14 +193,16 @@ capture::Capture Bench::run_unsharded(const Precision& precision, bool is_truth)
       if (!serves_as_reference && captures_.empty() && tensor.key.starts_with("clipped/")) continue;
       record.entries.push_back(whole_entry(tensor));
     }
+    record = as_evidence(std::move(record));
   }
   return capture::Capture::of(std::move(records));
 }
 
 void Bench::prepare_baselines(const Precision& precision) {
   const Precision exact = Precision::of(DType::fp64);
+  common_.resize(scenario_.train.steps);
+  if (evidence_.no_reference) return;
   if (!std::exchange(prepared_, true)) {
-    common_.resize(scenario_.train.steps);
     if (machine_.leads()) truth_ = run_unsharded(exact, true);
     if (truth_ && !captures_.empty()) save(*truth_, folder_of("truth"));
     for (std::size_t step = 1; step < common_.size() && !machine_.threaded(); ++step)
@@ -227,7 +235,8 @@ Bench::Sharded Bench::run_sharded(const parallel::Job& job, const std::vector<sc
       Recorder recorder(record);
       record.skipped = !rank.step(step, recorder);
       record.collectives = communicator.take_ledger();
-      records[index].push_back(std::move(record));
+      recorder.finish();
+      records[index].push_back(as_evidence(std::move(record)));
     }
     result.bytes.by_rank[index] = rank.optimizer().bytes();
     result.bytes.adamw_by_rank[index] = rank.optimizer().adamw_bytes();
@@ -271,7 +280,10 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
   for (const capture::Record& record : sharded.records) ++finished[record.step];
   std::erase_if(sharded.records, [&](const capture::Record& record) { return finished[record.step] < layout.ranks(); });
   const auto candidate = capture::Capture::of(std::move(sharded.records));
-  if (!candidate.steps().empty()) result.judgement = diagnose::judge(*reference_, candidate, {.truth = &*truth_});
+  if (!candidate.steps().empty()) {
+    result.judgement = evidence_.no_reference ? diagnose::judge_alone(candidate)
+                                              : diagnose::judge(*reference_, candidate, {.truth = &*truth_});
+  }
   if (sharded.failure) {
     add_failure(*sharded.failure, std::ssize(candidate.steps()), layout.mesh(), result.judgement);
   } else {

@@ -11,7 +11,7 @@ namespace gradparity::run {
 class Bench {
  public:
   // Throws InputError for whatever is wrong with the scenario, before any rank starts.
-  Bench(scenario::Scenario scenario, const Machine& machine);
+  Bench(scenario::Scenario scenario, const Machine& machine, cli::EvidenceOptions evidence = {});
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;
 
@@ -49,6 +49,7 @@ class Bench {
 
   parallel::Job job(const scenario::Layout& layout, const scenario::Precision& precision) const;
   void check_room() const;
+  capture::Record as_evidence(capture::Record record) const;
   capture::Capture run_unsharded(const scenario::Precision& precision, bool is_truth);
   void prepare_baselines(const scenario::Precision& precision);
   Sharded run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const;
@@ -57,6 +58,7 @@ class Bench {
 
   scenario::Scenario scenario_;
   const Machine& machine_;
+  cli::EvidenceOptions evidence_;
   std::unique_ptr<reference::Model> model_;
   bool large_;
   Path captures_;

@@ -30,6 +30,19 @@ Json describe_optimizer(const scenario::Scenario& scenario) {
       {{{"name", name_of(scenario.train.optimizer.kind)}, {"parameters", {"*"}}, {"settings", std::move(settings)}}});
 }
 
+std::vector<capture::Entry> entries_of(const std::string& kind, const parallel::Shard& shard,
+                                       std::vector<parallel::Located> parts) {
+  std::vector<capture::Entry> entries;
+  for (parallel::Located& part : parts) {
+    entries.push_back({.key = kind + "/" + shard.name(),
+                       .stored = stored(part.values),
+                       .shape = shard.placement.parameter->shape,
+                       .box = std::move(part.box),
+                       .flat = part.flat});
+  }
+  return entries;
+}
+
 }  // namespace
 
 capture::Stored stored(const at::Tensor& tensor) {
@@ -64,14 +77,29 @@ capture::Entry whole_entry(const reference::Record& record) {
   return entry;
 }
 
-void Recorder::on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) {
-  for (parallel::Located& part : shard.locate(values.to(at::kCPU, false, /*copy=*/true))) {
-    record_.entries.push_back({.key = kind + "/" + shard.name(),
-                               .stored = stored(part.values),
-                               .shape = shard.placement.parameter->shape,
-                               .box = std::move(part.box),
-                               .flat = part.flat});
+capture::Record as_a_recorder_would(capture::Record record) {
+  std::erase_if(record.entries,
+                [](const capture::Entry& entry) { return capture::kind(entry.key) == capture::Kind::input_grad; });
+  if (!record.collectives) return record;
+  for (Collective& call : *record.collectives) {
+    // FSDP tells whose gradients it carries, and a call outside the backward pass works on their own storage.
+    const bool of_fsdp = call.op == "reduce_scatter" ||
+                         (call.op == "all_reduce" && record.mesh.size({"fsdp"}) > 1 && call.axes == AxisNames{"ddp"});
+    if (call.op == "all_gather" || (call.phase == "backward" && !of_fsdp)) call.keys.clear();
   }
+  return record;
+}
+
+void Recorder::on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) {
+  std::ranges::move(entries_of(kind, shard, shard.locate(values.to(at::kCPU, false, /*copy=*/true))),
+                    std::back_inserter(record_.entries));
+}
+
+void Recorder::on_contribution(const parallel::Shard& shard, const Contribution& contribution) {
+  const at::Tensor values = contribution.values.detach().cpu().contiguous().view(-1);
+  std::vector<capture::Entry> blocks = entries_of("grad", shard, shard.locate(values, {0, values.numel()}));
+  for (capture::Entry& block : blocks) block.scale = contribution.scale;
+  contributions_.add(blocks, contribution.microbatch, contribution.added);
 }
 
 void Recorder::on_whole(const reference::Record& record) { record_.entries.push_back(whole_entry(record)); }

@@ -1,7 +1,7 @@
 // From the engine's and the reference's tensors to capture records.
 #pragma once
 
-#include "harness/capture/record.h"
+#include "harness/capture/sketch.h"
 #include "harness/parallel/rank.h"
 
 namespace gradparity::run {
@@ -17,18 +17,27 @@ capture::Record blank_record(const parallel::Job& job, int rank, int step);
 
 capture::Entry whole_entry(const reference::Record& record);
 
+// The record without what only the engine can know: the gradients of modules' inputs, and whose values DDP's buckets
+// and the all-gathers carry.
+capture::Record as_a_recorder_would(capture::Record record);
+
 // Writes what one rank shows of one step into a record.
 class Recorder final : public parallel::Observer {
  public:
   explicit Recorder(capture::Record& record) : record_(record) {}
 
+  // Call when the step has ended, to add the contributions.
+  void finish() { record_.contributions = contributions_.take(); }
+
   void on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) override;
   void on_whole(const reference::Record& record) override;
   void on_term(const reference::Record& record) override;
   void on_activation(const reference::Record& record, Range positions, Index sequence) override;
+  void on_contribution(const parallel::Shard& shard, const Contribution& contribution) override;
 
  private:
   capture::Record& record_;
+  capture::ContributionLog contributions_;
 };
 
 }  // namespace gradparity::run

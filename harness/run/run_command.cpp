@@ -53,7 +53,7 @@ int run_command(const cli::RunOptions& options) {
   scenario::Scenario scenario = machine.read_scenario(options.scenario);
   check_expectation(scenario);
   if (machine.leads()) report::check(options.outputs);
-  Bench bench(std::move(scenario), machine);
+  Bench bench(std::move(scenario), machine, options.evidence);
   report::Report plan = bench.plan();
   plan.command = options.command;
   if (!options.capture.empty()) bench.keep_captures_in(options.capture);

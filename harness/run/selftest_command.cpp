@@ -33,9 +33,10 @@ Json fit_to(const Machine& machine, Json scenario) {
 }
 
 // Faults with the same example share its reference runs and their correct twins.
-void try_faults(const Machine& machine, const std::vector<const faults::Fault*>& group, Index seed, Tally& total,
-                report::Progress& progress) {
-  Bench bench(scenario::parse_scenario(fit_to(machine, scenario_for(*group[0])), {}, {.seed = seed}), machine);
+void try_faults(const Machine& machine, const std::vector<const faults::Fault*>& group,
+                const cli::SelftestOptions& options, Tally& total, report::Progress& progress) {
+  Bench bench(scenario::parse_scenario(fit_to(machine, scenario_for(*group[0])), {}, {.seed = options.seed}), machine,
+              options.evidence);
   std::map<const faults::Fault*, std::pair<Tally, std::string>> results;
   std::string alarms;
   for (const scenario::Precision& precision : bench.scenario().precisions) {
@@ -93,7 +94,7 @@ int test_catalogue(const Machine& machine, const cli::SelftestOptions& options) 
 
   Tally total;
   report::Progress progress(by_example.size() * scenario_for(*chosen[0])["precisions"].size(), machine.leads());
-  for (const auto& [example, group] : by_example) try_faults(machine, group, options.seed, total, progress);
+  for (const auto& [example, group] : by_example) try_faults(machine, group, options, total, progress);
   if (!machine.leads()) return kParity;
   report::print(fmt::format("\n{}: caught {}/{}, named {}/{}, falsely flagged {}/{}\n", counted(chosen.size(), "fault"),
                             total.caught, total.faulty, total.named, total.faulty, total.flagged, total.correct));
@@ -111,7 +112,7 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
     progress.next(fmt::format("seed {}", seed));
     const Json scenario = fit_to(machine, random_scenario(seed));
     if (scenario["layouts"].empty()) continue;
-    const report::Run run = Bench(scenario::parse_scenario(scenario), machine).run_all().runs[0];
+    const report::Run run = Bench(scenario::parse_scenario(scenario), machine, options.evidence).run_all().runs[0];
     ++total.correct;
     if (run.judgement.verdict != Verdict::pass && machine.leads()) {
       const bool alarm = run.judgement.verdict == Verdict::fail;

@@ -1,7 +1,7 @@
 """Checks that a sharded PyTorch training step computes what one device would.
 
 `record` writes captures from a training loop, `replay` makes the unsharded run from a sharded capture, and `diff` and
-`assert_parity` judge them. Only `record` and `replay` import PyTorch.
+`assert_parity` judge them. `inspect` judges one capture alone. Only `record` and `replay` import PyTorch.
 """
 
 from importlib import import_module
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _released
 from .capture.layout import Block, Split
 from .errors import GradparityError, InputError, RecordingError
-from .judge import ParityError, assert_parity, diff
+from .judge import ParityError, assert_parity, diff, inspect
 from .judge.report import Finding, Power, Report, Run, TensorResult
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ __all__ = [
     "TensorResult",
     "assert_parity",
     "diff",
+    "inspect",
     "record",
     "replay",
 ]

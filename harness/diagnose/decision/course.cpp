@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/decision/root_cause.h"
+#include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::decision {
@@ -45,6 +46,25 @@ std::string span_of_steps(const Capture& capture) {
                            : fmt::format("steps {} to {}", steps.front(), steps.back());
 }
 
+Overrides check_overrides(const std::vector<const Capture*>& captures, const std::vector<Override>& list) {
+  std::set<std::string> keys;
+  for (const Capture* capture : captures) {
+    for (Index number : list.empty() ? std::vector<Index>{} : capture->steps()) {
+      const auto step = capture->step(number);
+      keys.insert(step->keys().begin(), step->keys().end());
+      for (const std::string& key : step->contributed()) keys.insert({key, balance_key(key)});
+    }
+  }
+  return {list, keys};
+}
+
+std::string aborted(const Step& step) {
+  const auto ranks = step.aborted();
+  if (ranks.empty()) return "";
+  return fmt::format("step {} ended early on {}: {}", step.number(), list_ranks(ranks),
+                     *step.records()[ranks[0]].aborted);
+}
+
 std::string cut_short(const Capture& reference, const Capture& candidate) {
   if (std::string why = died(candidate, "candidate", reference); !why.empty()) return why;
   const Index last = candidate.steps().back();
@@ -56,6 +76,8 @@ std::string cut_short(const Capture& reference, const Capture& candidate) {
       "meant to; record the same steps in both, or remove the reference's later ones",
       last);
 }
+
+std::string cut_short(const Capture& alone) { return died(alone, "run", alone); }
 
 LoneSkips lone_skips(const Capture& reference, const Capture& candidate, const std::vector<Index>& steps) {
   Index all = 0;

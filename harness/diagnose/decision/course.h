@@ -9,8 +9,15 @@ namespace gradparity::diagnose::decision {
 // "steps 0 to 2"
 std::string span_of_steps(const capture::Capture& capture);
 
+// Throws InputError for a pattern that fits no key of these captures.
+Overrides check_overrides(const std::vector<const capture::Capture*>& captures, const std::vector<Override>& list);
+
+// Empty unless an error cut the step short.
+std::string aborted(const Step& step);
+
 // Why a run that stops where it does allows no pass; empty if it does. Both captures have steps.
 std::string cut_short(const capture::Capture& reference, const capture::Capture& candidate);
+std::string cut_short(const capture::Capture& alone);
 
 // Steps that the candidate's loss scaler skipped and the reference's took.
 struct LoneSkips {

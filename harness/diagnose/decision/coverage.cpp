@@ -139,7 +139,9 @@ void discount_residue(const Evidence& evidence, Coverage& coverage) {
   }
 }
 
-// What the recorder said of a run. Ranks mostly say the same, and keys are mostly left out for a few reasons.
+}  // namespace
+
+// Ranks mostly say the same, and keys are mostly left out for a few reasons.
 void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes) {
   std::set<std::string> warnings;
   std::map<std::string, std::set<std::string>> left_out;  // by reason
@@ -153,8 +155,6 @@ void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes) 
         fmt::format("the {}'s capture left out {}: {}", whose, in_words({keys.begin(), keys.end()}, "and", 3), reason));
   }
 }
-
-}  // namespace
 
 Selection Coverage::admitted(const Evidence& evidence, Stage stage) const {
   return set_aside.contains(stage) ? Selection{} : evidence.of(stage);

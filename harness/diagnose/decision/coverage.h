@@ -26,6 +26,9 @@ struct Coverage {
 
 Coverage coverage_of(const Evidence& evidence);
 
+// What the recorder said of a run, as notes.
+void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes);
+
 // What this step leaves to the later ones.
 void remember(const Evidence& evidence, const Coverage& coverage, History& history);
 

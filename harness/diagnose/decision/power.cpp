@@ -6,9 +6,9 @@ namespace gradparity::diagnose {
 
 Power weaker(const Power& a, const Power& b) {
   const Power& weakest = b.weakest > a.weakest ? b : a;
-  return {std::max(a.overall, b.overall), std::max(a.scale, b.scale), weakest.weakest,
-          weakest.weakest_tensor,         std::max(a.rank, b.rank),   std::max(a.clip_norm, b.clip_norm),
-          std::max(a.update, b.update)};
+  return {std::max(a.overall, b.overall), std::max(a.scale, b.scale),    weakest.weakest,
+          weakest.weakest_tensor,         std::max(a.rank, b.rank),      std::max(a.clip_norm, b.clip_norm),
+          std::max(a.update, b.update),   std::max(a.balance, b.balance)};
 }
 
 }  // namespace gradparity::diagnose
@@ -36,7 +36,9 @@ Pool pool_of(const Selection& tensors) {
 }
 
 // A further factor multiplies the one that is there.
-double power_of(const Scale& scale) { return (scale.bound + std::abs(scale.factor - 1)) / std::min(1.0, scale.factor); }
+double scale_power(const Scale& scale) {
+  return (scale.bound + std::abs(scale.factor - 1)) / std::min(1.0, scale.factor);
+}
 
 std::optional<double> rank_power(const Selection& gradients) {
   std::map<int, Pool> by_rank;
@@ -51,14 +53,37 @@ std::optional<double> rank_power(const Selection& gradients) {
 
 double clip_power(const ClipEvidence& clipping) {
   const bool unlogged = std::ranges::all_of(clipping.audit.norms, [](const auto& norm) { return norm.logged.empty(); });
-  double worst = unlogged && clipping.basis == ClipEvidence::Basis::reference ? power_of(clipping.scale) : 0;
-  for (const NormAudit& norm : clipping.audit.norms) {
-    worst = std::max(worst, std::max(norm.limits.below, norm.limits.above) + norm.error);
-  }
-  return worst;
+  const double applied = unlogged && clipping.basis == ClipEvidence::Basis::reference ? scale_power(clipping.scale) : 0;
+  return std::max(applied, power_of(clipping.audit));
 }
 
 }  // namespace
+
+double power_of(const ClipAudit& audit) {
+  double worst = 0;
+  for (const NormAudit& norm : audit.norms)
+    worst = std::max(worst, std::max(norm.limits.below, norm.limits.above) + norm.error);
+  return worst;
+}
+
+std::optional<Power> power_of(const Accounts& accounts) {
+  Power power{.scale = HUGE_VAL};
+  double missed = 0, size = 0;
+  for (const Account* account : accounts) {
+    // The buckets of a small tensor are its values.
+    const double blur = account->elements() > capture::kBuckets ? NoiseModel::sketch_blur() : 1;
+    const double own = blur * (account->allowed + account->distance);
+    missed = std::hypot(missed, own);
+    size = std::hypot(size, account->length);
+    if (account->negligible() || !(own >= power.weakest * account->length)) continue;
+    power.weakest = own / account->length;
+    power.weakest_tensor = account->key;
+  }
+  if (power.weakest_tensor.empty()) return std::nullopt;
+  power.overall = missed / size;
+  power.balance = power.weakest;
+  return power;
+}
 
 Sharpness sharpness_of(const Evidence& evidence, const Coverage& coverage) {
   Selection gradients = coverage.admitted(evidence, Stage::gradients);
@@ -84,7 +109,7 @@ std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage
   }
   // Where the user bounds every tensor, no factor was fitted.
   const Scale& scale = evidence.scale.common;
-  power.scale = scale.bound > 0 ? std::min(power_of(scale), power.overall) : power.overall;
+  power.scale = scale.bound > 0 ? std::min(scale_power(scale), power.overall) : power.overall;
 
   if (!coverage.unchecked.contains(Stage::clipping)) power.clip_norm = clip_power(evidence.clipping);
   // Gradients that were read after a clip have its threshold for their norm, so only the logged norms show a factor.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "harness/diagnose/decision/coverage.h"
+#include "harness/diagnose/evidence/balance.h"
 
 namespace gradparity::diagnose::decision {
 
@@ -19,5 +20,11 @@ Sharpness sharpness_of(const Evidence& evidence, const Coverage& coverage);
 
 // Nothing if no gradient was compared that is larger than its rounding error.
 std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage);
+
+// The same for the balance alone, where all of these accounts are in order.
+std::optional<Power> power_of(const Accounts& accounts);
+
+// The same for a clip's norm.
+double power_of(const evidence::ClipAudit& audit);
 
 }  // namespace gradparity::diagnose::decision

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "harness/compare/viewed_tensor.h"
+#include "harness/diagnose/decision/imbalance.h"
 #include "harness/diagnose/decision/root_cause.h"
+#include "harness/diagnose/rules/cast/detectors.h"
 #include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::decision {
@@ -19,7 +21,11 @@ Finding disagreement(const Step& step, Stage stage, const Strings& keys, const s
   const bool initial = stage == Stage::state && step.number() == 0;
   Finding finding{.cause = initial ? "initial_state" : "unexplained", .tensors = keys, .axis = axis};
   finding.message = fmt::format("the replicas of {} disagree along axis {}", counted(keys.size(), "tensor"), axis);
-  if (!initial) finding.help = "this is what a missing sync looks like; diff against a single-device run to confirm it";
+  if (stage == Stage::data) {
+    finding.cause = "data_mismatch";
+    finding.message = fmt::format("the ranks of axis {} should share their rows, but have different ones", axis);
+  } else if (!initial)
+    finding.help = "this is what a missing sync looks like; diff against a single-device run to confirm it";
   return complete(std::move(finding), step, stage);
 }
 
@@ -66,6 +72,38 @@ std::optional<Finding> wrong_clip(const Step& step, const ClipAudit& audit) {
   return found ? std::optional(complete(*found, step, Stage::clipping)) : std::nullopt;
 }
 
+std::ptrdiff_t place_of(const Finding& finding) {
+  return std::ranges::find(kStages, finding.stage == kBalance ? stage_name(Stage::gradients) : finding.stage) -
+         kStages.begin();
+}
+
+// What the ledger or the balance names takes the place of replicas that merely disagree from the gradients on.
+void add_imbalance(const Step& step, const Step* previous, const Balance& balance, const Overrides& overrides,
+                   Findings& findings) {
+  Findings found;
+  if (auto narrow = rules::cast::in_ledger(step, overrides)) found.push_back(complete(*narrow, step, Stage::gradients));
+  if (auto twice = second_reduction(step, balance)) {
+    std::erase_if(twice->tensors, [&](const std::string& key) { return overrides.ignores(key); });
+    if (balance.accounts.empty()) twice->stage = stage_name(Stage::gradients);
+    if (!twice->tensors.empty()) found.push_back(std::move(*twice));
+  }
+  if (found.empty()) found = find_imbalance(step, previous, balance);
+  if (found.empty()) return;
+  std::erase_if(findings,
+                [](const Finding& finding) { return place_of(finding) >= static_cast<int>(Stage::gradients); });
+  std::ranges::move(found, std::back_inserter(findings));
+}
+
+std::vector<Held> held_in(const Step& step, const Strings& keys) {
+  std::vector<std::optional<Held>> read(keys.size());
+  parallel_for(keys.size(), [&](std::size_t i) { read[i] = decision::held_in(step, keys[i]); });
+  std::vector<Held> held;
+  for (auto& one : read) {
+    if (one) held.push_back(std::move(*one));
+  }
+  return held;
+}
+
 std::string as_note(const char* whose, const Finding& finding) {
   return fmt::format("inspect finds in the {}, in step {}: {}{}", whose, finding.step, finding.message,
                      finding.axis && !finding.tensors.empty() ? ", such as " + finding.tensors[0] : "");
@@ -87,14 +125,11 @@ Leftovers check_open_keys(const Step& step, const Compared& compared, const Over
     }
     if (!capture::is_per_microbatch(kind) && !overrides.ignores(key)) open.push_back(key);
   }
-  std::vector<std::optional<Held>> read(open.size());
-  parallel_for(open.size(), [&](std::size_t i) { read[i] = held_in(step, open[i]); });
   std::vector<Held> trained, others;
-  for (const auto& held : read) {
-    if (!held) continue;
-    const Kind kind = capture::kind(held->key);
-    in_lockstep = in_lockstep && (kind != Kind::grad || is_single(*held->tensor));
-    (is_weight(kind) || kind == Kind::grad || kind == Kind::clipped ? trained : others).push_back(*held);
+  for (const Held& held : held_in(step, open)) {
+    const Kind kind = capture::kind(held.key);
+    in_lockstep = in_lockstep && (kind != Kind::grad || is_single(*held.tensor));
+    (is_weight(kind) || kind == Kind::grad || kind == Kind::clipped ? trained : others).push_back(held);
   }
   if (!in_lockstep) std::erase_if(trained, [&](const Held& held) { return compared.contains(held.key); });
   Leftovers found{check_values(step, trained, in_lockstep)};
@@ -114,20 +149,39 @@ std::optional<Held> held_in(const Step& step, const std::string& key) {
   return tensor ? std::optional(Held{key, tensor, tensor->norm(0, 2)}) : std::nullopt;
 }
 
-Findings check_alone(const Step& step, const std::vector<Held>& held) {
+Alone check_alone(const Step& step, const Neighbours& neighbours, const Overrides& overrides) {
+  Strings keys = step.keys();
+  std::erase_if(keys, [&](const std::string& key) { return overrides.ignores(key); });
+  std::vector<Held> held, buffers;
   KnownGradients gradients;
-  for (const auto& [key, tensor, norm] : held) {
-    if (capture::kind(key) == Kind::grad) gradients[key] = {tensor, norm};
+  for (Held& one : held_in(step, keys)) {
+    if (capture::kind(one.key) == Kind::grad) gradients[one.key] = {one.tensor, one.norm};
+    (capture::kind(one.key) == Kind::buffer && std::isfinite(one.norm) ? buffers : held).push_back(std::move(one));
   }
   const bool in_lockstep =
       std::ranges::all_of(gradients, [](const auto& item) { return is_single(*item.second.tensor); });
-  Findings findings = check_values(step, held, in_lockstep);
-  const bool sound = findings.empty() && std::ssize(step.skipped()) < step.ranks() && !gradients.empty();
-  check_ledger(step, findings);
-  if (!sound) return findings;
-  if (auto found = wrong_clip(step, audit_clipping(step, clips_or_none(step), gradients, {})))
-    findings.push_back(*found);
-  return findings;
+  Alone found{.findings = check_values(step, held, in_lockstep), .balance = balance_of(step, overrides)};
+  Findings& findings = found.findings;
+  for (const Finding& finding : check_values(step, buffers, in_lockstep)) {
+    found.coverage.notes.push_back(fmt::format("{}, such as {}; statistics of a rank's own rows do that by right",
+                                               finding.message, finding.tensors[0]));
+  }
+  const bool finite = std::ranges::count(findings, "non_finite", &Finding::cause) == 0;
+  const bool stepped = std::ssize(step.skipped()) < step.ranks() && step.aborted().empty();
+  if (auto rows = rules::same_rows(step, overrides)) findings.push_back(complete(*rows, step, Stage::data));
+  if (auto odd = rules::mismatch_in_ledger(step)) findings.push_back(complete(*odd, step, Stage::backward));
+  if (finite) add_imbalance(step, neighbours.previous, found.balance, overrides, findings);
+  if (findings.empty() && stepped && !gradients.empty()) {
+    found.clipping = audit_clipping(step, clips_or_none(step), gradients, overrides);
+    if (auto clip = wrong_clip(step, found.clipping)) findings.push_back(*clip);
+  }
+  const auto only_moves = [](const Finding& finding) { return finding.stage == stage_name(Stage::update); };
+  if (stepped && std::ranges::all_of(findings, only_moves)) {
+    if (auto still = rules::unmoved_weights(step, neighbours.next, overrides))
+      findings = {complete(*still, step, Stage::update)};
+  }
+  std::ranges::stable_sort(findings, {}, place_of);
+  return found;
 }
 
 Leftovers check_leftovers(const Evidence& evidence, const Coverage& coverage) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/diagnose/decision/coverage.h"
+#include "harness/diagnose/evidence/balance.h"
 
 namespace gradparity::diagnose::decision {
 
@@ -15,8 +16,19 @@ struct Held {
 // Nothing if part of it is missing.
 std::optional<Held> held_in(const Step& step, const std::string& key);
 
-// Every check, of all the keys that the step holds.
-std::vector<Finding> check_alone(const Step& step, const std::vector<Held>& held);
+// The steps before and after may be null.
+struct Neighbours {
+  const Step *previous = nullptr, *next = nullptr;
+};
+
+// Every check of one step. The findings come in the order of their stages.
+struct Alone {
+  std::vector<Finding> findings;
+  Balance balance;
+  evidence::ClipAudit clipping;
+  Coverage coverage;
+};
+Alone check_alone(const Step& step, const Neighbours& neighbours, const Overrides& overrides);
 
 // What `inspect` finds in two runs that match. A fault in the candidate's weights or gradients is a finding. Other keys
 // may differ between ranks by right, and the reference is not on trial, so the rest are notes.

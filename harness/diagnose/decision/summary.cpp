@@ -24,13 +24,36 @@ std::string name_steps(const std::vector<Index>& steps) {
   return (steps.size() == 1 ? "step " : "steps ") + in_words(numbers);
 }
 
+Accounts all_of(const Balance& balance) {
+  Accounts accounts;
+  for (const Account& account : balance.accounts) accounts.push_back(&account);
+  return accounts;
+}
+
 }  // namespace
 
 void Summary::note(const std::string& text) {
   if (std::ranges::count(judgement_.notes, text) == 0) judgement_.notes.push_back(text);
 }
 
-void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage) {
+void Summary::add_accounts(Index step, const Balance& balance) {
+  for (const Account& account : balance.accounts) {
+    judgement_.tensors.push_back({step, balance_key(account.key), account.relative(account.distance),
+                                  account.relative(account.allowed), account.ok});
+  }
+  for (const auto& [reason, keys] : balance.left_out) {
+    note(fmt::format("the balance leaves out {}, such as {}: {}", counted(keys.size(), "gradient"), keys[0], reason));
+  }
+}
+
+void Summary::add_norms(Index step, const ClipAudit& audit) {
+  for (const NormAudit& norm : audit.norms) {
+    if (!norm.logged.empty())
+      judgement_.tensors.push_back({step, norm.clip.norm_key, norm.error, norm.bound, norm.ok()});
+  }
+}
+
+void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, const Balance* balance) {
   const Step& candidate = evidence.candidate();
   const Index most = std::max(kMostRankErrors, kLeastTensorsWithRankErrors * candidate.ranks());
   for (const Comparison* tensor : coverage.admitted(evidence)) {
@@ -44,10 +67,8 @@ void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage) {
     result.rank_errors = errors_by_rank(*tensor->tensor, tensor->baseline(), candidate.ranks());
     rank_errors_ += candidate.ranks();
   }
-  for (const NormAudit& norm : evidence.clipping.audit.norms) {
-    if (!norm.logged.empty() && !evidence.skipped())
-      judgement_.tensors.push_back({evidence.step(), norm.clip.norm_key, norm.error, norm.bound, norm.ok()});
-  }
+  if (!evidence.skipped()) add_norms(evidence.step(), evidence.clipping.audit);
+  if (balance != nullptr) add_accounts(evidence.step(), *balance);
   if (evidence.loss.loss && !evidence.loss.loss->ok && !evidence.loss.differs() && judgement_.findings.empty()) {
     note(
         "the ranks' logged losses match the reference's only when weighted by their tokens; the gradients are weighted "
@@ -67,37 +88,60 @@ void Summary::add_residue(const Evidence& evidence, const Coverage& coverage) {
   }
 }
 
-void Summary::add(const Evidence& evidence, const Coverage& coverage) {
-  const Step &reference = evidence.reference(), &candidate = evidence.candidate();
-  judgement_.mesh = candidate.mesh();
+void Summary::add_stage(const std::string& stage, Index step, const std::string& why_unchecked) {
+  if (why_unchecked.empty()) {
+    checked_.insert(stage);
+  } else {
+    unchecked_.try_emplace(stage, std::vector<Index>{}, why_unchecked).first->second.first.push_back(step);
+  }
+}
+
+void Summary::add_step(const Step& step, const Coverage& coverage, const Balance* balance) {
+  judgement_.mesh = step.mesh();
   judgement_.places.clear();
-  for (const capture::Record& record : candidate.records()) judgement_.places.push_back(record.place);
+  for (const capture::Record& record : step.records()) judgement_.places.push_back(record.place);
+  judgement_.steps.push_back({.step = step.number(),
+                              .losses = by_rank(step, key_of(Kind::loss)),
+                              .tokens = by_rank(step, key_of(Kind::tokens)),
+                              .grad_norms = by_rank(step, key_of(Kind::grad_norm)),
+                              .skipped = !step.skipped().empty()});
+  for (Stage stage : kAllStages) {
+    const auto why = coverage.unchecked.find(stage);
+    add_stage(stage_name(stage), step.number(), why == coverage.unchecked.end() ? "" : why->second);
+  }
+  if (balance != nullptr) add_stage(kBalance, step.number(), balance->unchecked);
+  if (balance != nullptr && balance->unchecked.empty()) judgement_.steps.back().balance_factor = balance->factor;
+  for (const std::string& text : coverage.notes) note(text);
+  if (scale_unchecked_.empty()) scale_unchecked_ = coverage.scale_unchecked;
+}
+
+void Summary::add(const Evidence& evidence, const Coverage& coverage, const Balance* balance) {
+  add_step(evidence.candidate(), coverage, balance);
   if (!coverage.admitted(evidence, Stage::gradients).empty())
     judgement_.bounds = evidence.measured() && judgement_.bounds != "dtype" ? "measured" : "dtype";
   judgement_.repeat = judgement_.repeat || evidence.sides.repeat != nullptr;
-  judgement_.steps.push_back({.step = evidence.step(),
-                              .loss = evidence.loss.combined,
-                              .reference_loss = evidence.loss.expected,
-                              .reference_grad_norm = first_value(reference, key_of(Kind::grad_norm)),
-                              .losses = by_rank(candidate, key_of(Kind::loss)),
-                              .tokens = by_rank(candidate, key_of(Kind::tokens)),
-                              .grad_norms = by_rank(candidate, key_of(Kind::grad_norm)),
-                              .skipped = !candidate.skipped().empty()});
-  for (Stage stage : kAllStages) {
-    const auto why = coverage.unchecked.find(stage);
-    if (why == coverage.unchecked.end()) {
-      checked_.insert(stage);
-    } else {
-      unchecked_.try_emplace(stage, std::vector<Index>{}, why->second).first->second.first.push_back(evidence.step());
-    }
-  }
-  for (const std::string& text : coverage.notes) note(text);
-  if (scale_unchecked_.empty()) scale_unchecked_ = coverage.scale_unchecked;
-  add_tensors(evidence, coverage);
+  StepScalars& scalars = judgement_.steps.back();
+  scalars.loss = evidence.loss.combined;
+  scalars.reference_loss = evidence.loss.expected;
+  scalars.reference_grad_norm = first_value(evidence.reference(), key_of(Kind::grad_norm));
+  add_tensors(evidence, coverage, balance);
   if (!judgement_.findings.empty()) return;
   add_residue(evidence, coverage);
-  if (const auto power = power_of(evidence, coverage))
-    judgement_.power = weaker(judgement_.power.value_or(*power), *power);
+  auto power = power_of(evidence, coverage);
+  if (!power) return;
+  if (const auto own = balance != nullptr ? power_of(all_of(*balance)) : std::nullopt) power->balance = own->balance;
+  judgement_.power = weaker(judgement_.power.value_or(*power), *power);
+}
+
+void Summary::add(const Step& step, const Balance& balance, const ClipAudit& clipping, const Coverage& coverage) {
+  add_step(step, coverage, &balance);
+  add_accounts(step.number(), balance);
+  add_norms(step.number(), clipping);
+  auto power = power_of(all_of(balance));
+  if (!balance.accounts.empty()) judgement_.bounds = kBalance;
+  if (!power || !judgement_.findings.empty()) return;
+  if (!coverage.unchecked.contains(Stage::clipping)) power->clip_norm = power_of(clipping);
+  judgement_.power = weaker(judgement_.power.value_or(*power), *power);
 }
 
 void Summary::note_residue() {
@@ -125,16 +169,17 @@ void Summary::note_residue() {
 }
 
 void Summary::finish() {
-  for (Stage stage : kAllStages) {
+  Strings stages = kStages;
+  stages.insert(stages.begin() + static_cast<int>(Stage::gradients), kBalance);
+  for (const std::string& stage : stages) {
     const auto why = unchecked_.find(stage);
     if (checked_.contains(stage)) {
-      judgement_.checked.push_back(stage_name(stage));
+      judgement_.checked.push_back(stage);
       if (why != unchecked_.end())
-        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", name_steps(why->second.first), stage_name(stage),
+        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", name_steps(why->second.first), stage,
                          why->second.second));
     } else {
-      judgement_.unchecked.push_back(
-          {stage_name(stage), why != unchecked_.end() ? why->second.second : "no step was compared"});
+      judgement_.unchecked.push_back({stage, why != unchecked_.end() ? why->second.second : "no step was compared"});
     }
   }
   if (!scale_unchecked_.empty()) judgement_.unchecked.push_back({"scale", scale_unchecked_});
@@ -142,11 +187,16 @@ void Summary::finish() {
   judgement_.power.reset();
   std::set<std::pair<Index, std::string>> named;
   for (const Finding& finding : judgement_.findings) {
-    for (const std::string& key : finding.tensors) named.emplace(finding.step, key);
+    for (const std::string& key : finding.tensors)
+      named.emplace(finding.step, finding.stage == kBalance ? balance_key(key) : key);
   }
   for (TensorResult& tensor : judgement_.tensors) {
     const bool blamed = named.contains({tensor.step, tensor.key});
-    judgement_.findings[0].consequences += !tensor.ok && !blamed ? 1 : 0;
+    // A gradient and its account are one difference.
+    const bool counted_apart =
+        capture::kind_of(tensor.key) == kBalance ||
+        (capture::kind(tensor.key) == Kind::grad && named.contains({tensor.step, balance_key(tensor.key)}));
+    judgement_.findings[0].consequences += !tensor.ok && !blamed && !counted_apart ? 1 : 0;
     if (blamed) tensor.ok = false;
   }
 }

@@ -74,6 +74,14 @@ Answer from_values(const Evidence& evidence, const Selection& suspects) {
 
 }  // namespace
 
+std::vector<double> second_sums(const Step& step, const std::string& axis) {
+  std::vector<double> sizes;
+  for (const AxisNames& axes : subsets_of(step.axes())) {
+    if (std::ranges::count(axes, axis) > 0) sizes.push_back(step.mesh().size(axes));
+  }
+  return sizes;
+}
+
 Answer twice_in_ledger(const Step& step, bool gradients_differ) {
   const auto twice = reduced_twice(step);
   if (!twice || !(twice->certain || gradients_differ)) return std::nullopt;
@@ -89,11 +97,11 @@ Answer double_reduction(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const Selection& suspects = asked.suspects;
   const Step& step = evidence.candidate();
-  // A ledger without microbatches counts only if the values show a second sum too.
+  // A ledger without microbatches or keys counts only if the values show a second sum too.
   const auto twice = reduced_twice(step);
   const auto summed_again = [&](const Comparison* tensor) {
-    const double size = step.mesh().size({twice->axis});
-    return std::ranges::count(twice->keys, tensor->key) > 0 && tensor->explained_by(tensor->baseline() * size, size);
+    const auto by = [&](double size) { return tensor->explained_by(tensor->baseline() * size, size); };
+    return std::ranges::count(twice->keys, tensor->key) > 0 && std::ranges::any_of(second_sums(step, twice->axis), by);
   };
   if (Answer finding = twice_in_ledger(step, twice && std::ranges::any_of(suspects, summed_again))) {
     std::erase_if(finding->tensors, [&](const std::string& key) { return evidence.overrides.ignores(key); });

@@ -85,10 +85,7 @@ Answer missing_gradient(const Question& asked) {
                                 zeros == 0       ? "absent"
                                 : zeros == count ? "all zero"
                                                  : "absent or all zero");
-  if (!ranks.empty() && std::ssize(ranks) < candidate.ranks()) {
-    finding.message += " on " + list_ranks({ranks.begin(), ranks.end()});
-    if (ranks.size() == 1) finding.rank = *ranks.begin();
-  }
+  finding.message += place_on(ranks, candidate, finding);
   finding.notes.push_back(
       fmt::format("the reference has {}", counted(evidence.reference().keys(Kind::grad).size(), "gradient")));
   return finding;

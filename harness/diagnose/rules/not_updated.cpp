@@ -40,9 +40,7 @@ Answer not_updated(const Question& asked) {
   if (finding.tensors.empty()) ranks.insert(skipped.begin(), skipped.end());
   finding.message = finding.tensors.empty() ? "the update was skipped"
                                             : counted(finding.tensors.size(), "parameter") + " did not move";
-  if (std::ssize(ranks) < evidence.candidate().ranks())
-    finding.message += " on " + list_ranks({ranks.begin(), ranks.end()});
-  if (ranks.size() == 1 && evidence.candidate().ranks() > 1) finding.rank = *ranks.begin();
+  finding.message += place_on(ranks, evidence.candidate(), finding);
   finding.notes.push_back(
       some_skipped
           ? fmt::format("only {} skipped the step; a loss scaler's overflow flag must be shared", list_ranks(skipped))

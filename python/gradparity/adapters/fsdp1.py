@@ -55,14 +55,18 @@ class FlatParameter(Parameter):
     def gradient(self) -> Part | None:
         return None if self.tensor.grad is None else self.state(self.tensor.grad)
 
+    def leaf(self) -> Tensor | None:
+        return self._flat if self.tensor.requires_grad else None
+
+    def contribution(self, gradient: Tensor) -> Part:
+        return super().contribution(self._among_gathered(gradient).view(self._shape))
+
     def state(self, slot: Tensor) -> Part:
         if slot.ndim == 0:
             return part_of(slot, self._mesh)
         if self._joined:
             if self._is_gathered(slot):  # a gradient that `no_sync` left unreduced
-                start = self.unit._get_flat_param_offsets()
-                start = [at for (at, _), pad in zip(start, self._flat._is_padding_mask, strict=True) if not pad]
-                return self._range(slot[start[self._index] :][: self._shape.numel()], 0)
+                return self._range(self._among_gathered(slot), 0)
             if slot.shape == self._flat._sharded_size:
                 return self._cut(slot)
         elif slot.numel() in (self._size, self._shape.numel()):
@@ -76,6 +80,11 @@ class FlatParameter(Parameter):
 
     def _is_gathered(self, flat: Tensor) -> bool:
         return bool(flat.numel() >= self._flat._unpadded_unsharded_size.numel() > self._flat._sharded_size.numel())
+
+    def _among_gathered(self, flat: Tensor) -> Tensor:
+        offsets = zip(self.unit._get_flat_param_offsets(), self._flat._is_padding_mask, strict=True)
+        start = [at for (at, _), is_padding in offsets if not is_padding][self._index]
+        return flat.detach()[start : start + self._shape.numel()]
 
     def _cut(self, shard: Tensor) -> Part:
         return self._range(shard.detach()[self._in_shard : self._in_shard + self._size], self._start)

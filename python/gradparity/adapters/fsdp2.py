@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
@@ -13,6 +13,13 @@ from ..model.parameters import Claim, Parameter
 from ..recording.events import Events
 from ..recording.patches import Patches
 from .interface import Adapter, Policy
+
+
+class GatheredParameter(Parameter):
+    """A parameter whose forward pass uses a gathered copy, which is made when its module first runs."""
+
+    def leaf(self) -> Tensor | None:
+        return getattr(self.unit, "_unsharded_param", None)
 
 
 class Fsdp2Adapter(Adapter):
@@ -27,7 +34,9 @@ class Fsdp2Adapter(Adapter):
                 unit = units.get((id(named.module), label))
                 if unit is not None and held is not None:
                     tensor = held if unit.sharded_state.name == "SHARDED" else unit.sharded_param
-                    yield Claim(named.module, label, Parameter(join(named.name, label), named.name, tensor, unit))
+                    yield Claim(
+                        named.module, label, GatheredParameter(join(named.name, label), named.name, tensor, unit)
+                    )
 
     def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterable[Group]:
         meshes = [group.mesh_info for group in _groups(modules)]

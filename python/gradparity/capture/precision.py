@@ -24,6 +24,7 @@ STORED_DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+DTYPES_BY_STORED_NAME = {name: dtype for dtype, name in STORED_DTYPES.items()}
 PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 DTYPES = {name: dtype for dtype, name in PRECISIONS.items()}
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .files import list_files, read_header
-from .precision import STORED_DTYPES
-
-_DTYPES = {name: dtype for dtype, name in STORED_DTYPES.items()}
+from .precision import DTYPES_BY_STORED_NAME
 
 
 @dataclass
@@ -27,6 +25,11 @@ class RankFile:
     @staticmethod
     def open(path: Path) -> "RankFile":
         header, table, start = read_header(path)
+        if "sketch" in header.get("requires", ()):
+            raise InputError(
+                f"{path} holds sketches, and a replay needs the weights themselves; "
+                "record without sketch=True, or judge it alone with `gradparity inspect`"
+            )
         entries: dict[str, list[dict[str, Any]]] = {}
         for entry in header["tensors"]:
             if not entry.get("absent"):
@@ -42,12 +45,12 @@ class RankFile:
         if not 0 <= begin <= end <= self.path.stat().st_size - self._start:
             raise InputError(f"{self.path} is cut short inside {entry['key']}; record it again")
         if begin == end:
-            return torch.empty(stored["shape"], dtype=_DTYPES[stored["dtype"]], device="cpu")
+            return torch.empty(stored["shape"], dtype=DTYPES_BY_STORED_NAME[stored["dtype"]], device="cpu")
         data = bytearray(end - begin)
         with self.path.open("rb") as file:
             file.seek(self._start + begin)
             file.readinto(data)
-        return torch.frombuffer(data, dtype=_DTYPES[stored["dtype"]]).view(stored["shape"])
+        return torch.frombuffer(data, dtype=DTYPES_BY_STORED_NAME[stored["dtype"]]).view(stored["shape"])
 
 
 def read_steps(folder: Path) -> Iterator[list[RankFile]]:

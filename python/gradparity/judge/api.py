@@ -37,11 +37,21 @@ def diff(
     `truth` is the reference run in fp64, and `repeat` a second reference run. `bounds` sets the bound for patterns of
     keys, and `ignore` leaves keys out. Raises InputError where the program refuses a capture or a pattern.
     """
+    folders = {"truth": truth, "repeat": repeat}
+    flags = [f"--{flag}={os.path.abspath(folder)}" for flag, folder in folders.items() if folder is not None]
+    return _judge(["diff", os.path.abspath(reference), os.path.abspath(candidate), *flags], bounds, ignore)
+
+
+def inspect(
+    capture: PathLike, *, bounds: Mapping[str, float] | None = None, ignore: str | Iterable[str] = ()
+) -> Report:
+    """Judges a capture with no reference, as `gradparity inspect` does. The options are those of `diff`."""
+    return _judge(["inspect", "--brief", os.path.abspath(capture)], bounds, ignore)
+
+
+def _judge(arguments: list[str], bounds: Mapping[str, float] | None, ignore: str | Iterable[str]) -> Report:
     # Absolute paths and `--flag=value` keep a leading dash from reading as an option.
-    command = [str(find_program()), "diff", os.path.abspath(reference), os.path.abspath(candidate)]
-    for flag, folder in (("truth", truth), ("repeat", repeat)):
-        if folder is not None:
-            command.append(f"--{flag}={os.path.abspath(folder)}")
+    command = [str(find_program()), *arguments]
     command += [f"--bound={pattern}={bound}" for pattern, bound in (bounds or {}).items()]
     command += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:

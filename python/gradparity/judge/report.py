@@ -41,7 +41,8 @@ class TensorResult:
 class Power:
     """The smallest relative errors that would have been caught.
 
-    `rank` is for one rank's part of the gradients. It, `clip_norm` and `update` are None where the report has none.
+    `rank` is for one rank's part of the gradients, and `balance` for the distance of any one gradient from the sum of
+    its contributions. They, `clip_norm` and `update` are None where the report has none.
     """
 
     overall: float
@@ -51,6 +52,7 @@ class Power:
     rank: float | None = None
     clip_norm: float | None = None
     update: float | None = None
+    balance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Report:
-    """What `gradparity diff` concluded. `str` gives the terminal report, and only a pass is true."""
+    """What the judge concluded. `str` gives the terminal report, and only a pass is true."""
 
     verdict: Verdict
     runs: list[Run]

@@ -69,6 +69,14 @@ class Parameter:
         gradient = self.raw_gradient()
         return None if gradient is None else part_of(gradient, self._mesh, self._layouts.gradient)
 
+    def leaf(self) -> Tensor | None:
+        """The tensor whose gradient autograd accumulates. Several parameters may share one."""
+        return self.tensor
+
+    def contribution(self, gradient: Tensor) -> Part:
+        """This parameter's share of a gradient that autograd produced for the leaf."""
+        return part_of(gradient, self._mesh, self._layouts.weight)
+
     def state(self, slot: Tensor) -> Part:
         """Places one tensor of the optimizer's state for this parameter."""
         outer = self._layouts.state

@@ -75,6 +75,11 @@ def as_real(part: Part) -> Part:
 
 def on_host(values: Tensor, copy: bool = False) -> Tensor:
     """Dense, contiguous and on the CPU. A copy off a device waits for the current stream."""
+    return readable(values).to("cpu", copy=copy).contiguous()
+
+
+def readable(values: Tensor) -> Tensor:
+    """Dense, and still on their device."""
     if values.is_meta or values.is_nested or type(values) not in _PLAIN:
         raise UnreadableError(
             "it has no plain values" if type(values) is Tensor else f"it is a {type(values).__name__}"
@@ -83,7 +88,7 @@ def on_host(values: Tensor, copy: bool = False) -> Tensor:
         raise UnreadableError(f"it has the dtype {values.dtype}")
     if values.layout != torch.strided:
         values = values.to_dense()
-    return values.to("cpu", copy=copy).resolve_neg().contiguous()
+    return values.resolve_neg()
 
 
 def byte_range(tensor: Tensor | None) -> range:

@@ -143,6 +143,8 @@ def record(
     precision: Mapping[str, Any] | None = None,
     data_reduction: Literal["avg", "sum"] | None = None,
     row_dim: int = 0,
+    sketch: bool = False,
+    balance: bool = True,
 ) -> Recording:
     """Records `steps` optimizer steps of the loop in the `with` block, after letting `start` of them pass.
 
@@ -160,6 +162,8 @@ def record(
         precision: What the run is meant to use, in place of what is found, as in {"reduce": "fp32"}.
         data_reduction: Whether the ranks' losses and gradients are averaged, the default, or summed.
         row_dim: The dimension of the batch's rows, in inputs and activations.
+        sketch: Keep a few KiB of each tensor in place of its values, so that the capture does not grow with the model.
+        balance: Sketch what autograd produces for each parameter, by which `inspect` judges the run with no reference.
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise InputError(f"the first argument is the capture's folder, not a {type(folder).__name__}")
@@ -168,6 +172,9 @@ def record(
     for name, value, least in (("steps", steps, 1), ("start", start, 0), ("row_dim", row_dim, 0)):
         if not isinstance(value, int) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    for name, flag in (("sketch", sketch), ("balance", balance)):
+        if not isinstance(flag, bool):
+            raise InputError(f"{name} must be True or False, not {flag!r}")
     if data_reduction not in (None, "avg", "sum"):
         raise InputError(f"data_reduction must be 'avg' or 'sum', not {data_reduction!r}")
     if not (mesh is None or isinstance(mesh, (DeviceMesh, Mapping))):
@@ -182,6 +189,8 @@ def record(
         precision=check_precision(precision or {}),
         data_reduction=data_reduction,
         row_dim=row_dim,
+        sketch=sketch,
+        balance=balance,
     )
     session = Session(
         Path(folder).absolute(),

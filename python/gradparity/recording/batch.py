@@ -8,13 +8,25 @@ import torch
 from torch import Tensor
 
 from ..capture.layout import Layout
+from ..capture.sketch import Sketch, is_for_sketching, sketches_of
 from ..model.mesh import Mesh
 from ..model.parameters import ask
-from ..model.tensors import Part, UnreadableError, as_real, is_distributed, local_of, on_host, part_of, traced_layout
+from ..model.tensors import (
+    Part,
+    UnreadableError,
+    as_real,
+    is_distributed,
+    local_of,
+    on_host,
+    part_of,
+    readable,
+    traced_layout,
+)
 from .options import Options
 from .rows import gradient_layout, is_count, join_rows, named_tensors, shared_rows
 
 Item = tuple[str, Part, dict[str, Any]]  # a key, its values, and further fields of its entry
+Output = Part | list[Sketch]  # whole, or row by row
 
 
 class Batch:
@@ -28,7 +40,7 @@ class Batch:
         self._inputs: dict[str, list[Part]] = {}
         self._arguments: dict[str, list[Part]] = {}  # without rows, such as positions or a count
         self._logged: dict[str, list[Tensor]] = {}
-        self._outputs: dict[str, dict[int, Part]] = {}  # by key and forward pass
+        self._outputs: dict[str, dict[int, Output]] = {}  # by key and forward pass
 
     def begin_forward(self, inputs: dict[str, Tensor]) -> None:
         self.forwards += 1
@@ -74,17 +86,23 @@ class Batch:
             part = Part(local_of(tensor), self._output_layout(key, tensor))
             if tensor.ndim <= dim or part.values.shape[dim] != self._rows:
                 raise UnreadableError(f"its dimension {dim} is not the batch's rows")
-            self._outputs.setdefault(key, {})[forward] = self._kept(shared_rows(part, dim, self._mesh))
+            self._outputs.setdefault(key, {})[forward] = self._kept_output(shared_rows(part, dim, self._mesh))
         except UnreadableError as error:
             self._left_out[key] = str(error)
             return None
         layout = part.layout
 
         def keep(gradient: Tensor) -> None:
-            part = self._kept(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
+            part = self._kept_output(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
             kept = self._outputs.setdefault(f"activation_grad/{name}", {})
             # Several backward passes may go through one forward pass.
-            kept[forward] = replace(part, values=kept[forward].values + part.values) if forward in kept else part
+            earlier = kept.setdefault(forward, part)
+            if earlier is part:
+                return
+            if isinstance(part, Part) and isinstance(earlier, Part):
+                kept[forward] = replace(part, values=earlier.values + part.values)
+            else:
+                self._left_out[f"activation_grad/{name}"] = "several backward passes reach it, and it is sketched"
 
         return keep if self._wants(f"activation_grad/{name}") else None
 
@@ -108,14 +126,16 @@ class Batch:
             if all(torch.equal(part.values, first.values) for part in rest):
                 yield f"argument/{name}", first, {}
 
-    def outputs(self, gradient_scale: float | None) -> Iterator[Item]:
+    def outputs(self, gradient_scale: float | None) -> Iterator[tuple[str, Output, dict[str, Any]]]:
         """Without a scale, as after an error, the gradients are incomplete and left out."""
         dim = self._options.row_dim
         for key, parts in self._outputs.items():
             kind, _, name = key.partition("/")
-            if f"activation/{name}" in self._left_out or (kind == "activation_grad" and gradient_scale is None):
+            if {key, f"activation/{name}"} & self._left_out.keys() or (
+                kind == "activation_grad" and gradient_scale is None
+            ):
                 continue
-            joined = join_rows([parts[index] for index in sorted(parts)], dim) if len(parts) == self.forwards else None
+            joined = _join([parts[index] for index in sorted(parts)], dim) if len(parts) == self.forwards else None
             if joined is None:
                 self._left_out[key] = "the microbatches differ in shape, or not all of them produced it"
                 continue
@@ -134,7 +154,22 @@ class Batch:
             raise UnreadableError("nothing tells how it lies over the tensor axes")
         return layout
 
+    def _kept_output(self, part: Part) -> Output:
+        part, dim = as_real(part), self._options.row_dim
+        if self._options.sketch and is_for_sketching("activation", part.layout, dim):
+            return list(sketches_of(readable(part.values), part.layout, dim))
+        return self._kept(part)
+
     @staticmethod
     def _kept(part: Part) -> Part:
         part = as_real(part)
         return replace(part, values=on_host(part.values, copy=True))
+
+
+def _join(outputs: list[Output], row_dim: int) -> Output | None:
+    """None where the microbatches differ in more than their rows."""
+    parts = [output for output in outputs if isinstance(output, Part)]
+    if parts:
+        return join_rows(parts, row_dim) if len(parts) == len(outputs) else None
+    rows = [sketch for output in outputs if not isinstance(output, Part) for sketch in output]
+    return rows if len({(*row.fields["shape"], row.fields["sketch"]["dtype"]) for row in rows}) == 1 else None

@@ -92,11 +92,17 @@ class Events:
         outermost = not self._forwards and self._is_free()
         if outermost:
             self.report(self._session.begin_backward, root)
+        # One that a model makes inside its forward pass adds to the gradients too.
+        adds = self._is_free()
+        if adds:
+            self.report(self._session.watch_contributions)
         self._backwards += 1
         try:
             yield
         finally:
             self._backwards -= 1
+            if adds and (step := self._session.step):
+                step.contributions.unwatch()
             if outermost:
                 self.report(self._session.end_backward)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..model.mesh import Mesh
@@ -14,6 +15,7 @@ from .options import Options
 from .step import Step
 
 _SHOWN = 3  # names in a message
+_SKETCH_BYTES = 3 << 10  # with its entry
 
 
 def expected_bytes(
@@ -21,16 +23,25 @@ def expected_bytes(
 ) -> int:
     """Of this rank's files: an estimate, without inputs and activations."""
     wants = options.wants
-    size = sum(b.nbytes for name, b in find_buffers(modules).items() if wants(f"buffer/{name}") and not b.is_sparse)
+    buffers = find_buffers(modules).items()
+    size = sum(
+        _bytes_of(buffer, options) for name, buffer in buffers if wants(f"buffer/{name}") and not buffer.is_sparse
+    )
     state = 0
     for parameter in parameters:
         values = parameter.value().values
         trained = parameter.tensor.requires_grad
         kinds = ("param", "updated", "grad", "clipped") if trained else ("param", "updated")
-        size += values.nbytes * sum(wants(f"{kind}/{parameter.name}") for kind in kinds)
-        state += 2 * values.nbytes * (trained and wants(f"state/{parameter.name}/exp_avg"))  # as Adam keeps
+        each = _bytes_of(values, options)
+        size += each * sum(wants(f"{kind}/{parameter.name}") for kind in kinds)
+        size += _SKETCH_BYTES * (trained and options.balance and wants(f"grad/{parameter.name}"))
+        state += 2 * each * (trained and wants(f"state/{parameter.name}/exp_avg"))  # as Adam keeps
     fresh = steps.start == 0 and not any(optimizer.state for optimizer in optimizers)
     return size * len(steps) + state * (len(steps) - fresh)
+
+
+def _bytes_of(values: Tensor, options: Options) -> int:
+    return min(values.nbytes, _SKETCH_BYTES) if options.sketch else values.nbytes
 
 
 def announcement(folder: Path, steps: range, mesh: Mesh, rank_bytes: int, options: Options) -> str:

@@ -19,6 +19,8 @@ class Options:
     precision: Mapping[str, Any]
     data_reduction: str | None
     row_dim: int
+    sketch: bool = False
+    balance: bool = True
 
     def wants(self, key: str) -> bool:
         kind, _, name = key.partition("/")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..capture.files import claim_folder, file_name, new_run_id
@@ -40,6 +40,7 @@ class Session:
         self._model, self._find_mesh = model, find_mesh
         self._replayed: Replayed | None = None
         self.step: Step | None = None  # None between the steps that are recorded
+        self._stopped: Step | None = None  # the step in which the recording failed
         self.written: list[int] = []
         self.failure: Exception | None = None
         self.on_done: Callable[[], None] = lambda: None
@@ -128,6 +129,10 @@ class Session:
         if self.step:
             self.step.begin_backward(root())
 
+    def watch_contributions(self) -> None:
+        if self.step:
+            self.step.watch_contributions(self.guarded, len(self.optimizers) > 1)
+
     def end_backward(self) -> None:
         self._enter(Phase.SYNC)
 
@@ -152,10 +157,7 @@ class Session:
         self._stepped.append(optimizer)
         if self.step:
             self.step.take_state(optimizer)
-            later = [
-                tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)
-            ]
-            self.step.before_update(optimizer, later)
+            self.step.before_update(optimizer, self._waiting())
 
     def after_update(self) -> None:
         self._enter(Phase.UPDATED)
@@ -182,6 +184,10 @@ class Session:
             )
         if len(self.written) < len(self._steps):
             self._say_once(f"the loop ended after {len(self.written)} of {len(self._steps)} steps")
+
+    def _waiting(self) -> list[Tensor]:
+        """The tensors of the optimizers that have yet to step."""
+        return [tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)]
 
     def _enter(self, phase: Phase) -> None:
         """Events before the first step and after the last belong to none."""
@@ -231,6 +237,9 @@ class Session:
             return
         if aborted is None:
             step.take_gradients()
+        if self._life.updated:
+            # Optimizers that take turns leave each other's gradients half made.
+            step.contributions.forget(parameter.name for parameter in among(self.parameters, self._waiting()))
         header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
         header |= {"mesh": self.mesh.header(), "run": self._run, "last_step": self._steps[-1]}
         if self._replayed is not None:
@@ -262,6 +271,7 @@ class Session:
         try:
             if step is not None:
                 step.file.discard()
+                self._stopped = step
         finally:
             if self.failure is None:
                 self.release()
@@ -270,6 +280,8 @@ class Session:
         """Takes every hook away. After a failure this waits for the end, since a kernel cannot remove itself."""
         for namespace in list(self._watches):
             self._unwatch(namespace)
+        if self._stopped is not None:
+            self._stopped.contributions.unwatch()
         self.on_done()
 
 

@@ -12,15 +12,17 @@ from torch.optim import Optimizer
 
 from ..adapters.registry import active, first
 from ..capture.layout import Layout
+from ..capture.sketch import is_for_sketching, sketches_of
 from ..capture.writer import StepFile
 from ..errors import RecordingError
 from ..model.mesh import Mesh
 from ..model.modules import Named, layout_dependent
 from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
 from ..model.parameters import Parameter, ask, find_buffers
-from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of
+from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of, readable
 from .batch import Batch
 from .clipping import Clip, Clips, HandClip
+from .contributions import Contributions, Guard
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
 from .losses import Losses, scalar
@@ -30,6 +32,7 @@ from .precision import Precision, casts_buffers
 _HEADER_ROOM = 1 << 14
 _KEY_ROOM = 160  # for one key's entry and table row, beside the name
 _KEYS_PER_PARAMETER = 10  # with the optimizer's state and the ledger
+_CONTRIBUTIONS_ROOM = 1 << 13  # for one parameter's, at most
 
 
 class Step:
@@ -63,7 +66,10 @@ class Step:
         self._state_complete = True
         self._buffers_due = casts_buffers(modules)
         room = _HEADER_ROOM + _KEYS_PER_PARAMETER * sum(_KEY_ROOM + 2 * len(p.name) for p in parameters)
-        self.file = StepFile(path, room)
+        # Room saves copying the data, which is worth it only where there is much.
+        room += min(_CONTRIBUTIONS_ROOM * len(parameters), sum(p.value().values.nbytes for p in parameters) // 64)
+        self.file = StepFile(path, 0 if options.sketch else room)
+        self.contributions = Contributions(self.file, mesh, "accumulate" in options.precision)
 
     def begin(self, forward_has_run: bool) -> None:
         self._wait_for_devices()
@@ -81,6 +87,20 @@ class Step:
         self._forget_gradients()
         self._unscaled.clear()
         self.losses.backward.append(root / self.loss_scale)
+
+    def watch_contributions(self, guard: Guard, several_optimizers: bool) -> None:
+        if not self._options.balance:
+            return
+        microbatch = self._life.microbatch or 0
+        self._wait_for_devices()
+        self.contributions.write(before=microbatch)
+        due = [
+            p for p in self.parameters if self._options.wants(f"grad/{p.name}") and p.name not in self._taken["clipped"]
+        ]
+        if several_optimizers:
+            # One loss's backward pass may reach another optimizer's parameters, whose gradients the loop then clears.
+            self.contributions.forget(p.name for p in due if p.unit is None and p.raw_gradient() is None)
+        self.contributions.watch(due, microbatch, 1 / self.loss_scale, guard)
 
     def unscaled(self, optimizer: Optimizer) -> None:
         self._unscaled |= {parameter.name for parameter in among(self.parameters, held_tensors(optimizer))}
@@ -155,8 +175,15 @@ class Step:
         for key, part, fields in self.batch.inputs():
             if complete or not key.startswith("input/"):
                 self._store(key, part, fields)
-        for key, part, fields in self.batch.outputs(scale) if complete else ():
-            self._put(key, part, fields)
+        for key, output, fields in self.batch.outputs(scale) if complete else ():
+            if isinstance(output, Part):
+                self._put(key, output, fields)
+            elif self._wants(key):
+                for sketch in output:
+                    self.file.add(key, sketch.values, sketch.fields | fields)
+        if aborted is None:
+            self._wait_for_devices()
+            self.contributions.write()
         partials = {"tokens": dict.fromkeys(data_axes, "sum"), "loss": dict.fromkeys(data_axes, reduction)}
         partials["loss"] |= self.loss_partial
         for key, values in self.losses.values().items() if complete else ():
@@ -177,7 +204,8 @@ class Step:
             "left_out": self.left_out,
             "replay": self._replay_hints(),
         }
-        self.file.publish(header | {name: value for name, value in optional.items() if value})
+        header |= {name: value for name, value in optional.items() if value}
+        self.file.publish(header, with_contributions=self._options.balance)
 
     def _device(self) -> str:
         return self._devices.most_common(1)[0][0] if self._devices else self.parameters[0].tensor.device.type
@@ -270,6 +298,14 @@ class Step:
 
     def _store(self, key: str, part: Part, fields: dict[str, Any], absent: bool = False) -> None:
         self.offered.add(key)
+        kind = key.partition("/")[0]
+        row_dim = fields.get("row_dim", 0) if kind.startswith("activation") else None
+        if self._options.sketch and not absent and is_for_sketching(kind, part.layout, row_dim):
+            sketches = list(sketches_of(readable(part.values), part.layout, row_dim))
+            self.file.expect(key)
+            for sketch in sketches:
+                self.file.add(key, sketch.values, sketch.fields | fields)
+            return
         values = None if absent else on_host(part.values)
         self.file.expect(key)
         if part.values.numel() == 0 and not part.layout.is_whole:

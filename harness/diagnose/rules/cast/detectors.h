@@ -1,7 +1,7 @@
 // The five ways in which a narrow type shows, and what they all need to know.
 #pragma once
 
-#include "harness/core/patterns.h"
+#include "harness/diagnose/evidence/declared.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules::cast {
@@ -12,16 +12,8 @@ Answer in_transfer(const Question& asked);
 Answer by_underflow(const Question& asked);
 Answer by_bits(const Question& asked);
 
-// What a run declares for a key: the last override that covers its name, or else the run's own.
-class Declared {
- public:
-  explicit Declared(const Step& step);
-  capture::PrecisionOverride of(const std::string& key) const;
-
- private:
-  const capture::Precision& precision_;
-  PatternIndex overrides_;
-};
+// What `in_reduction` finds, which needs no reference.
+Answer in_ledger(const Step& step, const Overrides& overrides);
 
 // The narrowest dtype in which the candidate may keep a key.
 class Meant {

@@ -4,22 +4,6 @@
 
 namespace gradparity::diagnose::rules::cast {
 
-Declared::Declared(const Step& step) : precision_(step.first().precision) {
-  for (const capture::PrecisionOverride& item : precision_.overrides) overrides_.add(item.pattern);
-}
-
-capture::PrecisionOverride Declared::of(const std::string& key) const {
-  capture::PrecisionOverride types{
-      .compute = precision_.compute, .reduce = precision_.reduce, .master = precision_.master};
-  for (std::size_t place : overrides_.covering(capture::name_in(key))) {
-    const capture::PrecisionOverride& item = precision_.overrides[place];
-    if (item.compute) types.compute = item.compute;
-    if (item.reduce) types.reduce = item.reduce;
-    if (item.master) types.master = item.master;
-  }
-  return types;
-}
-
 DType Meant::operator()(const std::string& key) const {
   const Step &reference = evidence_.reference(), &candidate = evidence_.candidate();
   const Kind kind = capture::kind(key);

@@ -8,9 +8,12 @@
 namespace gradparity::diagnose::rules::cast {
 
 Answer in_reduction(const Question& asked) {
-  if (asked.stage != Stage::gradients) return std::nullopt;
-  const Evidence& evidence = asked.evidence;
-  const Step& step = evidence.candidate();
+  return asked.stage == Stage::gradients ? in_ledger(asked.evidence.candidate(), asked.evidence.overrides)
+                                         : std::nullopt;
+}
+
+Answer in_ledger(const Step& step, const Overrides& overrides) {
+  const DType compute = noise::compute_dtype(step);
   const AxisNames data = step.axes(Role::data);
   const Declared declared(step);
   std::set<std::string> keys;
@@ -23,7 +26,7 @@ Answer in_reduction(const Question& asked) {
       if (!reduces_gradients(call, step.mesh()) || !call.dtype || !is_float(*call.dtype)) continue;
       // In the backward pass a tensor axis sums activations' gradients, and some weights', in the compute dtype.
       const bool over_data = std::ranges::find_first_of(call.axes, data) != call.axes.end();
-      if (!over_data && call.phase != "sync" && !narrower(*call.dtype, evidence.compute)) continue;
+      if (!over_data && call.phase != "sync" && !narrower(*call.dtype, compute)) continue;
       Strings carried = gradient_keys(call, step);
       // A large reduction over a data axis in the backward pass carries gradients, even if it doesn't say which.
       const bool anonymous =
@@ -32,7 +35,7 @@ Answer in_reduction(const Question& asked) {
         carried = step.keys(Kind::grad);
       for (const std::string& key : carried) {
         const DType reduce = declared.of(key).reduce.value_or(step.dtype(key));
-        if (!loses(*call.dtype, reduce) || evidence.overrides.ignores(key)) continue;
+        if (!loses(*call.dtype, reduce) || overrides.ignores(key)) continue;
         if (!first) std::tie(first, wanted) = std::pair(Witness{{record.rank}, call}, reduce);
         keys.insert(key);
       }

@@ -8,6 +8,15 @@ namespace gradparity::diagnose::rules {
 Answer mismatch_in_ledger(const Step& step);
 Answer twice_in_ledger(const Step& step, bool gradients_differ);
 
+// The factors that a second sum of replicas can make, if it spans this axis.
+std::vector<double> second_sums(const Step& step, const std::string& axis);
+
+// Data ranks whose inputs are equal.
+Answer same_rows(const Step& step, const Overrides& overrides);
+
+// Weights that have a gradient and stayed as they were. `next` may be null; its weights stand in for updated ones.
+Answer unmoved_weights(const Step& step, const Step* next, const Overrides& overrides);
+
 // `suspects` are clipped gradients that differ.
 Answer wrong_norm_or_coefficient(const Step& step, const std::vector<NormAudit>& norms, const Selection& suspects);
 

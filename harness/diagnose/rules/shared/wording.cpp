@@ -47,6 +47,12 @@ std::optional<int> lone_rank(const Selection& suspects, const Step& step) {
   return ranks.size() == 1 && step.ranks() > 1 ? std::optional(*ranks.begin()) : std::nullopt;
 }
 
+std::string place_on(const std::set<int>& ranks, const Step& step, Finding& finding) {
+  if (ranks.empty() || std::ssize(ranks) == step.ranks()) return "";
+  if (ranks.size() == 1) finding.rank = *ranks.begin();
+  return " on " + list_ranks({ranks.begin(), ranks.end()});
+}
+
 std::string with_verb(std::size_t count, std::string_view noun, std::string_view one, std::string_view many) {
   return fmt::format("{} {}", counted(count, noun), count == 1 ? one : many);
 }

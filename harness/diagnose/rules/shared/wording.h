@@ -24,6 +24,9 @@ const Comparison& worst_of(const Selection& suspects);
 // The rank whose part is at fault, if the suspects agree on one and the run has others.
 std::optional<int> lone_rank(const Selection& suspects, const Step& step);
 
+// " on ranks 1, 3", and the finding's rank if there is one. Nothing if they are all the ranks.
+std::string place_on(const std::set<int>& ranks, const Step& step, Finding& finding);
+
 // "1 gradient was", "4 gradients were"
 std::string with_verb(std::size_t count, std::string_view noun, std::string_view one, std::string_view many);
 

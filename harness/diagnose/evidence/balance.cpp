@@ -1,0 +1,263 @@
+#include "harness/diagnose/evidence/balance.h"
+
+#include <algorithm>
+
+#include "harness/compare/viewed_tensor.h"
+#include "harness/diagnose/evidence/declared.h"
+#include "harness/diagnose/ledger.h"
+#include "harness/noise/quantiles.h"
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+// How often a rank all-reduced what it had accumulated so far: once under no_sync.
+double count_reductions(const Step& step) {
+  if (!step.first().collectives) return HUGE_VAL;
+  std::set<std::optional<int>> microbatches;
+  for (const Collective& call : *step.first().collectives) {
+    if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
+  }
+  return std::max(1.0, static_cast<double>(microbatches.size()));
+}
+
+double squares_of(const auto& sums) {
+  double squares = 0;
+  for (const auto& [label, sum] : sums) squares += moments_of(sum, sum).aa;
+  return squares;
+}
+
+// The lengths and counts of a sum, from its terms.
+noise::SumObservation observe_terms(const Account& account) {
+  noise::SumObservation seen{.elements = elements(account.terms.all[0].source->entry.shape)};
+  std::map<std::pair<int, Box>, std::pair<double, double>> counts;  // terms and additions, by rank and block
+  double squares = 0;
+  for (const Term& term : account.terms.all) {
+    const capture::Entry& entry = term.source->entry;
+    squares += term.weight() * entry.scale * entry.sketch->squares;
+    seen.peak = std::max(seen.peak, std::abs(entry.scale) * entry.sketch->peak);
+    seen.resolution = std::max(seen.resolution, capture::resolution(entry.sketch->values.dtype, seen.elements));
+    seen.own = std::max(seen.own, unit_roundoff(entry.stored.dtype));
+    auto& [terms, added] = counts[{term.rank, entry.box}];
+    seen.microbatches = std::max(seen.microbatches, terms += static_cast<double>(term.source->terms));
+    seen.added = std::max(seen.added, added += static_cast<double>(term.source->added));
+  }
+  seen.partial =
+      std::sqrt(std::max({squares, account.size * account.size, squares_of(sums_by(account.terms, &Term::rank)),
+                          squares_of(sums_by(account.terms, &Term::microbatch))}));
+  return seen;
+}
+
+class Accountant {
+ public:
+  explicit Accountant(const Step& step)
+      : step_(step),
+        declared_(step),
+        reductions_(count_reductions(step)),
+        alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {}
+
+  Account open(const std::string& key) const {
+    Account account{.key = key, .terms = terms_of(step_, key, alike_)};
+    for (const Term& term : account.terms.all) term.add_to(account.sum);
+    account.size = moments_of(account.sum, account.sum).norm();
+    account.seen = observe_terms(account);
+    add_types(account);
+    for (const auto& [rank, entry] : step_.pieces(key)) {
+      if (entry->absent) account.lacking.push_back(rank);
+    }
+    account.gradient = compare::whole_tensor(&step_, key, account.terms.all[0].source->entry.shape);
+    if (account.gradient) add_copies(account);
+    if (!std::isfinite(account.seen.partial)) account.terms.unclear = "its contributions are too large to square";
+    return account;
+  }
+
+ private:
+  void add_types(Account& account) const {
+    noise::SumObservation& seen = account.seen;
+    const capture::Entry& first = account.terms.all[0].source->entry;
+    const DType gradient = step_.has(account.key) ? step_.dtype(account.key) : first.stored.dtype;
+    const DType reduce = declared_.of(account.key).reduce.value_or(gradient);
+    // A wrapper that puts off its reduction keeps the terms in the dtype of either end.
+    const DType accumulate =
+        step_.first().precision.accumulate.value_or(narrower(reduce, gradient) ? reduce : gradient);
+    seen.gradient = unit_roundoff(gradient);
+    seen.reduce = unit_roundoff(reduce);
+    seen.accumulate = unit_roundoff(accumulate);
+    seen.ranks = step_.mesh().size(Role::data) * account.terms.parts;
+    seen.reductions = std::min(reductions_, seen.microbatches);
+    for (DType type : {gradient, reduce, accumulate, seen.added > 0 ? first.stored.dtype : gradient}) {
+      // Some processors flush the values of fp32 and bf16 that are below the normal ones.
+      const double smallest = type == DType::fp16 ? 0x1p-24 : type == DType::fp64 ? 0 : 0x1p-126;
+      seen.grid = std::max(seen.grid, smallest * (type == gradient ? std::max(1.0, first.scale) : first.scale));
+    }
+  }
+
+  static void add_copies(Account& account) {
+    noise::SumObservation& seen = account.seen;
+    seen.resolution = std::max(seen.resolution, account.gradient->layout().resolution);
+    for (std::size_t k : account.gradient->layout().distinct) {
+      const capture::Folded sums = compare::sketch(*account.gradient, k);
+      Proportion& copy = account.copies.emplace_back(proportion_of(sums.buckets, account.sum));
+      copy.copy = k;
+      if (sums.nans + sums.infinities > 0) copy.residual = HUGE_VAL;
+      const double length = moments_of(sums.buckets, sums.buckets).norm();
+      if (k == 0 && length > 0)
+        seen.peak = std::max(seen.peak, sums.peak * std::min(account.size / length, seen.partial / sums.peak));
+    }
+  }
+
+  const Step& step_;
+  Declared declared_;
+  double reductions_, alike_;
+};
+
+double usual_factor(const Step& step) {
+  const std::string loss = key_of(Kind::loss);
+  if (!step.has(loss)) return 1.0 / step.mesh().size(Role::data);
+  double factor = 1;
+  const capture::PartialAxes& partial = step.pieces(loss)[0].entry->partial;
+  for (const std::string& axis : step.axes(Role::data)) {
+    const auto how = partial.find(axis);
+    if (how == partial.end() || how->second == capture::Partial::avg) factor /= step.mesh().size({axis});
+  }
+  return factor;
+}
+
+// The run's usual factor where enough gradients have it; else that of the median gradient. Zero is never the factor.
+double common_factor(const Balance& balance) {
+  std::vector<double> clear, all;
+  double usual = 0;
+  for (const Account& account : balance.accounts) {
+    if (account.size <= account.limit) continue;
+    for (const Proportion& copy : account.copies) {
+      if (copy.factor == 0 || !std::isfinite(copy.residual)) continue;
+      all.push_back(copy.factor);
+      const bool telling = account.elements() >= margin::kLeastForFactor && account.terms.or_times == 1;
+      if (telling && account.is_proportional(copy)) clear.push_back(copy.factor);
+      usual += account.distance_of(copy, balance.usual) <= balance.usual * account.limit ? 1 : 0;
+    }
+  }
+  if (all.empty() || usual >= margin::kUsualShare * static_cast<double>(all.size())) return balance.usual;
+  // A mean of two middle values would be the factor of no gradient.
+  std::vector<double>& factors = clear.empty() ? all : clear;
+  const auto middle = factors.begin() + (std::ssize(factors) - 1) / 2;
+  std::ranges::nth_element(factors, middle);
+  return *middle;
+}
+
+// Replicas that are nearly equal were parts after all, if the gradient says so.
+void settle_replicas(Account& account, double factor) {
+  const double times = account.terms.or_times;
+  if (times == 1 || !(account.distance_at(times * factor) < account.distance_at(factor))) {
+    account.limit += account.terms.spread;
+    return;
+  }
+  for (Term& term : account.terms.all) term.share *= times;
+  for (double& bucket : account.sum) bucket *= times;
+  for (Proportion& copy : account.copies) copy.factor /= times;
+  account.size *= times;
+  account.seen.partial *= times;
+  account.seen.peak *= times;
+  account.seen.ranks *= times;
+  account.limit *= times * std::sqrt(times);
+}
+
+// A factor that was fitted is off by the rounding of a typical gradient: `doubt`, relatively.
+void close(Account& account, double factor, double doubt, const Overrides& overrides) {
+  settle_replicas(account, factor);
+  account.length = std::abs(factor) * account.size;
+  account.allowed = std::abs(factor) * account.limit + doubt * account.length;
+  // A bound on a gradient is one on its distance from the reference, and may well be zero.
+  account.allowed = std::max(account.allowed, overrides.bound(account.key).value_or(0) * account.length);
+  if (const auto own = overrides.bound(balance_key(account.key)); own && own != overrides.bound(account.key))
+    account.allowed = *own * account.length;
+  account.distance = account.distance_at(factor);
+  const auto off = [&](const Proportion& copy) { return account.distance_of(copy, factor); };
+  account.worst =
+      account.copies.empty() ? 0 : std::ranges::max_element(account.copies, {}, off) - account.copies.begin();
+  account.ok = account.distance <= account.allowed;
+}
+
+std::string why_unchecked(const Step& step) {
+  if (!std::ranges::all_of(step.records(), [](const auto& record) { return record.contributions.has_value(); }))
+    return "the capture has no contributions; gradparity.record writes them";
+  if (!step.aborted().empty()) return "the step ended early";
+  return std::ssize(step.skipped()) == step.ranks() ? "a loss scaler skipped the step" : "";
+}
+
+bool is_left_out(const Step& step, const std::string& key) {
+  return std::ranges::any_of(step.records(),
+                             [&](const capture::Record& record) { return record.left_out.contains(key); });
+}
+
+}  // namespace
+
+Moments moments_of(const Buckets& a, const Buckets& b) { return compare::moments_of(a.data(), b.data(), a.size()); }
+
+Proportion proportion_of(const Buckets& values, const Buckets& sum) {
+  const double factor = moments_of(values, sum).fit();
+  Buckets scaled = sum;
+  for (double& bucket : scaled) bucket *= factor;
+  return {.factor = factor, .residual = moments_of(values, scaled).distance()};
+}
+
+std::string balance_key(const std::string& gradient) { return kBalance + "/" + capture::name_in(gradient); }
+
+double Account::distance_at(double factor) const {
+  double furthest = !gradient || !lacking.empty() ? std::abs(factor) * size : 0;
+  for (const Proportion& copy : copies) furthest = compare::larger(furthest, distance_of(copy, factor));
+  return furthest;
+}
+
+bool Account::is_proportional(const Proportion& copy) const { return copy.residual <= std::abs(copy.factor) * limit; }
+
+Accounts Balance::failing() const {
+  Accounts suspects;
+  for (const Account& account : accounts) {
+    if (!account.ok) suspects.push_back(&account);
+  }
+  return suspects;
+}
+
+Balance balance_of(const Step& step, const Overrides& overrides) {
+  Balance balance{.usual = usual_factor(step), .unchecked = why_unchecked(step)};
+  if (!balance.unchecked.empty()) return balance;
+  const auto ignored = [&](const std::string& key) {
+    return overrides.ignores(key) || overrides.ignores(balance_key(key));
+  };
+  Strings keys;
+  for (const std::string& key : step.keys(Kind::grad)) {
+    if (ignored(key)) continue;
+    if (!step.contributions(key).empty()) {
+      keys.push_back(key);
+    } else if (compare::tensor_of(step, key)->norm(0, 2) != 0) {
+      balance.left_out["autograd was not seen to produce it"].push_back(key);
+    }
+  }
+  std::ranges::copy_if(step.contributed(), std::back_inserter(keys),
+                       [&](const std::string& key) { return !step.has(key) && !ignored(key); });
+
+  const Accountant accountant(step);
+  std::vector<Account> opened(keys.size());
+  parallel_for(keys.size(), [&](std::size_t i) { opened[i] = accountant.open(keys[i]); });
+  std::vector<double> roundings;
+  for (Account& account : opened) {
+    if (!account.gradient && is_left_out(step, account.key)) account.terms.unclear = "the capture left it out";
+    if (!account.terms.unclear.empty()) {
+      balance.left_out[account.terms.unclear].push_back(account.key);
+      continue;
+    }
+    const noise::Estimate estimate = NoiseModel::balance(account.seen, keys.size());
+    account.limit = estimate.limit;
+    if (account.size > 0)
+      roundings.push_back((estimate.expected + account.seen.resolution * account.seen.partial) / account.size);
+    balance.accounts.push_back(std::move(account));
+  }
+  balance.factor = common_factor(balance);
+  const double doubt = balance.factor == balance.usual ? 0 : margin::kFittedFactor * noise::median(roundings);
+  for (Account& account : balance.accounts) close(account, balance.factor, doubt, overrides);
+  if (std::ranges::all_of(balance.accounts, [](const Account& account) { return account.ok && account.negligible(); }))
+    balance.unchecked = "no gradient has contributions that are larger than the rounding of their sum";
+  return balance;
+}
+
+}  // namespace gradparity::diagnose::evidence

@@ -1,0 +1,68 @@
+// Each gradient beside the sum of its contributions. Both come from the same backward passes, so only the rounding of
+// the sum lies between them, and no reference is needed. docs/balance.md explains it.
+#pragma once
+
+#include "harness/diagnose/evidence/comparison.h"
+#include "harness/diagnose/evidence/terms.h"
+
+namespace gradparity::diagnose::evidence {
+
+// One copy of a gradient is `factor` times the sum, and `residual` away from that.
+struct Proportion {
+  std::size_t copy = 0;
+  double factor = 0, residual = 0;
+};
+
+struct Account {
+  std::string key;           // the gradient's
+  TensorPtr gradient;        // null if part of it is absent
+  std::vector<int> lacking;  // the ranks that say that they have none
+  Terms terms;
+  Buckets sum{};
+  double size = 0;                 // of the sum
+  std::vector<Proportion> copies;  // the distinct ones
+  noise::SumObservation seen;
+
+  // The rounding to allow for, before the common factor.
+  double limit = 0;
+
+  // L2 lengths with the common factor. `worst` is a place in `copies`.
+  double length = 0, distance = 0, allowed = 0;
+  std::size_t worst = 0;
+  bool ok = true;
+
+  Index elements() const { return seen.elements; }
+  double distance_of(const Proportion& copy, double factor) const {  // from this times the sum
+    return std::hypot(copy.residual, (copy.factor - factor) * size);
+  }
+  double distance_at(double factor) const;  // of the furthest copy
+  bool is_proportional(const Proportion& copy) const;
+
+  // Terms that cancel leave a gradient that is no larger than their rounding.
+  bool negligible() const { return length <= allowed; }
+  double relative(double value) const { return value == 0 ? 0 : value / std::max(length, allowed); }
+};
+
+using Accounts = std::vector<const Account*>;
+
+struct Balance {
+  std::vector<Account> accounts;
+  double factor = 1;                        // common to the gradients
+  double usual = 1;                         // what it would be if they were combined as the run's losses are
+  std::string unchecked;                    // why there are no accounts
+  std::map<std::string, Strings> left_out;  // gradients without an account, by reason
+
+  Accounts failing() const;
+};
+
+Balance balance_of(const Step& step, const Overrides& overrides);
+
+// "balance/w" for "grad/w": the key of an account in reports, and for --bound and --ignore.
+std::string balance_key(const std::string& gradient);
+
+Moments moments_of(const Buckets& a, const Buckets& b);
+
+// How `values` are in proportion to `sum`.
+Proportion proportion_of(const Buckets& values, const Buckets& sum);
+
+}  // namespace gradparity::diagnose::evidence

@@ -1,0 +1,52 @@
+#include "harness/diagnose/evidence/optimizers.h"
+
+#include <algorithm>
+#include <set>
+
+namespace gradparity::diagnose::evidence {
+namespace {
+
+// The header keeps these as they were written, so any field may be missing or of another type.
+const Json& field(const Json& object, const char* name) {
+  static const Json kNone;
+  return object.contains(name) ? object[name] : kNone;
+}
+
+double number(const Json& value) { return value.is_number() ? value.get<double>() : 0; }
+
+ParameterGroup read_group(const Json& entry) {
+  const Json &names = field(entry, "parameters"), &settings = field(entry, "settings"), &name = field(entry, "name");
+  ParameterGroup group{.optimizer = name.is_string() ? name.get<std::string>() : "",
+                       .has_others = !names.is_array() || entry.contains("others"),
+                       .lr = number(field(settings, "lr"))};
+  if (settings.contains("betas")) group.adaptive = number(field(settings, "eps"));
+  for (const Json& pattern : names) {
+    if (names.is_array() && pattern.is_string()) group.names.add(pattern);
+  }
+  return group;
+}
+
+}  // namespace
+
+Optimizers::Optimizers(const capture::Step& step) {
+  std::vector<const Json*> seen;
+  for (const capture::Record& record : step.records()) {
+    const auto same = [&](const Json* other) { return *other == record.optimizers; };
+    if (!record.optimizers.is_array() || std::ranges::any_of(seen, same)) continue;
+    seen.push_back(&record.optimizers);
+    for (const Json& entry : record.optimizers) groups_.push_back(read_group(entry));
+  }
+}
+
+const ParameterGroup* Optimizers::group_of(const std::string& name) const {
+  const auto found =
+      std::ranges::find_if(groups_, [&](const ParameterGroup& group) { return group.names.matches(name); });
+  return found == groups_.end() ? nullptr : &*found;
+}
+
+bool Optimizers::all_named() const {
+  return std::ranges::none_of(groups_, &ParameterGroup::has_others) &&
+         std::ranges::any_of(groups_, [](const ParameterGroup& group) { return !group.names.empty(); });
+}
+
+}  // namespace gradparity::diagnose::evidence

@@ -1,0 +1,76 @@
+// Autograd produced a gradient that never reached the optimizer, or some ranks' shards of it.
+
+#include <algorithm>
+
+#include "harness/diagnose/rules/balance/detectors.h"
+
+namespace gradparity::diagnose::rules::balance {
+namespace {
+
+Finding lost(Strings keys, const char* how, const std::set<int>& ranks, const Step& step) {
+  Finding finding{
+      .cause = "missing_gradient", .tensors = std::move(keys), .notes = {"autograd produced contributions to each"}};
+  finding.message = fmt::format("{} {}{}", with_verb(finding.tensors.size(), "gradient", "is", "are"), how,
+                                place_on(ranks, step, finding));
+  finding.help =
+      "look for a reduction hook that never ran, or for what clears these gradients before the optimizer steps";
+  return finding;
+}
+
+}  // namespace
+
+Answer absent(const Imbalance& found) {
+  Strings keys;
+  std::set<int> ranks;
+  std::size_t zeros = 0;
+  for (const Account* account : found.suspects) {
+    std::set<int> own(account->lacking.begin(), account->lacking.end());
+    if (account->gradient && own.empty()) {
+      // A replica that was never summed may be zero too, but then the others are not right.
+      bool others_right = true;
+      for (const Proportion& copy : account->copies) {
+        const bool zero = copy.factor == 0 && copy.residual == 0;
+        if (zero) own.merge(holders_of(*account, copy.copy));
+        others_right = others_right && (zero || account->distance_of(copy, found.balance.factor) <= account->allowed);
+      }
+      if (own.empty() || !others_right) continue;
+      ++zeros;
+    }
+    keys.push_back(account->key);
+    ranks.merge(own);
+  }
+  if (keys.empty()) return std::nullopt;
+  return lost(keys,
+              zeros == 0             ? "absent"
+              : zeros == keys.size() ? "all zero"
+                                     : "absent or all zero",
+              ranks, found.step);
+}
+
+// What the other shards hold is right, so it is at right angles to what is missing.
+Answer zero_shards(const Imbalance& found) {
+  const auto explained = explain_each(found.suspects, [&](const Account& account) -> std::optional<std::set<int>> {
+    std::set<int> ranks;
+    for (const auto& part : account.gradient->sketch_parts(account.copies[account.worst].copy)) {
+      if (part.sums.peak == 0) ranks.insert(part.ranks.begin(), part.ranks.end());
+    }
+    const Buckets held = worst_copy(account);
+    const Proportion sum = proportion_of(account.sum, held);
+    const double length = moments_of(held, held).norm();
+    const auto is_right = [&](double factor) {
+      return std::abs(sum.factor - 1 / factor) * length <= NoiseModel::sketch_leak() * sum.residual + account.limit;
+    };
+    const bool fits = is_right(found.balance.factor) || is_right(found.balance.usual);
+    return !ranks.empty() && fits ? std::optional(ranks) : std::nullopt;
+  });
+  if (explained.empty()) return std::nullopt;
+  // An embedding's shards may be zero by right, so the ranks that all gradients share say more.
+  std::set<int> everywhere = explained[0].second, anywhere;
+  for (const auto& [account, ranks] : explained) {
+    std::erase_if(everywhere, [&](int rank) { return !ranks.contains(rank); });
+    anywhere.insert(ranks.begin(), ranks.end());
+  }
+  return lost(keys_of(explained), "all zero", everywhere.empty() ? anywhere : everywhere, found.step);
+}
+
+}  // namespace gradparity::diagnose::rules::balance

@@ -1,0 +1,46 @@
+// Gradients are as far from their sums as rounding to a narrower type than the declared one leaves them.
+
+#include <algorithm>
+
+#include "harness/diagnose/rules/balance/detectors.h"
+
+namespace gradparity::diagnose::rules::balance {
+namespace {
+
+// The account's allowance, if the whole sum were made in this type.
+double allowed_in(DType type, const Account& account, const Balance& balance) {
+  noise::SumObservation seen = account.seen;
+  for (double* roundoff : {&seen.accumulate, &seen.reduce, &seen.gradient})
+    *roundoff = std::max(*roundoff, unit_roundoff(type));
+  if (type == DType::fp16) seen.grid = std::max(seen.grid, 0x1p-24 * account.terms.all[0].source->entry.scale);
+  return std::abs(balance.factor) * NoiseModel::balance(seen, balance.accounts.size()).limit;
+}
+
+}  // namespace
+
+Answer narrow(const Imbalance& found) {
+  for (DType type : {DType::fp32, DType::fp16, DType::bf16}) {
+    const auto within = [&](const Account* account) {
+      return account->distance <= allowed_in(type, *account, found.balance);
+    };
+    // Rounding has no direction, and few values may be lucky.
+    const auto typical = [&](const Account* account) {
+      const double residual = account->copies[account->worst].residual;
+      return account->elements() >= margin::kLeastForSecondCause && residual > margin::kExplained * account->distance &&
+             residual >= margin::kLeastOfNarrow * allowed_in(type, *account, found.balance) *
+                             std::min(1.0, account->size / account->seen.partial);
+    };
+    if (!std::ranges::all_of(found.suspects, within) || !typical(found.suspects[0])) continue;
+    Finding finding{.cause = "cast_mismatch"};
+    for (const Account* account : found.suspects) finding.tensors.push_back(account->key);
+    finding.message = fmt::format("{} accumulated or reduced in a narrower type than is meant, such as {}",
+                                  with_verb(finding.tensors.size(), "gradient", "was", "were"), name_of(type));
+    finding.notes.push_back(
+        fmt::format("each is as far from the sum of its contributions as that type's rounding leaves it ({})",
+                    describe(*found.suspects[0])));
+    return finding;
+  }
+  return std::nullopt;
+}
+
+}  // namespace gradparity::diagnose::rules::balance

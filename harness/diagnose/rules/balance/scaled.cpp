@@ -1,0 +1,77 @@
+// Some gradients, or some ranks' replicas or shards of them, have a factor that the others lack.
+
+#include <algorithm>
+
+#include "harness/diagnose/rules/balance/detectors.h"
+
+namespace gradparity::diagnose::rules::balance {
+namespace {
+
+struct Scaling {
+  double factor = 1, doubt = 0;
+  std::set<int> ranks;
+};
+
+// The sum is made of the gradient's shards, each divided by its factor.
+bool add_shards(const Account& account, std::size_t copy, const Balance& balance, Scaling& scaling) {
+  auto parts = account.gradient->sketch_parts(copy);
+  std::erase_if(parts, [](const auto& part) { return part.sums.peak == 0; });
+  std::vector<Buckets> shards;
+  for (const auto& part : parts) shards.push_back(part.sums.buckets);
+  auto factors = fit_weights(
+      {account.sum, compare::sketch(*account.gradient, copy).buckets, account.elements(), account.limit}, shards);
+  if (!factors) return false;
+  for (double& factor : *factors) factor = 1 / factor;
+  normalise(*factors, balance);
+  for (std::size_t p = 0; p < parts.size(); ++p) {
+    const double factor = (*factors)[p], share = std::sqrt(parts[p].sums.squares) / std::abs(factor) / account.length;
+    if (!(std::abs(factor - 1) * share > margin::kNoticeable * account.limit / account.size)) continue;
+    if (scaling.ranks.empty()) scaling.factor = factor;
+    scaling.ranks.insert(parts[p].ranks.begin(), parts[p].ranks.end());
+  }
+  return true;
+}
+
+std::optional<Scaling> find_scaling(const Account& account, const Balance& balance) {
+  Scaling scaling{.doubt = std::min(margin::kKnownFactor, account.relative(account.allowed))};
+  for (const Proportion& copy : account.copies) {
+    const double distance = account.distance_of(copy, balance.factor);
+    if (distance <= account.allowed) continue;
+    if (account.is_proportional(copy) && copy.residual <= margin::kExplained * distance) {
+      scaling.factor = copy.factor / balance.factor;
+      scaling.ranks.merge(holders_of(account, copy.copy));
+    } else if (!add_shards(account, copy.copy, balance, scaling)) {
+      return std::nullopt;
+    }
+  }
+  return scaling.ranks.empty() || !std::isfinite(scaling.factor) ? std::nullopt : std::optional(scaling);
+}
+
+}  // namespace
+
+Answer scaled(const Imbalance& found) {
+  const auto explained =
+      explain_each(found.suspects, [&](const Account& account) { return find_scaling(account, found.balance); });
+  if (explained.empty()) return std::nullopt;
+  const auto& [example, first] = explained[0];
+  std::set<int> ranks;
+  double least = first.factor, most = first.factor;
+  for (const auto& [account, scaling] : explained) {
+    ranks.insert(scaling.ranks.begin(), scaling.ranks.end());
+    std::tie(least, most) = std::pair(std::min(least, scaling.factor), std::max(most, scaling.factor));
+  }
+  Finding finding = scale_finding(found.step, first.factor, first.doubt);
+  finding.tensors = keys_of(explained);
+  finding.message =
+      fmt::format("{} {:.6g} times the sum of {} contributions{}", with_verb(explained.size(), "gradient", "is", "are"),
+                  *finding.factor, explained.size() == 1 ? "its" : "their", place_on(ranks, found.step, finding));
+  finding.notes.push_back(fmt::format("that is beside the factor of {:.4g} that the other gradients have ({})",
+                                      found.balance.factor, describe(*example)));
+  if (most - least > margin::kKnownFactor * std::abs(first.factor)) {
+    finding.notes.push_back(fmt::format(
+        "the factors range from {:.4g} to {:.4g}, as when each gradient is clipped by itself", least, most));
+  }
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules::balance

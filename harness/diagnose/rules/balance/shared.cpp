@@ -1,0 +1,69 @@
+#include <algorithm>
+
+#include "harness/compare/pursuit.h"
+#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/noise/quantiles.h"
+
+namespace gradparity::diagnose::rules::balance {
+
+std::string describe(const Account& account) {
+  return fmt::format("imbalance {}, bound {}", scientific(account.relative(account.distance)),
+                     scientific(account.relative(account.allowed)));
+}
+
+Buckets worst_copy(const Account& account) {
+  return account.gradient ? compare::sketch(*account.gradient, account.copies[account.worst].copy).buckets : Buckets{};
+}
+
+std::set<int> holders_of(const Account& account, std::size_t copy) {
+  std::set<int> ranks;
+  for (const auto& part : account.gradient->sketch_parts(copy)) ranks.insert(part.ranks.begin(), part.ranks.end());
+  return ranks;
+}
+
+std::optional<std::vector<double>> fit_weights(const Fit& fit, const std::vector<Buckets>& parts) {
+  const Index spare = fit.elements / margin::kElementsPerWeight - 1;
+  if (parts.size() < 2 || spare < 1) return std::nullopt;
+  std::vector<compare::Vector> features{{fit.whole.begin(), fit.whole.end()}};
+  for (const Buckets& part : parts) features.emplace_back(part.begin(), part.end());
+  const std::size_t most = std::min({margin::kMostPicked, parts.size() - 1, static_cast<std::size_t>(spare)});
+  const compare::Fitted fitted =
+      compare::pursue({fit.target.begin(), fit.target.end()}, std::move(features),
+                      {.given = 1, .most = most, .enough = fit.exhaustive ? 0 : fit.allowed});
+  const double left = fitted.residuals.back();
+  if (!(left <= fit.allowed && left < margin::kWellExplained * fitted.residuals[0])) return std::nullopt;
+  std::vector<double> weights(fitted.weights.begin() + 1, fitted.weights.end());
+  for (double& weight : weights) weight += fitted.weights[0];
+  return weights;
+}
+
+void normalise(std::vector<double>& weights, const Balance& balance) {
+  const bool anchored = std::ranges::any_of(balance.accounts, [](const Account& a) { return a.ok && !a.negligible(); });
+  const double right = anchored ? balance.factor : balance.usual;
+  double unit = std::ranges::min(weights, {}, [&](double weight) { return std::abs(weight - right); });
+  if (std::abs(unit / right - 1) > margin::kKnownFactor) {
+    std::vector<double> kept = weights;
+    const double largest = std::abs(std::ranges::max(weights, {}, [](double weight) { return std::abs(weight); }));
+    std::erase_if(kept, [&](double weight) { return std::abs(weight) <= margin::kLostWeight * largest; });
+    std::ranges::sort(kept);
+    unit = kept.empty() ? right : kept[(kept.size() - 1) / 2];
+  }
+  for (double& weight : weights) weight /= unit;
+}
+
+Answer unexplained(const Imbalance& found) {
+  const Account& worst =
+      *std::ranges::max(found.suspects, {}, [](const Account* a) { return a->distance / a->allowed; });
+  Finding finding{
+      .cause = "unexplained",
+      .message = with_verb(found.suspects.size(), "gradient", "is", "are") + " not the sum of what autograd produced",
+      .notes = {fmt::format("furthest off is {} ({})", worst.key, describe(worst))},
+      .help =
+          "look at what changes these gradients between the backward pass and the optimizer; if that is "
+          "meant, --ignore them",
+      .evidence = {{"error", worst.relative(worst.distance)}, {"bound", worst.relative(worst.allowed)}}};
+  for (const Account* account : found.suspects) finding.tensors.push_back(account->key);
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules::balance

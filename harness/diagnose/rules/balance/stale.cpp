@@ -1,0 +1,40 @@
+// What is left beside the sum of the contributions is the previous step's gradient.
+
+#include "harness/compare/pursuit.h"
+#include "harness/compare/viewed_tensor.h"
+#include "harness/diagnose/rules/balance/detectors.h"
+
+namespace gradparity::diagnose::rules::balance {
+namespace {
+
+// The multiple of it that stayed, which a clip or a sum over replicas makes other than 1.
+std::optional<double> share_kept(const Account& account, const Step& previous) {
+  if (account.elements() < margin::kLeastInDoubt) return std::nullopt;
+  const TensorPtr old = compare::whole_tensor(&previous, account.key, account.gradient->shape());
+  if (!old) return std::nullopt;
+  const Buckets now = worst_copy(account), before = compare::sketch(*old, account.copies[account.worst].copy).buckets;
+  const compare::Fitted fitted = compare::pursue(
+      {now.begin(), now.end()}, {{account.sum.begin(), account.sum.end()}, {before.begin(), before.end()}},
+      {.given = 1, .most = 1});
+  const double kept = fitted.weights[1] * moments_of(before, before).norm();
+  const double allowed = account.limit * (std::abs(fitted.weights[0]) + kept / account.seen.partial);
+  const bool fits = fitted.residuals.back() <= std::min(allowed, margin::kWellExplained * fitted.residuals[0]);
+  return kept > 0 && fits ? std::optional(fitted.weights[1]) : std::nullopt;
+}
+
+}  // namespace
+
+Answer stale(const Imbalance& found) {
+  if (found.previous == nullptr) return std::nullopt;
+  const auto explained =
+      explain_each(found.suspects, [&](const Account& account) { return share_kept(account, *found.previous); });
+  if (explained.empty()) return std::nullopt;
+  return Finding{
+      .cause = "stale_gradient",
+      .tensors = keys_of(explained),
+      .message = with_verb(explained.size(), "gradient", "still holds", "still hold") + " the previous step's",
+      .notes = {fmt::format("beside its contributions, {} has {:.3g} times its gradient of step {}",
+                            explained[0].first->key, explained[0].second, found.previous->number())}};
+}
+
+}  // namespace gradparity::diagnose::rules::balance

@@ -1,0 +1,59 @@
+// A gradient was reduced once more: its replicas are as many times too large, or different shards hold the same values.
+
+#include <algorithm>
+
+#include "harness/diagnose/ledger.h"
+#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/shared/alone.h"
+
+namespace gradparity::diagnose::rules::balance {
+namespace {
+
+// Two ranks whose shards lie in different places and begin alike.
+std::optional<std::pair<int, int>> find_twins(const Account& account) {
+  const std::vector<compare::Shard> shards = account.gradient->shards();
+  std::map<std::vector<double>, const compare::Shard*> by_head;
+  for (const compare::Shard& shard : shards) {
+    std::vector<double> head;
+    for (Index i = 0; i < std::min(capture::kHead, shard.values.size()); ++i) head.push_back(shard.values[i]);
+    // Zeros and constants are alike everywhere.
+    if (std::ssize(std::set(head.begin(), head.end())) < margin::kLeastRecurring) continue;
+    const compare::Shard& other = *by_head.try_emplace(std::move(head), &shard).first->second;
+    if (other.rank != shard.rank && (other.box != shard.box || other.flat != shard.flat))
+      return {{other.rank, shard.rank}};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+// A second sum of all gradients is a common factor, so this asks of every account, and not of the suspects alone.
+Answer summed_again(const Imbalance& found) {
+  const auto twice = reduced_twice(found.step);
+  if (!twice) return std::nullopt;
+  const std::set<std::string> listed(twice->keys.begin(), twice->keys.end());
+  const std::vector<double> sizes = second_sums(found.step, twice->axis);
+  const auto too_large = [&](const Account& account) {
+    const double unit = account.ok ? found.balance.usual : found.balance.factor;
+    const auto by = [&](double size) {
+      return account.distance_at(size * unit) <= size * std::abs(unit) * account.limit;
+    };
+    return listed.contains(account.key) && !account.negligible() && std::ranges::any_of(sizes, by);
+  };
+  return twice_in_ledger(found.step, std::ranges::any_of(found.balance.accounts, too_large));
+}
+
+Answer copied_shards(const Imbalance& found) {
+  const auto explained = explain_each(found.suspects, find_twins);
+  if (explained.empty()) return std::nullopt;
+  const auto [first, second] = explained[0].second;
+  const Step& step = found.step;
+  const auto axis = std::ranges::mismatch(step.place(first), step.place(second)).in1 - step.place(first).begin();
+  Finding finding{.cause = "double_reduction", .tensors = keys_of(explained), .axis = step.mesh().axes[axis].name};
+  finding.message = fmt::format("the shards of {} were reduced again over axis {}",
+                                counted(explained.size(), "gradient"), *finding.axis);
+  finding.notes.push_back(fmt::format("different shards hold the same values, as on ranks {} and {}", first, second));
+  return finding;
+}
+
+}  // namespace gradparity::diagnose::rules::balance

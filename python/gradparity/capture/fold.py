@@ -1,0 +1,174 @@
+"""The sums of a sketch, computed where the values are. docs/sketches.md specifies them."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..judge.program import find_program
+
+BUCKETS = 512
+STATISTICS = ("squares", "absolutes", "peak", "nans", "infinities")  # they follow the buckets, as in fold.h
+_PEAK = BUCKETS + STATISTICS.index("peak")
+_CHUNK = 1 << 21  # elements at a time, so that what is needed beside them stays under 48 MiB
+_NATIVE = (torch.float64, torch.float32, torch.bfloat16)
+_T = TypeVar("_T", int, Tensor)
+
+
+class Place(NamedTuple):
+    """Where values lie: they fill the flattened box from `start` on."""
+
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    extent: tuple[int, ...]
+    start: int = 0
+
+
+def mix(x: _T) -> _T:
+    """The hash behind every sign, bucket and sampled position."""
+    for _ in range(2):
+        x = (x ^ x >> 16) * 0x45D9F3B & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
+def fold(values: Tensor, place: Place) -> Tensor:
+    """The buckets and the statistics, in fp64 on the values' device."""
+    sums = torch.zeros(BUCKETS + len(STATISTICS), dtype=torch.float64, device=values.device)
+    if values.device.type != "cpu" or _native_fold() is None:
+        _fold_with_torch(_runs(values, place), math.prod(place.shape), sums)
+    elif values.numel() > _CHUNK // 4 and values.is_contiguous() and values.dtype in _NATIVE:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for more in pool.map(_fold_natively, _runs(values, place, _CHUNK // 4)):
+                add(sums, more)
+    else:
+        for runs in _runs(values, place):
+            add(sums, _fold_natively(runs))
+    return sums
+
+
+def add(sums: Tensor, more: Tensor) -> None:
+    peak = torch.maximum(sums[_PEAK], more[_PEAK])
+    sums += more
+    sums[_PEAK] = peak
+
+
+class _Runs(NamedTuple):
+    """Each row of `values` is a stretch of the flattened whole tensor."""
+
+    values: Tensor
+    starts: list[int]
+
+
+def _pieces(values: Tensor, most: int) -> Iterator[Tensor]:
+    """The elements in order, as flat tensors. Only one piece at a time is ever a copy."""
+    if values.is_contiguous() or values.ndim == 1 or values.numel() <= most:
+        yield from values.reshape(-1).split(most)
+    else:
+        for rows in values.split(max(1, most // values[0].numel())):
+            yield from _pieces(rows[0] if len(rows) == 1 else rows, most)
+
+
+def _runs(values: Tensor, place: Place, most: int = _CHUNK) -> Iterator[_Runs]:
+    shape, offset, extent, at = place
+    inner = max((dim for dim in range(len(shape)) if extent[dim] != shape[dim]), default=0)
+    length = math.prod(extent[inner:])
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    first = sum(start * stride for start, stride in zip(offset, strides, strict=True))
+
+    def start_of(run: int) -> int:
+        position = first
+        for dim in reversed(range(inner)):
+            run, index = divmod(run, extent[dim])
+            position += index * strides[dim]
+        return position
+
+    # Several runs at once need an index for each element.
+    for piece in _pieces(values, most if inner == 0 else min(most, _CHUNK // 4)):
+        done = 0
+        while left := len(piece) - done:
+            run, into = divmod(at, length)
+            count = 1 if into else max(1, left // length)
+            size = count * min(length - into, left)
+            yield _Runs(piece[done : done + size].view(count, -1), [start_of(run + i) + into for i in range(count)])
+            at, done = at + size, done + size
+
+
+@functools.cache
+def _native_fold() -> Any:
+    """The C++ loop, which lies beside the program. A machine that only records may have neither."""
+    try:
+        library = find_program().resolve().with_name("gradparity-fold.so")
+    except InputError:
+        return None
+    if not library.exists():
+        return None
+    function = ctypes.CDLL(str(library)).gradparity_fold
+    function.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 2]
+    function.restype = None
+    return function
+
+
+def _fold_natively(runs: _Runs) -> Tensor:
+    values = (runs.values if runs.values.dtype in _NATIVE else runs.values.double()).contiguous()
+    sums = torch.zeros(BUCKETS + len(STATISTICS), dtype=torch.float64, device="cpu")
+    starts = (ctypes.c_int64 * len(runs.starts))(*runs.starts)
+    _native_fold()(values.data_ptr(), values.element_size(), *values.shape, starts, sums.data_ptr())
+    return sums
+
+
+_turns: dict[torch.device, Tensor] = {}
+
+
+def _turns_on(device: torch.device, segments: int) -> Tensor:
+    """By how much each segment is turned, for at least so many."""
+    if len(_turns.get(device, ())) < segments:
+        turns = torch.empty(segments, dtype=torch.int16, device=device)
+        for start in range(0, segments, _CHUNK // 8):
+            numbers = torch.arange(start, min(start + _CHUNK // 8, segments), device=device)
+            turns[start : start + len(numbers)] = mix(2 * numbers + 1 & 0xFFFFFFFF) % (2 * BUCKETS)
+        _turns[device] = turns
+    return _turns[device]
+
+
+@functools.cache
+def _offsets_on(device: torch.device) -> Tensor:
+    """Each offset in a segment, and a whole length more where its sign is negative."""
+    offsets = torch.arange(BUCKETS, device=device)
+    return (offsets + (mix(2 * offsets) & 1) * BUCKETS).int()
+
+
+def _fold_with_torch(all_runs: Iterator[_Runs], size: int, sums: Tensor) -> None:
+    """Nothing here waits for the device. Each further length of bins changes the sign."""
+    device = sums.device
+    turns, offsets = _turns_on(device, size // BUCKETS + 1), _offsets_on(device)
+    bins = sums.new_zeros(4 * BUCKETS)
+    found = []
+    for runs, starts in all_runs:
+        length = runs.shape[1]
+        if len(starts) == 1:
+            segment, into = divmod(starts[0], BUCKETS)
+            index = (turns[segment : (starts[0] + length - 1) // BUCKETS + 1, None] + offsets).view(-1)[
+                into : into + length
+            ]
+        else:
+            first = torch.tensor(starts, device="cpu").to(device, non_blocking=True)
+            positions = (first[:, None] + torch.arange(length, device=device)).view(-1)
+            index = turns[positions // BUCKETS] + offsets[positions % BUCKETS]
+        values = runs.to(torch.float64, copy=True).reshape(-1)
+        # Counting by a sum would first make an int64 of each element.
+        counts = [torch.count_nonzero(test(values)) for test in (torch.isnan, torch.isposinf, torch.isneginf)]
+        bins.index_add_(0, index, values.nan_to_num_(0, 0, 0))
+        del index
+        norms = [torch.linalg.vector_norm(values, order) for order in (2, 1, math.inf)]
+        found.append(torch.stack([*norms, *counts]))
+        del values
+    norm, absolutes, peak, nans, above, below = torch.stack(found).unbind(1)
+    lengths = bins.view(2, 2, BUCKETS).sum(0)
+    sums[:BUCKETS] = lengths[0] - lengths[1]
+    sums[BUCKETS:] = torch.stack([(norm * norm).sum(), absolutes.sum(), peak.max(), nans.sum(), (above + below).sum()])

@@ -1,0 +1,89 @@
+"""Sketches as a capture stores them. docs/sketches.md specifies them."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .fold import BUCKETS, STATISTICS, Place, fold, mix
+from .layout import Layout
+from .precision import STORED_DTYPES
+
+SAMPLES, HEAD = 256, 16
+HEADER = {"size": BUCKETS, "samples": SAMPLES, "seed": 0}
+KINDS = ("param", "buffer", "state", "activation", "activation_grad", "grad", "clipped", "updated")
+_FP32_RANGE = (1e-24, 1e24)  # sums of such values stay far from the ends of fp32's range
+
+
+class Sketch(NamedTuple):
+    """What is stored, on the CPU, and the fields of its entry."""
+
+    values: Tensor
+    fields: dict[str, Any]
+
+
+def is_for_sketching(kind: str, layout: Layout, row_dim: int | None = None) -> bool:
+    sizes = (size for dim, size in enumerate(layout.shape) if dim != row_dim)
+    return kind in KINDS and math.prod(sizes) > BUCKETS
+
+
+def needs_fp64(dtype: torch.dtype) -> bool:
+    return dtype == torch.float64 or not dtype.is_floating_point
+
+
+def place_of(values: Tensor, fields: Mapping[str, Any]) -> Place:
+    """`fields` are those of the block's entry."""
+    shape = tuple(fields["shape"])
+    offset = tuple(fields.get("offset", [0] * len(shape)))
+    if "flat_offset" in fields:
+        return Place(shape, offset, tuple(fields.get("extent", shape)), fields["flat_offset"])
+    return Place(shape, offset, tuple(values.shape))
+
+
+def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None) -> Iterator[Sketch]:
+    """One for each block or, if the tensor has rows, for each row of each block."""
+    if row_dim is not None:
+        layout = layout.with_dim(row_dim, (range(1),), 1)
+    for part in [values] if row_dim is None else values.split(1, row_dim):
+        for index, fields in layout.blocks() if part.numel() else ():
+            block = part[index]
+            place = place_of(block, fields)
+            wanted = _sampled(place, block.numel()).to(block.device, non_blocking=True)
+            # Not every dtype can be indexed.
+            bits = block.view(torch.uint8) if block.element_size() == 1 else block
+            taken = bits.take(wanted).view(block.dtype).double().nan_to_num_(0, 0, 0)
+            yield pack(torch.cat([fold(block, place), taken]), block.dtype, block.shape, fields)
+
+
+def pack(sums: Tensor, dtype: torch.dtype, shape: torch.Size, fields: Mapping[str, Any]) -> Sketch:
+    """`sums` are those of `fold`, and then any samples."""
+    sums, end = sums.cpu(), BUCKETS + len(STATISTICS)
+    found = dict(zip(STATISTICS, sums[BUCKETS:end].tolist(), strict=True))
+    least, most = _FP32_RANGE
+    wide = needs_fp64(dtype) or not (found["peak"] == 0 or least <= found["peak"] <= most)
+    values = torch.cat([sums[:BUCKETS], sums[end:]]).nan_to_num_(0, 0, 0).to(torch.float64 if wide else torch.float32)
+    statistics = {name: value if math.isfinite(value) else "inf" for name, value in found.items()}
+    counts = {name: int(found[name]) for name in ("nans", "infinities")}
+    return Sketch(
+        values, {**fields, "sketch": {"dtype": STORED_DTYPES[dtype], "shape": list(shape), **statistics, **counts}}
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _sampled(place: Place, count: int) -> Tensor:
+    """Where the samples lie among a block's `count` values, and then its first few."""
+    size = math.prod(place.shape)
+    found = []
+    for sample in range(SAMPLES):
+        position, index, stride = sample * size // SAMPLES + mix(sample + 1) % (size // SAMPLES), 0, 1
+        for whole, start, extent in zip(place.shape[::-1], place.offset[::-1], place.extent[::-1], strict=True):
+            position, at = divmod(position, whole)
+            if not start <= at < start + extent:
+                break
+            index, stride = index + (at - start) * stride, stride * extent
+        else:
+            found.append(index - place.start)
+    return torch.tensor([*(index for index in found if 0 <= index < count), *range(min(HEAD, count))], device="cpu")

@@ -1,0 +1,134 @@
+"""Sketches what autograd produces for each parameter, before anything is accumulated or reduced."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.fold import add, fold
+from ..capture.sketch import needs_fp64, pack, place_of
+from ..capture.writer import StepFile
+from ..model.mesh import Mesh
+from ..model.parameters import Parameter
+from ..model.tensors import UnreadableError, as_real, readable
+from .operators import eager
+
+Guard = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+@dataclass
+class _Contribution:
+    """One block's, on its device."""
+
+    sums: Tensor
+    dtype: torch.dtype
+    shape: torch.Size
+    fields: dict[str, Any]
+    added: int
+    terms: int = 1
+    shared: bool = False  # later microbatches add to it
+
+
+def _last_microbatch(blocks: int, dtype: torch.dtype) -> int:
+    """Later ones share its contribution. That keeps a parameter within 64 KiB, beside its six keys under Adam."""
+    return 1 if blocks > 1 else 3 if needs_fp64(dtype) else 15
+
+
+class Contributions:
+    """Hooks are there only while a backward pass runs, so no forward pass or compiler ever meets one.
+
+    With `accumulation_declared`, adding microbatches in a narrower dtype is not taken for the framework's design.
+    """
+
+    def __init__(self, file: StepFile, mesh: Mesh, accumulation_declared: bool) -> None:
+        self._file, self._mesh, self._accumulation_declared = file, mesh, accumulation_declared
+        self._hooks = ExitStack()
+        self._microbatch, self._scale = 0, 1.0
+        self._arriving: dict[str, list[_Contribution]] = {}
+        self._open: dict[tuple[str, int, int], _Contribution] = {}  # by name, microbatch and block
+        self._reached: set[str] = set()  # in this microbatch
+        self._unreadable: set[str] = set()
+
+    def watch(self, parameters: list[Parameter], microbatch: int, scale: float, guard: Guard) -> None:
+        if microbatch != self._microbatch:
+            self._reached.clear()
+        self._microbatch, self._scale = microbatch, scale
+        by_leaf: dict[int, tuple[Tensor, list[Parameter]]] = {}
+        for parameter in parameters:
+            if (leaf := parameter.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
+                by_leaf.setdefault(id(leaf), (leaf, []))[1].append(parameter)
+        for leaf, members in by_leaf.values():
+            self._hooks.callback(_hook_first(leaf, eager(guard(partial(self._arrive, leaf, members)))))
+            # `autograd.grad` runs the first hook too, but accumulates nothing.
+            after = leaf.register_post_accumulate_grad_hook(eager(guard(partial(self._count, members))))
+            self._hooks.callback(after.remove)
+
+    def unwatch(self) -> None:
+        self._hooks.close()
+        self._arriving.clear()
+
+    def write(self, before: float = math.inf) -> None:
+        """Moves the contributions that no microbatch from `before` on can add to into the file."""
+        for place in list(self._open):
+            name, microbatch, _ = place
+            own = self._open[place]
+            if microbatch >= before or (math.isfinite(before) and own.shared):
+                continue
+            del self._open[place]
+            counts = {"microbatch": microbatch, "terms": own.terms, "added": own.added}
+            self._file.add_contribution(name, *pack(own.sums, own.dtype, own.shape, own.fields | counts))
+
+    def forget(self, names: Iterable[str]) -> None:
+        gone = set(names)
+        self._open = {place: own for place, own in self._open.items() if place[0] not in gone}
+        for name in gone:
+            self._file.drop_contributions(name)
+
+    def _arrive(self, leaf: Tensor, members: list[Parameter], gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        joins = leaf.grad is not None and leaf.grad.dtype == gradient.dtype
+        for parameter in members:
+            name = parameter.name
+            try:
+                part = as_real(parameter.contribution(gradient))
+                values = readable(part.values)
+            except UnreadableError:
+                self._unreadable.add(name)
+                self.forget([name])
+                continue
+            # A wrapper sums the terms of a tensor axis as they are, before any cast.
+            added = math.prod(self._mesh.places()[axis][0] for axis in part.layout.partial) - 1
+            added += joins and (name in self._reached or not self._accumulation_declared)
+            scale = {} if self._scale == 1 else {"scale": self._scale}
+            self._arriving[name] = [
+                _Contribution(fold(block, place_of(block, fields)), block.dtype, block.shape, fields | scale, added)
+                for index, fields in part.layout.blocks()
+                if (block := values[index]).numel()
+            ]
+
+    def _count(self, members: list[Parameter], _: Tensor) -> None:
+        for name in (parameter.name for parameter in members if parameter.name not in self._unreadable):
+            blocks = self._arriving.pop(name, [])
+            self._reached.add(name)
+            for block, new in enumerate(blocks):
+                last = _last_microbatch(len(blocks), new.dtype)
+                new.shared = self._microbatch >= last
+                own = self._open.setdefault((name, min(self._microbatch, last), block), new)
+                if own is not new:
+                    add(own.sums, new.sums)
+                    own.terms, own.added = own.terms + 1, own.added + new.added
+
+
+def _hook_first(leaf: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], None]:
+    """Puts it before the job's own hooks, which may scale or reduce the gradient. Returns what removes it."""
+    handle = leaf.register_hook(hook)
+    hooks = leaf._backward_hooks or {}
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+    return handle.remove
