@@ -14,6 +14,7 @@ from host import ROOT, Host, Result
 sys.path.insert(0, str(ROOT / "python"))
 import engine_parts
 import recorder_parts
+import sketch_parts
 
 PARTS: dict[str, Callable[[Host, Path], Iterator[Result]]] = {
     "engine": engine_parts.backends,
@@ -22,6 +23,7 @@ PARTS: dict[str, Callable[[Host, Path], Iterator[Result]]] = {
     "random": engine_parts.random_scenarios,
     "recorder": recorder_parts.layouts,
     "noise": recorder_parts.noise,
+    "sketches": sketch_parts.sketches,
 }
 
 
