@@ -35,6 +35,7 @@ struct Finding {
   std::vector<Witness> collectives;        // the calls that carried the first of `tensors`
   Index consequences = 0;                  // later differences that follow from this one
   std::string stage;                       // one of kStages, or kBalance
+  std::vector<int> ranks;                  // those at fault, where they are several but not all
 };
 
 // The order in which the judge goes through a step.

@@ -17,6 +17,13 @@ constexpr std::array kAllStages{Stage::structure, Stage::state,     Stage::data,
 
 inline const std::string& stage_name(Stage stage) { return kStages.at(static_cast<std::size_t>(stage)); }
 
+// As reports list them.
+inline Strings stages_with_balance() {
+  Strings stages = kStages;
+  stages.insert(stages.begin() + static_cast<int>(Stage::gradients), kBalance);
+  return stages;
+}
+
 // Whether the stage's tensors come out of the model's own arithmetic.
 constexpr bool is_computed(Stage stage) {
   return stage == Stage::forward || stage == Stage::backward || stage == Stage::gradients;

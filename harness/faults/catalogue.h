@@ -22,4 +22,7 @@ Seams attach(const std::vector<scenario::Fault>& faults, const Job& job, int ran
 // "tp > 1; no sp"
 std::string where_it_applies(const Fault& fault);
 
+// Empty if the judge names the fault from the sharded run alone.
+std::string why_it_needs_a_reference(const Fault& fault);
+
 }  // namespace gradparity::faults

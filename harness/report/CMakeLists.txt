@@ -1,11 +1,11 @@
 gradparity_library(report
   SOURCES fold.cpp html.cpp json.cpp junit.cpp markdown.cpp markup.cpp outputs.cpp privacy.cpp progress.cpp report.cpp
-          summary.cpp terminal.cpp
+          stages.cpp summary.cpp terminal.cpp
   LINK gradparity::diagnose)
 
 # The version and the page's template are compiled in, so that the program needs no file beside it.
 set(page "")
-foreach(name page.html page.css charts.js page.js)
+foreach(name page.html page.css charts.js mesh.js page.js)
   set(source ${PROJECT_SOURCE_DIR}/reports/template/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
   file(READ ${source} text)

@@ -1,8 +1,10 @@
-// The verdict, the findings and the grid are written here, so that they show where scripts are blocked. The page's
-// script draws the rest from the embedded JSON report.
+// The verdict, the findings, the stages and the grid are written here, so that they show where scripts are blocked. The
+// page's script draws the rest from the embedded JSON report.
 
+#include "harness/core/words.h"
 #include "harness/report/formats.h"
 #include "harness/report/markup.h"
+#include "harness/report/stages.h"
 #include "harness/report/summary.h"
 
 namespace gradparity::report {
@@ -42,6 +44,40 @@ std::string render(const Grid& grid) {
   return html + "</tr>";
 }
 
+// One row for each run, of which the page's script shows the chosen one's.
+std::string render_stages(const std::vector<Run>& runs) {
+  const auto failing = std::ranges::find(runs, "fail", status_of);
+  const std::size_t shown = failing == runs.end() ? 0 : failing - runs.begin();
+  std::string html;
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    std::string row;
+    std::map<std::string, Strings> by_reason;
+    for (const auto& [stage, status, reason] : stages_of(runs[i].judgement)) {
+      row += fmt::format(R"(<li class="{0}">{1} <span class="badge">{0}</span></li>)", status, stage);
+      if (status == "unchecked") by_reason[reason].push_back(stage);
+    }
+    if (row.empty()) continue;
+    std::string reasons;
+    for (const auto& [reason, stages] : by_reason)
+      reasons += fmt::format("<p>{}: {}</p>", in_words(stages, "and", stages.size()), escape_xml(reason));
+    html += fmt::format(
+        "<div data-run=\"{}\"{}><ol>{}</ol>{}</div>\n", i, i == shown ? "" : " hidden", row,
+        reasons.empty() ? "" : "<details><summary>Why some are unchecked</summary>" + reasons + "</details>");
+  }
+  return html;
+}
+
+// The row of stages says what a note for each would.
+Summary summarize_beside_stages(Report report) {
+  for (Run& run : report.runs) {
+    const std::vector<StageResult> stages = stages_of(run.judgement);
+    std::erase_if(run.judgement.unchecked, [&](const diagnose::Unchecked& unchecked) {
+      return std::ranges::count(stages, unchecked.stage, &StageResult::stage) > 0;
+    });
+  }
+  return summarize(report);
+}
+
 // Inside a script element only "<" can end the data, and in JSON it stands only within strings.
 std::string embeddable(const std::string& json) {
   std::string text;
@@ -65,7 +101,7 @@ std::string fill(std::string_view page, const std::map<std::string, std::string>
 }  // namespace
 
 std::string to_html(const Report& report) {
-  const Summary summary = summarize(report);
+  const Summary summary = summarize_beside_stages(report);
   std::string first, others;
   for (const Block& block : summary.blocks)
     (first.empty() || block.status == "bisect" ? first : others) += render(block);
@@ -76,6 +112,7 @@ std::string to_html(const Report& report) {
                                           {"notes", render(summary.closing)},
                                           {"root_cause", first},
                                           {"grid", render(summary.grid)},
+                                          {"stages", render_stages(report.runs)},
                                           {"findings", others},
                                           {"command", escape_xml(report.command)},
                                           {"versions", escape_xml(provenance(report))},

@@ -47,6 +47,7 @@ void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {
   field("axis", finding.axis, if_set);
   field("factor", finding.factor, if_set);
   field("rank", finding.rank, if_set);
+  field("ranks", finding.ranks, if_set);
   field("module", finding.module, if_set);
   field("message", finding.message, required);
   field("tensors", finding.tensors, required);

@@ -103,12 +103,12 @@ void Bench::check_room() const {
   double most = -1;
   for (const Layout& layout : scenario_.layouts) {
     for (const Precision& precision : scenario_.precisions) {
-      const double bytes = footprint(job(layout, precision), !machine_.threaded());
+      const double bytes = footprint(job(layout, precision), !machine_.threaded(), evidence_.sketch);
       if (bytes > most) largest.emplace(job(layout, precision));
       most = std::max(most, bytes);
     }
   }
-  if (largest) check_footprint(*largest, !machine_.threaded());
+  if (largest) check_footprint(*largest, !machine_.threaded(), evidence_.sketch);
 }
 
 parallel::Job Bench::job(const Layout& layout, const Precision& precision) const {

@@ -44,6 +44,7 @@ std::string as_json() {
                     {"mechanism", fault.mechanism},
                     {"applies", where_it_applies(fault)},
                     {"limits", limits_of(fault)},
+                    {"needs_reference", !why_it_needs_a_reference(fault).empty()},
                     {"example", example_of(fault)}});
   }
   return list.dump(1) + "\n";

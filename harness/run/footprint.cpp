@@ -27,7 +27,7 @@ double kept_per_position(const parallel::Job& job) {
   return kept + 3 * tokens;
 }
 
-Parts parts_of(const parallel::Job& job, bool in_processes) {
+Parts parts_of(const parallel::Job& job, bool in_processes, bool sketched) {
   const scenario::Scenario& scenario = job.scenario;
   const reference::Blueprint& blueprint = job.model.blueprint();
   double all = 0, trained = 0, held = 0, held_trained = 0, width = 0;
@@ -47,10 +47,12 @@ Parts parts_of(const parallel::Job& job, bool in_processes) {
   // A step's capture has the weights twice and the gradients twice. The unsharded ones share the weights that all
   // runs start from, and the truth's clipped gradients are let go.
   const double truth = 8 * steps * (all + 2 * trained), reference = master * steps * (all + 3 * trained);
-  const double candidate = master * steps * 2 * (held + held_trained), working = master * (held + 4 * held_trained);
+  // A rank sketches each step as it ends.
+  const double candidate = master * (sketched ? 1 : steps) * 2 * (held + held_trained);
+  const double working = master * (held + 4 * held_trained);
   // Captures from other processes are copied once on their way.
   const double weights = truth + (job.precision == scenario::Precision::of(DType::fp64) ? 0 : reference) + candidate +
-                         std::max(working, in_processes ? candidate : 0);
+                         std::max(working, in_processes && !sketched ? candidate : 0);
   const double positions = 1.0 * scenario.data.batch * scenario.data.sequence;
   const double watched =
       job.activations ? 3 * steps * width * blueprint.watched.size() * (12 + master * job.layout.tensor_ranks()) : 0;
@@ -65,13 +67,13 @@ Index parameter_count(const reference::Blueprint& blueprint) {
   return count;
 }
 
-double footprint(const parallel::Job& job, bool in_processes) {
-  const Parts parts = parts_of(job, in_processes);
+double footprint(const parallel::Job& job, bool in_processes, bool sketched) {
+  const Parts parts = parts_of(job, in_processes, sketched);
   return parts.weights + parts.activations;
 }
 
-void check_footprint(const parallel::Job& job, bool in_processes) {
-  const Parts parts = parts_of(job, in_processes);
+void check_footprint(const parallel::Job& job, bool in_processes, bool sketched) {
+  const Parts parts = parts_of(job, in_processes, sketched);
   const comm::MemoryRoom room = comm::available_memory();
   if (parts.weights + parts.activations <= static_cast<double>(room.bytes)) return;
   throw InputError("{}: {} in {} needs about {} of memory, and {} leaves {}; {}", job.scenario.where(),

@@ -13,6 +13,7 @@ using diagnose::Verdict;
 
 struct Tally {
   Index faulty = 0, caught = 0, named = 0, correct = 0, flagged = 0;
+  Index unseen = 0;  // faults that need the reference which this mode lacks
 };
 
 std::string describe_miss(const report::Run& run) {
@@ -68,13 +69,20 @@ void try_faults(const Machine& machine, const std::vector<const faults::Fault*>&
   progress.clear();
   for (const faults::Fault* fault : group) {
     const auto& [tally, misses] = results[fault];
+    const std::string line =
+        fmt::format("{:<28}{:<21}{:>2} of {:>2} named", fault->name, fault->cause, tally.named, tally.faulty);
+    const std::string why = options.evidence.no_reference ? why_it_needs_a_reference(*fault) : "";
+    if (!why.empty()) {
+      ++total.unseen;
+      if (machine.leads())
+        report::print(fmt::format("{}, {} caught\n    needs a reference: {}\n", line, tally.caught, why));
+      continue;
+    }
     // A fault that ran nowhere has proved nothing, unless mpirun has too few ranks for it.
     total.faulty += tally.faulty == 0 && machine.threaded() ? 1 : tally.faulty;
     total.caught += tally.caught;
     total.named += tally.named;
-    if (machine.leads())
-      report::print(fmt::format("{:<28}{:<21}{:>2} of {:>2} named\n{}", fault->name, fault->cause, tally.named,
-                                tally.faulty, misses));
+    if (machine.leads()) report::print(line + "\n" + misses);
   }
   if (machine.leads()) report::print(alarms);
 }
@@ -96,9 +104,12 @@ int test_catalogue(const Machine& machine, const cli::SelftestOptions& options) 
   report::Progress progress(by_example.size() * scenario_for(*chosen[0])["precisions"].size(), machine.leads());
   for (const auto& [example, group] : by_example) try_faults(machine, group, options, total, progress);
   if (!machine.leads()) return kParity;
-  report::print(fmt::format("\n{}: caught {}/{}, named {}/{}, falsely flagged {}/{}\n", counted(chosen.size(), "fault"),
-                            total.caught, total.faulty, total.named, total.faulty, total.flagged, total.correct));
-  if (total.faulty == 0) return kNoVerdict;
+  report::print(fmt::format("\n{}: caught {}/{}, named {}/{}, falsely flagged {}/{}\n",
+                            counted(std::ssize(chosen) - total.unseen, "fault"), total.caught, total.faulty,
+                            total.named, total.faulty, total.flagged, total.correct));
+  if (total.unseen > 0)
+    report::print(fmt::format("left out of that: {} that only a reference can name\n", counted(total.unseen, "fault")));
+  if (total.faulty == 0 && total.flagged == 0) return kNoVerdict;
   return total.named == total.faulty && total.flagged == 0 ? kParity : kDivergence;
 }
 

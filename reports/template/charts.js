@@ -135,7 +135,7 @@ const placeOf = (run, rank) => run.mesh.map((axis, i) => `${axis.name} ${run.pla
 // The error of what each rank holds. Ranks are ordered so that the blamed axis changes slowest: replicas that were
 // never synced along it then stand as blocks.
 function heatMap(run, tensors, axisName) {
-  const [mostRows, mostColumns] = [40, 64];
+  const [mostRows, mostColumns] = [12, 8];
   const shown = tensors.slice(0, mostRows);
   const count = Math.max(...shown.map((tensor) => tensor.rank_errors.length));
   const axis = run.mesh.findIndex(({ name }) => name === axisName);

@@ -25,18 +25,29 @@ function facts(run) {
     ]),
     ...(run.reason ? [["note", run.reason]] : []),
     ...run.notes.map((note) => ["note", note]),
-    ...run.unchecked.map(({ stage, reason }) => ["note", `${stage} unchecked: ${reason}`]),
+    ...run.unchecked.filter(({ stage }) => stage === "scale").map(({ reason }) => ["note", `scale unchecked: ${reason}`]),
   ];
   return html("dl", {}, lines.map(([label, text]) => [html("dt", {}, label), html("dd", {}, text)]));
+}
+
+function mesh(run) {
+  const shades = shadesOf(run);
+  const drawing = html("div", {});
+  const draw = (name) => drawing.replaceChildren(meshMap(run, shades.get(name)));
+  const names = [...shades.keys()];
+  draw(names[0]);
+  return section("The ranks, by their mesh",
+    names.length ? html("div", { class: "controls" }, chooser("Shade", names, names[0], draw)) : null, drawing);
 }
 
 // The chart and the heat map, for one step and one kind of key at a time.
 function charts(run) {
   const root = run.findings[0];
-  const blamed = new Set(root?.tensors);
+  const blamed = new Set(root?.tensors.map((key) => (root.stage === "balance" ? key.replace(/^grad\//, "balance/") : key)));
   const first = run.tensors.find((tensor) => tensor.step === root?.step && blamed.has(tensor.key))
     ?? run.tensors.find((tensor) => !tensor.ok)
     ?? run.tensors.find((tensor) => kindOf(tensor) === "grad")
+    ?? run.tensors.find((tensor) => kindOf(tensor) === "balance")
     ?? run.tensors[0];
   const view = { step: first.step, kind: kindOf(first) };
   const drawing = html("div", {});
@@ -57,18 +68,27 @@ function charts(run) {
     drawing);
 }
 
-// Ranks that recorded the same numbers share a row.
+// Ranks that recorded the same numbers share a row. Of many rows only the range shows; the mesh has each rank's.
 function scalars(run) {
+  const mostRows = 8;
   const rows = run.steps.flatMap((step) => {
     const columns = [step.losses, step.tokens, step.grad_norms];
     const ranks = Array.from({ length: Math.max(...columns.map((column) => column.length)) }, (_, rank) => rank);
     const alike = groupBy(ranks, (rank) => JSON.stringify(columns.map((column) => digits(column[rank]))));
     const name = `${step.step}${step.skipped ? " (skipped)" : ""}`;
-    return [
-      [name, "reference", "", digits(step.reference_loss), "", digits(step.reference_grad_norm)],
-      ["", "all together", "", digits(step.loss), "", ""],
-      ...[...alike].map(([numbers, same]) => ["", listRanks(same), same.length === 1 ? placeOf(run, same[0]) : "", ...JSON.parse(numbers)]),
+    const extreme = (label, pick) => ["", `${label} of ${ranks.length}`, "", ...columns.map((column) => {
+      const known = column.map(Number).filter((value) => !Number.isNaN(value));
+      return known.length ? digits(pick(...known)) : "";
+    })];
+    const own = [
+      ...(run.bounds === "balance" ? [] : [
+        ["", "reference", "", digits(step.reference_loss), "", digits(step.reference_grad_norm)],
+        ["", "all together", "", digits(step.loss), "", ""],
+      ]),
+      ...(alike.size > mostRows ? [extreme("least", Math.min), extreme("most", Math.max)]
+        : [...alike].map(([numbers, same]) => ["", listRanks(same), same.length === 1 ? placeOf(run, same[0]) : "", ...JSON.parse(numbers)])),
     ];
+    return own.map((row, i) => (i === 0 ? [name, ...row.slice(1)] : row));
   });
   const heads = ["Step", "Ranks", "Place", "Loss", "Tokens", "Gradient norm"];
   return section("Losses and norms by rank", table("Losses and norms", heads, rows, { id: "scalars" }));
@@ -141,10 +161,12 @@ const cells = document.querySelectorAll("#grid button");
 function show(index) {
   const run = report.runs[index];
   for (const cell of cells) cell.setAttribute("aria-pressed", Number(cell.dataset.run) === index);
+  for (const row of document.querySelectorAll("#stages > div")) row.hidden = Number(row.dataset.run) !== index;
   const bytes = run.optimizer_bytes;
   document.getElementById("run").replaceChildren(html("div", {},
     report.runs.length > 1 ? section(`Below: ${run.layout} in ${run.precision}`,
       html("p", { class: "muted" }, "Choose a cell of the grid to see another run."), facts(run)) : null,
+    run.places.length > 1 && run.places.every((place) => place.length === run.mesh.length) ? mesh(run) : null,
     run.tensors.length ? charts(run) : null,
     run.findings.length ? collectives(run.findings[0]) : null,
     run.steps.length ? scalars(run) : null,

@@ -171,12 +171,17 @@ Alone check_alone(const Step& step, const Neighbours& neighbours, const Override
   if (auto rows = rules::same_rows(step, overrides)) findings.push_back(complete(*rows, step, Stage::data));
   if (auto odd = rules::mismatch_in_ledger(step)) findings.push_back(complete(*odd, step, Stage::backward));
   if (finite) add_imbalance(step, neighbours.previous, found.balance, overrides, findings);
-  if (findings.empty() && stepped && !gradients.empty()) {
+  // A cause takes the place of the replicas that disagree because of it.
+  const auto sound_before = [&](Stage stage) {
+    return stepped && std::ranges::all_of(findings, [&](const Finding& finding) {
+             return finding.cause == "unexplained" && place_of(finding) >= static_cast<int>(stage);
+           });
+  };
+  if (sound_before(Stage::clipping) && !gradients.empty()) {
     found.clipping = audit_clipping(step, clips_or_none(step), gradients, overrides);
-    if (auto clip = wrong_clip(step, found.clipping)) findings.push_back(*clip);
+    if (auto clip = wrong_clip(step, found.clipping)) findings = {*clip};
   }
-  const auto only_moves = [](const Finding& finding) { return finding.stage == stage_name(Stage::update); };
-  if (stepped && std::ranges::all_of(findings, only_moves)) {
+  if (sound_before(Stage::update)) {
     if (auto still = rules::unmoved_weights(step, neighbours.next, overrides))
       findings = {complete(*still, step, Stage::update)};
   }

@@ -5,6 +5,7 @@
 
 #include "harness/core/words.h"
 #include "harness/diagnose/decision/power.h"
+#include "harness/diagnose/rules/balance/detectors.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -36,10 +37,26 @@ void Summary::note(const std::string& text) {
   if (std::ranges::count(judgement_.notes, text) == 0) judgement_.notes.push_back(text);
 }
 
+bool Summary::has_room_for_rank_errors() {
+  const auto ranks = std::ssize(judgement_.places);
+  if (rank_errors_ >= std::max(kMostRankErrors, kLeastTensorsWithRankErrors * ranks)) return false;
+  rank_errors_ += ranks;
+  return true;
+}
+
 void Summary::add_accounts(Index step, const Balance& balance) {
   for (const Account& account : balance.accounts) {
-    judgement_.tensors.push_back({step, balance_key(account.key), account.relative(account.distance),
-                                  account.relative(account.allowed), account.ok});
+    TensorResult& result =
+        judgement_.tensors.emplace_back(TensorResult{step, balance_key(account.key), account.relative(account.distance),
+                                                     account.relative(account.allowed), account.ok});
+    // A sum's sketch cannot be cut into shards, so only replicas have errors of their own.
+    if (account.ok || account.copies.size() < 2 || !has_room_for_rank_errors()) continue;
+    result.rank_errors.assign(judgement_.places.size(), std::nan(""));
+    for (const Proportion& copy : account.copies) {
+      for (int rank : rules::balance::holders_of(account, copy.copy))
+        result.rank_errors[rank] =
+            std::fmin(result.rank_errors[rank], account.relative(account.distance_of(copy, balance.factor)));
+    }
   }
   for (const auto& [reason, keys] : balance.left_out) {
     note(fmt::format("the balance leaves out {}, such as {}: {}", counted(keys.size(), "gradient"), keys[0], reason));
@@ -55,7 +72,6 @@ void Summary::add_norms(Index step, const ClipAudit& audit) {
 
 void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, const Balance* balance) {
   const Step& candidate = evidence.candidate();
-  const Index most = std::max(kMostRankErrors, kLeastTensorsWithRankErrors * candidate.ranks());
   for (const Comparison* tensor : coverage.admitted(evidence)) {
     const bool is_state = capture::is_state(tensor->kind());
     const bool ok = tensor->ok || (tensor->kind() == Kind::loss && !evidence.loss.differs());
@@ -63,9 +79,8 @@ void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, co
     if (ok && is_state && (evidence.history.steps > 0 || coverage.unchecked.contains(Stage::state))) continue;
     TensorResult& result = judgement_.tensors.emplace_back(
         TensorResult{evidence.step(), tensor->key, tensor->error(), tensor->bound(), ok});
-    if (ok || rank_errors_ >= most || !tensor->tensor->layout().complete) continue;
+    if (ok || !tensor->tensor->layout().complete || !has_room_for_rank_errors()) continue;
     result.rank_errors = errors_by_rank(*tensor->tensor, tensor->baseline(), candidate.ranks());
-    rank_errors_ += candidate.ranks();
   }
   if (!evidence.skipped()) add_norms(evidence.step(), evidence.clipping.audit);
   if (balance != nullptr) add_accounts(evidence.step(), *balance);
@@ -169,9 +184,7 @@ void Summary::note_residue() {
 }
 
 void Summary::finish() {
-  Strings stages = kStages;
-  stages.insert(stages.begin() + static_cast<int>(Stage::gradients), kBalance);
-  for (const std::string& stage : stages) {
+  for (const std::string& stage : stages_with_balance()) {
     const auto why = unchecked_.find(stage);
     if (checked_.contains(stage)) {
       judgement_.checked.push_back(stage);

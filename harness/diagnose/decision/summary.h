@@ -24,6 +24,7 @@ class Summary {
  private:
   void add_step(const Step& step, const Coverage& coverage, const Balance* balance);
   void add_stage(const std::string& stage, Index step, const std::string& why_unchecked);
+  bool has_room_for_rank_errors();  // and takes it
   void add_accounts(Index step, const Balance& balance);
   void add_norms(Index step, const evidence::ClipAudit& audit);
   void add_tensors(const Evidence& evidence, const Coverage& coverage, const Balance* balance);

@@ -24,6 +24,7 @@ class Finding:
     help: str = ""
     evidence: dict[str, float] = field(default_factory=dict)
     consequences: int = 0
+    ranks: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

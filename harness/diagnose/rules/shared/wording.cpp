@@ -50,6 +50,7 @@ std::optional<int> lone_rank(const Selection& suspects, const Step& step) {
 std::string place_on(const std::set<int>& ranks, const Step& step, Finding& finding) {
   if (ranks.empty() || std::ssize(ranks) == step.ranks()) return "";
   if (ranks.size() == 1) finding.rank = *ranks.begin();
+  if (ranks.size() > 1) finding.ranks.assign(ranks.begin(), ranks.end());
   return " on " + list_ranks({ranks.begin(), ranks.end()});
 }
 
@@ -109,6 +110,7 @@ Finding scale_finding(const Step& step, double fitted, double doubt, Strings key
   Finding finding = scale_finding(step, fitted, doubt);
   finding.tensors = std::move(keys);
   if (ranks.size() == 1) finding.rank = ranks[0];
+  if (ranks.size() > 1 && std::ssize(ranks) < step.ranks()) finding.ranks = ranks;
   finding.message = fmt::format("on {}, {} {:.4g} times the reference's", list_ranks(ranks),
                                 with_verb(finding.tensors.size(), "gradient", "is", "are"), *finding.factor);
   return finding;
