@@ -8,6 +8,7 @@ from pathlib import Path
 
 import diffs
 import engine
+import large
 import peers
 from timing import PROGRAM
 
@@ -30,6 +31,8 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "ranks": engine.many_ranks,
     "diff-ranks": diffs.many_ranks,
     "diff-tensors": diffs.many_tensors,
+    "llama-70b": large.llama_70b,
+    "half-billion": large.real_step,
     "peers": peers.compare,
     "recorder": recorder,
     "calibration": calibration,

@@ -22,6 +22,8 @@ import gradparity
 MODEL = "distilbert/distilgpt2"
 VARIANTS = {
     "plain step": None,
+    "sketches": {"sketch": True},
+    "sketches, block outputs": {"sketch": True, "activations": "transformer.h.?"},
     "gradients only": {"include": "grad/*"},
     "full capture": {},
     "full, with block outputs": {"activations": "transformer.h.?"},

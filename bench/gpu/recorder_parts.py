@@ -94,14 +94,15 @@ def run_jobs(rank: int, host: Host, folder: Path, backend: str, ranks: int, jobs
     backends = f"cpu:gloo,cuda:{backend}" if host.gpus else backend
     dist.init_process_group(backends, f"file://{folder}/store", datetime.timedelta(seconds=90), ranks, rank)
     for index, job in jobs.items():
-        capture = folder / str(index) / "capture"
+        capture, sketched = (folder / str(index) / name for name in ("capture", "sketched"))
         capture.parent.mkdir(exist_ok=True)
         try:
             workloads.train(job, capture, host.device)
+            workloads.train(job, sketched, host.device, sketch=True)
             dist.all_reduce(torch.zeros(1))  # every rank has written its files
             if rank != index % ranks:
                 continue
-            outcome = weigh(job, workloads.judge(job, capture, host.device))
+            outcome = weigh(job, workloads.judge(job, capture, sketched, host.device))
         except Exception:
             outcome = {"problems": [traceback.format_exc()]}
         (folder / f"{index}.json").write_text(json.dumps(outcome))

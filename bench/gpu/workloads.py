@@ -91,7 +91,7 @@ def commit_fault(model: nn.Module, job: Job) -> None:
             dist.all_reduce(gradient.to_local())
 
 
-def train(job: Job, folder: Path, device: str) -> None:
+def train(job: Job, folder: Path, device: str, sketch: bool = False) -> None:
     model = shard(make_model(job, device), job, device)
     # Under TP, DTensors and plain tensors cannot share a fused step or a norm.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False if job.layout == "tp" else None)
@@ -99,7 +99,7 @@ def train(job: Job, folder: Path, device: str) -> None:
     scaler = torch.amp.GradScaler(device, init_scale=1024, enabled=job.precision == "fp16")
     autocast = job.precision in NARROW and job.layout != "fsdp2"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.precision == "tf32"
-    with gradparity.record(folder, model, optimizer, steps=STEPS) as recording:
+    with gradparity.record(folder, model, optimizer, steps=STEPS, sketch=sketch) as recording:
         for step in range(STEPS):
             batch = {name: rows[share].to(device) for name, rows in make_batch(job, step).items()}
             with attention(job), torch.autocast(device, NARROW.get(job.precision), enabled=autocast):
@@ -117,7 +117,9 @@ def train(job: Job, folder: Path, device: str) -> None:
             recording.log(loss=loss)
 
 
-def judge(job: Job, folder: Path, device: str) -> dict[str, gradparity.Report]:
+def judge(job: Job, folder: Path, sketched: Path, device: str) -> dict[str, gradparity.Report]:
+    """`sketched` is the capture of a second run of the job."""
+
     def loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         is_truth = next(model.parameters()).dtype == torch.float64  # which no fused kernel takes
         with contextlib.nullcontext() if is_truth else attention(job):
@@ -125,4 +127,8 @@ def judge(job: Job, folder: Path, device: str) -> dict[str, gradparity.Report]:
 
     out = folder.with_name(folder.name + "-replay")
     replayed = gradparity.replay(folder, make_model(job, device), loss, out, optimizer=make_optimizer)
-    return {"measured": replayed.diff(), "dtype": gradparity.diff(replayed.reference, folder)}
+    reports = {"measured": replayed.diff(), "dtype": gradparity.diff(replayed.reference, folder)}
+    # A factor that all gradients share needs the reference.
+    if job.cause != "wrong_scale":
+        reports["alone"] = gradparity.inspect(sketched)
+    return reports

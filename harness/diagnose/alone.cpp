@@ -39,7 +39,8 @@ void cover(const Step& step, Alone& found) {
                                           : !step.skipped().empty() ? "a loss scaler skipped the step"
                                                                     : "the run logged no norm, and no clip bit";
   }
-  coverage.scale_unchecked = found.balance.unchecked.empty() ? describe_factor(step, found.balance) : "";
+  coverage.scale_unchecked =
+      found.balance.unchecked.empty() && found.findings.empty() ? describe_factor(step, found.balance) : "";
   pass_on_warnings(step, "run", coverage.notes);
 
   Strings idle;

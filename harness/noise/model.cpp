@@ -204,7 +204,8 @@ double NoiseModel::sketch_blur() { return std::exp(stage_deviations() * kSketchS
 double NoiseModel::sketch_leak() { return stage_deviations() * kSketchSpread; }
 
 // Each addition rounds a partial sum, which on average has half of the terms. A reduction may also cast and divide its
-// terms, and the gradient be cast and multiplied. The errors of the largest element do not average out.
+// terms, each axis's result be cast back into the accumulator, and the gradient be cast and multiplied. The errors of
+// the largest element do not average out.
 Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
   const auto variance = [](double roundoff, double additions, double others) {
     const double spare = roundoff <= unit_roundoff(DType::fp32) ? margin::kWideSums : 1;
@@ -212,7 +213,7 @@ Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
     return std::pow(spare * roundoff, 2) *
            (std::pow(margin::kRoundingError, 2) * (additions / 2 + others) + alike * alike);
   };
-  const double accumulated = variance(seen.accumulate, seen.microbatches + 1, 0);
+  const double accumulated = variance(seen.accumulate, seen.microbatches + 1, seen.axes * seen.reductions);
   const double relative =
       std::sqrt(accumulated + variance(seen.reduce, seen.ranks + 1, 2) * (seen.reductions + 1) / 2 +
                 variance(seen.gradient, 0, 2) + (seen.added > 0 ? variance(seen.own, seen.added + 1, 0) : 0));

@@ -58,9 +58,10 @@ struct SumObservation {
   double partial = 0;  // the largest length that a partial sum may have
   double peak = 0;     // and the largest element
   double microbatches = 1, ranks = 1, added = 0;
-  double reductions = 1;  // of the sum so far, as when DDP runs without no_sync
+  double axes = 0;                                           // over which it is reduced, one after another
+  double reductions = 1;                                     // of the sum so far, as when DDP runs without no_sync
   double accumulate = 0, reduce = 0, gradient = 0, own = 0;  // roundoffs; `own` is that of the `added` additions
-  double resolution = 0;                                      // of the sketches
+  double resolution = 0;                                     // of the sketches
   double grid = 0;  // the spacing of the smallest values that the narrowest type holds
 };
 

@@ -83,6 +83,8 @@ class Accountant {
     seen.reduce = unit_roundoff(reduce);
     seen.accumulate = unit_roundoff(accumulate);
     seen.ranks = step_.mesh().size(Role::data) * account.terms.parts;
+    seen.axes =
+        static_cast<double>(step_.mesh().wide(step_.axes(Role::data)).size() + (account.terms.parts > 1 ? 1 : 0));
     seen.reductions = std::min(reductions_, seen.microbatches);
     for (DType type : {gradient, reduce, accumulate, seen.added > 0 ? first.stored.dtype : gradient}) {
       // Some processors flush the values of fp32 and bf16 that are below the normal ones.

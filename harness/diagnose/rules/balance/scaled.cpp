@@ -65,8 +65,8 @@ Answer scaled(const Imbalance& found) {
   finding.message =
       fmt::format("{} {:.6g} times the sum of {} contributions{}", with_verb(explained.size(), "gradient", "is", "are"),
                   *finding.factor, explained.size() == 1 ? "its" : "their", place_on(ranks, found.step, finding));
-  finding.notes.push_back(fmt::format("that is beside the factor of {:.4g} that the other gradients have ({})",
-                                      found.balance.factor, describe(*example)));
+  finding.notes.push_back(fmt::format("that is beside the factor that is common to the rest; {} has an {}",
+                                      example->key, describe(*example)));
   if (most - least > margin::kKnownFactor * std::abs(first.factor)) {
     finding.notes.push_back(fmt::format(
         "the factors range from {:.4g} to {:.4g}, as when each gradient is clipped by itself", least, most));

@@ -18,6 +18,7 @@ Answer in_ledger(const Step& step, const Overrides& overrides) {
   const Declared declared(step);
   std::set<std::string> keys;
   std::set<DType> unnamed;
+  std::map<std::string, DType> meant;  // since every rank asks of each key
   std::optional<Witness> first;
   DType wanted = DType::fp32;
   for (const capture::Record& record : step.records()) {
@@ -34,7 +35,9 @@ Answer in_ledger(const Step& step, const Overrides& overrides) {
       if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
         carried = step.keys(Kind::grad);
       for (const std::string& key : carried) {
-        const DType reduce = declared.of(key).reduce.value_or(step.dtype(key));
+        const auto [known, fresh] = meant.try_emplace(key);
+        if (fresh) known->second = declared.of(key).reduce.value_or(step.dtype(key));
+        const DType reduce = known->second;
         if (!loses(*call.dtype, reduce) || overrides.ignores(key)) continue;
         if (!first) std::tie(first, wanted) = std::pair(Witness{{record.rank}, call}, reduce);
         keys.insert(key);
