@@ -52,6 +52,15 @@ def real_step(folder: Path) -> None:
     size, peak = sum(path.stat().st_size for path in capture.iterdir()), sum(recorded["peaks"])
     power = json.loads(judged.output)["runs"][0]["power"]["balance"]
     work = f"{recorded['parameters'] / 1e6:.0f}M parameters under FSDP2"
-    row(work, f"{peak / GIB:.1f} GiB on all ranks, {sum(plain['peaks']) / GIB:.1f} unrecorded", "20 GiB", peak < 20 * GIB)
-    row("  the step", f"{recorded['seconds']:.1f} s, {plain['seconds']:.1f} unrecorded; {size / 2**20:.1f} MiB captured")
-    row("  inspect", f"{judged.seconds:.2f} s, {judged.peak_bytes / 2**20:.0f} MiB; catches {power:.1e} in any gradient")
+    row(
+        work,
+        f"{peak / GIB:.1f} GiB on all ranks, {sum(plain['peaks']) / GIB:.1f} unrecorded",
+        "20 GiB",
+        peak < 20 * GIB,
+    )
+    row(
+        "  the step", f"{recorded['seconds']:.1f} s, {plain['seconds']:.1f} unrecorded; {size / 2**20:.1f} MiB captured"
+    )
+    row(
+        "  inspect", f"{judged.seconds:.2f} s, {judged.peak_bytes / 2**20:.0f} MiB; catches {power:.1e} in any gradient"
+    )

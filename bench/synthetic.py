@@ -57,7 +57,12 @@ def write_step(folder: Path, shapes: dict[str, tuple[int, ...]], ranks: int, dou
 
 
 def write_rank(
-    folder: Path, shapes: dict[str, tuple[int, ...]], normals: tuple[np.ndarray, np.ndarray], rank: int, ranks: int, fault: int
+    folder: Path,
+    shapes: dict[str, tuple[int, ...]],
+    normals: tuple[np.ndarray, np.ndarray],
+    rank: int,
+    ranks: int,
+    fault: int,
 ) -> None:
     """`normals` make the whole tensors, and the rank's own part of them."""
     norm = SPREADS["grad"] * math.sqrt(sum(map(math.prod, shapes.values())))

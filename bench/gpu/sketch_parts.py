@@ -35,7 +35,9 @@ def same_as_on_the_cpu() -> Result:
         for values, layout in blocks:
             (ours,), (theirs,) = (sketches_of(values.to(device, dtype), layout) for device in ("cuda", "cpu"))
             furthest = max(furthest, float((ours.values - theirs.values).norm() / theirs.values.norm()))
-            agree &= all(ours.fields["sketch"][name] == theirs.fields["sketch"][name] for name in ("peak", "nans", "infinities"))
+            agree &= all(
+                ours.fields["sketch"][name] == theirs.fields["sketch"][name] for name in ("peak", "nans", "infinities")
+            )
     status: Any = "ok" if agree and furthest < 1e-6 else "failed"
     return Result("cuda: a sketch is the one that the CPU makes", status, f"{furthest:.1e} apart")
 
@@ -93,6 +95,8 @@ def cost(scratch: Path) -> Result:
         torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    pairs = [(seconds(contextlib.nullcontext()), seconds(recorded(scratch / f"cost{i}", model, optimizer))) for i in range(5)]
+    pairs = [
+        (seconds(contextlib.nullcontext()), seconds(recorded(scratch / f"cost{i}", model, optimizer))) for i in range(5)
+    ]
     plain, sketched = (statistics.median(times) for times in zip(*pairs, strict=True))
     return Result("cuda: a step of distilgpt2's shape", "ok", f"{plain:.3f} s plain, {sketched:.3f} s with sketches")

@@ -6,7 +6,7 @@
 
 // The compiler's own vectors, and not Highway's, whose dispatch is a library that the recorder would have to find.
 #if defined(__x86_64__) && !defined(GRADPARITY_SANITIZED)
-#define GRADPARITY_VECTORISED __attribute__((target_clones("arch=haswell", "default")))
+#define GRADPARITY_VECTORISED __attribute__((target_clones("avx2", "default")))
 #else
 #define GRADPARITY_VECTORISED
 #endif
@@ -14,7 +14,7 @@
 namespace gradparity::capture {
 namespace {
 
-constexpr std::int64_t kLanes = 4;
+constexpr std::int64_t kLanes = 4, kPageBytes = 4096;
 using Doubles = double __attribute__((vector_size(8 * kLanes)));
 using Masks = std::int64_t __attribute__((vector_size(8 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -59,6 +59,7 @@ template <int kBytes, bool kCareful>
   Doubles squares{}, absolutes{}, peaks{};
   const auto add = [&](std::int64_t at, std::int64_t lanes) __attribute__((always_inline)) {
     Doubles values, sign{}, bin{};
+    __builtin_prefetch(data + at * kBytes + kPageBytes);  // the processor's own stops at the end of a page
     widen<kBytes>(data + at * kBytes, lanes, values);
     for (int lane = 0; kCareful && lane < kLanes; ++lane) {
       if (std::isfinite(values[lane])) continue;
@@ -126,7 +127,8 @@ void gradparity_fold(const void* data, int bytes, std::int64_t runs, std::int64_
     own = {};
     fold_any<true>(all, bytes, own);
   }
-  for (int b = 0; b < kBuckets; ++b) sums->buckets[b] += own.bins[b] - own.bins[b + kBuckets] + own.bins[b + 2 * kBuckets];
+  for (int b = 0; b < kBuckets; ++b)
+    sums->buckets[b] += own.bins[b] - own.bins[b + kBuckets] + own.bins[b + 2 * kBuckets];
   sums->squares += total(own.squares);
   sums->absolutes += total(own.absolutes);
   for (int lane = 0; lane < kLanes; ++lane) sums->peak = std::max(sums->peak, own.peaks[lane]);

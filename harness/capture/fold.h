@@ -2,6 +2,7 @@
 // docs/sketches.md specifies what it computes.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -22,9 +23,27 @@ struct Folded {
   double squares = 0, absolutes = 0, peak = 0, nans = 0, infinities = 0;
 };
 
+// Adds the sketch of other elements, or of another term.
+inline void add(Folded& sums, const Folded& more) {
+  for (int b = 0; b < kBuckets; ++b) sums.buckets[b] += more.buckets[b];
+  sums.squares += more.squares;
+  sums.absolutes += more.absolutes;
+  sums.peak = std::max(sums.peak, more.peak);
+  sums.nans += more.nans;
+  sums.infinities += more.infinities;
+}
+
+// GOMP_parallel, which every OpenMP runtime exports.
+using Team = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+
 }  // namespace gradparity::capture
 
 // Adds `runs` stretches of `length` values to `sums`. They follow each other in `data`, and stretch r begins at
 // `starts[r]` in the flattened tensor. `bytes` is 8 for fp64, 4 for fp32 and 2 for bf16.
 extern "C" void gradparity_fold(const void* data, int bytes, std::int64_t runs, std::int64_t length,
                                 const std::int64_t* starts, gradparity::capture::Folded* sums);
+
+// The same on so many threads of a team, which may be null.
+extern "C" void gradparity_fold_in_team(const void* data, int bytes, std::int64_t runs, std::int64_t length,
+                                        const std::int64_t* starts, gradparity::capture::Folded* sums,
+                                        gradparity::capture::Team team, unsigned threads);

@@ -36,7 +36,8 @@ std::optional<Index> stored_index(const Entry& entry, const Shape& shape, Index 
     stride *= entry.box.extent[d];
   }
   if (!entry.flat) return index;
-  return index >= entry.flat->begin && index < entry.flat->end ? std::optional(index - entry.flat->begin) : std::nullopt;
+  return index >= entry.flat->begin && index < entry.flat->end ? std::optional(index - entry.flat->begin)
+                                                               : std::nullopt;
 }
 
 // The block's values in the order in which an entry would store them.
@@ -121,15 +122,6 @@ void add_buckets(const Stored& values, double factor, Buckets& sum) {
   (values.dtype == DType::fp64 ? add_as<double> : add_as<float>)(values.data, factor, sum);
 }
 
-void add(Folded& sums, const Folded& more) {
-  for (int b = 0; b < kBuckets; ++b) sums.buckets[b] += more.buckets[b];
-  sums.squares += more.squares;
-  sums.absolutes += more.absolutes;
-  sums.peak = std::max(sums.peak, more.peak);
-  sums.nans += more.nans;
-  sums.infinities += more.infinities;
-}
-
 Folded operator*(Folded sums, double factor) {
   for (double& bucket : sums.buckets) bucket *= factor;
   sums.squares *= factor * factor;
@@ -166,7 +158,8 @@ void fold(const Block& block, const Shape& shape, Folded& sums) {
   const std::byte* first = nullptr;
   Index length = 0;
   const auto flush = [&] {
-    if (!starts.empty()) gradparity_fold(first, static_cast<int>(width), std::ssize(starts), length, starts.data(), &sums);
+    if (!starts.empty())
+      gradparity_fold(first, static_cast<int>(width), std::ssize(starts), length, starts.data(), &sums);
     starts.clear();
   };
   std::vector<double> widened;

@@ -18,9 +18,6 @@ using Buckets = std::array<double, kBuckets>;
 // Adds `factor` times the buckets that begin `values`.
 void add_buckets(const Stored& values, double factor, Buckets& sum);
 
-// Adds the sketch of other elements, or of another term.
-void add(Folded& sums, const Folded& more);
-
 // Multiplies the values that were sketched.
 Folded operator*(Folded sums, double factor);
 

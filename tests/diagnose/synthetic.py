@@ -75,6 +75,7 @@ class File:
     header: dict
     entries: list = field(default_factory=list)
     data_rank: int = 0
+    contributions: list = field(default_factory=list)
 
     def add(self, key, values, dtype, cut=None, **fields):
         self.entries.append(Entry(key, values if values is None else np.array(values), dtype, fields, self, cut))
@@ -85,7 +86,7 @@ class File:
     def parts(self):
         """The safetensors table, and the bytes after it."""
         table, data, listed = {}, b"", []
-        for number, entry in enumerate(self.entries):
+        for number, entry in enumerate([*self.entries, *self.contributions]):
             listed.append({"key": entry.key, **entry.fields})
             if entry.values is None:
                 continue
@@ -95,7 +96,9 @@ class File:
             span = [len(data), len(data) + len(raw)]
             table[name] = {"dtype": STORED[entry.dtype], "shape": list(values.shape), "data_offsets": span}
             data += raw
-        table["__metadata__"] = {"gradparity": json.dumps({"tensors": listed, **self.header})}
+        lists = {"tensors": listed[: len(self.entries)]}
+        lists |= {"contributions": listed[len(self.entries) :]} if self.contributions else {}
+        table["__metadata__"] = {"gradparity": json.dumps(lists | self.header)}
         return table, data
 
 

@@ -43,11 +43,13 @@ void mutate_header(Json& header, std::minstd_rand& random) {
       "grad_norm", "microbatch_loss", "microbatch_tokens", "input/x", "activation/x", "grad/head.weight", "grad/x",
       "param/x", "clipped/head.weight", [], {}, [0], [1], [0, 0], [null, 1], ["tp"], {"tp": "sum"}, {"flat": "avg"},
       [{"max_norm": 1, "norm_type": "inf"}, {"max_norm": 0, "norm_key": "loss"}]])");
-  static const Strings kFields{"shape",   "offset", "extent", "flat_offset", "partial",   "absent",
-                               "row_dim", "scale",  "data",   "key",         "skipped",   "aborted",
-                               "clips",   "step",   "keys",   "compute",     "overrides", "microbatch"};
+  static const Strings kFields{"shape",   "offset",  "extent",    "flat_offset", "partial",      "absent",
+                               "row_dim", "scale",   "data",      "key",         "skipped",      "aborted",
+                               "clips",   "step",    "keys",      "compute",     "overrides",    "microbatch",
+                               "sketch",  "squares", "absolutes", "peak",        "nans",         "infinities",
+                               "dtype",   "terms",   "added",     "requires",    "contributions"};
   const Json value = random() % 4 == 0 ? any_part(header, random) : kValues[random() % kValues.size()];
-  const auto tensors = header.find("tensors");
+  const auto tensors = header.find(random() % 3 == 0 ? "contributions" : "tensors");
   const bool in_entry = tensors != header.end() && random() % 2 == 0;
   Json& part = any_part(in_entry ? *tensors : header, random);
   if (part.is_object()) {
@@ -110,6 +112,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       records.push_back(read_record(capture::parse_safetensors(bytes, nullptr, "input"), "input"));
     const Capture first = Capture::of({records.front()}), rest = Capture::of({records.begin() + 1, records.end()});
     for (Index step : rest.steps()) diagnose::inspect(*rest.step(step));
+    diagnose::judge_alone(rest);
     diagnose::judge(first, rest);
     diagnose::judge(rest, first, {.truth = &first, .repeat = &first});
   } catch (const InputError&) {

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from capture.specified import sketched, with_contributions
 from diagnose.synthetic import call, container, simulate
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,13 @@ def captures():
             if kept == groups[0]:
                 candidate.set(collectives=ledger).scale("grad/*", 2, ranks=[1])
             files = reference.keep(kept).files + candidate.keep(kept).files
+            yield b"--next--".join(container(*file.parts()) for file in files)
+    shapes = {"head.weight": (29, 24), "block.norm.weight": (3,)}
+    for layout in ("flat=2", "ddp=2", "tp=2"):
+        for kept in ("grad/*", "grad/h*|param/h*|updated/h*"):
+            candidate = simulate(layout, shapes=shapes).set(collectives=ledger[:1] if "flat" in layout else [])
+            candidate = with_contributions(candidate).scale("grad/h*", 2, ranks=[1] if kept == "grad/*" else [0, 1])
+            files = simulate(shapes=shapes).keep(kept).files + sketched(candidate).keep(kept).files
             yield b"--next--".join(container(*file.parts()) for file in files)
 
 

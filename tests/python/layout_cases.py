@@ -1,4 +1,4 @@
-"""The toy model under every wrapper, on four ranks. `launch.py` runs them, and test_layouts.py judges them."""
+"""The toy model under every wrapper, on four ranks. `launch.py` runs them, and test_recorded_layouts.py judges them."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -255,20 +255,25 @@ JOBS = {
 
 
 def run(make, folder):
-    """Trains without the recorder and with it. Both must give the same bits, by the same number of collectives."""
+    """Trains without the recorder, with it, and with sketches. All must give the same bits, by as many collectives."""
     outcomes = []
-    for recorded in (False, True):
+    for recorded in (None, folder, folder.with_suffix(".sketched")):
         job = make()
         optimizer = job.optimizer(job.model)
         loop = {"share": job.share or (dist.get_rank(), WORLD), "steps": 2, **job.loop}
-        recording = gradparity.record(folder, job.model, optimizer, steps=loop["steps"], **job.record)
+        recording = gradparity.record(
+            recorded or folder, job.model, optimizer, steps=loop["steps"], sketch=recorded != folder, **job.record
+        )
         before = collectives_so_far()
         with recording if recorded else contextlib.nullcontext():
             log = partial(recording.log, max_norm=toy.MAX_NORM if loop.get("clip", True) else None)
             toy.train(job.model, optimizer, log if recorded else None, **loop)
         outcomes.append(([local(p).detach() for p in job.model.parameters()], collectives_so_far() - before))
-    (plain, plain_calls), (watched, watched_calls) = outcomes
-    return {"identical": all(map(torch.equal, plain, watched)), "extra_collectives": watched_calls - plain_calls}
+    (plain, plain_calls), *watched = outcomes
+    return {
+        "identical": all(all(map(torch.equal, plain, weights)) for weights, _ in watched),
+        "extra_collectives": sum(abs(calls - plain_calls) for _, calls in watched),
+    }
 
 
 def collectives_so_far():

@@ -104,6 +104,43 @@ def test_a_fault_is_named(results, folder, tmp_path, name):
     assert {field: getattr(report.findings[0], field) for field in FAULTS[name]} == FAULTS[name], report
 
 
+@pytest.mark.parametrize("kind", ["", ".sketched"])
+@pytest.mark.parametrize("name", MESHES)
+def test_a_correct_layout_balances_in_every_gradient(results, folder, name, kind):
+    results(name)
+    report = gradparity.inspect(folder / (name + kind))
+    assert report.passed, report
+    (run,) = report.runs
+    weights = dict(toy.Model(tied="tied" in name).named_parameters())
+    assert {tensor.key for tensor in run.tensors if tensor.step == 1} >= {f"balance/{label}" for label in weights}
+    assert run.power.balance < 1e-5
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_sketches_pass_against_whole_tensors_of_another_layout(results, folder, tmp_path, name):
+    results(name)
+    own = replayed(name, folder, tmp_path)
+    (run,) = gradparity.assert_parity(own.reference, folder / f"{name}.sketched", truth=own.truth).runs
+    assert {"balance", "gradients", "update"} <= set(run.checked)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named_from_sketches(results, folder, tmp_path, name):
+    results(name)
+    own, sketched = replayed(name, folder, tmp_path), folder / f"{name}.sketched"
+    reports = [gradparity.diff(own.reference, sketched, truth=own.truth)]
+    reports += [gradparity.inspect(sketched)] if name != "scale_behind_hand_clip" else []
+    for report in reports:
+        assert report.verdict == "fail", report
+        assert {field: getattr(report.findings[0], field) for field in FAULTS[name]} == FAULTS[name], report
+
+
+def test_a_factor_of_all_gradients_is_reported_and_left_to_a_reference(results, folder):
+    results("scale_behind_hand_clip")
+    (run,) = gradparity.inspect(folder / "scale_behind_hand_clip").runs
+    assert "0.75 times the sum" in run.unchecked["scale"]
+
+
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp1_hybrid", "fsdp2", "fsdp2_hybrid", "fsdp2_wrapped"])
 def test_the_ledger_has_each_gradient_once_per_axis_and_microbatch(results, folder, name):
     results(name)

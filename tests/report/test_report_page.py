@@ -1,7 +1,9 @@
 """The HTML report in headless Chromium."""
 
 import html
+import itertools
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -117,3 +119,46 @@ def test_markup_stays_text(visit, request):
     assert seen["title"].startswith("FAIL sample</script>")
     assert seen["key"].endswith(samples.HOSTILE)
     assert samples.HOSTILE.split("\x1b")[0] in seen["heading"]
+
+
+def on_mesh(run, **sizes):
+    places = list(itertools.product(*map(range, sizes.values())))
+    losses = [4 + rank / 1000 for rank in range(len(places))]
+    run |= {"mesh": [{"name": name, "role": "data", "size": size} for name, size in sizes.items()], "places": places}
+    run["steps"][0] |= {"losses": losses, "tokens": [], "grad_norms": []}
+    run["findings"][0]["ranks"] = [37, 137]
+    for tensor in (tensor for tensor in run["tensors"] if not tensor["ok"]):
+        tensor["rank_errors"] = [0.9 if rank in (37, 137) else 0.01 for rank in range(len(places))]
+    return run
+
+
+@pytest.mark.parametrize(
+    ("sizes", "columns"), [({"fsdp": 256}, 32), ({"fsdp": 32, "tp": 8}, 32), ({"ddp": 8, "fsdp": 16, "tp": 8}, 64)]
+)
+def test_hundreds_of_ranks_show_at_a_glance(visit, sizes, columns):
+    probe = """
+        const squares = [...document.querySelectorAll("#mesh rect")], box = $("#mesh").getBoundingClientRect();
+        const distinct = (...names) => new Set(squares.map((each) => names.map((n) => each.getAttribute(n)).join())).size;
+        const legend = $("#mesh figcaption").textContent;
+        squares[137].dispatchEvent(new Event("pointerenter"));
+        return {squares: distinct("x", "y"), columns: distinct("x"), legend, read: $("#mesh figcaption").textContent,
+                shaded: squares.flatMap((each, rank) => (each.style.getPropertyValue("--level") > 0 ? [rank] : [])),
+                fits: box.height < innerHeight / 2 && document.documentElement.scrollWidth <= innerWidth,
+                rows: texts("#scalars tbody tr").length, heat: texts("#heat thead th").length}"""
+    seen = visit(samples.report(on_mesh(samples.run(fails=True), **sizes)), probe)
+    assert (seen["squares"], seen["columns"]) == (math.prod(sizes.values()), columns)
+    assert seen["fits"] and seen["rows"] <= 4 and seen["heat"] <= 9
+    assert seen["shaded"] == [37, 137] and "ranks 37, 137, at fault" in seen["legend"]
+    assert seen["read"].startswith("rank 137 (") and seen["read"].endswith("0.9, at fault")
+
+
+def test_one_row_has_the_stages_of_the_chosen_run(visit):
+    probe = """
+        const shown = () => texts("#stages > :not([hidden]) li");
+        const failing = shown(), tops = [...$("#stages > :not([hidden]) ol").children].map((each) => each.offsetTop);
+        $("#grid button").click();
+        return {failing, passing: shown(), rows: new Set(tops).size, notes: texts("dd"), why: $("#stages details p").textContent}"""
+    seen = visit(samples.sweep(), probe)
+    assert seen["failing"][4:7] == ["loss passed", "backward unchecked", "gradients failed"]
+    assert seen["passing"][6] == "gradients passed" and seen["rows"] == 1
+    assert seen["why"].startswith("backward: no module") and not any("unchecked" in note for note in seen["notes"])

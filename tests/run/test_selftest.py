@@ -55,3 +55,19 @@ def test_an_element_that_is_ill_conditioned_in_the_reference_too_raises_no_alarm
 @pytest.mark.parametrize("seed", [1180, 2166, 100618], ids=["ill-conditioned", "few-rows", "one-row"])
 def test_a_factor_that_rounding_might_explain_is_no_finding(gradparity, seed):
     assert "falsely flagged 0/1" in gradparity("selftest", "--random", "1", "--seed", seed).stdout
+
+
+@pytest.mark.parametrize("mode", [["--sketch", "--recorder-grade"], ["--no-reference", "--sketch"]], ids=" ".join)
+def test_less_evidence_names_what_it_claims_to_and_raises_no_alarm(gradparity, mode):
+    faults = json.loads(gradparity("faults", "--json", code=0).stdout)
+    unseen = [fault for fault in faults if fault["needs_reference"] and "--no-reference" in mode]
+    output = gradparity("selftest", *mode, code=0).stdout
+    assert re.search(
+        rf"^{len(faults) - len(unseen)} faults: caught (\d+)/\1, named \1/\1, falsely flagged 0/", output, re.MULTILINE
+    )
+    assert output.count("needs a reference: ") == len(unseen)
+    assert "falsely flagged 0/40" in gradparity("selftest", *mode, "--random", "40", "--seed", "50", code=0).stdout
+
+
+def test_a_narrow_accumulator_rounds_again_after_each_axis(gradparity):
+    gradparity("selftest", "--no-reference", "--random", "1", "--seed", "101445", code=0)

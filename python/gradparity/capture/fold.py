@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +16,7 @@ BUCKETS = 512
 STATISTICS = ("squares", "absolutes", "peak", "nans", "infinities")  # they follow the buckets, as in fold.h
 _PEAK = BUCKETS + STATISTICS.index("peak")
 _CHUNK = 1 << 21  # elements at a time, so that what is needed beside them stays under 48 MiB
+_LEAST_PER_THREAD = 1 << 16
 _NATIVE = (torch.float64, torch.float32, torch.bfloat16)
 _T = TypeVar("_T", int, Tensor)
 
@@ -41,14 +41,11 @@ def fold(values: Tensor, place: Place) -> Tensor:
     """The buckets and the statistics, in fp64 on the values' device."""
     sums = torch.zeros(BUCKETS + len(STATISTICS), dtype=torch.float64, device=values.device)
     if values.device.type != "cpu" or _native_fold() is None:
-        _fold_with_torch(_runs(values, place), math.prod(place.shape), sums)
-    elif values.numel() > _CHUNK // 4 and values.is_contiguous() and values.dtype in _NATIVE:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for more in pool.map(_fold_natively, _runs(values, place, _CHUNK // 4)):
-                add(sums, more)
+        _fold_with_torch(_runs(values, place, _CHUNK, _CHUNK // 4), math.prod(place.shape), sums)
     else:
-        for runs in _runs(values, place):
-            add(sums, _fold_natively(runs))
+        most = values.numel() if values.is_contiguous() and values.dtype in _NATIVE else _CHUNK
+        for runs in _runs(values, place, most, min(most, 8 * _CHUNK)):
+            _fold_natively(runs, sums)
     return sums
 
 
@@ -74,7 +71,8 @@ def _pieces(values: Tensor, most: int) -> Iterator[Tensor]:
             yield from _pieces(rows[0] if len(rows) == 1 else rows, most)
 
 
-def _runs(values: Tensor, place: Place, most: int = _CHUNK) -> Iterator[_Runs]:
+def _runs(values: Tensor, place: Place, most: int, most_apart: int) -> Iterator[_Runs]:
+    """At most `most` elements at a time, or `most_apart` if they lie in several runs, which need an index."""
     shape, offset, extent, at = place
     inner = max((dim for dim in range(len(shape)) if extent[dim] != shape[dim]), default=0)
     length = math.prod(extent[inner:])
@@ -88,8 +86,7 @@ def _runs(values: Tensor, place: Place, most: int = _CHUNK) -> Iterator[_Runs]:
             position += index * strides[dim]
         return position
 
-    # Several runs at once need an index for each element.
-    for piece in _pieces(values, most if inner == 0 else min(most, _CHUNK // 4)):
+    for piece in _pieces(values, most_apart if inner > 0 else most):
         done = 0
         while left := len(piece) - done:
             run, into = divmod(at, length)
@@ -108,18 +105,30 @@ def _native_fold() -> Any:
         return None
     if not library.exists():
         return None
-    function = ctypes.CDLL(str(library)).gradparity_fold
-    function.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * 2]
+    function = ctypes.CDLL(str(library)).gradparity_fold_in_team
+    function.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_int,
+        ctypes.c_int64,
+        ctypes.c_int64,
+        *[ctypes.c_void_p] * 3,
+        ctypes.c_uint,
+    ]
     function.restype = None
     return function
 
 
-def _fold_natively(runs: _Runs) -> Tensor:
+@functools.cache
+def _team() -> Any:
+    """What starts PyTorch's own OpenMP threads, if it has any."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def _fold_natively(runs: _Runs, sums: Tensor) -> None:
     values = (runs.values if runs.values.dtype in _NATIVE else runs.values.double()).contiguous()
-    sums = torch.zeros(BUCKETS + len(STATISTICS), dtype=torch.float64, device="cpu")
     starts = (ctypes.c_int64 * len(runs.starts))(*runs.starts)
-    _native_fold()(values.data_ptr(), values.element_size(), *values.shape, starts, sums.data_ptr())
-    return sums
+    threads = min(torch.get_num_threads(), values.numel() // _LEAST_PER_THREAD)
+    _native_fold()(values.data_ptr(), values.element_size(), *values.shape, starts, sums.data_ptr(), _team(), threads)
 
 
 _turns: dict[torch.device, Tensor] = {}
