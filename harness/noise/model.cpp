@@ -213,9 +213,11 @@ Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
     return std::pow(spare * roundoff, 2) *
            (std::pow(margin::kRoundingError, 2) * (additions / 2 + others) + alike * alike);
   };
-  const double accumulated = variance(seen.accumulate, seen.microbatches + 1, seen.axes * seen.reductions);
+  const double stores = seen.accumulate > seen.reduce ? seen.axes * seen.reductions : 0;
+  const double accumulated = variance(seen.accumulate, seen.microbatches + 1, stores);
+  const double others = (seen.cast ? 1 : 0) + (seen.divided ? 1 : 0);
   const double relative =
-      std::sqrt(accumulated + variance(seen.reduce, seen.ranks + 1, 2) * (seen.reductions + 1) / 2 +
+      std::sqrt(accumulated + variance(seen.reduce, seen.ranks + 1, others) * (seen.reductions + 1) / 2 +
                 variance(seen.gradient, 0, 2) + (seen.added > 0 ? variance(seen.own, seen.added + 1, 0) : 0));
   const double z = deviations(tensors), count = static_cast<double>(std::min<Index>(seen.elements, capture::kBuckets));
   const double underflow =

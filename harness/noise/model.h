@@ -59,6 +59,7 @@ struct SumObservation {
   double peak = 0;     // and the largest element
   double microbatches = 1, ranks = 1, added = 0;
   double axes = 0;                                           // over which it is reduced, one after another
+  bool cast = true, divided = true;  // whether that rounds the terms, in the reduction's type
   double reductions = 1;                                     // of the sum so far, as when DDP runs without no_sync
   double accumulate = 0, reduce = 0, gradient = 0, own = 0;  // roundoffs; `own` is that of the `added` additions
   double resolution = 0;                                     // of the sketches

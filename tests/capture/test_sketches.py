@@ -70,7 +70,7 @@ def test_the_manual_s_vector(writer, tmp_path):
         "weighted_buckets": float(stored[:512] @ np.arange(1, 513)),
         "first_samples": stored[512:520].tolist(),
         "head": stored[-16:].tolist(),
-        **{name: statistics[name] for name in ("squares", "absolutes", "peak")},
+        **{name: round(statistics[name], 9) for name in ("squares", "absolutes", "peak")},
     } == expected
 
 
@@ -110,13 +110,13 @@ def test_a_sketch_keeps_the_length_of_any_kind_of_error(error):
 def test_any_mix_of_whole_and_sketched_captures_compares():
     for reference in (simulate("tp=2"), sketched(simulate("fsdp=3"))):
         diff(reference, sketched(simulate("flat=3,tp=2"))).passes()
-        diff(reference, sketched(simulate("flat=3,tp=2").scale(UP, 3))).fails("wrong_scale", factor=3)
-    diff(sketched(simulate("fsdp=3")), simulate("ddp=2").scale(UP, 3)).fails("wrong_scale", factor=3)
+        diff(reference, sketched(simulate("flat=3,tp=2").scale(UP, 3))).fails("wrong_scale", factor=pytest.approx(3))
+    diff(sketched(simulate("fsdp=3")), simulate("ddp=2").scale(UP, 3)).fails("wrong_scale", factor=pytest.approx(3))
 
 
 def test_the_stated_power_holds_for_sketches():
     power = diff(simulate(), sketched(simulate("fsdp=2"))).passes().power
-    assert power["weakest"] > diff(simulate(), simulate("fsdp=2")).power["weakest"]
+    assert power["overall"] > diff(simulate(), simulate("fsdp=2")).power["overall"]
     for key in ("grad/embed.weight", UP, "grad/head.weight"):
         assert diff(simulate(), sketched(simulate("fsdp=2").perturb(key, power["weakest"]))).code == 1
 

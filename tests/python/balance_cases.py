@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from transformers import ResNetConfig, ResNetForImageClassification
 
-TARGET = "blocks.1.up.weight"
+TARGET = "blocks.1.down.weight"
 
 
 def nothing(*_):
@@ -175,7 +175,7 @@ CORRECT = {
     "ddp": Loop(),
     "one_microbatch": Loop(mixed),
     "resnet": Loop(make=resnet, loss=image_loss),
-    "resnet_own_buffers": Loop(partial(DDP, broadcast_buffers=False), resnet, image_loss),
+    "resnet_own_buffers": Loop(plain, resnet, image_loss, before_update=average),
     "dropout": Loop(mixed, with_dropout, microbatches=2),
     "no_sync": Loop(microbatches=3, context=no_sync),
     "always_sync": Loop(microbatches=3),

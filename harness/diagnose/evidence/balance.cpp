@@ -20,6 +20,15 @@ double count_reductions(const Step& step) {
   return std::max(1.0, static_cast<double>(microbatches.size()));
 }
 
+// How often a rank reduce-scattered each gradient.
+std::map<std::string, double> count_scatters(const Step& step) {
+  std::map<std::string, double> counts;
+  for (const Collective& call : step.first().collectives.value_or(std::vector<Collective>{})) {
+    for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
+  }
+  return counts;
+}
+
 double squares_of(const auto& sums) {
   double squares = 0;
   for (const auto& [label, sum] : sums) squares += moments_of(sum, sum).aa;
@@ -52,6 +61,7 @@ class Accountant {
   explicit Accountant(const Step& step)
       : step_(step),
         declared_(step),
+        scatters_(count_scatters(step)),
         reductions_(count_reductions(step)),
         alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {}
 
@@ -76,16 +86,17 @@ class Accountant {
     const capture::Entry& first = account.terms.all[0].source->entry;
     const DType gradient = step_.has(account.key) ? step_.dtype(account.key) : first.stored.dtype;
     const DType reduce = declared_.of(account.key).reduce.value_or(gradient);
-    // A wrapper that puts off its reduction keeps the terms in the dtype of either end.
-    const DType accumulate =
-        step_.first().precision.accumulate.value_or(narrower(reduce, gradient) ? reduce : gradient);
+    seen.ranks = step_.mesh().size(Role::data) * account.terms.parts;
+    seen.axes = static_cast<double>(step_.mesh().wide(step_.axes(Role::data)).size() + (account.terms.parts > 1 ? 1 : 0));
+    seen.reductions = std::min(reductions_, seen.microbatches);
+    // Each term goes straight into a reduction. A wrapper that puts that off keeps them in the dtype of either end.
+    const auto scattered = scatters_.find(account.key);
+    const bool direct = seen.axes == 1 && seen.microbatches <= (scattered == scatters_.end() ? 1 : scattered->second);
+    const DType accumulate = step_.first().precision.accumulate.value_or(!direct && narrower(reduce, gradient) ? reduce : gradient);
+    seen.cast = !direct || first.stored.dtype != reduce;
     seen.gradient = unit_roundoff(gradient);
     seen.reduce = unit_roundoff(reduce);
     seen.accumulate = unit_roundoff(accumulate);
-    seen.ranks = step_.mesh().size(Role::data) * account.terms.parts;
-    seen.axes =
-        static_cast<double>(step_.mesh().wide(step_.axes(Role::data)).size() + (account.terms.parts > 1 ? 1 : 0));
-    seen.reductions = std::min(reductions_, seen.microbatches);
     for (DType type : {gradient, reduce, accumulate, seen.added > 0 ? first.stored.dtype : gradient}) {
       // Some processors flush the values of fp32 and bf16 that are below the normal ones.
       const double smallest = type == DType::fp16 ? 0x1p-24 : type == DType::fp64 ? 0 : 0x1p-126;
@@ -109,6 +120,7 @@ class Accountant {
 
   const Step& step_;
   Declared declared_;
+  std::map<std::string, double> scatters_;
   double reductions_, alike_;
 };
 
@@ -256,7 +268,13 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
   }
   balance.factor = common_factor(balance);
   const double doubt = balance.factor == balance.usual ? 0 : margin::kFittedFactor * noise::median(roundings);
-  for (Account& account : balance.accounts) close(account, balance.factor, doubt, overrides);
+  int exponent = 0;
+  const bool divides_exactly = balance.factor == balance.usual && std::frexp(balance.factor, &exponent) == 0.5;
+  for (Account& account : balance.accounts) {
+    account.seen.divided = !divides_exactly;
+    account.limit = NoiseModel::balance(account.seen, keys.size()).limit;
+    close(account, balance.factor, doubt, overrides);
+  }
   if (std::ranges::all_of(balance.accounts, [](const Account& account) { return account.ok && account.negligible(); }))
     balance.unchecked = "no gradient has contributions that are larger than the rounding of their sum";
   return balance;

@@ -55,7 +55,7 @@ def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
         # Attention keeps its rate as a number.
         rates = (rate, *(vars(module).get(name) for name in ("dropout", "attention_dropout")))
         if any(isinstance(rate, float) and rate > 0 for rate in rates):
-            yield f"dropout is on, in {named.name or 'the model'} for one; no two layouts agree unless its rate is 0"
+            yield f"dropout is on, in {named.name or 'the model'} for one; inspect allows that, but no two layouts agree unless its rate is 0"
             break
     for named in training if data_ranks > 1 else ():
         if isinstance(named.module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):

@@ -10,6 +10,7 @@ namespace {
 // The account's allowance, if the whole sum were made in this type.
 double allowed_in(DType type, const Account& account, const Balance& balance) {
   noise::SumObservation seen = account.seen;
+  seen.cast = true;
   for (double* roundoff : {&seen.accumulate, &seen.reduce, &seen.gradient})
     *roundoff = std::max(*roundoff, unit_roundoff(type));
   if (type == DType::fp16) seen.grid = std::max(seen.grid, 0x1p-24 * account.terms.all[0].source->entry.scale);
