@@ -115,7 +115,8 @@ class Trial {
     }
     const Balance balance = balance_beside_reference(evidence);
     if (!history_.failed) decide(evidence, coverage, balance);
-    summary_.add(evidence, coverage, &balance);
+    // A capture without contributions never offered a balance, and the comparison leaves nothing open for it.
+    summary_.add(evidence, coverage, evidence.candidate().first().contributions ? &balance : nullptr);
     remember(evidence, coverage, history_);
     far_truth_ = far_truth_ || evidence.truth == Truth::far;
     history_.failed = !result_.findings.empty();

@@ -59,7 +59,7 @@ std::string render_stages(const std::vector<Run>& runs) {
     if (row.empty()) continue;
     std::string reasons;
     for (const auto& [reason, stages] : by_reason)
-      reasons += fmt::format("<p>{}: {}</p>", in_words(stages, "and", stages.size()), escape_xml(reason));
+      reasons += fmt::format("<p>{} unchecked: {}</p>", in_words(stages, "and", stages.size()), escape_xml(reason));
     html += fmt::format(
         "<div data-run=\"{}\"{}><ol>{}</ol>{}</div>\n", i, i == shown ? "" : " hidden", row,
         reasons.empty() ? "" : "<details><summary>Why some are unchecked</summary>" + reasons + "</details>");

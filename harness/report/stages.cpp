@@ -25,6 +25,8 @@ std::vector<StageResult> stages_of(const diagnose::Judgement& judgement) {
     } else if (std::ranges::count(judgement.checked, stage) > 0) {
       const bool decided = judgement.verdict != diagnose::Verdict::inconclusive;
       results.push_back({stage, decided ? "passed" : "unchecked", decided ? "" : "the run has no verdict"});
+    } else if (stage == diagnose::kBalance && !judgement.checked.empty()) {
+      results.push_back({stage, "unchecked", "the capture has no contributions"});
     }
   }
   return results;

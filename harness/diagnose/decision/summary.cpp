@@ -191,7 +191,7 @@ void Summary::finish() {
       if (why != unchecked_.end())
         note(fmt::format("in {} the stage \"{}\" went unchecked: {}", name_steps(why->second.first), stage,
                          why->second.second));
-    } else {
+    } else if (stage != kBalance || why != unchecked_.end()) {
       judgement_.unchecked.push_back({stage, why != unchecked_.end() ? why->second.second : "no step was compared"});
     }
   }

@@ -20,7 +20,8 @@ const Moments& to_baseline(const Comparison& tensor, const Slots& sums) {
 }
 
 noise::Observation observe(const Comparison& tensor, const Slots& sums, Index elements) {
-  noise::Observation seen{.elements = elements, .size = to_baseline(tensor, sums).baseline(), .sketched = tensor.tensor->sketched()};
+  noise::Observation seen{
+      .elements = elements, .size = to_baseline(tensor, sums).baseline(), .sketched = tensor.tensor->sketched()};
   if (tensor.truth) seen.noise = sums[kNoise].distance();
   // A repeat that follows the candidate shows the candidate's error, and no noise.
   if (std::isfinite(sums[kRepeat].dd)) {
@@ -66,7 +67,8 @@ Slots measure_copy(const Comparison& tensor, std::size_t k, std::map<int, compar
 double unresolved(const Comparison& tensor) {
   if (!tensor.observed.sketched) return 0;
   double resolution = tensor.tensor->layout().resolution;
-  for (const Values::Term& term : tensor.baseline().terms) resolution = std::max(resolution, term.tensor->layout().resolution);
+  for (const Values::Term& term : tensor.baseline().terms)
+    resolution = std::max(resolution, term.tensor->layout().resolution);
   return resolution * tensor.observed.size;
 }
 
@@ -87,8 +89,12 @@ bool Comparison::explained_by(const Values& hypothesis, double growth) const {
   });
 }
 
+TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape) {
+  return compare::whole_tensor(step, key, shape);
+}
+
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape) {
-  const TensorPtr tensor = compare::whole_tensor(step, key, shape);
+  const TensorPtr tensor = tensor_if_whole(step, key, shape);
   return tensor ? std::optional(tensor->copy()) : std::nullopt;
 }
 
@@ -131,7 +137,7 @@ void measure(Comparison& tensor) {
                             .direct = part.sums[kDirect],
                             .observed = observe(tensor, part.sums, part.elements),
                             .distance = to_baseline(tensor, part.sums).distance(),
- .estimated = part.estimated});
+                            .estimated = part.estimated});
   }
 }
 
