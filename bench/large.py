@@ -34,9 +34,9 @@ def judge(folder: Path, layers: int, ranks: int, doubled: int | None) -> dict[st
 def llama_70b(folder: Path) -> None:
     full = judge(folder, synthetic.LAYERS, RANKS, 137)
     others = {
-        "the same without the fault": judge(folder, synthetic.LAYERS, RANKS, None),
         "a quarter of the ranks": judge(folder, synthetic.LAYERS, RANKS // 4, 37),
         "a quarter of the layers": judge(folder, synthetic.LAYERS // 4, RANKS, 137),
+        "an eighth of both, with no fault": judge(folder, synthetic.LAYERS // 8, RANKS // 8, None),
     }
     for command, done in full.items():
         figures = f"{done.seconds:.1f} s with the heap limited to 2 GiB, and the rank named"
@@ -64,3 +64,5 @@ def real_step(folder: Path) -> None:
     row(
         "  inspect", f"{judged.seconds:.2f} s, {judged.peak_bytes / 2**20:.0f} MiB; catches {power:.1e} in any gradient"
     )
+    extra = max(a - b for a, b in zip(recorded["peaks"], plain["peaks"], strict=True)) / 2**20
+    row("  the recorder's own memory", f"{extra:.0f} MiB on a rank", "64 MiB", extra <= 64)

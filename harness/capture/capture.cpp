@@ -66,8 +66,10 @@ std::shared_ptr<const Step> load_step(Index number, const std::vector<Path>& fil
   const int world = records[0].mesh.size();
   for (int rank = 0; rank < world; ++rank) {
     if (rank < std::ssize(records) && records[rank].rank == rank) continue;
-    throw InputError("{}: missing: step {} has {} of {} ranks; copy every rank's files into the folder",
-                     (files[0].parent_path() / file_name(number, rank)).string(), number, records.size(), world);
+    throw InputError(
+        "{}: missing: step {} has {} of {} ranks; copy every rank's files into the folder, or record only steps that "
+        "all ranks take",
+        (files[0].parent_path() / file_name(number, rank)).string(), number, records.size(), world);
   }
   return std::make_shared<const Step>(std::move(records));
 }

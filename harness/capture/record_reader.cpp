@@ -202,6 +202,7 @@ std::vector<Contribution> read_contributions(const Value& list, const Safetensor
     if (item["absent"].boolean_or(false)) item["absent"].refuse("a contribution cannot be; leave it out of the list");
     all.push_back({read_entry(item, file, mesh, true), static_cast<int>(item["microbatch"].integer(0, kMost)),
                    item["terms"].integer_or(1, 1, kMost), item["added"].integer_or(0, 0, kMost)});
+    if (all.back().entry.scale == 0) item["scale"].refuse("is 0; give the inverse of the loss scale");
     check_sketch(item, all.back().entry, all.back().terms);
   }
   return all;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/core/words.h"
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/self_check.h"
 #include "harness/diagnose/decision/summary.h"
@@ -27,6 +28,41 @@ std::string describe_factor(const Step& step, const Balance& balance) {
       step.number(), balance.factor, meaning);
 }
 
+std::string why_no_clip(const Step& step, const Alone& found) {
+  if (!found.findings.empty()) return "an earlier stage failed";
+  if (!step.skipped().empty()) return "a loss scaler skipped the step";
+  return failing(found.clipping.clipped).empty() ? "the run logged no norm, and no clip bit"
+                                                 : "the gradients were changed by a clip with no known threshold";
+}
+
+void note_unclipped(const Step& step, Alone& found) {
+  if (step.first().clips.empty() || found.clipping.norms.empty()) return;
+  std::set<std::string> left(step.keys(Kind::grad).begin(), step.keys(Kind::grad).end());
+  for (const NormAudit& norm : found.clipping.norms) {
+    for (const std::string& key : norm.keys) left.erase(key);
+  }
+  if (left.empty()) return;
+  found.coverage.notes.push_back(
+      fmt::format("no clip covers {}, such as {}; only a reference can tell whether one should",
+                  counted(left.size(), "gradient"), *left.begin()));
+}
+
+// What a pass has ruled out beside its stages, and what the capture gave no means to.
+Strings describe_other_checks(const capture::Capture& capture) {
+  const auto step = capture.step(capture.steps().front());
+  const bool has_moves =
+      !step->keys(Kind::param).empty() && (!step->keys(Kind::updated).empty() || capture.steps().size() > 1);
+  Strings ruled_out{"disagreeing replicas", "NaNs"}, open;
+  (step->keys(Kind::input).empty() ? open : ruled_out).emplace_back("data ranks with the same rows");
+  (has_moves && step->first().optimizers.is_array() ? ruled_out : open)
+      .emplace_back("weights that should have moved and did not");
+  (step->first().collectives || step->ranks() == 1 ? ruled_out : open)
+      .emplace_back("repeated or mismatched collectives");
+  Strings notes{"there are no " + in_words(ruled_out, "or", ruled_out.size())};
+  if (!open.empty()) notes.push_back("the capture holds too little to show " + in_words(open, "or"));
+  return notes;
+}
+
 // A stage counts as checked only if any real fault in it would have shown.
 void cover(const Step& step, Alone& found) {
   Coverage& coverage = found.coverage;
@@ -34,14 +70,13 @@ void cover(const Step& step, Alone& found) {
   const auto logged = [](const NormAudit& norm) { return !norm.logged.empty(); };
   const bool applied = !found.clipping.clipped.empty() && std::ranges::any_of(found.clipping.norms, &NormAudit::bites);
   coverage.unchecked.erase(Stage::clipping);
-  if (!applied && std::ranges::none_of(found.clipping.norms, logged)) {
-    coverage.unchecked[Stage::clipping] = !found.findings.empty()   ? "an earlier stage failed"
-                                          : !step.skipped().empty() ? "a loss scaler skipped the step"
-                                                                    : "the run logged no norm, and no clip bit";
-  }
+  const bool unexplained = step.first().clips.empty() && !failing(found.clipping.clipped).empty();
+  if (unexplained || (!applied && std::ranges::none_of(found.clipping.norms, logged)))
+    coverage.unchecked[Stage::clipping] = why_no_clip(step, found);
   coverage.scale_unchecked =
       found.balance.unchecked.empty() && found.findings.empty() ? describe_factor(step, found.balance) : "";
   pass_on_warnings(step, "run", coverage.notes);
+  note_unclipped(step, found);
 
   Strings idle;
   for (const std::string& weight : step.keys(Kind::param)) {
@@ -70,7 +105,9 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
     result.findings = found.findings;
     summary.add(*step, found.balance, found.clipping, found.coverage);
     if (result.reason.empty()) result.reason = aborted(*step);
-    if (step->first().contributions && unbalanced.empty()) unbalanced = found.balance.unchecked;
+    // A writer that knows nothing of the balance claims none.
+    const bool expected = step->first().contributions || step->first().left_out.contains("contributions");
+    if (expected && unbalanced.empty()) unbalanced = found.balance.unchecked;
     // Later steps only inherit what went wrong.
     if (!result.findings.empty()) break;
     previous = step;
@@ -84,12 +121,8 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
                                             : Verdict::inconclusive;
   if (result.verdict == Verdict::fail) result.reason.clear();
   if (result.verdict != Verdict::pass) result.power.reset();
-  if (result.verdict == Verdict::pass) {
-    summary.note(
-        "there are no disagreeing replicas, data ranks with the same rows, weights that a step should have moved and "
-        "did not, "
-        "second reduction, mismatched collective or NaN");
-  }
+  for (const std::string& text : result.verdict == Verdict::pass ? describe_other_checks(capture) : Strings{})
+    summary.note(text);
   return result;
 }
 

@@ -71,7 +71,7 @@ class Trial {
     if (result_.verdict != Verdict::pass) result_.power.reset();
     if (sketched_ && result_.power && result_.power->update) {
       result_.notes.push_back(
-          fmt::format("with sketches, the update is judged on {} elements of each weight", capture::kSamples));
+          fmt::format("with sketches, a dense update is judged on {} elements of each weight", capture::kSamples));
     }
     if (options_.truth != nullptr && result_.bounds == "dtype" && compute_is_coarse_ && !far_truth_) {
       result_.notes.emplace_back("the truth does not measure this run's rounding, so the bounds come from the dtype");

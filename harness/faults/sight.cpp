@@ -7,7 +7,7 @@ namespace gradparity::faults {
 std::string why_it_needs_a_reference(const Fault& fault) {
   static const std::vector<std::pair<std::string, Strings>> kByReason{
       {"one factor is common to all gradients",
-       {"scaled_gradient", "world_size_scale", "mean_instead_of_sum", "accumulation_divided_twice", "never_unscaled"}},
+       {"scaled_gradient", "world_size_scale", "mean_instead_of_sum", "accumulation_divided_twice"}},
       {"it lies in the model or the rows that the step begins with",
        {"untied_weights", "buffers_not_initialised", "buffers_cast", "dropped_microbatch"}},
       {"it lies in the forward pass or the loss",

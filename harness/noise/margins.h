@@ -141,6 +141,9 @@ constexpr double kIdlePick = 1.5;
 // A part's samples are weighed against this many of the whole tensor's mean.
 constexpr double kPriorSamples = 0.25;
 
+// With fewer samples that have a gradient, a move is judged on its buckets, and is allowed at least this share.
+constexpr double kLeastTouched = 16, kLeastUnmasked = 0.02;
+
 // The balance
 
 // The root mean square of a rounding error, in roundoffs: 0.42 for spread values, and 0.58 just above a power of two.
@@ -159,6 +162,8 @@ constexpr double kLostWeight = 0.02;
 constexpr Index kElementsPerWeight = 4;
 // A second cause needs a gradient of this many elements: smaller ones fit some hypothesis by chance.
 constexpr Index kLeastForSecondCause = 16;
+// A loss scale is told from other factors if it is above this many times the ranks.
+constexpr std::size_t kLeastLossScale = 16;
 // A narrow sum leaves at least this share of its bound.
 constexpr double kLeastOfNarrow = 1.0 / 32;
 // A weight that stayed is a fault if its move should have been this many roundings of its values.

@@ -236,6 +236,11 @@ double NoiseModel::move(const MoveObservation& seen) {
          margin::kOneOperation * seen.master * seen.weights;
 }
 
+// Under Adam about this share of the elements changes its sign, and each of those is off by twice its move.
+double NoiseModel::unmasked_move(double gradient_error) {
+  return margin::kMove * std::sqrt(gradient_error) + margin::kLeastUnmasked;
+}
+
 double NoiseModel::part_of_move(MoveObservation seen, const MoveObservation& whole, std::size_t count) {
   // The few errors that Adam passes on may all lie in one part, so nothing is learnt from the reference here.
   seen.predicted_noise = 0;

@@ -59,7 +59,7 @@ struct SumObservation {
   double peak = 0;     // and the largest element
   double microbatches = 1, ranks = 1, added = 0;
   double axes = 0;                                           // over which it is reduced, one after another
-  bool cast = true, divided = true;  // whether that rounds the terms, in the reduction's type
+  bool cast = true, divided = true;                          // whether that rounds the terms, in the reduction's type
   double reductions = 1;                                     // of the sum so far, as when DDP runs without no_sync
   double accumulate = 0, reduce = 0, gradient = 0, own = 0;  // roundoffs; `own` is that of the `added` additions
   double resolution = 0;                                     // of the sketches
@@ -138,6 +138,7 @@ class NoiseModel {
   // Weights and optimizer state.
 
   static double move(const MoveObservation& seen);
+  static double unmasked_move(double gradient_error);  // relative, where every element counts
   static double part_of_move(MoveObservation seen, const MoveObservation& whole, std::size_t count);
 
   // Relative errors of values that were copied between these dtypes, and of statistics that later steps computed.

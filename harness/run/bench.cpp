@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "harness/capture/sketch.h"
 #include "harness/diagnose/decision/sweep.h"
 #include "harness/diagnose/judge.h"
 #include "harness/faults/catalogue.h"

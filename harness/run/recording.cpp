@@ -1,5 +1,7 @@
 #include "harness/run/recording.h"
 
+#include "harness/capture/sketch.h"
+
 namespace gradparity::run {
 namespace {
 
@@ -90,6 +92,11 @@ capture::Record as_a_recorder_would(capture::Record record) {
   return record;
 }
 
+Recorder::Recorder(capture::Record& record)
+    : record_(record), contributions_(std::make_shared<capture::ContributionLog>()) {}
+
+void Recorder::finish() { record_.contributions = contributions_->take(); }
+
 void Recorder::on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) {
   std::ranges::move(entries_of(kind, shard, shard.locate(values.to(at::kCPU, false, /*copy=*/true))),
                     std::back_inserter(record_.entries));
@@ -99,7 +106,7 @@ void Recorder::on_contribution(const parallel::Shard& shard, const Contribution&
   const at::Tensor values = contribution.values.detach().cpu().contiguous().view(-1);
   std::vector<capture::Entry> blocks = entries_of("grad", shard, shard.locate(values, {0, values.numel()}));
   for (capture::Entry& block : blocks) block.scale = contribution.scale;
-  contributions_.add(blocks, contribution.microbatch, contribution.added);
+  contributions_->add(blocks, contribution.microbatch, contribution.added);
 }
 
 void Recorder::on_whole(const reference::Record& record) { record_.entries.push_back(whole_entry(record)); }

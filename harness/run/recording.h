@@ -1,8 +1,12 @@
 // From the engine's and the reference's tensors to capture records.
 #pragma once
 
-#include "harness/capture/sketch.h"
+#include "harness/capture/record.h"
 #include "harness/parallel/rank.h"
+
+namespace gradparity::capture {
+class ContributionLog;
+}
 
 namespace gradparity::run {
 
@@ -24,10 +28,10 @@ capture::Record as_a_recorder_would(capture::Record record);
 // Writes what one rank shows of one step into a record.
 class Recorder final : public parallel::Observer {
  public:
-  explicit Recorder(capture::Record& record) : record_(record) {}
+  explicit Recorder(capture::Record& record);
 
   // Call when the step has ended, to add the contributions.
-  void finish() { record_.contributions = contributions_.take(); }
+  void finish();
 
   void on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) override;
   void on_whole(const reference::Record& record) override;
@@ -37,7 +41,7 @@ class Recorder final : public parallel::Observer {
 
  private:
   capture::Record& record_;
-  capture::ContributionLog contributions_;
+  std::shared_ptr<capture::ContributionLog> contributions_;
 };
 
 }  // namespace gradparity::run

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import gradparity
 import numpy as np
 import pytest
 import torch
@@ -156,6 +157,7 @@ DAMAGE = {
     "contributions[0].microbatch": lambda file: file.contributions[0].fields.pop("microbatch"),
     "contributions[1].sketch.peak": lambda file: file.contributions[1].fields["sketch"].pop("peak"),
     "contributions[2].terms": lambda file: file.contributions[2].fields.update(terms=0),
+    "contributions[2].scale": lambda file: file.contributions[2].fields.update(scale=0),
     "contributions[2].sketch": lambda file: cut_short(file.contributions[2]),
     "shape": lambda file: file.contributions[2].fields["sketch"].update(shape=[24, 48]),
     "contributions": lambda file: file.contributions.clear(),
@@ -168,3 +170,18 @@ def test_a_damaged_sketch_is_refused(words, tmp_path):
     DAMAGE.get(words, lambda _: None)(run.files[1])
     result = Result(program("inspect", run.write(tmp_path / "run"), "--json", "-"))
     result.refused(FILE, words) if words else result.passes()
+
+
+@pytest.mark.parametrize("settings", [{}, {"lr": 0.15}, {"maximize": True}], ids=str)
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_move_in_a_few_rows_is_judged_though_no_sample_lies_there(kind, settings, tmp_path):
+    for name, own in (("reference", {}), ("candidate", settings)):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(50_000, 16), torch.nn.Linear(16, 64))
+        groups = [{"params": model[0].parameters(), **own}, {"params": model[1].parameters()}]
+        optimizer = kind(groups, lr=0.1, weight_decay=0)
+        with gradparity.record(tmp_path / name, model, optimizer, sketch=True):
+            model(torch.arange(5, 25)).square().sum().backward()
+            optimizer.step()
+    result = diff(tmp_path / "reference", tmp_path / "candidate")
+    result.fails("wrong_update", tensors="updated/0.weight") if settings else result.passes()

@@ -1,7 +1,7 @@
 """Jobs on four ranks that are judged with no reference. `launch.py` runs them, and test_recorded_balance.py judges them."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import gradparity
@@ -55,14 +55,15 @@ class Loop:
     optimizer: object = toy.adamw
     clear: object = lambda model: model.zero_grad()
     scaled: bool = False
-    precision: dict | None = None
+    step: object = lambda scaler, optimizer: scaler.step(optimizer)
+    record: dict = field(default_factory=dict)
 
     def __call__(self, folder):
         model = self.wrap(self.make())
         optimizer = self.optimizer(model)
-        scaler = torch.amp.GradScaler("cpu", init_scale=256, growth_interval=1, enabled=self.scaled)
+        scaler = torch.amp.GradScaler("cpu", init_scale=256, enabled=self.scaled)
         torch.manual_seed(dist.get_rank())  # for dropout
-        with gradparity.record(folder, model, optimizer, steps=2, sketch=True, precision=self.precision):
+        with gradparity.record(folder, model, optimizer, steps=2, sketch=True, **self.record):
             for step in range(2):
                 for index in range(self.microbatches):
                     with self.context(model, index == self.microbatches - 1):
@@ -70,8 +71,8 @@ class Loop:
                         scaler.scale(loss).backward()
                     self.after_microbatch(model, index)
                 self.before_update(model)
-                scaler.step(optimizer)
-                scaler.update()
+                self.step(scaler, optimizer)
+                scaler.update(256.0 * (step + 2))
                 self.clear(model)
 
 
@@ -167,6 +168,19 @@ def local_clip(model):
     nn.utils.clip_grad_norm_(model.parameters(), toy.MAX_NORM, foreach=False)
 
 
+def hand_clip(model):
+    shards = [local(weight.grad) for weight in model.parameters()]
+    torch._foreach_mul_(shards, toy.MAX_NORM / torch.stack([shard.norm() for shard in shards]).norm())
+
+
+def after_norm(change):
+    def measure_then_change(model):
+        nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+        change(model)
+
+    return measure_then_change
+
+
 def plain(model):
     return model
 
@@ -174,6 +188,12 @@ def plain(model):
 CORRECT = {
     "ddp": Loop(),
     "one_microbatch": Loop(mixed),
+    "norm_only": Loop(before_update=after_norm(nothing)),
+    "mean_after_norm": Loop(plain, before_update=after_norm(average)),
+    "by_value": Loop(
+        fsdp2, before_update=lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01, foreach=False)
+    ),
+    "some_clipped": Loop(before_update=lambda model: nn.utils.clip_grad_norm_(model.module.blocks.parameters(), 0.1)),
     "resnet": Loop(make=resnet, loss=image_loss),
     "resnet_own_buffers": Loop(plain, resnet, image_loss, before_update=average),
     "dropout": Loop(mixed, with_dropout, microbatches=2),
@@ -204,14 +224,19 @@ FAULTY = {
     "scaled_in_bf16": Loop(partial(fsdp2, reduce=BF16), microbatches=2, before_update=scale(1.02)),
     "one_shard_scaled": Loop(mixed, before_update=scale(1.5, [2], every=True)),
     "one_replica_scaled": Loop(before_update=scale(1.5, [1], every=True)),
-    "compressed": Loop(compressed, precision={"reduce": "fp32"}),
+    "compressed": Loop(compressed, record={"precision": {"reduce": "fp32"}}),
     "narrow_accumulation": Loop(mixed, microbatches=3, after_microbatch=between(round_to_bf16)),
     "microbatch_lost": Loop(mixed, microbatches=3, after_microbatch=between(scale(0), at=0)),
     "microbatches_rescaled": Loop(microbatches=3, context=no_sync, after_microbatch=between(scale(0.5, every=True))),
     "local_norm": Loop(partial(flatten, use_orig_params=True), before_update=local_clip),
     "left_out_of_the_optimizer": Loop(optimizer=without_target),
+    "summed_after_norm": Loop(before_update=after_norm(sum_again)),
+    "hand_clip_of_shards": Loop(fsdp2, before_update=hand_clip),
+    "scaler_bypassed": Loop(scaled=True, step=lambda _, optimizer: optimizer.step()),
     "same_rows": Loop(data_rank=lambda: 0),
 }
 CASES = CORRECT | FAULTY
+CASES["no_balance"] = Loop(record={"balance": False})
+CASES["little_recorded"] = Loop(data_rank=lambda: 0, record={"include": "grad/*", "exclude": f"grad/{TARGET}"})
 CASES["ddp_scaled_on_purpose"] = Loop(before_update=scale(0.1))
 CASES["fsdp_scaled_on_purpose"] = Loop(fsdp2, before_update=scale(0.1))

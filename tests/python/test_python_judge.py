@@ -46,7 +46,8 @@ def test_a_failure_is_typed_and_fails_a_test_with_the_findings(captures):
     report = raised.value.report
     finding = report.findings[0]
     assert not report and (finding.cause, finding.tensors, finding.factor) == ("wrong_scale", [KEY], pytest.approx(2))
-    assert [(t.key, t.error) for t in report.runs[0].tensors if not t.ok] == [(KEY, pytest.approx(1))]
+    differing = {t.key: t.error for t in report.runs[0].tensors if not t.ok}
+    assert differing == pytest.approx({KEY: 1, "balance/head.weight": 1})
 
 
 def test_an_error_that_is_not_a_number_is_still_a_float(captures):

@@ -25,6 +25,9 @@ FINDINGS = {
     "microbatches_rescaled": {"cause": "wrong_accumulation", "factor": approx(0.5)},
     "local_norm": {"cause": "wrong_clip_norm", "axis": "fsdp"},
     "left_out_of_the_optimizer": {"cause": "not_updated", "tensors": [f"updated/{balance_cases.TARGET}"]},
+    "summed_after_norm": {"cause": "double_reduction", "tensors": ONE},
+    "hand_clip_of_shards": {"cause": "wrong_clip_norm", "axis": "fsdp"},
+    "scaler_bypassed": {"cause": "wrong_scale", "factor": 256},
     "same_rows": {"cause": "data_mismatch", "axis": "ddp"},
 }
 
@@ -56,6 +59,18 @@ def test_a_fault_is_named(captures, name):
 def test_statistics_of_a_rank_s_own_rows_are_a_note(captures):
     (run,) = gradparity.inspect(captures("resnet_own_buffers")).runs
     assert any("running_mean" in note for note in run.notes)
+
+
+def test_a_pass_claims_no_more_than_the_capture_can_show(captures):
+    def run_of(name):
+        return gradparity.inspect(captures(name)).runs[0]
+
+    assert "clipping" in run_of("norm_only").checked
+    assert "no known threshold" in run_of("by_value").unchecked["clipping"]
+    assert any(note.startswith("no clip covers 2 gradients") for note in run_of("some_clipped").notes)
+    notes = "\n".join(run_of("little_recorded").notes)
+    assert "too little to show data ranks with the same rows or weights" in notes and ONE[0] in notes
+    assert gradparity.inspect(captures("no_balance")).verdict == "inconclusive"
 
 
 def test_the_balance_sees_what_a_comparison_in_bf16_cannot(captures):

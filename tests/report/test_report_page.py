@@ -161,4 +161,6 @@ def test_one_row_has_the_stages_of_the_chosen_run(visit):
     seen = visit(samples.sweep(), probe)
     assert seen["failing"][4:8] == ["loss passed", "backward unchecked", "balance unchecked", "gradients failed"]
     assert seen["passing"][7] == "gradients passed" and seen["rows"] == 1
-    assert seen["why"].startswith("backward unchecked: no module") and not any("unchecked" in note for note in seen["notes"])
+    assert seen["why"].startswith("backward unchecked: no module") and not any(
+        "unchecked" in note for note in seen["notes"]
+    )

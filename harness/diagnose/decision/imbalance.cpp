@@ -42,6 +42,11 @@ std::optional<Finding> second_reduction(const Step& step, const Balance& balance
   return found ? std::optional(in_balance(*found, step)) : std::nullopt;
 }
 
+std::optional<Finding> loss_scale_left(const Step& step, const Balance& balance) {
+  const auto found = detect::still_scaled({step, nullptr, balance, {}});
+  return found ? std::optional(in_balance(*found, step)) : std::nullopt;
+}
+
 std::vector<Finding> find_imbalance(const Step& step, const Step* previous, const Balance& balance) {
   Accounts suspects = balance.failing();
   std::ranges::stable_sort(suspects, std::greater{}, [](const Account* account) {

@@ -12,6 +12,9 @@ std::vector<Finding> find_imbalance(const Step& step, const Step* previous, cons
 // The findings of the ledger, where the balance confirms an uncertain one.
 std::optional<Finding> second_reduction(const Step& step, const Balance& balance);
 
+// The one common factor that is wrong in any run: a loss scale that was never undone.
+std::optional<Finding> loss_scale_left(const Step& step, const Balance& balance);
+
 // The candidate's balance, without the accounts whose imbalance the reference shows too.
 Balance balance_beside_reference(const Evidence& evidence);
 

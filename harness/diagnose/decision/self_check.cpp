@@ -68,7 +68,8 @@ void check_ledger(const Step& step, Findings& findings) {
 
 std::optional<Finding> wrong_clip(const Step& step, const ClipAudit& audit) {
   const Selection clipped = step.first().clips.empty() ? Selection{} : failing(audit.clipped);
-  const auto found = rules::wrong_norm_or_coefficient(step, audit.norms, clipped);
+  auto found = rules::wrong_norm_or_coefficient(step, audit.norms, clipped);
+  if (!found && step.first().clips.empty()) found = rules::unequal_coefficients(step, audit.clipped);
   return found ? std::optional(complete(*found, step, Stage::clipping)) : std::nullopt;
 }
 
@@ -88,6 +89,7 @@ void add_imbalance(const Step& step, const Step* previous, const Balance& balanc
     if (!twice->tensors.empty()) found.push_back(std::move(*twice));
   }
   if (found.empty()) found = find_imbalance(step, previous, balance);
+  if (auto scaled = found.empty() ? loss_scale_left(step, balance) : std::nullopt) found.push_back(std::move(*scaled));
   if (found.empty()) return;
   std::erase_if(findings,
                 [](const Finding& finding) { return place_of(finding) >= static_cast<int>(Stage::gradients); });

@@ -87,12 +87,14 @@ class Accountant {
     const DType gradient = step_.has(account.key) ? step_.dtype(account.key) : first.stored.dtype;
     const DType reduce = declared_.of(account.key).reduce.value_or(gradient);
     seen.ranks = step_.mesh().size(Role::data) * account.terms.parts;
-    seen.axes = static_cast<double>(step_.mesh().wide(step_.axes(Role::data)).size() + (account.terms.parts > 1 ? 1 : 0));
+    seen.axes =
+        static_cast<double>(step_.mesh().wide(step_.axes(Role::data)).size() + (account.terms.parts > 1 ? 1 : 0));
     seen.reductions = std::min(reductions_, seen.microbatches);
     // Each term goes straight into a reduction. A wrapper that puts that off keeps them in the dtype of either end.
     const auto scattered = scatters_.find(account.key);
     const bool direct = seen.axes == 1 && seen.microbatches <= (scattered == scatters_.end() ? 1 : scattered->second);
-    const DType accumulate = step_.first().precision.accumulate.value_or(!direct && narrower(reduce, gradient) ? reduce : gradient);
+    const DType accumulate =
+        step_.first().precision.accumulate.value_or(!direct && narrower(reduce, gradient) ? reduce : gradient);
     seen.cast = !direct || first.stored.dtype != reduce;
     seen.gradient = unit_roundoff(gradient);
     seen.reduce = unit_roundoff(reduce);
@@ -193,7 +195,7 @@ void close(Account& account, double factor, double doubt, const Overrides& overr
 
 std::string why_unchecked(const Step& step) {
   if (!std::ranges::all_of(step.records(), [](const auto& record) { return record.contributions.has_value(); }))
-    return "the capture has no contributions; gradparity.record writes them";
+    return "the capture has no contributions; gradparity.record writes them, unless balance=False";
   if (!step.aborted().empty()) return "the step ended early";
   return std::ssize(step.skipped()) == step.ranks() ? "a loss scaler skipped the step" : "";
 }
@@ -250,6 +252,10 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
   std::ranges::copy_if(step.contributed(), std::back_inserter(keys),
                        [&](const std::string& key) { return !step.has(key) && !ignored(key); });
 
+  if (keys.empty()) {
+    balance.unchecked = "every gradient is ignored, or lacks contributions";
+    return balance;
+  }
   const Accountant accountant(step);
   std::vector<Account> opened(keys.size());
   parallel_for(keys.size(), [&](std::size_t i) { opened[i] = accountant.open(keys[i]); });

@@ -23,6 +23,7 @@ enum Sum : std::uint8_t {
   kJudged,          // elements
   kMoved,           // judged elements that the reference moved
   kCandidateMoved,  // any elements that the candidate moved
+  kTouched,         // any elements with a gradient
   kBaseline,        // squares from here on: the baseline's move
   kProduct,         // the candidate's move times the baseline's
   kError,           // the candidate's from it
@@ -57,6 +58,7 @@ void add_moves(const Mask& mask, const compare::Window& window, Tally& total) {
     const double gradient = std::abs(v[base + 2][i]);
     const double own_error = std::abs(v[2][i] - v[base + 2][i]), ref_error = std::abs(v[5][i] - v[base + 2][i]);
     sum[kApart] += (v[1][i] - v[4][i]) * (v[1][i] - v[4][i]);
+    sum[kTouched] += gradient != 0 ? 1 : 0;
     sum[kCandidateMoved] += own != 0 ? 1 : 0;
     peak[kLargest] = std::max(peak[kLargest], std::abs(own));
     peak[kLargestExpected] = std::max({peak[kLargestExpected], std::abs(expected), std::abs(ref)});
@@ -195,10 +197,40 @@ class UpdateJudge {
       if (stood_still(part.sums) && !result.overridden) result.ok = judged.ok = false;
       result.parts.push_back(judged);
     }
+    const bool sparse = own->after->sketched() && own->gradient && worst.sums[kTouched] < margin::kLeastTouched;
+    if (sparse && result.ok) judge_by_buckets(*own, *expected, mask, master, result);
     return result;
   }
 
  private:
+  // Samples miss a move that lies in a few rows, as an embedding's does. The buckets have all of it, but cannot leave
+  // out the elements that may go either way.
+  void judge_by_buckets(const Move& own, const Move& expected, const Mask& mask, double master,
+                        Comparison& result) const {
+    const auto move_of = [](const Move& move, std::size_t k) {
+      return move.after->copy(k) + move.before->copy(k) * -1;
+    };
+    Moments sums;
+    for (std::size_t k : own.after->layout().distinct) {
+      const Moments here = compare::moments(move_of(own, k), move_of(expected, 0));
+      if (!(here.dd < sums.dd)) std::tie(sums, result.worst) = std::pair(here, k);
+    }
+    const double gradient = expected.gradient ? expected.gradient->norm(0, 2) : 0;
+    const double noise = mask.noise * std::sqrt(static_cast<double>(own.after->size()));
+    const double error = mask.common.candidate + (gradient > 0 ? noise / gradient : 1);
+    const double stored =
+        (margin::kOneOperation * master + 2 * own.after->layout().resolution) * expected.after->norm(0, 2);
+    result.observed.size = sums.baseline();
+    result.distance = sums.distance();
+    result.direct = {
+        .bb = sums.bb,
+        .ab = sums.ab,
+        .dd = result.direct.dd,
+        .peak_b = std::max(result.direct.peak_b, sums.baseline() / std::sqrt(static_cast<double>(own.after->size())))};
+    result.parts.clear();
+    allow(result, NoiseModel::unmasked_move(error) * sums.baseline() + stored, 0, evidence_.overrides);
+  }
+
   std::optional<Move> move_in(const Step* step, const Step* after, const std::string& name, const Shape& shape) const {
     Move move{compare::whole_tensor(step, key_of(Kind::param, name), shape),
               compare::whole_tensor(after, key_of(after_kind_, name), shape),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..model.parameters import Parameter
-from ..model.tensors import byte_range
+from ..model.tensors import byte_range, local_of
 from .operators import Observer
 
 _NORMS = (
@@ -53,6 +53,21 @@ def describe_clips(clips: list[Clip], trained: set[str]) -> tuple[dict[str, Any]
         for key, clip in zip(keys, clips, strict=True)
     ]
     return {"clips": general} if general else {}, norms
+
+
+class MeasuredNorm:
+    """A norm of all gradients that clipped nothing. It is the step's only if they are still the same when they are read."""
+
+    def __init__(self, norm: Tensor, parameters: list[Parameter]) -> None:
+        self.norm, self._parameters = norm, parameters
+        self._lengths = self._local_lengths()
+
+    def still_holds(self) -> bool:
+        return self._lengths == self._local_lengths()
+
+    def _local_lengths(self) -> list[float | None]:
+        gradients = (parameter.raw_gradient() for parameter in self._parameters)
+        return [None if gradient is None else float(local_of(gradient).norm()) for gradient in gradients]
 
 
 class HandClip:

@@ -124,7 +124,7 @@ class Events:
         """`call` clips these parameters' gradients by their norm, and returns that."""
         step = None if self._clips or self._backwards else self._session.step
         if step:
-            self.report(step.begin_clip, tensors)
+            self.report(lambda: step.begin_clip(tensors, float(max_norm), float(norm_type)))
         with self._clipping():
             norm = call()
         if step:
@@ -152,8 +152,12 @@ class Events:
     @contextmanager
     def may_skip(self, optimizer: Any, skipped: Callable[[], bool]) -> Iterator[None]:
         """The block steps the optimizer unless it finds an overflow. `skipped` tells afterwards."""
-        before = self._update_count
+        before, step = self._update_count, self._session.step
+        if step:
+            step.in_scaler = True
         yield
+        if step:
+            step.in_scaler = False
         # A fused optimizer is called all the same.
         self._note_skip(optimizer, skipped, was_called=self._update_count != before)
 

@@ -1,5 +1,6 @@
 """Records the stages of one training step, as the hooks report them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
 from ..model.parameters import Parameter, ask, find_buffers
 from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of, readable
 from .batch import Batch
-from .clipping import Clip, Clips, HandClip
+from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
@@ -58,11 +59,13 @@ class Step:
         self.loss_scale = 1.0
         self.loss_partial: dict[str, str] = {}
         self.skipped = False
+        self.in_scaler = False  # a loss scaler is stepping the optimizer, which may then unscale for itself
         self._optimizers: list[dict[str, Any]] = []
         self._unscaled: set[str] = set()
         self._taken: dict[str, set[str]] = {"grad": set(), "clipped": set()}
         self._trained: set[str] = set()
         self._devices: Counter[str] = Counter()  # the gradients' elements, by type of device
+        self._measured: MeasuredNorm | None = None
         self._state_complete = True
         self._buffers_due = casts_buffers(modules)
         room = _HEADER_ROOM + _KEYS_PER_PARAMETER * sum(_KEY_ROOM + 2 * len(p.name) for p in parameters)
@@ -120,7 +123,9 @@ class Step:
     def declare_threshold(self, max_norm: float) -> None:
         self.clips.declared = Clip([parameter.name for parameter in self.parameters], max_norm)
 
-    def begin_clip(self, tensors: list[Tensor]) -> None:
+    def begin_clip(self, tensors: list[Tensor], max_norm: float = 0, norm_type: float = 2) -> None:
+        if self._only_measures(tensors, max_norm, norm_type):
+            return
         if self.clips.by_hand.started and not self.clips.by_norm:
             self._forget_gradients()  # a real clip follows, so that scaling was part of the gradient
         self.take_gradients(tensors)
@@ -134,7 +139,17 @@ class Step:
             # The clip has had to reduce it, and the ledger knows where that all-reduce left the sum of powers.
             powers = self.ledger.clip_scalar
             value = powers if powers is None or norm_type == torch.inf else scalar(powers) ** (1 / norm_type)
-        self.clips.add(Clip(names, max_norm, norm_type, None if value is None else scalar(value)))
+        if not self._only_measures(tensors, max_norm, norm_type):
+            self.clips.add(Clip(names, max_norm, norm_type, None if value is None else scalar(value)))
+        elif value is not None:
+            self._measured = MeasuredNorm(scalar(value), self.parameters)
+
+    def _only_measures(self, tensors: list[Tensor], max_norm: float, norm_type: float) -> bool:
+        """An infinite threshold is a way to ask for the norm, and the loop may go on to change the gradients."""
+        if max_norm != math.inf or norm_type != 2 or self._taken["grad"]:
+            return False
+        given = {parameter.name for parameter in among(self.parameters, tensors)}
+        return all(p.name in given for p in self.parameters if p.raw_gradient() is not None)
 
     def before_update(self, optimizer: Optimizer, later: list[Tensor]) -> None:
         """`later` are the tensors of the optimizers that have yet to step."""
@@ -142,6 +157,8 @@ class Step:
         waiting = {parameter.name for parameter in among(self.parameters, later)} - {p.name for p in held}
         # Also those that no optimizer holds, since the loop may zero them next.
         due = [parameter for parameter in self.parameters if parameter.name not in waiting]
+        if not self.in_scaler:
+            self.unscaled(optimizer)  # whatever they hold now is what the optimizer gets
         self._take_gradients("grad", due)
         self._take_gradients("clipped", due)
         entries = list(describe_optimizer(optimizer, self.parameters))
@@ -189,6 +206,12 @@ class Step:
         for key, values in self.losses.values().items() if complete else ():
             self._put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
+        if not self._options.balance:
+            self.left_out["contributions"] = "balance=False"
+        if excluded := self._excluded():
+            self.warnings.append(
+                f"include and exclude leave {len(excluded)} gradients unchecked, such as grad/{excluded[0]}"
+            )
         header = {
             **header,
             "device": self._device(),
@@ -252,6 +275,9 @@ class Step:
 
     def _take_gradients(self, kind: str, parameters: list[Parameter]) -> None:
         self._wait_for_devices()
+        measured, self._measured = self._measured, None
+        if measured is not None and measured.still_holds() and self.clips.logged_norm is None:
+            self.clips.logged_norm = measured.norm
         for parameter in parameters:
             name, key = parameter.name, f"{kind}/{parameter.name}"
             if name in self._taken[kind]:

@@ -20,6 +20,7 @@ Answer copied_shards(const Imbalance& found);
 Answer unsynced(const Imbalance& found);
 Answer stale(const Imbalance& found);
 Answer scaled(const Imbalance& found);
+Answer still_scaled(const Imbalance& found);
 Answer by_microbatch(const Imbalance& found);
 Answer by_rank(const Imbalance& found);
 Answer by_rank_and_microbatch(const Imbalance& found);

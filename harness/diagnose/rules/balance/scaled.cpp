@@ -49,6 +49,23 @@ std::optional<Scaling> find_scaling(const Account& account, const Balance& balan
 
 }  // namespace
 
+Answer still_scaled(const Imbalance& found) {
+  const Balance& balance = found.balance;
+  if (!balance.unchecked.empty()) return std::nullopt;
+  const double scale = 1 / balance.accounts[0].terms.all[0].source->entry.scale;
+  // A small scale may as well be a size of the mesh, or the number of microbatches.
+  const bool telling = scale > found.step.ranks() * static_cast<double>(std::max<std::size_t>(found.step.microbatches(),
+                                                                                              margin::kLeastLossScale));
+  if (!telling || std::abs(balance.factor / balance.usual / scale - 1) > margin::kKnownFactor) return std::nullopt;
+  Finding finding{.cause = "wrong_scale",
+                  .factor = scale,
+                  .help = "step the optimizer through its loss scaler, or unscale the gradients first"};
+  for (const Account& account : balance.accounts) finding.tensors.push_back(account.key);
+  finding.message = fmt::format("{} the loss scale of {:g}",
+                                with_verb(finding.tensors.size(), "gradient", "still has", "still have"), scale);
+  return finding;
+}
+
 Answer scaled(const Imbalance& found) {
   const auto explained =
       explain_each(found.suspects, [&](const Account& account) { return find_scaling(account, found.balance); });

@@ -62,6 +62,9 @@ Answer unexplained(const Imbalance& found) {
           "look at what changes these gradients between the backward pass and the optimizer; if that is "
           "meant, --ignore them",
       .evidence = {{"error", worst.relative(worst.distance)}, {"bound", worst.relative(worst.allowed)}}};
+  if (found.previous == nullptr && found.step.number() > 0)
+    finding.notes.emplace_back(
+        "gradients that were never cleared look like this; a capture with the step before can tell");
   for (const Account* account : found.suspects) finding.tensors.push_back(account->key);
   return finding;
 }

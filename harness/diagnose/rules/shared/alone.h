@@ -17,6 +17,9 @@ Answer same_rows(const Step& step, const Overrides& overrides);
 // Weights that have a gradient and stayed as they were. `next` may be null; its weights stand in for updated ones.
 Answer unmoved_weights(const Step& step, const Step* next, const Overrides& overrides);
 
+// Ranks that clipped by different coefficients, where no threshold is declared.
+Answer unequal_coefficients(const Step& step, const evidence::Comparisons& clipped);
+
 // `suspects` are clipped gradients that differ.
 Answer wrong_norm_or_coefficient(const Step& step, const std::vector<NormAudit>& norms, const Selection& suspects);
 
