@@ -170,7 +170,7 @@ def local_clip(model):
 
 def hand_clip(model):
     shards = [local(weight.grad) for weight in model.parameters()]
-    torch._foreach_mul_(shards, toy.MAX_NORM / torch.stack([shard.norm() for shard in shards]).norm())
+    torch._foreach_mul_(shards, 0.01 / torch.stack([shard.norm() for shard in shards]).norm())
 
 
 def after_norm(change):
