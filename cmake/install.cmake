@@ -34,6 +34,7 @@ endforeach()
 
 install(DIRECTORY scenarios DESTINATION ${data_dir})
 install(FILES reports/report.schema.json DESTINATION ${data_dir}/reports)
+install(DIRECTORY python DESTINATION share/gradparity PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY docs DESTINATION ${data_dir})
 install(FILES README.md DESTINATION ${data_dir})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/public-headers.txt)

@@ -103,6 +103,7 @@ struct Record {
   Strings warnings;
   std::map<std::string, std::string> left_out;  // the reason, by key or pattern
   std::optional<std::vector<Contribution>> contributions;
+  bool found_loss = false;  // the loss is what the backward passes began with, before any scaling of the gradients
 };
 
 std::string file_name(Index step, int rank);

@@ -211,6 +211,7 @@ std::vector<Contribution> read_contributions(const Value& list, const Safetensor
 // Writers were always free to add fields of their own, so one of these names with another type is skipped.
 void read_remarks(const Value& header, Record& record) {
   if (header["last_step"].json().is_number_unsigned()) record.last_step = header["last_step"].json().get<Index>();
+  record.found_loss = header["found_loss"].json() == true;
   record.ended_early = header["ended_early"].json() == true;
   if (header["device"].json().is_string()) record.device = header["device"].string();
   for (const Json& warning : header["warnings"].json()) {

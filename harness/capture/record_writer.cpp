@@ -115,6 +115,7 @@ Safetensors to_safetensors(const Record& record) {
   if (record.aborted) header["aborted"] = *record.aborted;
   if (record.skipped) header["skipped"] = true;
   if (record.last_step) header["last_step"] = *record.last_step;
+  if (record.found_loss) header["found_loss"] = true;
   if (record.ended_early) header["ended_early"] = true;
   if (!record.device.empty()) header["device"] = record.device;
   if (!record.warnings.empty()) header["warnings"] = record.warnings;

@@ -14,11 +14,13 @@ namespace gradparity::cli {
 struct Invocation {
   const Engine* engine = nullptr;
   Strings arguments;            // all but the program's name
-  Strings user_command;         // those after "--", in `bisect --vary`
+  Strings user_command;         // those after "--", in `check`, `record` and `bisect --vary`
   std::function<int()> action;  // the chosen command: returns the exit code, or throws InputError or Unavailable
   bool git_bisect = false;
 };
 
+void add_check(CLI::App& app, Invocation& invocation);
+void add_record(CLI::App& app, Invocation& invocation);
 void add_run(CLI::App& app, Invocation& invocation);
 void add_diff(CLI::App& app, Invocation& invocation);
 void add_bisect(CLI::App& app, Invocation& invocation);

@@ -29,7 +29,7 @@ const Engine& engine_of(const Invocation& invocation) {
   if (invocation.engine != nullptr) return *invocation.engine;
   constexpr const char* kRemedy =
       "To get the engine, run scripts/gradparity in a checkout of gradparity's source: it installs LibTorch and MPI "
-      "and builds it. diff, inspect, explain, report and bisect --vary work without it";
+      "and builds it. check, record, diff, inspect, explain, report and bisect --vary work without it";
   std::error_code error;
   const Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
   if (!std::filesystem::exists(program, error)) {

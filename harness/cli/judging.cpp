@@ -41,8 +41,8 @@ report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgemen
           .judgement = std::move(judgement)};
 }
 
-int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation) {
-  const report::Report result{.name = run.captures["candidate"],
+int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation, const std::string& name) {
+  const report::Report result{.name = name.empty() ? run.captures["candidate"] : name,
                               .verdict = run.judgement.verdict,
                               .runs = {std::move(run)},
                               .versions = report::base_versions(),

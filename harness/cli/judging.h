@@ -20,7 +20,8 @@ void add_judging_flags(CLI::App& command, JudgingOptions& options, Invocation& i
 // The run that a capture holds, with its judgement.
 report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgement);
 
-// Writes the reports of one run, and returns the exit code.
-int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation);
+// Writes the reports of one run, and returns the exit code. Without a name, it has its capture's.
+int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation,
+                const std::string& name = "");
 
 }  // namespace gradparity::cli

@@ -15,6 +15,8 @@ constexpr const char* kPurpose =
 constexpr const char* kExitCodes = "Exit: 0 parity, 1 divergence, 2 bad usage or input, 3 no verdict.";
 
 void add_commands(CLI::App& app, Invocation& invocation) {
+  add_check(app, invocation);
+  add_record(app, invocation);
   add_run(app, invocation);
   add_diff(app, invocation);
   add_bisect(app, invocation);
@@ -63,7 +65,7 @@ int parse_and_run(Invocation& invocation) {
   // Known before parsing, since a usage error must not mark a commit as bad either.
   invocation.git_bisect = std::find(own.begin(), dashes, "--git-bisect") != dashes;
   // A user's command never passes through CLI11, which would take some of its arguments apart.
-  if (dashes != own.end() && own[0] == "bisect") {
+  if (dashes != own.end() && (own[0] == "bisect" || own[0] == "check" || own[0] == "record")) {
     invocation.user_command.assign(dashes + 1, own.end());
     own.erase(dashes, own.end());
   }

@@ -11,6 +11,7 @@
 #include "harness/diagnose/decision/root_cause.h"
 #include "harness/diagnose/decision/self_check.h"
 #include "harness/diagnose/decision/summary.h"
+#include "harness/diagnose/evidence/found_loss.h"
 
 namespace gradparity::diagnose {
 namespace {
@@ -83,7 +84,8 @@ class Trial {
   // Sketches compare only with sketches.
   std::shared_ptr<const Step> step_of(const Capture* capture, Index number) const {
     if (capture == nullptr || !capture->has(number)) return nullptr;
-    return sketched_ ? capture::sketched(capture->step(number)) : capture->step(number);
+    const auto step = evidence::at_final_scale(capture->step(number));
+    return sketched_ ? capture::sketched(step) : step;
   }
 
   Sides sides_of(Index number) const {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _released
 from .capture.layout import Block, Split
 from .errors import GradparityError, InputError, RecordingError
-from .judge import ParityError, assert_parity, diff, inspect
+from .judge import ParityError, assert_parity, check, diff, inspect
 from .judge.report import Finding, Power, Report, Run, TensorResult
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ __all__ = [
     "Split",
     "TensorResult",
     "assert_parity",
+    "check",
     "diff",
     "inspect",
     "record",

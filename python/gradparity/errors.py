@@ -1,7 +1,10 @@
 """What the package raises, and how it speaks."""
 
 import contextlib
+import re
 import sys
+
+_BRIEF = 240  # characters
 
 
 class GradparityError(Exception):
@@ -14,6 +17,18 @@ class InputError(GradparityError, ValueError):
 
 class RecordingError(GradparityError, RuntimeError):
     """The training loop ran, but its capture could not be completed."""
+
+
+def brief(error: BaseException | None) -> str:
+    """An exception in one short line, without the values of any tensor: reports are passed around."""
+    text = re.sub(r"\b(tensor|array|Tensor)\(.*", r"\1(...)", str(error).strip(), flags=re.DOTALL).partition("\n")[0]
+    number = r"[-+]?(?:\d*\.\d+|\d+\.|\d+)(?:e[-+]?\d+)?"
+    text = re.sub(
+        rf"(?:{number}[\s,\[\]]+){{7,}}{number}|(?:[-+]?\d+\.\d+(?:e[-+]?\d+)?[\s,\[\]]+){{2,}}{number}",
+        "...",
+        text[:2000],
+    )
+    return f"{type(error).__name__}: {text if len(text) <= _BRIEF else text[:_BRIEF] + '...'}"
 
 
 def say(message: str) -> None:

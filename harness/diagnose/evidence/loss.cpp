@@ -23,8 +23,8 @@ std::optional<TensorView> scalar(const Step* step, Kind kind, bool averaged) {
   const TensorView view(*step, key, {}, blocks);
   if (!step->pieces(key).front().entry->partial.empty()) return view;
   AxisNames axes = step->axes(Role::data);
-  if (std::ranges::all_of(
-          axes, [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) == 0; }))
+  if (std::ranges::all_of(axes,
+                          [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) == 0; }))
     return view;
   for (capture::Block& block : blocks) block.scale /= averaged ? step->mesh().size(axes) : 1;
   return TensorView(*step, key, {}, blocks).summed_over(axes);
@@ -55,9 +55,21 @@ std::optional<Terms> terms_of(const Step& step, bool microbatches) {
   return terms;
 }
 
-std::optional<Reweighting> reweigh(const Step& step, bool microbatches, double expected) {
-  const auto terms = terms_of(step, microbatches);
+// Gives each microbatch the same tokens over all ranks, as a reference does that takes a mean in each of its own.
+void even_out_microbatches(Terms& terms) {
+  const auto each = static_cast<std::size_t>(terms.per_rank);
+  std::vector<double> totals(each);
+  for (std::size_t i = 0; i < terms.tokens.size(); ++i) totals[i % each] += terms.tokens[i];
+  for (std::size_t i = 0; i < terms.tokens.size(); ++i) terms.tokens[i] /= std::max(1.0, totals[i % each]);
+}
+
+enum class Parts : std::uint8_t { ranks, microbatches, ranks_in_each_microbatch };
+
+std::optional<Reweighting> reweigh(const Step& step, Parts parts, double expected) {
+  auto terms = terms_of(step, parts != Parts::ranks);
   if (!terms || terms->losses.size() < 2) return std::nullopt;
+  if (parts == Parts::ranks_in_each_microbatch) even_out_microbatches(*terms);
+  const bool microbatches = parts == Parts::microbatches;
   const auto count = static_cast<double>(terms->losses.size());
   double tokens = 0, weighted = 0, skew = 0;
   for (std::size_t i = 0; i < terms->losses.size(); ++i) {
@@ -125,8 +137,8 @@ LossEvidence compare_losses(const LossInputs& in, const NoiseModel& model, const
   allow(loss, length, length, overrides);
 
   const double gap = std::abs(*evidence.combined - *evidence.expected);
-  for (bool microbatches : {false, true}) {
-    const auto reading = reweigh(in.candidate, microbatches, *evidence.expected);
+  for (Parts parts : {Parts::ranks, Parts::microbatches, Parts::ranks_in_each_microbatch}) {
+    const auto reading = reweigh(in.candidate, parts, *evidence.expected);
     if (!reading || !(reading->skew > 0)) continue;
     // The reading must account for the loss that was logged, which a rightly weighted one it does not.
     if (!(std::abs(reading->plain - *evidence.combined) <=

@@ -22,6 +22,13 @@ struct Share {
   std::vector<Block> blocks;
 };
 
+void add_block(Block block, Share& share) {
+  share.shape.resize(block.box.extent.size());
+  for (std::size_t d = 0; d < share.shape.size(); ++d)
+    share.shape[d] = std::max(share.shape[d], block.box.offset[d] + block.box.extent[d]);
+  share.blocks.push_back(std::move(block));
+}
+
 int row_dim(const Step& step, const std::string& key) { return step.pieces(key).front().entry->row_dim.value_or(-1); }
 
 // In the order of the data ranks' places.
@@ -37,11 +44,7 @@ std::vector<Share> shares_of(const Step& step, const std::string& key) {
       block.box.offset[dim] = rows;
       rows += block.box.extent[dim];
       Share& share = shares.try_emplace(step.place(leader), Share{leader, entry->row_offset.value_or(0)}).first->second;
-      share.shape.resize(block.box.extent.size());
-      for (std::size_t d = 0; d < share.shape.size(); ++d) {
-        share.shape[d] = std::max(share.shape[d], block.box.offset[d] + block.box.extent[d]);
-      }
-      share.blocks.push_back(std::move(block));
+      add_block(std::move(block), share);
     }
   }
   std::vector<Share> ordered;
@@ -72,13 +75,36 @@ std::vector<Index> row_counts(const Step& step, const std::string& key) {
 
 Index total(const std::vector<Index>& counts) { return std::accumulate(counts.begin(), counts.end(), Index{0}); }
 
+// The share itself, or its microbatches where those are padded to different lengths.
+std::vector<Share> of_one_length(const Share& share, int dim) {
+  std::map<Index, Share> parts;  // by first row
+  for (Block block : share.blocks) {
+    Share& part = parts[std::exchange(block.box.offset[dim], 0)];
+    part.leader = share.leader;
+    add_block(std::move(block), part);
+  }
+  std::vector<Share> ordered;
+  std::set<Shape> lengths;
+  Index rows = 0;
+  for (auto& [first, part] : parts) {
+    Shape length = part.shape;
+    rows += std::exchange(length[dim], 0);
+    lengths.insert(length);
+    ordered.push_back(std::move(part));
+  }
+  return lengths.size() > 1 && rows == share.shape[dim] ? ordered : std::vector{share};
+}
+
 Table table_of(const Step& step, const Strings& keys) {
   Table table{.counts = row_counts(step, keys[0])};
   table.rows.resize(total(table.counts));
   for (const std::string& key : keys) {
     const int dim = row_dim(step, key);
     auto row = table.rows.begin();
-    for (const Share& share : shares_of(step, key)) {
+    std::vector<Share> shares;
+    for (const Share& share : shares_of(step, key))
+      std::ranges::move(of_one_length(share, dim), std::back_inserter(shares));
+    for (const Share& share : shares) {
       if (!checked_elements(share.shape)) return {.whole = false};
       const TensorView view(step, key, share.shape, share.blocks);
       table.whole = table.whole && view.complete();

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -34,6 +34,14 @@ class Computation(NamedTuple):
     device: str
     dtype: str | None  # of most of the model, by its short name
     modules: list[tuple[nn.Module, str | None]]  # each with its own
+
+
+class EngineUpdate(NamedTuple):
+    """What an engine says of the update that it has just made."""
+
+    max_norm: float | None  # of its L2 clip over all gradients
+    norm: Tensor | float | None  # as it computed that, without a loss scale
+    skipped: bool = False
 
 
 class ReplayStep(NamedTuple):
@@ -86,6 +94,10 @@ class Adapter:
         """Their names label the axes, and their order numbers the ranks."""
         return ()
 
+    def joins_late(self, modules: list[Named]) -> bool:
+        """Whether a trainer may yet start the process group."""
+        return False
+
     def data_reduction(self, modules: list[Named]) -> str | None:
         """How the data ranks' gradients are combined: "avg" or "sum"."""
         return None
@@ -102,6 +114,14 @@ class Adapter:
 
     def optimizer_state(self, optimizer: Optimizer, parameter: Parameter) -> Mapping[str, Any] | None:
         """The local state by slot, where it is kept elsewhere than in the optimizer's `state`."""
+        return None
+
+    def members(self, optimizer: Any) -> list[Optimizer] | None:
+        """If it only steps other optimizers, those. An empty list is for an engine that reports its own updates."""
+        return None
+
+    def output_layout(self, module: nn.Module, output: Tensor, mesh: Mesh) -> tuple[Layout, int] | None:
+        """Where a module's plain output lies over the tensor axes, and the dimension of its rows."""
         return None
 
     # Tensor types that know their own place.
@@ -142,6 +162,9 @@ class Adapter:
 
     def attach(self, events: Events, patches: Patches) -> None:
         """Makes the framework report to `events`. What goes through `patches` is undone when the recording ends."""
+
+    def find_model(self, found: Callable[[nn.Module], None], patches: Patches) -> None:
+        """For the launcher, if a trainer does not begin its step by calling the model: calls `found` just before."""
 
     # Replay.
 

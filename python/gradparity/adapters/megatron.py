@@ -1,4 +1,4 @@
-"""Megatron, and whatever else accumulates gradients into `main_grad` and leaves `grad` empty."""
+"""Whatever follows Megatron, and accumulates gradients into `main_grad` and leaves `grad` empty."""
 
 from torch import Tensor
 

@@ -5,8 +5,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import entry_points
 from typing import TypeVar
 
+from ..errors import InputError, brief
 from .interface import Adapter
 
 _T = TypeVar("_T")
@@ -24,16 +26,19 @@ _BUILT_IN = {
     "optim": "torch",
     "cuda": "torch",
     "accelerate": "accelerate.state",
+    "deepspeed": "deepspeed.runtime.engine",
+    "megatron_core": "megatron.core.optimizer.optimizer",
+    "lightning": "lightning_utilities",
+    "torchtitan": "torchtitan",
     # These go by conventions that other code follows too, and import nothing of their framework.
     "transformers": "torch",
     "megatron": "torch",
-    "deepspeed": "torch",
 }
 _added: list[Adapter] = []
 
 
 def active() -> list[Adapter]:
-    return [*_added, *(_load(name) for name, framework in _BUILT_IN.items() if framework in sys.modules)]
+    return [*_added, *_installed(), *(_load(name) for name, framework in _BUILT_IN.items() if framework in sys.modules)]
 
 
 @contextmanager
@@ -49,6 +54,21 @@ def registered(adapter: Adapter) -> Iterator[None]:
 def first(answers: Iterable[_T | None]) -> _T | None:
     """The answer of the first adapter that has one."""
     return next((answer for answer in answers if answer is not None), None)
+
+
+@functools.cache
+def _installed() -> list[Adapter]:
+    """Those that other packages name in the entry point group `gradparity.adapters`: instances, or their classes."""
+    adapters = []
+    for entry in entry_points(group="gradparity.adapters"):
+        try:
+            loaded = entry.load()
+            adapters.append(loaded() if isinstance(loaded, type) else loaded)
+        except Exception as error:
+            raise InputError(f"the adapter {entry.name} ({entry.value}) does not load: {brief(error)}") from error
+        if not isinstance(adapters[-1], Adapter):
+            raise InputError(f"the entry point {entry.name} ({entry.value}) must name a gradparity.adapters.Adapter")
+    return adapters
 
 
 @functools.cache

@@ -1,12 +1,19 @@
 """Hugging Face's transformers."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..capture.layout import Layout, equal_cut
+from ..errors import InputError
+from ..model.mesh import Evidence, Group, Mesh, ranks_along
+from ..model.modules import Named, join
+from ..model.parameters import Claim, Parameter, Placement
+from ..model.tensors import is_distributed
 from .interface import Adapter, Computation, ReplayStep
 
 _COUNT = "num_items_in_batch"
@@ -14,6 +21,33 @@ _IGNORED = -100
 
 
 class TransformersAdapter(Adapter):
+    # Its own tensor parallelism cuts weights into plain tensors, and marks their modules.
+
+    def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterator[Group]:
+        meshes = {
+            id(mesh): mesh for named in modules if (mesh := vars(named.module).get("_hf_device_mesh")) is not None
+        }
+        for mesh in meshes.values():
+            yield Group(ranks_along(mesh, mesh.ndim - 1), "tp", "tensor", Evidence.CUT)
+
+    def claims(self, modules: list[Named]) -> Iterator[Claim]:
+        for model in (
+            named for named in modules if vars(named.module).get("_tp_size") and hasattr(named.module, "tp_plan")
+        ):
+            prefix = join(model.name, "")
+            for named in (named for named in modules if join(named.name, "").startswith(prefix)):
+                for label, tensor in named.module._parameters.items():
+                    name = join(named.name, label)
+                    if tensor is not None and not is_distributed(tensor):
+                        parameter = _planned(name, named.name, tensor, model.module, name.removeprefix(prefix))
+                        yield from [Claim(named.module, label, parameter)] if parameter else []
+
+    def output_layout(self, module: nn.Module, output: Tensor, mesh: Mesh) -> tuple[Layout, int] | None:
+        styles = {vars(each).get("_hf_tp_plan") for each in module.modules()} - {None}
+        is_block = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+        whole = is_block and styles and "sequence_parallel" not in styles and not is_distributed(output)
+        return (Layout.whole(output.shape), 0) if whole else None
+
     def precision(self, computation: Computation) -> Mapping[str, Any]:
         # It computes norms, softmax and losses in fp32 whatever the model's dtype.
         classes = (kind for module, _ in computation.modules for kind in type(module).__mro__)
@@ -44,6 +78,31 @@ class TransformersAdapter(Adapter):
                 if callable(choose := getattr(module, "set_experts_implementation", None)):
                     choose("eager")
         return nullcontext()
+
+
+class _CutParameter(Parameter):
+    def __init__(self, name: str, owner: str, tensor: Tensor, dim: int, sections: int, mesh: Any) -> None:
+        super().__init__(name, owner, tensor)
+        self._cut = (dim % tensor.ndim, sections, mesh.size(), mesh.get_local_rank())
+
+    def _declared(self, placement: Placement | None) -> Layout | None:
+        return equal_cut(self.tensor.shape, *self._cut)
+
+
+def _planned(name: str, owner: str, tensor: Tensor, model: Any, own_name: str) -> Parameter | None:
+    """None for a parameter that is whole."""
+    plans = sys.modules["transformers.integrations.tensor_parallel"]
+    style = plans._get_parameter_tp_plan(own_name, model.tp_plan or {})
+    if style is None:
+        return None
+    styles = plans.ALL_PARALLEL_STYLES
+    dims = styles.plan_to_bias_dim if tensor.ndim == 1 else styles.plan_to_weight_dim
+    if style not in dims:
+        raise InputError(f"{name} has the tensor-parallel style {style!r}, which is not supported")
+    sections = 2 if style.startswith("packed") else 1
+    return (
+        None if dims[style] is None else _CutParameter(name, owner, tensor, dims[style], sections, model._device_mesh)
+    )
 
 
 ADAPTER = TransformersAdapter()

@@ -65,6 +65,7 @@ class Layout:
     spans: tuple[Spans, ...]  # by dimension
     flat: int | None = None  # the local tensor is 1-D, and starts here in the flattened block
     partial: Mapping[str, str] = field(default_factory=dict)
+    flat_size: int | None = None  # needed where a flat range crosses sections
 
     @staticmethod
     def whole(shape: Sequence[int]) -> "Layout":
@@ -82,6 +83,12 @@ class Layout:
         shape, all_spans = list(self.shape), list(self.spans)
         shape[dim], all_spans[dim] = shape[dim] if size is None else size, spans
         return replace(self, shape=tuple(shape), spans=tuple(all_spans))
+
+    def moved(self, source: int, destination: int) -> "Layout":
+        """As `movedim` leaves it."""
+        order = [dim for dim in range(len(self.shape)) if dim != source]
+        order.insert(destination, source)
+        return replace(self, shape=tuple(self.shape[d] for d in order), spans=tuple(self.spans[d] for d in order))
 
     def within(self, outer: "Layout | None") -> "Layout":
         """This layout, where what it takes for the whole tensor is itself the part that `outer` describes."""
@@ -111,10 +118,27 @@ class Layout:
                 index = tuple(slice(at, at + len(span)) for span, at in block)
                 yield index, {**common, "offset": offset} if any(offset) else common
             elif any(len(spans) > 1 for spans in self.spans):
-                raise InputError("flat shards of a tensor that is cut in several sections are not supported")
+                if self.flat_size is None or any(len(spans) > 1 for spans in self.spans[1:]):
+                    raise InputError("flat shards of a tensor that is cut in several sections are not supported")
+                extent = [len(span) for span, _ in block]
+                begin = block[0][1] * math.prod(extent[1:]) - self.flat
+                first, end = max(begin, 0), min(begin + math.prod(extent), self.flat_size)
+                if first < end:
+                    yield (
+                        (slice(first, end),),
+                        {**common, "offset": offset, "extent": extent, "flat_offset": first - begin},
+                    )
             else:
                 box = {} if self.extent == self.shape else {"offset": offset, "extent": list(self.extent)}
                 yield (), {**common, **box, "flat_offset": self.flat}
+
+
+def equal_cut(local: Sequence[int], dim: int, sections: int, count: int, index: int) -> Layout:
+    """Of a tensor that holds one of `count` equal parts of each of a dimension's equal sections."""
+    size = local[dim] // sections
+    starts = ((section * count + index) * size for section in range(sections))
+    spans = tuple(range(start, start + size) for start in starts) if count > 1 else (range(local[dim]),)
+    return Layout.whole(local).with_dim(dim, spans, local[dim] * count)
 
 
 def declared_layout(

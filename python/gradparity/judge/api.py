@@ -2,9 +2,10 @@
 
 import json
 import os
+import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..errors import GradparityError, InputError
@@ -49,14 +50,51 @@ def inspect(
     return _judge(["inspect", "--brief", os.path.abspath(capture)], bounds, ignore)
 
 
-def _judge(arguments: list[str], bounds: Mapping[str, float] | None, ignore: str | Iterable[str]) -> Report:
+def check(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    reference: Sequence[str | os.PathLike[str]] | bool = True,
+    steps: int | None = None,
+    start: int = 0,
+    sketch: bool = False,
+    timeout: float | None = None,
+    out: PathLike | None = None,
+    bounds: Mapping[str, float] | None = None,
+    ignore: str | Iterable[str] = (),
+) -> Report:
+    """Runs `gradparity check` on a command, and raises ParityError unless it passes.
+
+    `reference` is another command, or False for none. The captures are kept only if `out` names a folder.
+    """
+    __tracebackhide__ = True
+    if isinstance(command, str) or isinstance(reference, str):
+        raise InputError("give a command as a list of words, as shlex.split makes it")
+    flags = [
+        f"--{flag}={value}"
+        for flag, value in (("steps", steps), ("start", start), ("timeout", timeout))
+        if value is not None
+    ]
+    flags += ["--sketch"] * sketch + ["--no-reference"] * (reference is False)
+    if not isinstance(reference, bool):
+        flags.append(f"--reference={shlex.join(map(str, reference))}")
+    with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:
+        arguments = ["check", f"--out={os.path.abspath(out or scratch)}", *flags]
+        report = _judge(arguments, bounds, ignore, ["--", *map(str, command)])
+    if not report.passed:
+        raise ParityError(report)
+    return report
+
+
+def _judge(
+    arguments: list[str], bounds: Mapping[str, float] | None, ignore: str | Iterable[str], job: Sequence[str] = ()
+) -> Report:
     # Absolute paths and `--flag=value` keep a leading dash from reading as an option.
     command = [str(find_program()), *arguments]
     command += [f"--bound={pattern}={bound}" for pattern, bound in (bounds or {}).items()]
     command += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:
         path = Path(scratch, "report.json")
-        done = subprocess.run([*command, "--json", path], capture_output=True, encoding="utf-8", errors="replace")
+        done = subprocess.run([*command, "--json", path, *job], capture_output=True, encoding="utf-8", errors="replace")
         if done.returncode == _BAD_INPUT:
             raise InputError(done.stderr.strip())
         if not path.exists():

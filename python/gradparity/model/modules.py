@@ -57,7 +57,11 @@ def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
         if any(isinstance(rate, float) and rate > 0 for rate in rates):
             yield f"dropout is on, in {named.name or 'the model'} for one; inspect allows that, but no two layouts agree unless its rate is 0"
             break
-    for named in training if data_ranks > 1 else ():
-        if isinstance(named.module, (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)):
-            yield f"{named.name} normalises over this rank's rows alone; use SyncBatchNorm, or eval() for a comparison"
-            break
+    for name in batch_norms(modules)[: data_ranks > 1]:
+        yield f"{name} normalises over this rank's rows alone; use SyncBatchNorm, or eval() for a comparison"
+
+
+def batch_norms(modules: list[Named]) -> list[str]:
+    """The names of the modules that normalise over the rows that they are given."""
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+    return [named.name for named in modules if isinstance(named.module, kinds) and named.module.training]

@@ -19,6 +19,10 @@ def unwrap_optimizers(given: Any) -> list[Optimizer]:
     """The optimizers that really step, inside wrappers that keep one as their `optimizer`."""
     found = []
     for optimizer in given if isinstance(given, (list, tuple)) else [] if given is None else [given]:
+        members = first(adapter.members(optimizer) for adapter in active())
+        if members is not None:
+            found += members
+            continue
         while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = optimizer.optimizer
         if not isinstance(optimizer, Optimizer):
@@ -27,20 +31,24 @@ def unwrap_optimizers(given: Any) -> list[Optimizer]:
     return found
 
 
+def is_container(optimizer: Optimizer) -> bool:
+    return first(adapter.members(optimizer) for adapter in active()) is not None
+
+
 def held_tensors(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def among(parameters: list[Parameter], tensors: list[Tensor]) -> list[Parameter]:
     wanted = set(map(id, tensors))
-    return [parameter for parameter in parameters if id(parameter.tensor) in wanted]
+    return [parameter for parameter in parameters if id(parameter.tensor) in wanted or id(parameter.held) in wanted]
 
 
 def describe_optimizer(optimizer: Optimizer, parameters: list[Parameter]) -> Iterator[dict[str, Any]]:
     """One entry of the header's `optimizers` for each distinct choice of settings."""
     names: dict[int, list[str]] = {}
     for parameter in parameters:
-        names.setdefault(id(parameter.tensor), []).append(parameter.name)
+        names.setdefault(id(parameter.held), []).append(parameter.name)
     entries: dict[str, dict[str, Any]] = {}
     for group in optimizer.param_groups:
         settings = {
@@ -60,7 +68,7 @@ def describe_optimizer(optimizer: Optimizer, parameters: list[Parameter]) -> Ite
 def state_of(optimizer: Optimizer, parameter: Parameter) -> Iterator[tuple[str, Tensor | None, bool]]:
     """Each slot's name, its values if they are numbers, and whether the optimizer keeps it as a Python number."""
     kept = first(adapter.optimizer_state(optimizer, parameter) for adapter in active())
-    state = optimizer.state.get(parameter.tensor, {}) if kept is None else kept
+    state = optimizer.state.get(parameter.held, {}) if kept is None else kept
     for slot, value in state.items():
         if isinstance(value, (int, float)):
             yield str(slot), torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64), True

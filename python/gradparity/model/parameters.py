@@ -48,6 +48,11 @@ class Parameter:
         return id(self.tensor)
 
     @property
+    def held(self) -> Tensor:
+        """What an optimizer holds in its place, if not the tensor itself."""
+        return self.tensor
+
+    @property
     def spec(self) -> Any:
         """A framework's own description of how it is sharded. Only adapters look inside."""
         return first(adapter.spec(self.tensor) for adapter in self._adapters)
@@ -61,6 +66,10 @@ class Parameter:
     def value(self) -> Part:
         return part_of(self.tensor, self._mesh, self._layouts.weight)
 
+    def copies(self) -> list[Part]:
+        """Views of all that holds its values, for loading others."""
+        return [self.value()]
+
     def raw_gradient(self) -> Tensor | None:
         kept = first(adapter.gradient(self) for adapter in self._adapters)
         return self.tensor.grad if kept is None else kept
@@ -68,6 +77,10 @@ class Parameter:
     def gradient(self) -> Part | None:
         gradient = self.raw_gradient()
         return None if gradient is None else part_of(gradient, self._mesh, self._layouts.gradient)
+
+    def clipped(self) -> Part | None:
+        """The gradient that the optimizer gets."""
+        return self.gradient()
 
     def leaf(self) -> Tensor | None:
         """The tensor whose gradient autograd accumulates. Several parameters may share one."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..adapters.registry import active, first
 from ..capture.layout import Layout
 from ..capture.sketch import Sketch, is_for_sketching, sketches_of
 from ..model.mesh import Mesh
@@ -23,7 +25,8 @@ from ..model.tensors import (
     traced_layout,
 )
 from .options import Options
-from .rows import gradient_layout, is_count, join_rows, named_tensors, shared_rows
+from .positions import Positions
+from .rows import count_rows, gradient_layout, is_count, join_rows, named_tensors, shared_rows
 
 Item = tuple[str, Part, dict[str, Any]]  # a key, its values, and further fields of its entry
 Output = Part | list[Sketch]  # whole, or row by row
@@ -37,17 +40,22 @@ class Batch:
         self._fixed = False
         self._mesh, self._options, self._wants, self._left_out = mesh, options, wants, left_out
         self._rows: int | None = None  # of the current forward pass
+        self._positions: Positions | None = None
         self._inputs: dict[str, list[Part]] = {}
         self._arguments: dict[str, list[Part]] = {}  # without rows, such as positions or a count
         self._logged: dict[str, list[Tensor]] = {}
         self._outputs: dict[str, dict[int, Output]] = {}  # by key and forward pass
 
-    def begin_forward(self, inputs: dict[str, Tensor]) -> None:
+    def begin_forward(
+        self, inputs: dict[str, Tensor], recorded: dict[str, Tensor] | None = None, spans: list[range] | None = None
+    ) -> None:
+        """`recorded` stands for the inputs in the capture, and `spans` are the positions of each row that count."""
         self.forwards += 1
         dim = self._options.row_dim
-        rows = [local_of(tensor).shape[dim] for tensor in inputs.values() if tensor.ndim > dim and not tensor.is_nested]
-        # What is broadcast over the rows has one, and may come first.
-        self._rows = next((count for count in rows if count != 1), rows[0] if rows else None)
+        self._rows = count_rows(inputs, dim)
+        if self._options.launched:
+            self._positions = Positions.of(inputs, self._rows, spans, self._options.always_folds)
+        inputs = recorded or inputs
         for name, tensor in () if self._fixed else inputs.items():
             has_rows = tensor.is_nested or (tensor.ndim > dim and local_of(tensor).shape[dim] == self._rows)
             self._add_input(name, tensor, has_rows)
@@ -74,7 +82,7 @@ class Batch:
         else:
             (self._inputs if has_rows and not is_count(name) else self._arguments).setdefault(name, []).append(part)
 
-    def add_output(self, name: str, output: Any) -> Callable[[Tensor], None] | None:
+    def add_output(self, name: str, output: Any, module: nn.Module | None = None) -> Callable[[Tensor], None] | None:
         """Keeps a module's first output. Returns the hook that keeps its gradient."""
         tensor = next((tensor for _, tensor in named_tensors("", output)), None)
         key, forward, dim = f"activation/{name}", self.forwards, self._options.row_dim
@@ -83,17 +91,22 @@ class Batch:
         try:
             if forward in self._outputs.get(key, ()):
                 raise UnreadableError("its module runs more than once in a forward pass")
-            part = Part(local_of(tensor), self._output_layout(key, tensor))
-            if tensor.ndim <= dim or part.values.shape[dim] != self._rows:
-                raise UnreadableError(f"its dimension {dim} is not the batch's rows")
-            self._outputs.setdefault(key, {})[forward] = self._kept_output(shared_rows(part, dim, self._mesh))
+            known = first(
+                adapter.output_layout(module, tensor, self._mesh) for adapter in active() if module is not None
+            )
+            layout, own_dim = known or (self._output_layout(key, tensor), dim)
+            if tensor.ndim <= own_dim or local_of(tensor).shape[own_dim] != self._rows:
+                raise UnreadableError(f"its dimension {own_dim} is not the batch's rows")
+            kept_as = partial(self._kept_output, own_dim, self._positions)
+            self._outputs.setdefault(key, {})[forward] = kept_as(
+                shared_rows(Part(local_of(tensor), layout), own_dim, self._mesh)
+            )
         except UnreadableError as error:
             self._left_out[key] = str(error)
             return None
-        layout = part.layout
 
         def keep(gradient: Tensor) -> None:
-            part = self._kept_output(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
+            part = kept_as(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
             kept = self._outputs.setdefault(f"activation_grad/{name}", {})
             # Several backward passes may go through one forward pass.
             earlier = kept.setdefault(forward, part)
@@ -119,12 +132,15 @@ class Batch:
         else:
             # Rows are matched over all inputs together, so some without the others would mislead. A replay can
             # still use them.
-            self._left_out["input/*"] = "the microbatches differ in shape, or the inputs in their number of rows"
+            ragged = len({tuple(part.values.shape[dim] for part in parts) for parts in self._inputs.values()}) == 1
+            if not ragged:
+                self._left_out["input/*"] = "the inputs differ in their number of rows"
             for name, parts in self._inputs.items():
+                yield from ((f"input/{name}", part, fields) for part in parts if ragged)
                 yield from ((f"microbatch/{index}/{name}", part, fields) for index, part in enumerate(parts))
-        for name, (first, *rest) in self._arguments.items():
-            if all(torch.equal(part.values, first.values) for part in rest):
-                yield f"argument/{name}", first, {}
+        for name, (once, *rest) in self._arguments.items():
+            if all(torch.equal(part.values, once.values) for part in rest):
+                yield f"argument/{name}", once, {}
 
     def outputs(self, gradient_scale: float | None) -> Iterator[tuple[str, Output, dict[str, Any]]]:
         """Without a scale, as after an error, the gradients are incomplete and left out."""
@@ -154,8 +170,10 @@ class Batch:
             raise UnreadableError("nothing tells how it lies over the tensor axes")
         return layout
 
-    def _kept_output(self, part: Part) -> Output:
-        part, dim = as_real(part), self._options.row_dim
+    def _kept_output(self, own_dim: int, positions: Positions | None, part: Part) -> Output:
+        dim = self._options.row_dim
+        part = as_real(Part(part.values.movedim(own_dim, dim), part.layout.moved(own_dim, dim)))
+        part = positions.fold(part, self._mesh) if positions else part
         if self._options.sketch and is_for_sketching("activation", part.layout, dim):
             return list(sketches_of(readable(part.values), part.layout, dim))
         return self._kept(part)

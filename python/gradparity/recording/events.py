@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..adapters.interface import EngineUpdate
 from ..model.modules import Named
 from ..model.optimizers import unwrap_optimizers
 from .rows import named_inputs
@@ -38,9 +39,9 @@ class Events:
         self._backwards = 0  # reentrant checkpoints nest them
         self._clips = 0
         self._updates = 0  # an optimizer may step another, or its own base class
-        self._closure_open = False
+        self._closure_open = self._in_engine = self._in_scaler = False
         self._update_count = 0
-        self._innermost = [named for named in session.modules if not named.name][-1]
+        self._innermost = [named for named in session.modules if named.name == session.options.entry][-1]
 
     @property
     def modules(self) -> list[Named]:
@@ -60,7 +61,10 @@ class Events:
             self._session.begin_forward()
             if step := self._session.step:
                 inner = self._innermost
-                step.batch.begin_forward(named_inputs(inner.module, args, kwargs))
+                inputs = named_inputs(inner.module, args, kwargs)
+                step.batch.begin_forward(inputs, *self._session.guide.begin_forward(inputs))
+                if step.found_loss:
+                    step.found_loss.begin_forward(inputs)
                 step.precision.observe(inner.name, inner.module)
 
     @_guarded
@@ -69,6 +73,7 @@ class Events:
             self._forwards -= 1
             if not self._forwards and self._session.step:
                 self._session.step.end_forward()
+                self._session.guide.end_forward()
 
     @_guarded
     def enter_module(self, name: str, module: torch.nn.Module) -> None:
@@ -78,20 +83,26 @@ class Events:
             self._session.step.precision.observe(name, module)
 
     @_guarded
-    def module_output(self, name: str, output: Any, on_gradient: Callable[[Callable[[Tensor], None]], None]) -> None:
+    def module_output(
+        self,
+        name: str,
+        output: Any,
+        on_gradient: Callable[[Callable[[Tensor], None]], None],
+        module: torch.nn.Module | None = None,
+    ) -> None:
         """`on_gradient` is given the hook for the output's gradient, if that is wanted."""
         step = self._session.step
-        if keep := step.batch.add_output(name, output) if step and self._forwards else None:
+        if keep := step.batch.add_output(name, output, module) if step and self._forwards else None:
             on_gradient(self._session.guarded(keep))
 
     # The backward pass.
 
     @contextmanager
-    def backward(self, root: Callable[[], float]) -> Iterator[None]:
-        """`root` gives the number that is differentiated, or NaN."""
+    def backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> Iterator[None]:
+        """`root` gives the number that is differentiated, or NaN, and `tensor` holds it."""
         outermost = not self._forwards and self._is_free()
         if outermost:
-            self.report(self._session.begin_backward, root)
+            self.report(self._session.begin_backward, root, tensor)
         # One that a model makes inside its forward pass adds to the gradients too.
         adds = self._is_free()
         if adds:
@@ -155,17 +166,41 @@ class Events:
         before, step = self._update_count, self._session.step
         if step:
             step.in_scaler = True
-        yield
+        self._in_scaler = True
+        try:
+            yield
+        finally:
+            self._in_scaler = False
         if step:
             step.in_scaler = False
+        if self._in_engine:
+            return
         # A fused optimizer is called all the same.
         self._note_skip(optimizer, skipped, was_called=self._update_count != before)
+        self._tell_guide()
 
     # The update.
+
+    @contextmanager
+    def engine_update(self, outcome: Callable[[], EngineUpdate]) -> Iterator[None]:
+        """The block unscales and clips the gradients, steps optimizers of its own, and shares the new weights."""
+        if self._updates:
+            yield
+            return
+        self._updates, self._in_engine = 1, True
+        self.report(self._session.before_engine_update)
+        try:
+            yield
+        finally:
+            self._updates, self._in_engine = 0, False
+        self.report(self._session.after_engine_update, outcome)
+        self._tell_guide()
 
     def begin_update(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Callable[[], Any] | None:
         """Returns the closure to call in place of the given one, if that has to be watched."""
         if self._updates:
+            if self._in_engine and self._updates == 1:
+                self.report(self._session.before_inner_update, optimizer)
             self._updates += 1
             return None
         if self._backwards or not self._session.follows(optimizer):
@@ -192,6 +227,13 @@ class Events:
             self._updates -= 1
             if not self._updates:
                 self.report(self._session.after_update)
+                self._tell_guide()
+
+    @_guarded
+    def _tell_guide(self) -> None:
+        """Once it is known whether a loss scaler skipped the update."""
+        if self._session.step and not self._in_scaler:
+            self._session.guide.after_update()
 
     @_guarded
     def _note_skip(self, optimizer: Any, skipped: Callable[[], bool], was_called: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..adapters.registry import active
 from .events import Events
-from .losses import backward_root
+from .losses import backward_root, root_tensor
 from .operators import eager
 from .patches import Patches
 from .rows import named_tensors
@@ -33,6 +33,7 @@ class _ModuleHook:
 class Hooks:
     def __init__(self, session: Session) -> None:
         self._events, self._activations = Events(session), session.options.activations
+        self._entry = session.options.entry
         self._patches = Patches()
 
     def install(self) -> None:
@@ -51,7 +52,7 @@ class Hooks:
         hold = self._patches.hold
         watched: set[str] = set()
         for name, module in ((named.name, named.module) for named in self._events.modules if not named.compiled):
-            if not name:
+            if name == self._entry:
                 hold(module.register_forward_pre_hook(hook(self._enter), prepend=True, with_kwargs=True))
                 hold(module.register_forward_hook(hook(self._leave), always_call=True))
             # A module without parameters of its own has no precision to tell. A wrapper may hide a leaf's.
@@ -70,16 +71,16 @@ class Hooks:
     def _observe(self, name: str, module: nn.Module, _: Any) -> None:
         self._events.enter_module(name, module)
 
-    def _output(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def _output(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
         def on_gradient(keep: Callable[[Tensor], None]) -> None:
             tensor = next(tensor for _, tensor in named_tensors("", output))
             if tensor.requires_grad:
                 self._patches.hold(tensor.register_hook(eager(keep)))
 
-        self._events.module_output(name, output, on_gradient)
+        self._events.module_output(name, output, on_gradient, module)
 
     def _backward(
         self, backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *a: Any, **k: Any
     ) -> None:
-        with self._events.backward(lambda: backward_root(tensors, grad_tensors)):
+        with self._events.backward(lambda: backward_root(tensors, grad_tensors), root_tensor(tensors, grad_tensors)):
             backward(tensors, grad_tensors, *a, **k)

@@ -26,13 +26,17 @@ def scalar(value: Tensor | float) -> Tensor:
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 
-def backward_root(tensors: Any, weights: Any) -> float:
-    """The number that a backward pass differentiates, or NaN."""
+def root_tensor(tensors: Any, weights: Any) -> Tensor | None:
+    """What a backward pass differentiates, if that is one number."""
     if isinstance(tensors, (list, tuple)) and len(tensors) == 1:
         tensors = tensors[0]
-    if weights is not None or not isinstance(tensors, Tensor) or tensors.numel() != 1:
-        return math.nan
-    return float(local_of(tensors))
+    return tensors if weights is None and isinstance(tensors, Tensor) and tensors.numel() == 1 else None
+
+
+def backward_root(tensors: Any, weights: Any) -> float:
+    """The same as a number, or NaN."""
+    root = root_tensor(tensors, weights)
+    return math.nan if root is None else float(local_of(root))
 
 
 @dataclass

@@ -5,7 +5,8 @@ under the BackendSelect key, which these operators otherwise skip, touches nothi
 every thread, called from Python, C++ or compiled code alike.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,13 +27,32 @@ class Watch:
     def __init__(self, namespace: str, observers: Mapping[str, Observer]) -> None:
         self._library: Any = torch.library.Library(namespace, "IMPL")
         for name, observer in observers.items():
-            packet, _, overload = name.partition(".")
-            operator = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
-            if operator is not None:
+            if (operator := find_operator(namespace, name)) is not None:
                 self._library.impl(operator, _kernel(operator, observer), "BackendSelect", with_keyset=True)
 
     def close(self) -> None:
         self._library._destroy()
+
+
+class Intercept:
+    """Puts `around(operator, run, args, kwargs)` in the place of each of these operators of ATen, for good."""
+
+    def __init__(self, names: Iterable[str], around: Callable[..., Any]) -> None:
+        self._library: Any = torch.library.Library("aten", "IMPL")
+        for name in names:
+            if (operator := find_operator("aten", name)) is not None:
+                self._library.impl(
+                    operator, eager(partial(_intercept, operator, name, around)), "BackendSelect", with_keyset=True
+                )
+
+
+def find_operator(namespace: str, name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)
+
+
+def _intercept(operator: Any, name: str, around: Callable[..., Any], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return around(name, partial(operator.redispatch, keys & _BELOW, *args, **kwargs), args, kwargs)
 
 
 def _kernel(operator: OpOverload[..., Any], observer: Observer) -> Callable[..., Any]:

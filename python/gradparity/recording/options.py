@@ -21,6 +21,10 @@ class Options:
     row_dim: int
     sketch: bool = False
     balance: bool = True
+    # For the launcher.
+    launched: bool = False  # nothing is logged, and what depends on the layout by right is provided for
+    entry: str = ""  # the module whose call is the forward pass
+    always_folds: bool = False  # outputs' positions, also where no mask marks the padding
 
     def wants(self, key: str) -> bool:
         kind, _, name = key.partition("/")

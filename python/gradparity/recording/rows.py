@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..adapters.registry import active
 from ..capture.layout import Layout
 from ..model.mesh import Mesh
-from ..model.tensors import Part, UnreadableError, is_distributed, layout_of
+from ..model.tensors import Part, UnreadableError, is_distributed, layout_of, local_of
 
 
 def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
@@ -31,6 +31,12 @@ def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
             dtype = torch.int64 if isinstance(value, Integral) else torch.float64
             inputs[name] = torch.tensor(value, dtype=dtype, device="cpu")
     return inputs
+
+
+def count_rows(inputs: Mapping[str, Tensor], dim: int) -> int | None:
+    counts = [local_of(tensor).shape[dim] for tensor in inputs.values() if tensor.ndim > dim and not tensor.is_nested]
+    # What is broadcast over the rows has one, and may come first.
+    return next((count for count in counts if count != 1), counts[0] if counts else None)
 
 
 def is_count(name: str) -> bool:

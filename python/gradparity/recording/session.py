@@ -8,13 +8,16 @@ from typing import Any, ParamSpec
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..adapters.interface import EngineUpdate
+from ..adapters.registry import active
 from ..capture.files import claim_folder, file_name, new_run_id
 from ..capture.writer import amend_header
-from ..errors import InputError, RecordingError, say
+from ..errors import InputError, RecordingError, brief, say
 from ..model.mesh import Mesh
 from ..model.modules import walk
-from ..model.optimizers import among, held_tensors
+from ..model.optimizers import among, held_tensors, is_container
 from ..model.parameters import Parameter, are_hidden, find_parameters
+from .guide import Guide
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
 from .operators import Observer, Watch
@@ -49,6 +52,8 @@ class Session:
         self._stepped: list[Optimizer] = []
         self._watches: dict[str, Watch] = {}
         self._run = ""
+        self._overwrite, self._claimed_for = False, 0  # ranks
+        self.guide = Guide()
         self.modules = walk(model)
         self.parameters: list[Parameter] = []
         self._discover()
@@ -57,10 +62,29 @@ class Session:
     def is_over(self) -> bool:
         return self._life.phase is Phase.OVER
 
+    @property
+    def is_updated(self) -> bool:
+        """Whether a step that is being recorded has had its update."""
+        return self.step is not None and self._life.updated
+
+    @property
+    def run(self) -> str:
+        return self._run
+
     def start(self, overwrite: bool) -> None:
+        self._overwrite = overwrite
         if self._replayed is None:
-            self._run = new_run_id(self.mesh.world_size)
-            claim_folder(self.folder, self._run, overwrite)
+            self._claim(announce=not any(adapter.joins_late(self.modules) for adapter in active()))
+
+    def end_with(self, index: int) -> None:
+        """Makes that step the last."""
+        self._steps = range(self._steps.start, index + 1)
+
+    def _claim(self, announce: bool) -> None:
+        self._run = new_run_id(self.mesh.world_size)
+        claim_folder(self.folder, self._run, self._overwrite)
+        if announce:
+            self._claimed_for = self.mesh.world_size
             size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
             self._say_once(announcement(self.folder, self._steps, self.mesh, size, self.options))
 
@@ -81,6 +105,7 @@ class Session:
                 self.failure = error
                 say(f"rank {self.mesh.rank} stops recording: {error}")
                 self._stop()
+                self.guide.failed(error)
 
         return call
 
@@ -96,8 +121,14 @@ class Session:
         self._stepped, self._logged_early = [], set()
         if self._life.index >= self._steps.stop:
             self._stop()
-        elif self._life.index in self._steps:
+        elif self._life.index not in self._steps:
+            self.guide.begin_step(self._life.index)
+        else:
             self._discover()
+            # A trainer may start its process group after the recording has begun.
+            if self._replayed is None and not self.written and self._claimed_for != self.mesh.world_size:
+                self._claim(announce=True)
+            self.guide.begin_step(self._life.index)
             path = self.folder / file_name(self._life.index, self.mesh.rank)
             self.step = Step(path, self._life, self.modules, self.parameters, self.mesh, self.options)
             self.step.begin(forward_has_run)
@@ -106,6 +137,8 @@ class Session:
                 self.step.warnings += self._replayed.warnings
             if self.mesh.world_size > 1:
                 self._watch("c10d", self.step.ledger.observers())
+            if self.step.found_loss:
+                self._watch("aten:loss", self.step.found_loss.observers())
 
     def prepare_for_log(self, names: set[str]) -> None:
         """A name that this loop logs before its update, and now logs again after it, begins the next step."""
@@ -123,11 +156,12 @@ class Session:
         self.ensure_step()
         self._enter(Phase.FORWARD)
 
-    def begin_backward(self, root: Callable[[], float]) -> None:
+    def begin_backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> None:
         self.ensure_step(forward_has_run=True)
         self._enter(Phase.BACKWARD)
         if self.step:
-            self.step.begin_backward(root())
+            self.step.begin_backward(root(), tensor)
+            self.guide.begin_backward()
 
     def watch_contributions(self) -> None:
         if self.step:
@@ -147,7 +181,7 @@ class Session:
     def follows(self, optimizer: Optimizer) -> bool:
         if self.optimizers:
             return any(optimizer is given for given in self.optimizers)
-        return bool(among(self.parameters, held_tensors(optimizer)))
+        return not is_container(optimizer) and bool(among(self.parameters, held_tensors(optimizer)))
 
     def before_update(self, optimizer: Optimizer) -> None:
         again = any(optimizer is earlier for earlier in self._stepped)
@@ -156,8 +190,33 @@ class Session:
         self._enter(Phase.UPDATE)
         self._stepped.append(optimizer)
         if self.step:
+            self.guide.before_update(optimizer)
             self.step.take_state(optimizer)
             self.step.before_update(optimizer, self._waiting())
+
+    def before_engine_update(self) -> None:
+        self.ensure_step(forward_has_run=True)
+        self._enter(Phase.UPDATE)
+        self._stepped += self.optimizers
+        if self.step:
+            self.step.take_gradients()
+
+    def before_inner_update(self, optimizer: Optimizer) -> None:
+        if self.step:
+            self.guide.before_update(optimizer)
+            self.step.take_state(optimizer)
+            self.step.before_inner_update(optimizer)
+
+    def after_engine_update(self, outcome: Callable[[], EngineUpdate]) -> None:
+        if self.step:
+            self.step.end_engine_update(outcome())
+        self.after_update()
+
+    def has_updated_all(self) -> bool:
+        """Whether nothing is left for the loop to do to the weights, such as to share the ones that it updated."""
+        held = {p.name for p in among(self.parameters, [t for each in self._stepped for t in held_tensors(each)])}
+        by_engine = not self._stepped
+        return by_engine or all(p.name in held for p in self.parameters if p.tensor.requires_grad)
 
     def after_update(self) -> None:
         self._enter(Phase.UPDATED)
@@ -230,7 +289,7 @@ class Session:
         if step is None:
             return
         whole = self._life.updated and len(self._stepped) >= len(self.optimizers)
-        aborted = None if whole or _ends_well(error) else f"{type(error).__name__}: {error}"
+        aborted = None if whole or _ends_well(error) else brief(error)
         if aborted is None and not (self._life.differentiated or self._life.updated):
             step.file.discard()
             self.step = None
@@ -242,6 +301,7 @@ class Session:
             step.contributions.forget(parameter.name for parameter in among(self.parameters, self._waiting()))
         header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
         header |= {"mesh": self.mesh.header(), "run": self._run, "last_step": self._steps[-1]}
+        header |= self.guide.header()
         if self._replayed is not None:
             header |= {"copied": self._replayed.copied, "last_step": self._replayed.last_step}
         if ended_early:
@@ -259,7 +319,9 @@ class Session:
 
     def _watch(self, namespace: str, observers: dict[str, Observer]) -> None:
         if namespace not in self._watches:
-            self._watches[namespace] = Watch(namespace, {name: self.guarded(f) for name, f in observers.items()})
+            self._watches[namespace] = Watch(
+                namespace.partition(":")[0], {name: self.guarded(f) for name, f in observers.items()}
+            )
 
     def _unwatch(self, namespace: str) -> None:
         if namespace in self._watches:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..adapters.interface import EngineUpdate
 from ..adapters.registry import active, first
 from ..capture.layout import Layout
 from ..capture.sketch import is_for_sketching, sketches_of
@@ -24,6 +25,7 @@ from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host,
 from .batch import Batch
 from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
+from .found_loss import FoundLoss
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
 from .losses import Losses, scalar
@@ -49,10 +51,11 @@ class Step:
         self.modules, self.parameters, self._mesh, self._options = modules, parameters, mesh, options
         self._life = life
         self.left_out: dict[str, str] = {}
-        self.warnings = list(layout_dependent(modules, mesh.size("data")))
+        self.warnings = [] if options.launched else list(layout_dependent(modules, mesh.size("data")))
         self.offered: set[str] = set()  # every key that the step produced, wanted or not
         self.batch = Batch(mesh, options, self._wants, self.left_out)
         self.losses = Losses()
+        self.found_loss = FoundLoss(life) if options.launched else None
         self.precision = Precision(modules, parameters)
         self.ledger = Ledger(life, mesh, parameters, self._reduced_by_hand)
         self.clips = Clips(HandClip(parameters, mesh.world_size, self.take_gradients))
@@ -78,7 +81,8 @@ class Step:
         self._wait_for_devices()
         for parameter in self.parameters:
             self._put(f"param/{parameter.name}", parameter.value)
-        if not forward_has_run:
+        # Later buffers may hold statistics of a rank's own rows.
+        if not forward_has_run and not (self._options.launched and self._life.index > 0):
             self._take_buffers(lambda _, __: True)
 
     def end_forward(self) -> None:
@@ -86,10 +90,14 @@ class Step:
             self._buffers_due = False
             self._take_buffers(lambda key, buffer: self.file.dtype_of(key) not in (None, buffer.dtype))
 
-    def begin_backward(self, root: float) -> None:
+    def begin_backward(self, root: float, tensor: Tensor | None = None) -> None:
         self._forget_gradients()
         self._unscaled.clear()
         self.losses.backward.append(root / self.loss_scale)
+        if self.found_loss:
+            self.found_loss.begin_backward(tensor, self.loss_scale)
+            if tensor is not None and is_pending(tensor):
+                self.loss_partial = dict(part_of(tensor, self._mesh).layout.partial)
 
     def watch_contributions(self, guard: Guard, several_optimizers: bool) -> None:
         if not self._options.balance:
@@ -161,6 +169,24 @@ class Step:
             self.unscaled(optimizer)  # whatever they hold now is what the optimizer gets
         self._take_gradients("grad", due)
         self._take_gradients("clipped", due)
+        self._describe(optimizer)
+
+    def before_inner_update(self, optimizer: Optimizer) -> None:
+        """An engine has unscaled and clipped the gradients of what this optimizer holds just now."""
+        self.unscaled(optimizer)
+        self._take_gradients("clipped", among(self.parameters, held_tensors(optimizer)))
+        self._describe(optimizer)
+
+    def end_engine_update(self, outcome: EngineUpdate) -> None:
+        self.skipped = outcome.skipped
+        if not self.clips.by_norm and not outcome.skipped:
+            norm = None if outcome.norm is None else scalar(outcome.norm)
+            self.clips.add(Clip([p.name for p in self.parameters], outcome.max_norm or math.inf, 2.0, norm))
+
+    def has_moved_weights(self) -> bool:
+        return not self.skipped and any(entry["settings"].get("lr") != 0 for entry in self._optimizers)
+
+    def _describe(self, optimizer: Optimizer) -> None:
         entries = list(describe_optimizer(optimizer, self.parameters))
         self._optimizers += entries
         if others := sum(entry.get("others", 0) for entry in entries):
@@ -201,6 +227,9 @@ class Step:
         if aborted is None:
             self._wait_for_devices()
             self.contributions.write()
+        if self.found_loss:
+            self.found_loss.log_into(self.losses)
+            header = {**header, "found_loss": True}
         partials = {"tokens": dict.fromkeys(data_axes, "sum"), "loss": dict.fromkeys(data_axes, reduction)}
         partials["loss"] |= self.loss_partial
         for key, values in self.losses.values().items() if complete else ():
@@ -284,7 +313,7 @@ class Step:
                 continue
             self._taken[kind].add(name)
             try:
-                gradient = parameter.gradient()
+                gradient = parameter.gradient() if kind == "grad" else parameter.clipped()
             except UnreadableError as error:
                 raise RecordingError(f"cannot record {key}: {error}") from None
             # A rank that holds nothing of a parameter counts it too, so that all ranks describe the same clips.

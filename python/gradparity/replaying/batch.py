@@ -30,8 +30,8 @@ def whole_batch(files: list[RankFile], pad: Mapping[str, float]) -> WholeBatch:
     arguments: dict[str, list[Tensor]] = {}
     row_dim = 0
     for _, group in sorted(places.items()):
-        keys = [(f"input/{name}", name) for name in keys_of(group, "input")]
-        keys += [(f"microbatch/{rest}", rest.partition("/")[2]) for rest in keys_of(group, "microbatch")]
+        keys = [(f"microbatch/{rest}", rest.partition("/")[2]) for rest in keys_of(group, "microbatch")]
+        keys = keys or [(f"input/{name}", name) for name in keys_of(group, "input")]
         if not keys:
             raise InputError(f"{group[0].path} holds no inputs; record with input/* included")
         ranks.append({})

@@ -38,7 +38,7 @@ def restored_optimizers(
     for optimizer in optimizers:
         members = [[names[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
         captured = [[settings[name] for name in group if name in settings] for group in members]
-        warnings += _restore_settings(optimizer.param_groups, captured)
+        warnings += restore_settings(optimizer.param_groups, captured)
     for optimizer, group in groups:
         for tensor in group["params"]:
             name = names[id(tensor)]
@@ -47,7 +47,7 @@ def restored_optimizers(
     return optimizers
 
 
-def _restore_settings(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[str]:
+def restore_settings(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[str]:
     """Copies what a scheduler may have changed, and yields a warning for what that hides.
 
     `captured` has the candidate's settings for each parameter of each group. The groups themselves stay the replay's,

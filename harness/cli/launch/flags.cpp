@@ -1,0 +1,37 @@
+#include "harness/cli/launch/flags.h"
+
+#include <cstdio>
+#include <sstream>
+
+namespace gradparity::cli::launch {
+
+Job JobOptions::job(const Invocation& invocation, const Path& capture) const {
+  if (invocation.user_command.empty()) {
+    throw InputError("{0} needs your command after --, as in `gradparity {0} -- torchrun --nproc-per-node 2 train.py`",
+                     invocation.arguments.at(0));
+  }
+  Json settings{{"out", std::filesystem::absolute(capture).string()}, {"start", start}, {"sketch", sketch}};
+  if (steps) settings["steps"] = *steps;
+  return {"the job", invocation.user_command, std::move(settings), timeout};
+}
+
+void add_job_flags(CLI::App& command, JobOptions& options) {
+  const auto take_steps = [&options](Index count) {
+    if (count == 0) throw InputError("--steps 0: give at least 1");
+    options.steps = count;
+  };
+  add_count(command, "--steps", take_steps, "Record so many steps (default: two, or until the weights have moved)");
+  add_count(command, "--start", [&options](Index step) { options.start = step; }, "Let so many steps pass first");
+  command.add_flag("--sketch", options.sketch, "Keep sketches, as is done anyway past 1 GiB");
+  add_seconds(command, "--timeout", options.timeout, "How long one run of the job may take");
+}
+
+void show_output(const Job& job, const Outcome& outcome) {
+  if (outcome.output.empty() || outcome.interrupted) return;
+  say(fmt::format("the output of {} ends with:", job.name));
+  std::istringstream lines(outcome.output);
+  for (std::string line; std::getline(lines, line);)
+    std::fputs(("  | " + printable(line.substr(line.rfind('\r') + 1)) + "\n").c_str(), stderr);
+}
+
+}  // namespace gradparity::cli::launch

@@ -1,0 +1,11 @@
+// The command that runs a job as one process.
+#pragma once
+
+#include "harness/core/text.h"
+
+namespace gradparity::cli::launch {
+
+// Changes what mpirun, deepspeed or accelerate is asked for. torchrun is told from within, wherever it is called.
+Strings as_one_process(Strings command);
+
+}  // namespace gradparity::cli::launch

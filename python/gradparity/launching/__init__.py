@@ -1,0 +1,1 @@
+"""What runs inside a job that the launcher has started. docs/check.md describes it, and `boot` is where it begins."""

@@ -1,0 +1,105 @@
+"""Finds the model that is being trained, at the call that begins its first step."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..adapters.registry import active
+from ..model.instances import instances_of
+from ..model.modules import Named
+from ..model.optimizers import held_tensors, is_container
+from ..recording.patches import Patches
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Finder:
+    """Calls `found(model, called)` once. `called` is the part of the model whose call is the forward pass."""
+
+    def __init__(self, found: Callable[[nn.Module, nn.Module], None], failed: Callable[[Exception], None]) -> None:
+        self._found, self._failed = found, failed
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._patches = Patches()
+        self._holds_weights: bool | None = None  # and not an engine's copies of them
+        self._done = False
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._optimizers.append(weakref.ref(optimizer))
+        self._holds_weights = None
+        if len(self._optimizers) == 1:
+            self._guarded(self._watch)
+
+    def separate_optimizers(self, model: nn.Module) -> list[Optimizer]:
+        """Several that share out the model's parameters, or else none."""
+        own = set(map(id, model.parameters()))
+        shares = [(each, own & set(map(id, held_tensors(each)))) for each in self._live() if not is_container(each)]
+        shares = [(each, held) for each, held in shares if held]
+        apart = sum(len(held) for _, held in shares) == len(set().union(*(held for _, held in shares)))
+        return [each for each, _ in shares] if apart and len(shares) > 1 else []
+
+    def _live(self) -> list[Optimizer]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+
+    def _guarded(self, function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            self._failed(error)
+
+    def _watch(self) -> None:
+        self._patches.wrap(nn.Module, "__call__", self._call)
+        for adapter in active():
+            adapter.find_model(lambda model: self._guarded(self._begin, model, model), self._patches)
+
+    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._done and torch.is_grad_enabled() and torch.utils.data.get_worker_info() is None:
+            self._guarded(self._consider, module)
+        return call(module, *args, **kwargs)
+
+    def _consider(self, called: nn.Module) -> None:
+        if not any(parameter.requires_grad for parameter in called.parameters()):
+            return
+        held = dict.fromkeys(id(tensor) for optimizer in self._live() for tensor in held_tensors(optimizer))
+        trained = not held.keys().isdisjoint(map(id, called.parameters()))
+        if not trained and self._holds_weights:
+            return  # a second model, which only its optimizer's neglect keeps frozen
+        modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
+        self._holds_weights = any(id(tensor) in held for module in modules for tensor in module._parameters.values())
+        if trained or not self._holds_weights:
+            roots = _roots(modules, called, list(held))
+            self._begin(roots[0] if len(roots) == 1 else nn.ModuleList(roots), called)
+
+    def _begin(self, model: nn.Module, called: nn.Module) -> None:
+        if not self._done:
+            self._done = True
+            self._patches.remove()
+            self._found(model, called)
+
+
+def _roots(modules: list[nn.Module], called: nn.Module, held: list[int]) -> list[nn.Module]:
+    """The outermost module around the called one, and then those around whatever else the optimizers hold."""
+    children = {id(child) for module in modules for child in module._modules.values()}
+    tops = [(top, list(top.modules()), set(map(id, top.parameters()))) for top in modules if id(top) not in children]
+    tops.sort(key=lambda top: -len(top[1]))
+    chosen = [next(top for top in tops if any(module is called for module in top[1]))]
+    for tensor in held:
+        if not any(tensor in weights for _, _, weights in chosen):
+            chosen += [top for top in tops if tensor in top[2]][:1]
+    return [top for top, _, _ in chosen]
+
+
+def find_blocks(modules: list[Named]) -> list[str]:
+    """The names of the members of the outermost lists of modules, where they have weights."""
+    blocks: list[str] = []
+    names = {id(named.module): named.name for named in modules}
+    for named in modules:
+        if isinstance(named.module, _CONTAINERS) and not any(
+            f"{named.name}.".startswith(f"{block}.") for block in blocks
+        ):
+            members = [child for child in named.module.children() if next(child.parameters(), None) is not None]
+            blocks += [names[id(child)] for child in members if named.name or isinstance(named.module, nn.Sequential)]
+    return blocks

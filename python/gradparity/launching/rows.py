@@ -1,0 +1,102 @@
+"""Finds each row of a reference's forward pass among the candidate's, by its content."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..model.tensors import local_of
+from ..recording.rows import count_rows, is_count
+from .feed import Forward
+
+
+def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of the inputs that have one row for each example."""
+    rows = count_rows(inputs, 0)
+    plain = {name: local_of(values) for name, values in inputs.items() if values.ndim and not values.is_nested}
+    return {
+        name: values.to("cpu", copy=True)
+        for name, values in plain.items()
+        if len(values) == rows and not is_count(name)
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A row of the candidate."""
+
+    forwards: list[Forward]  # one pass, on each of the ranks that share its rows
+    row: int
+
+
+@dataclass(frozen=True)
+class Match:
+    origin: Origin
+    left: bool  # the reference's further padding is in front
+
+
+def overlap(values: Tensor, shape: torch.Size, left: bool) -> Tensor:
+    """The corner of `values` that a less padded tensor of this shape covers."""
+    sizes = zip(values.shape, shape, strict=True)
+    return values[tuple(slice(size - own, size) if left else slice(own) for size, own in sizes)]
+
+
+def match_rows(inputs: dict[str, Tensor], unused: list[Origin]) -> list[Match] | None:
+    """Takes the origins from `unused`. None unless every row has one."""
+    matches = []
+    for row in range(len(next(iter(inputs.values()), ()))):
+        own = {name: values[row] for name, values in inputs.items()}
+        found = (Match(origin, left) for origin in unused for left in (False, True) if _same(own, origin, left))
+        if (match := next(found, None)) is None:
+            return None
+        unused.remove(match.origin)
+        matches.append(match)
+    return matches or None
+
+
+def _same(own: dict[str, Tensor], origin: Origin, left: bool) -> bool:
+    theirs = origin.forwards[0].inputs
+    pairs = [(values, theirs[name][origin.row]) for name, values in own.items() if name in theirs]
+    for mine, other in pairs:
+        if mine.ndim != other.ndim or any(size < needed for size, needed in zip(mine.shape, other.shape, strict=True)):
+            return False
+        mine = overlap(mine, other.shape, left)
+        if mine.is_floating_point() and other.is_floating_point():
+            # An operator may round otherwise in a larger batch.
+            rounding = 8 * max(torch.finfo(mine.dtype).eps, torch.finfo(other.dtype).eps)
+            size = float(other.nan_to_num(0, 0, 0).abs().max()) if other.numel() else 0
+            if not torch.allclose(mine.double(), other.double(), 0, rounding * size):
+                return False
+        elif not torch.equal(mine, other.to(mine.dtype)):
+            return False
+    return bool(pairs)
+
+
+def as_in_the_candidate(inputs: dict[str, Tensor], matches: list[Match]) -> dict[str, Tensor]:
+    """The rows as the judge can pair them: bit for bit the candidate's, with any further padding at the end."""
+    aligned = {name: values.clone() for name, values in inputs.items()}
+    for row, match in enumerate(matches):
+        for name in aligned.keys() & match.origin.forwards[0].inputs.keys():
+            own, other = aligned[name][row], match.origin.forwards[0].inputs[name][match.origin.row]
+            if match.left and own.ndim:
+                own.copy_(
+                    own.roll(
+                        [needed - size for size, needed in zip(own.shape, other.shape, strict=True)],
+                        list(range(own.ndim)),
+                    )
+                )
+            overlap(own, other.shape, False).copy_(other)
+    return aligned
+
+
+def positions_of(inputs: dict[str, Tensor], matches: list[Match]) -> list[range] | None:
+    """The positions that each row has in the candidate too."""
+    theirs = matches[0].origin.forwards[0].inputs
+    name = next((name for name, values in inputs.items() if values.ndim == 2 and not values.is_floating_point()), None)
+    if name not in theirs:
+        return None
+    length = inputs[name].shape[1]
+    lengths = [match.origin.forwards[0].inputs[name].shape[1] for match in matches]
+    return [
+        range(length - own, length) if match.left else range(own) for match, own in zip(matches, lengths, strict=True)
+    ]

@@ -1,0 +1,169 @@
+"""One rank's recording under the launcher: begins it, chooses its steps, and stops the job after the last."""
+
+import atexit
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch import nn
+
+from ..capture.patterns import Patterns
+from ..errors import GradparityError, InputError, brief
+from ..model.mesh import find_mesh
+from ..model.modules import walk
+from ..recording.api import Recording
+from ..recording.guide import Guide
+from ..recording.options import Options
+from ..recording.session import Session
+from .finder import Finder, find_blocks
+from .job import Job
+from .loaders import Loaders
+
+LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
+MOST_STEPS = 10
+MOST_WHOLE_BYTES = 1 << 30
+
+
+class Run(Guide):
+    """A subclass makes `loaders`."""
+
+    loaders: Loaders
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.finder = Finder(self._begin, self.failed)
+        self.session: Session
+        self.index = -1  # of the step under way
+        self.doubts: list[str] = []
+        self._notes: list[str] = []
+        self._moved = self._over = False
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.index >= self.job.start
+
+    def doubt(self, why: str) -> None:
+        """Something that may make the two runs differ by right."""
+        if why not in self.doubts:
+            self.doubts.append(why)
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+
+    def begin_step(self, index: int) -> None:
+        self.index = index
+        self.job.tell("recording", step=index, mesh=self.session.mesh.describe(), waiting=not self.is_recorded)
+
+    def after_update(self) -> None:
+        session, count = self.session, self.index + 1 - self.job.start
+        self._moved |= session.step is not None and session.step.has_moved_weights()
+        enough = (
+            count >= self.job.steps if self.job.steps else count >= MOST_STEPS or (count >= LEAST_STEPS and self._moved)
+        )
+        if not self.job.steps:
+            session.end_with(self.index if enough else self.index + 1)
+        # Otherwise the next forward pass ends it.
+        if enough and session.has_updated_all():
+            self._finish()
+
+    def failed(self, error: Exception) -> NoReturn:
+        known = isinstance(error, GradparityError)
+        self.job.stop(
+            "failed",
+            text=str(error)
+            if known
+            else f"the recorder failed, perhaps on a version that it does not know: {brief(error)}",
+        )
+
+    def abandon(self) -> None:
+        """The job has raised, so what is left of its step says nothing."""
+        self._over = True
+
+    def leave(self) -> None:
+        """Called once the capture is whole."""
+
+    def _begin(self, model: nn.Module, called: nn.Module) -> None:
+        job, modules = self.job, walk(model)
+        blocks = find_blocks(modules)
+        options = Options(
+            include=Patterns("include", "*").of_keys(),
+            exclude=Patterns("exclude", ()).of_keys(),
+            activations=Patterns("activations", blocks),
+            placement=None,
+            precision={},
+            data_reduction=None,
+            row_dim=0,
+            launched=True,
+            entry=next(named.name for named in modules if named.module is called),
+            always_folds=job.feeds or job.candidate is not None,
+        )
+        steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
+        optimizers = self.finder.separate_optimizers(model)
+        session = self.session = Session(
+            job.out, model, optimizers, steps, options, lambda *found: find_mesh(*found, None, {})
+        )
+        if job.one_process and session.mesh.world_size > 1:
+            raise InputError(
+                f"the command still starts {session.mesh.world_size} ranks, by a launcher that cannot be told otherwise"
+            )
+        size = _whole_bytes(session) * len(steps)
+        too_large = not job.sketch and job.candidate is None and size > MOST_WHOLE_BYTES
+        session.options, session.guide = replace(options, sketch=job.sketch or too_large), self
+        if too_large:
+            self.note(f"it kept sketches, since whole tensors would have taken about {size / 2**30:.1f} GiB")
+        Recording(session, job.overwrite).__enter__()
+        session.on_done = self._then(session.on_done)
+        atexit.register(self._at_exit)
+
+    def _then(self, remove_hooks: Callable[[], None]) -> Callable[[], None]:
+        def done() -> None:
+            remove_hooks()
+            if not self._over:
+                self._finish()
+
+        return done
+
+    def _publish(self) -> dict[str, Any]:
+        self._over = True
+        try:
+            self.session.finish(None)
+            self.leave()
+        except Exception as error:
+            self.failed(error)
+        return {"doubts": self.doubts, "notes": self._notes}
+
+    def _finish(self) -> NoReturn:
+        fields = self._publish()
+        if self.session.mesh.world_size > 1:
+            _wait_for_all(self.session)
+        self.job.stop("done", **fields)
+
+    def _at_exit(self) -> None:
+        if self._over:
+            return
+        if not self.session.written and not self.session.is_updated:
+            self.job.tell("failed", text=f"the job ended before an optimizer took step {self.job.start}")
+        else:
+            self.job.tell("done", **self._publish())
+
+
+def _whole_bytes(session: Session) -> int:
+    """Of one step on all ranks, from what they all know alike: six tensors for a trained weight, and two for another."""
+    layouts = [(parameter.value().layout, parameter.tensor.requires_grad) for parameter in session.parameters]
+    copies = session.mesh.world_size if all(layout.is_whole for layout, _ in layouts) else 1
+    return copies * sum(4 * math.prod(layout.shape) * (6 if trained else 2) for layout, trained in layouts)
+
+
+def _wait_for_all(session: Session) -> None:
+    """Another node's launcher may end the store once all have written, which is then no error."""
+    key = f"gradparity/{session.run}/written"
+    with contextlib.suppress(RuntimeError, ValueError):
+        store = dist.distributed_c10d._get_default_store()
+        if store.add(key, 1) == session.mesh.world_size:
+            store.set(f"{key}/all", "")
+        store.wait([f"{key}/all"], timedelta(days=1))

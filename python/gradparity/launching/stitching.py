@@ -1,0 +1,86 @@
+"""Joins the random values that the candidate's ranks drew into those of one larger batch. None if they do not fit."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .draws import Draw
+from .rows import Match, overlap
+
+Shape = Sequence[int]
+
+
+def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int) -> Tensor | None:
+    """For the draw with this number in a forward pass, whose rows have these origins."""
+    passes = {id(match.origin.forwards): match.origin.forwards for match in matches}
+    if any(
+        number >= len(forward.draws) or forward.draws[number].operator != own.operator
+        for each in passes.values()
+        for forward in each
+    ):
+        return None
+    parts = {key: [forward.draws[number].again(device) for forward in forwards] for key, forwards in passes.items()}
+    some = next(iter(passes))
+    dim = _row_dim(own.shape, len(matches), parts[some][0].shape, passes[some][0].rows)
+    if dim is None:
+        return _if_common([each[0] for each in parts.values()], own.shape)
+    lengths = {
+        key: {size for values in each[0].inputs.values() for size in values.shape[1:]} for key, each in passes.items()
+    }
+    wholes = {key: _over_tensor_ranks(each, own.shape, dim, lengths[key]) for key, each in parts.items()}
+    joined, each = parts[some][0].new_zeros(own.shape), own.shape[dim] // len(matches)
+    for row, match in enumerate(matches):
+        whole = wholes[id(match.origin.forwards)]
+        if whole.ndim != joined.ndim or whole.shape[dim] != each * match.origin.forwards[0].rows:
+            return None
+        if not _put(joined.narrow(dim, row * each, each), whole.narrow(dim, match.origin.row * each, each), match.left):
+            return None
+    return joined
+
+
+def by_ranks(own: Draw, device: torch.device, draws: list[Draw], widen: bool) -> Tensor | None:
+    """For a draw outside the model, with one of `draws` for each data rank. `widen` allows more rows than it has."""
+    if any(draw.operator != own.operator or len(draw.shape) != len(own.shape) for draw in draws):
+        return None
+    parts = [draw.again(device) for draw in draws]
+    if all(part.shape == own.shape for part in parts):
+        return torch.cat(parts) if widen else _if_common(parts, own.shape)
+    dim = next((dim for dim, size in enumerate(own.shape) if sum(part.shape[dim] for part in parts) == size), None)
+    if dim is None or own.operator.startswith("randperm"):  # which would mix each rank's rows among themselves
+        return None
+    joined = parts[0].new_zeros(own.shape)
+    places = joined.split([part.shape[dim] for part in parts], dim)
+    return joined if all(_put(place, part, False) for place, part in zip(places, parts, strict=True)) else None
+
+
+def _row_dim(shape: Shape, rows: int, part: Shape, part_rows: int) -> int | None:
+    """A dimension may have several entries for each row, but one with one each is likelier."""
+    dims = [
+        dim
+        for dim, size in enumerate(part[: len(shape)])
+        if size * rows == shape[dim] * part_rows and size % part_rows == 0
+    ]
+    return min(dims, key=lambda dim: part[dim] != part_rows, default=None)
+
+
+def _over_tensor_ranks(parts: list[Tensor], shape: Shape, row_dim: int, lengths: set[int]) -> Tensor:
+    """They are shards if some dimension is as many times too short, and not by padding; otherwise replicas."""
+    sizes = parts[0].shape[: len(shape)]
+    cut = [
+        dim
+        for dim, size in enumerate(sizes)
+        if dim != row_dim and size * len(parts) in (shape[dim], *lengths) and size < shape[dim]
+    ]
+    return torch.cat(parts, min(cut, key=lambda dim: sizes[dim] in lengths)) if cut and len(parts) > 1 else parts[0]
+
+
+def _if_common(parts: list[Tensor], shape: Shape) -> Tensor | None:
+    return parts[0] if parts[0].shape == tuple(shape) and all(torch.equal(part, parts[0]) for part in parts) else None
+
+
+def _put(place: Tensor, values: Tensor, left: bool) -> bool:
+    fits = all(size >= needed for size, needed in zip(place.shape, values.shape, strict=True))
+    if fits:
+        overlap(place, values.shape, left).copy_(values)
+    return fits
