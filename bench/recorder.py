@@ -1,6 +1,6 @@
 """The cost of a recorded distilgpt2 step, as a ratio to the plain step in the same run.
 
-python bench/recorder.py [--rows 4] [--length 128] [--rounds 5] [--folder DIR]
+python bench/recorder.py [--rows 4] [--length 128] [--rounds 7] [--folder DIR]
 """
 
 import argparse
@@ -49,7 +49,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--folder", help="the disk to write to; by default the temporary folder")
     arguments = parser.parse_args()
     if min(arguments.rows, arguments.rounds, arguments.length - 1) < 1:
