@@ -8,15 +8,14 @@ import gradparity
 import numpy as np
 import pytest
 import torch
+from capture import specified
+from capture.specified import sketched, with_contributions
 from diagnose.synthetic import Capture, Result, diff, files_of, program, simulate
 from gradparity.capture import fold
 from gradparity.capture.files import read_header
 from gradparity.capture.layout import Layout
 from gradparity.capture.sketch import sketches_of
 from safetensors.numpy import load_file
-
-from capture import specified
-from capture.specified import sketched, with_contributions
 
 MANUAL = Path(__file__).parents[2] / "docs" / "sketches.md"
 FILE, UP = "step0.rank1.safetensors", "grad/block.up.weight"
@@ -105,7 +104,7 @@ def test_a_sketch_keeps_the_length_of_any_kind_of_error(error):
         return np.linalg.norm(specified.buckets(values, np.arange(values.size))) / np.linalg.norm(values)
 
     ratios = [ratio(np.random.default_rng(seed)) for seed in range(50)]
-    assert 0.85 < min(ratios) and max(ratios) < 1.15
+    assert min(ratios) > 0.85 and max(ratios) < 1.15
 
 
 def test_any_mix_of_whole_and_sketched_captures_compares():

@@ -1,0 +1,57 @@
+"""Runs `gradparity check` on the scripts beside this file."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+def torchrun(script, ranks=2, python=sys.executable):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    name, *arguments = script.split()
+    return [
+        str(python),
+        "-m",
+        "torch.distributed.run",
+        *address,
+        "--nproc-per-node",
+        str(ranks),
+        str(SCRIPTS / name),
+        *arguments,
+    ]
+
+
+def environment(**more):
+    return os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"} | more
+
+
+class Checked:
+    def __init__(self, folder, command, *flags, **variables):
+        line = [os.environ["GRADPARITY_PROGRAM"], "check", "--json", "-", *flags, "--", *command]
+        done = subprocess.run(
+            line, cwd=folder, env=environment(**variables), capture_output=True, text=True, timeout=900
+        )
+        self.code, self.said, self.report = done.returncode, done.stderr, done.stdout
+        self.run = json.loads(done.stdout)["runs"][0] if done.stdout else {}
+        self.notes = "\n".join(self.run.get("notes", ()))
+
+    def __repr__(self):
+        return f"exit {self.code}\n{self.said}" + json.dumps(
+            {key: self.run.get(key) for key in ("reason", "findings", "unchecked", "notes")}, indent=1
+        )
+
+    def passes(self, stages):
+        assert self.code == 0 and set(stages.split()) <= set(self.run["checked"]), repr(self)
+        return self
+
+    def fails(self, cause):
+        assert self.code == 1 and self.run["findings"][0]["cause"] == cause, repr(self)
+
+    def has_no_verdict(self, why):
+        assert self.code == 3 and why in self.run["reason"] and not self.run["findings"], repr(self)
+        return self

@@ -1,0 +1,91 @@
+"""`gradparity check` on unedited scripts of the real frameworks."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import gradparity
+import pytest
+from checking import SCRIPTS, Checked, environment, torchrun
+
+FOLDER = Path(os.environ.get("GRADPARITY_FRAMEWORKS", ""))
+pytestmark = pytest.mark.skipif(not FOLDER.name, reason="set GRADPARITY_FRAMEWORKS to what scripts/frameworks prints")
+PYTHON = FOLDER / "bin" / "python"
+ALL = "data forward loss backward balance gradients update"
+
+
+def variables(script, bug=""):
+    paths = [SCRIPTS, *([FOLDER / "apart"] if script.startswith(("megatron", "titan", "tune")) else [])]
+    return {
+        "BUG": bug,
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}",
+    }
+
+
+def check(folder, script, flags, bug=""):
+    """What follows a | is the layout, which the reference does without."""
+    model, _, layout = script.partition("|")
+    flags = flags.split()
+    if layout and "--no-reference" not in flags:
+        flags += ["--reference", shlex.join(torchrun(model, 1, PYTHON))]
+    command = torchrun(f"{model} {layout}", 4 if script.startswith("titan") else 2, PYTHON)
+    return Checked(folder, command, *flags, **variables(script, bug))
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("hf_trainer.py", "--sketch"),
+        ("hf_tp.py", "--sketch"),
+        ("trl_lora.py", ""),
+        ("trl_dpo.py", ""),
+        ("lightning_fit.py fsdp2", ""),
+        ("flux_fsdp2.py", "--sketch"),
+        ("resnet_ddp.py", "--sketch"),
+        ("deepspeed_zero.py 0 bf16", ""),
+        ("deepspeed_zero.py 1 fp32", "--sketch"),
+        ("deepspeed_zero.py 3 bf16", "--sketch"),
+        ("megatron_gpt.py | --tp 2 --sp", "--sketch"),
+        ("megatron_gpt.py --bf16 | --distributed-optimizer", "--sketch"),
+        ("titan_train.py llama3 | --parallelism.tensor_parallel_degree 2", "--sketch"),
+        ("tune_recipe.py", "--sketch"),
+    ],
+)
+def test_a_correct_job_passes_and_leaves_nothing_behind(tmp_path, script, flags):
+    check(tmp_path, script, flags).passes(ALL)
+    assert [path.name for path in tmp_path.iterdir()] == ["gradparity-check"]
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "bug", "cause"),
+    [
+        ("hf_trainer.py", "", "mean_of_means", "loss_weighting"),
+        ("trl_lora.py", "--no-reference", "unwrapped", "missing_sync"),
+        ("hf_tp.py", "--no-reference", "local_clip", "wrong_clip_norm"),
+        ("lightning_fit.py ddp", "", "no_sampler", "data_mismatch"),
+        ("flux_fsdp2.py", "", "local_clip", "wrong_clip_norm"),
+        ("deepspeed_zero.py 2 fp32", "", "divided_by_ranks", "wrong_scale"),
+        ("megatron_gpt.py | --tp 2 --sp", "", "not_finalized", "missing_sync"),
+        ("megatron_gpt.py | --tp 2", "--no-reference", "local_clip", "wrong_clip_norm"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, script, flags, bug, cause):
+    check(tmp_path, script, flags, bug).fails(cause)
+
+
+def test_an_unsupported_axis_gets_no_verdict(tmp_path):
+    check(tmp_path, "megatron_gpt.py | --pp 2", "--no-reference").has_no_verdict("pipeline parallelism")
+
+
+def test_record_may_stand_around_a_fit_that_starts_the_process_group(tmp_path):
+    own = variables("lightning")
+    own["PYTHONPATH"] += os.pathsep + str(Path(gradparity.__file__).parents[1])
+    subprocess.run(
+        torchrun("lightning_recorded.py capture", 2, PYTHON), cwd=tmp_path, env=environment(**own), check=True
+    )
+    report = gradparity.inspect(tmp_path / "capture")
+    assert report.passed and (report.runs[0].layout, report.runs[0].checked) == ("ddp=2", ["balance", "clipping"]), (
+        report
+    )

@@ -1,0 +1,132 @@
+"""What `check` and `record` do around a job: the reference, the endings, and what they leave behind."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gradparity as package
+import pytest
+from checking import Checked, environment, torchrun
+
+ALL = "data forward loss backward balance gradients update"
+
+
+def loop(folder, habits, *flags, **variables):
+    return Checked(folder, torchrun(f"plain_loop.py {habits}"), *flags, **variables)
+
+
+def files_in(folder):
+    return {
+        path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns)
+        for path in folder.rglob("*")
+        if "gradparity-check" not in path.parts
+    }
+
+
+def survivors(pids):
+    assert len(pids.read_text().split()) >= 4
+    return [pid for pid in pids.read_text().split() if Path("/proc", pid).exists()]
+
+
+def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(tmp_path):
+    folder, pids = tmp_path / "job", tmp_path / "pids"
+    (folder / "saves/old/empty").mkdir(parents=True)
+    for path in (pids, *(folder / name for name in ("last.pt", "notes.txt", "settings.txt", "saves/old/weights"))):
+        path.write_text("" if path == pids else f"the user's own {path.name}")
+    before = files_in(folder)
+    checked = loop(folder, "saves children warm_up workers", PIDS=str(pids)).passes(ALL)
+    assert "steps 0 to 3" in checked.notes and "took the run's learning rate of 0.002" in checked.notes
+    assert files_in(folder) == before and survivors(pids) == []
+    kept = sorted(path.name for path in (folder / "gradparity-check").iterdir())
+    assert kept == ["candidate", "candidate.log", "reference", "reference.log"]
+
+
+@pytest.mark.parametrize(
+    ("habits", "flags"), [("drawn", []), ("accumulates", ["--sketch"]), ("left", ["--start", "4", "--steps", "2"])]
+)
+def test_the_reference_gets_the_same_rows_and_masks(tmp_path, habits, flags):
+    loop(tmp_path, habits, *flags).passes(ALL)
+
+
+@pytest.mark.parametrize(("habits", "cause"), [("too_large drawn", "wrong_scale"), ("mean_of_means", "loss_weighting")])
+def test_the_reference_computes_its_own_loss(tmp_path, habits, cause):
+    loop(tmp_path, habits).fails(cause)
+
+
+def test_rows_that_cannot_be_passed_on_give_no_verdict(tmp_path):
+    loop(tmp_path, "python_rows").has_no_verdict("its rows are not the run's")
+
+
+def test_a_crash_gives_its_cause_without_values_and_the_end_of_the_output(tmp_path):
+    checked = loop(tmp_path, "raises").has_no_verdict("ValueError: a bad batch: tensor(...)")
+    assert "the last words of the job" in checked.said and "grad_fn" not in checked.report
+
+
+def test_a_job_that_never_steps_gives_no_verdict(tmp_path):
+    loop(tmp_path, "never_steps", "--no-reference").has_no_verdict("before an optimizer took step 0")
+
+
+@pytest.mark.parametrize(
+    ("script", "why"), [("exit 0", "without a step"), ("exit 7", "crashed (exit 7)"), ("sleep 600", "--timeout 1")]
+)
+def test_a_command_that_trains_nothing_gives_no_verdict(tmp_path, script, why):
+    assert (
+        "| hello" in Checked(tmp_path, ["sh", "-c", f"echo hello; {script}"], "--timeout", "1").has_no_verdict(why).said
+    )
+
+
+def test_ctrl_c_leaves_no_process(tmp_path, gradparity):
+    pids = tmp_path / "pids"
+    pids.touch()
+    command = gradparity.command_line("check", "--", *torchrun("plain_loop.py children hangs"))
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(PIDS=str(pids))) as running:
+        while len(pids.read_text().split()) < 4 and running.poll() is None:
+            time.sleep(0.2)
+        running.send_signal(signal.SIGINT)
+        assert running.wait(60) == 3
+    assert survivors(pids) == []
+
+
+def test_the_job_s_own_sitecustomize_runs_and_its_tracker_is_off(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('customised')")
+    (tmp_path / "wandb.py").write_text("def init(mode): print('the tracker is', mode)")
+    command = [sys.executable, "-c", "import wandb; wandb.init(mode='online')"]
+    said = Checked(tmp_path, command, PYTHONPATH=str(tmp_path)).said
+    assert "| customised" in said and "the tracker is disabled" in said
+
+
+def test_an_installed_adapter_that_fails_gives_no_verdict(tmp_path):
+    (tmp_path / "own-1.dist-info").mkdir()
+    (tmp_path / "own-1.dist-info/METADATA").write_text("Name: own\nVersion: 1\n")
+    (tmp_path / "own-1.dist-info/entry_points.txt").write_text("[gradparity.adapters]\nown = own:Own\n")
+    source = "from gradparity.adapters import Adapter\nclass Own(Adapter):\n def gradient(self, p): return p.renamed"
+    (tmp_path / "own.py").write_text(source)
+    loop(tmp_path, "", "--no-reference", PYTHONPATH=str(tmp_path)).has_no_verdict("no attribute 'renamed'")
+
+
+def test_record_makes_a_capture_and_replaces_none(tmp_path, gradparity):
+    command = ["record", "--out", tmp_path, "--steps", "3", "--", *torchrun("plain_loop.py")]
+    gradparity(*command, code=0)
+    assert len(list(tmp_path.iterdir())) == 6 and package.inspect(tmp_path).passed
+    assert "--overwrite" in gradparity(*command, code=2).stderr
+
+
+def test_a_test_suite_checks_a_command_in_one_line():
+    assert "balance" in package.check(torchrun("plain_loop.py"), reference=False).runs[0].checked
+    with pytest.raises(package.ParityError, match="crashed"):
+        package.check(["false"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["--steps", "0", "--", "true"],
+        ["--", "no-such-program"],
+        ["--reference", "x", "--no-reference", "--", "true"],
+    ],
+)
+def test_bad_usage(tmp_path, gradparity, words):
+    gradparity("check", *words, cwd=tmp_path, code=2)
