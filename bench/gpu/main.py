@@ -1,4 +1,4 @@
-"""The checks of scripts/gpu-check, which builds the program first. Without a GPU the CPU stands in, and the exit is 3."""
+"""The checks of scripts/gpu-check, which builds the program. Without a GPU the CPU stands in, and the exit is 3."""
 
 import argparse
 import json

@@ -111,7 +111,7 @@ def run_jobs(rank: int, host: Host, folder: Path, backend: str, ranks: int, jobs
 
 
 def weigh(job: Any, reports: dict[str, Any]) -> dict[str, Any]:
-    """What is wrong with the verdicts, and for a correct job the largest share of its bound that each kind of key took."""
+    """What is wrong with the verdicts, and for a correct job the most of its bound that each kind of key took."""
     problems = [str(r) for r in reports.values() if (r.cause != job.cause if job.cause else not r.passed)]
     shares: dict[str, float] = defaultdict(float)
     for bounds, report in reports.items():

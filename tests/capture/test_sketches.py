@@ -22,7 +22,7 @@ FILE, UP = "step0.rank1.safetensors", "grad/block.up.weight"
 
 
 def by_the_manual(values, layout, _):
-    (index, fields), size = next(layout.blocks()), int(np.prod(layout.shape))
+    size = int(np.prod(layout.shape))
     box = tuple(slice(span.start, span.stop) for (span,) in layout.spans)
     positions = np.arange(size).reshape(layout.shape)[box].ravel()[layout.flat or 0 :][: values.numel()]
     return specified.sketch(values.double().numpy(), positions, size)

@@ -1,4 +1,4 @@
-"""Jobs on four ranks that are judged with no reference. `launch.py` runs them, and test_recorded_balance.py judges them."""
+"""Jobs on four ranks with no reference. `launch.py` runs them, and test_recorded_balance.py judges them."""
 
 import contextlib
 from dataclasses import dataclass, field

@@ -138,7 +138,8 @@ def on_mesh(run, **sizes):
 def test_hundreds_of_ranks_show_at_a_glance(visit, sizes, columns):
     probe = """
         const squares = [...document.querySelectorAll("#mesh rect")], box = $("#mesh").getBoundingClientRect();
-        const distinct = (...names) => new Set(squares.map((each) => names.map((n) => each.getAttribute(n)).join())).size;
+        const distinct = (...names) =>
+            new Set(squares.map((each) => names.map((n) => each.getAttribute(n)).join())).size;
         const legend = $("#mesh figcaption").textContent;
         squares[137].dispatchEvent(new Event("pointerenter"));
         return {squares: distinct("x", "y"), columns: distinct("x"), legend, read: $("#mesh figcaption").textContent,
@@ -157,7 +158,8 @@ def test_one_row_has_the_stages_of_the_chosen_run(visit):
         const shown = () => texts("#stages > :not([hidden]) li");
         const failing = shown(), tops = [...$("#stages > :not([hidden]) ol").children].map((each) => each.offsetTop);
         $("#grid button").click();
-        return {failing, passing: shown(), rows: new Set(tops).size, notes: texts("dd"), why: $("#stages details p").textContent}"""
+        return {failing, passing: shown(), rows: new Set(tops).size,
+            notes: texts("dd"), why: $("#stages details p").textContent}"""
     seen = visit(samples.sweep(), probe)
     assert seen["failing"][4:8] == ["loss passed", "backward unchecked", "balance unchecked", "gradients failed"]
     assert seen["passing"][7] == "gradients passed" and seen["rows"] == 1

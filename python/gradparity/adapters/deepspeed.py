@@ -78,7 +78,8 @@ class DeepSpeedAdapter(Adapter):
 
     def precision(self, computation: Computation) -> Mapping[str, Any]:
         engines = _engines(module for module, _ in computation.modules)
-        return {"accumulate": PRECISIONS[engine.get_data_types()[1]] for engine in engines}
+        engine = next(iter(engines), None)
+        return {} if engine is None else {"accumulate": PRECISIONS[engine.get_data_types()[1]]}
 
     def attach(self, events: Events, patches: Patches) -> None:
         own_norms: list[Tensor] = []  # the engine drops the one of its plain clip

@@ -19,8 +19,18 @@ from .imports import replace
 from .loaders import Loaders
 
 _DROPOUT = "native_dropout"
-_FILLS = ("bernoulli_.float", "normal_", "uniform_", "exponential_", "cauchy_", "geometric_", "log_normal_")
-_FILLS += ("random_", "random_.from", "random_.to")
+_FILLS = (
+    "bernoulli_.float",
+    "normal_",
+    "uniform_",
+    "exponential_",
+    "cauchy_",
+    "geometric_",
+    "log_normal_",
+    "random_",
+    "random_.from",
+    "random_.to",
+)
 # What these draw depends on a tensor, so their values are kept.
 _OTHERS = (
     "bernoulli_.Tensor",
@@ -29,8 +39,10 @@ _OTHERS = (
     "_standard_gamma",
     "_sample_dirichlet",
     "randperm.generator_out",
+    "normal.Tensor_Tensor",
+    "normal.Tensor_float",
+    "normal.float_Tensor",
 )
-_OTHERS += ("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
 _LIBRARIES = tuple(os.path.join(os.path.dirname(path), "") for path in (torch.__file__, os.path.dirname(__file__)))
 
 

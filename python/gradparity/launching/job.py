@@ -1,4 +1,4 @@
-"""What the launcher asks of a job, and what the job's processes tell it. harness/cli/launch/job.cpp is the other side."""
+"""What the launcher asks of a job, and what its processes tell it. harness/cli/launch/job.cpp is the other side."""
 
 import json
 import os

@@ -28,8 +28,9 @@ _CACHE_VARIABLES = (
     "HF_HUB_CACHE",
     "TORCH_HOME",
     "TORCH_EXTENSIONS_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
 )
-_CACHE_VARIABLES += ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 
@@ -39,7 +40,7 @@ class Journal:
         self._folder = folder
         self._spared = tuple(
             os.path.join(os.path.realpath(path), "")
-            for path in [*own, *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
+            for path in [*map(str, own), *filter(None, map(os.environ.get, _CACHE_VARIABLES))]
         )
         self._home = os.path.join(os.getcwd(), "")
         self._seen: set[str] = set()

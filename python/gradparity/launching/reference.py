@@ -72,7 +72,8 @@ class Reference(Run):
         self._matches = match_rows(own, self._unused)
         if self._matches is None:
             self.doubt(
-                "its rows are not the run's; the samples of a DataLoader and PyTorch's random draws can be passed on, and no other data"
+                "its rows are not the run's; the samples of a DataLoader and PyTorch's random draws can be "
+                "passed on, and no other data"
             )
             return inputs, None
         return inputs | as_in_the_candidate(own, self._matches), positions_of(own, self._matches)
@@ -97,7 +98,8 @@ class Reference(Run):
         for own, group in zip(rates, groups, strict=True):
             if own != float(group.get("lr") or 0):
                 self.note(
-                    f"in step {self.index} the reference took the run's learning rate of {group['lr']:g}; its own was {own:g}"
+                    f"in step {self.index} the reference took the run's learning rate of {group['lr']:g}; "
+                    f"its own was {own:g}"
                 )
                 break
 

@@ -105,7 +105,7 @@ class Run(Guide):
         steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
         optimizers = self.finder.separate_optimizers(model)
         session = self.session = Session(
-            job.out, model, optimizers, steps, options, lambda *found: find_mesh(*found, None, {})
+            job.out, model, optimizers, steps, options, lambda named, specs: find_mesh(named, specs, None, {})
         )
         if job.one_process and session.mesh.world_size > 1:
             raise InputError(
@@ -153,7 +153,7 @@ class Run(Guide):
 
 
 def _whole_bytes(session: Session) -> int:
-    """Of one step on all ranks, from what they all know alike: six tensors for a trained weight, and two for another."""
+    """Of one step on all ranks, from what they all know alike: six tensors for a trained weight, two for another."""
     layouts = [(parameter.value().layout, parameter.tensor.requires_grad) for parameter in session.parameters]
     copies = session.mesh.world_size if all(layout.is_whole for layout, _ in layouts) else 1
     return copies * sum(4 * math.prod(layout.shape) * (6 if trained else 2) for layout, trained in layouts)

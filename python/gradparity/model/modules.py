@@ -55,7 +55,10 @@ def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
         # Attention keeps its rate as a number.
         rates = (rate, *(vars(module).get(name) for name in ("dropout", "attention_dropout")))
         if any(isinstance(rate, float) and rate > 0 for rate in rates):
-            yield f"dropout is on, in {named.name or 'the model'} for one; inspect allows that, but no two layouts agree unless its rate is 0"
+            yield (
+                f"dropout is on, in {named.name or 'the model'} for one; inspect allows that, and "
+                "gradparity check gives a reference the same masks, but no other two runs agree"
+            )
             break
     for name in batch_norms(modules)[: data_ranks > 1]:
         yield f"{name} normalises over this rank's rows alone; use SyncBatchNorm, or eval() for a comparison"

@@ -56,7 +56,7 @@ def describe_clips(clips: list[Clip], trained: set[str]) -> tuple[dict[str, Any]
 
 
 class MeasuredNorm:
-    """A norm of all gradients that clipped nothing. It is the step's only if they are still the same when they are read."""
+    """A norm of all gradients that clipped nothing. It is the step's only if they are the same when they are read."""
 
     def __init__(self, norm: Tensor, parameters: list[Parameter]) -> None:
         self.norm, self._parameters = norm, parameters

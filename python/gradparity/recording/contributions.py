@@ -131,4 +131,5 @@ def _hook_first(leaf: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], No
     hooks = leaf._backward_hooks or {}
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
-    return handle.remove
+    remove: Callable[[], None] = handle.remove
+    return remove
