@@ -9,6 +9,7 @@ from pathlib import Path
 import diffs
 import engine
 import large
+import launcher
 import peers
 from timing import PROGRAM
 
@@ -35,6 +36,7 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "half-billion": large.real_step,
     "peers": peers.compare,
     "recorder": recorder,
+    "check": launcher.cost,
     "calibration": calibration,
 }
 

@@ -18,6 +18,7 @@ class Measured:
     seconds: float
     peak_bytes: int
     output: str
+    cpu_seconds: float  # with those of all its descendants
 
 
 def measure(*command: object, codes: tuple[int, ...] = (0,), limits: dict[int, int] | None = None) -> Measured:
@@ -39,7 +40,7 @@ def measure(*command: object, codes: tuple[int, ...] = (0,), limits: dict[int, i
         errors.seek(0)
         if child.returncode not in codes:
             raise RuntimeError(f"{command} exited with {child.returncode}\n{output.read()}{errors.read()}")
-        return Measured(seconds, usage.ru_maxrss * 1024, output.read())
+        return Measured(seconds, usage.ru_maxrss * 1024, output.read(), usage.ru_utime + usage.ru_stime)
 
 
 def median_seconds(*command: object, times: int = 5, limits: dict[int, int] | None = None) -> float:

@@ -9,8 +9,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"^(?:    )?(?:\$ )?(?:mpirun --oversubscribe -n (\d+) )?(?:scripts/|build/bin/)?gradparity (.*)$")
-# These stand for the reader's own files, which tests/python and tests/bisect make for the same commands.
-READERS_OWN = re.compile(r"captures/|--vary|--git-bisect")
+# These stand for the reader's own files, which tests/python, tests/jobs and tests/bisect make for the same commands.
+READERS_OWN = re.compile(r"captures/|train\.py|--vary|--git-bisect")
 
 
 def commands_in(page):

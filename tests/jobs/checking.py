@@ -30,6 +30,12 @@ def environment(**more):
     return os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"} | more
 
 
+def framework_variables(folder, script):
+    """`folder` is the one that scripts/frameworks prints."""
+    paths = [SCRIPTS, *([folder / "apart"] if script.startswith(("megatron", "titan", "tune")) else [])]
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
 class Checked:
     def __init__(self, folder, command, *flags, **variables):
         line = [os.environ["GRADPARITY_PROGRAM"], "check", "--json", "-", *flags, "--", *command]

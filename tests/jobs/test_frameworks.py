@@ -7,21 +7,12 @@ from pathlib import Path
 
 import gradparity
 import pytest
-from checking import SCRIPTS, Checked, environment, torchrun
+from checking import Checked, environment, framework_variables, torchrun
 
 FOLDER = Path(os.environ.get("GRADPARITY_FRAMEWORKS", ""))
 pytestmark = pytest.mark.skipif(not FOLDER.name, reason="set GRADPARITY_FRAMEWORKS to what scripts/frameworks prints")
 PYTHON = FOLDER / "bin" / "python"
 ALL = "data forward loss backward balance gradients update"
-
-
-def variables(script, bug=""):
-    paths = [SCRIPTS, *([FOLDER / "apart"] if script.startswith(("megatron", "titan", "tune")) else [])]
-    return {
-        "BUG": bug,
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "PATH": f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}",
-    }
 
 
 def check(folder, script, flags, bug=""):
@@ -31,7 +22,7 @@ def check(folder, script, flags, bug=""):
     if layout and "--no-reference" not in flags:
         flags += ["--reference", shlex.join(torchrun(model, 1, PYTHON))]
     command = torchrun(f"{model} {layout}", 4 if script.startswith("titan") else 2, PYTHON)
-    return Checked(folder, command, *flags, **variables(script, bug))
+    return Checked(folder, command, *flags, BUG=bug, **framework_variables(FOLDER, script))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +71,7 @@ def test_an_unsupported_axis_gets_no_verdict(tmp_path):
 
 
 def test_record_may_stand_around_a_fit_that_starts_the_process_group(tmp_path):
-    own = variables("lightning")
+    own = framework_variables(FOLDER, "lightning")
     own["PYTHONPATH"] += os.pathsep + str(Path(gradparity.__file__).parents[1])
     subprocess.run(
         torchrun("lightning_recorded.py capture", 2, PYTHON), cwd=tmp_path, env=environment(**own), check=True

@@ -1,0 +1,31 @@
+"""The CPU time of `gradparity check` beside that of the plain job, which runs the same steps."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from timing import PROGRAM, ROOT, measure, row
+
+sys.path.insert(0, str(ROOT / "tests" / "jobs"))
+from checking import environment, framework_variables, torchrun
+
+# Each script with all of its steps. What follows a | is the layout, which the reference does without.
+JOBS = {"hf_trainer.py": 6, "flux_fsdp2.py": 6, "deepspeed_zero.py 2 bf16": 6, "megatron_gpt.py | --tp 2 --sp": 4}
+MOST, MOST_ALONE = 2.5, 1.3
+
+
+def cost(folder: Path) -> None:
+    frameworks = Path(measure(ROOT / "scripts" / "frameworks").output.strip())
+    python = frameworks / "bin" / "python"
+    for script, steps in JOBS.items():
+        model, _, layout = script.partition("|")
+        job = torchrun(f"{model} {layout}", 2, python)
+        check = [PROGRAM, "check", "--steps", steps]
+        reference = ["--reference", shlex.join(torchrun(model, 1, python))] if layout else []
+        own = environment(**framework_variables(frameworks, script))
+        there = ["env", "-C", folder, *(f"{name}={own[name]}" for name in own if own[name] != os.environ.get(name))]
+        plain = measure(*there, *job).cpu_seconds
+        for name, flags, most in (("check", reference, MOST), ("check --no-reference", ["--no-reference"], MOST_ALONE)):
+            ratio = measure(*there, *check, *flags, "--", *job).cpu_seconds / plain
+            row(f"{script}, {name}", f"{ratio:.2f} times the plain job's {plain:.1f} s", str(most), ratio <= most)
