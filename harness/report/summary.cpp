@@ -57,7 +57,8 @@ void add_caveats(const Runs& runs, std::vector<Line>& lines) {
       say("note", "in fp64 the bounds come from the compute dtype");
     } else if (judgement.bounds == "dtype") {
       const bool given = run->captures.contains("truth") || run->optimizer_bytes;  // the engine always gives one
-      say("note", fmt::format("bounds come from the compute dtype{}", given ? "" : "; --truth would measure them"));
+      say("note",
+          fmt::format("bounds come from the compute dtype{}", given ? "" : "; diff --truth would measure them"));
     }
     if (judgement.repeat) say("note", "a repeat of the reference widened the bounds");
     for (const auto& [pattern, bound, matched] : judgement.overrides) {

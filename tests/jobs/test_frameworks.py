@@ -70,12 +70,22 @@ def test_an_unsupported_axis_gets_no_verdict(tmp_path):
     check(tmp_path, "megatron_gpt.py | --pp 2", "--no-reference").has_no_verdict("pipeline parallelism")
 
 
-def test_record_may_stand_around_a_fit_that_starts_the_process_group(tmp_path):
-    own = framework_variables(FOLDER, "lightning")
+def with_the_package(folder, command):
+    own = framework_variables(FOLDER, "")
     own["PYTHONPATH"] += os.pathsep + str(Path(gradparity.__file__).parents[1])
-    subprocess.run(
-        torchrun("lightning_recorded.py capture", 2, PYTHON), cwd=tmp_path, env=environment(**own), check=True
+    return subprocess.run(command, cwd=folder, env=environment(**own), capture_output=True, text=True)
+
+
+def test_a_parameter_under_zero_3_is_refused_without_its_engine(tmp_path):
+    source = (
+        "import deepspeed, gradparity, torch; m = torch.nn.Linear(2, 1); m.bias.ds_id = 0; gradparity.record('c', m)"
     )
+    assert "bias is partitioned by DeepSpeed" in with_the_package(tmp_path, [PYTHON, "-c", source]).stderr
+
+
+def test_record_may_stand_around_a_fit_that_starts_the_process_group(tmp_path):
+    done = with_the_package(tmp_path, torchrun("lightning_recorded.py capture", 2, PYTHON))
+    assert done.returncode == 0, done.stderr
     report = gradparity.inspect(tmp_path / "capture")
     assert report.passed and (report.runs[0].layout, report.runs[0].checked) == ("ddp=2", ["balance", "clipping"]), (
         report

@@ -102,13 +102,6 @@ def test_a_main_grad_is_the_gradient(tmp_path):
     assert toy.value(toy.read(tmp_path), "grad/weight").tolist() == [[5, 6]]
 
 
-def test_a_parameter_under_zero_3_is_refused(tmp_path):
-    model = nn.Linear(2, 1)
-    model.bias.ds_id = 0
-    with pytest.raises(gradparity.InputError, match="bias is partitioned by DeepSpeed"):
-        gradparity.record(tmp_path, model)
-
-
 def test_the_ledgers_phase_and_microbatch_follow_the_life_cycle():
     life, seen = LifeCycle(), []
     passes = ["FORWARD", "BACKWARD", "SYNC"]

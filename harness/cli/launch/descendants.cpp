@@ -64,7 +64,13 @@ void Descendants::kill() const {
 
 void Descendants::kill_and_reap() const {
   kill();
-  for (const Process& process : descendants_but(strangers_)) waitpid(process.id, nullptr, WNOHANG);
+  // A process counts as dead before its other threads are, and only then can it be reaped and its children be ours.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+  for (bool any = true; any && std::chrono::steady_clock::now() < deadline;) {
+    any = false;
+    for (const Process& process : descendants_but(strangers_)) any |= waitpid(process.id, nullptr, WNOHANG) <= 0;
+    if (any) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
 }
 
 }  // namespace gradparity::cli::launch
