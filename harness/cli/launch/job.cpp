@@ -57,11 +57,16 @@ bool is_done(const std::vector<Json>& statuses) {
          first_in(statuses, "failed") == nullptr;
 }
 
-// The last lines, without what torchrun says of a worker's end, which is long and adds nothing.
-std::string end_of(std::string output) {
+// The last lines, without what torchrun says of a worker's end, and without the tracebacks of the ranks that fail
+// because the first one has. Both are long and add nothing.
+std::string end_of(std::string output, const Json* raised) {
   constexpr int kLines = 40;
   std::size_t own = output.find("Sending process");
   own = std::min(own, output.find("failed (exitcode"));
+  if (raised != nullptr) {
+    const auto text = (*raised)["text"].get<std::string>();  // as printed, up to where it was shortened
+    own = std::min(own, output.find("Traceback (most recent", output.find(text.substr(0, text.find("...")))));
+  }
   if (own != std::string::npos) output.erase(output.rfind('\n', own) + 1);
   std::size_t start = output.size();
   for (int line = 0; line <= kLines && start != std::string::npos && start > 0; ++line)
@@ -92,8 +97,9 @@ class Watch {
 
   Outcome outcome(const Ending& ending) const {
     const std::vector<Json> statuses = read_statuses(folder_);
-    Outcome result{
-        .output = end_of(ending.output), .again = first_in(statuses, "again") != nullptr, .interrupted = interrupted};
+    Outcome result{.output = end_of(ending.output, first_in(statuses, "raised")),
+                   .again = first_in(statuses, "again") != nullptr,
+                   .interrupted = interrupted};
     result.problem = why_not_done(statuses, ending);
     for (const Json& status : statuses) {
       for (auto [name, list] : {std::pair("doubts", &result.doubts), std::pair("notes", &result.notes)}) {
