@@ -55,6 +55,33 @@ def test_the_reference_computes_its_own_loss(tmp_path, habits, cause):
     loop(tmp_path, habits).fails(cause)
 
 
+def test_a_trained_tensor_outside_the_model_is_checked(tmp_path):
+    loop(tmp_path, "temperature").fails("missing_sync")
+    loop(tmp_path, "temperature synced").passes(ALL)
+
+
+def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):
+    checked = loop(tmp_path, "own_rates")
+    assert checked.code == 1 and checked.run["findings"][0]["rank"] == 1, checked
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.rename('run', 'moved'); open('moved/weights', 'w')",
+        "os.link('run/weights', 'linked'); open('linked', 'w')",
+        "open('run/weights', 'a+').truncate(0)",
+        "os.truncate('run/weights', 1)",
+    ],
+)
+def test_a_file_that_is_changed_by_a_detour_is_put_back(tmp_path, change):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/weights").write_text("the user's own")
+    before = files_in(tmp_path)
+    Checked(tmp_path, [sys.executable, "-c", f"import os; {change}"]).has_no_verdict("without a step")
+    assert files_in(tmp_path) == before
+
+
 def test_rows_that_cannot_be_passed_on_give_no_verdict(tmp_path):
     loop(tmp_path, "python_rows").has_no_verdict("its rows are not the run's")
 

@@ -345,7 +345,7 @@ def test_microbatches_of_different_lengths_are_padded_for_a_replay(tmp_path, mod
         for x, y in ((tokens[:4, :5], labels[:4, :5]), (tokens[4:], labels[4:])):
             (toy.token_loss(model(x), y, "sum") / (labels != toy.IGNORED).sum()).backward()
             recording.log(labels=y)
-    assert "input" not in toy.kinds(toy.read(tmp_path / "run"))
+    assert {"input", "microbatch"} <= toy.kinds(toy.read(tmp_path / "run"))
     with pytest.raises(gradparity.InputError, match=r"pass pad=\{'tokens'"):
         gradparity.replay(tmp_path / "run", model, toy.replay_loss, tmp_path)
     pad = {"tokens": 0, "labels": toy.IGNORED}

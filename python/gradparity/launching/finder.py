@@ -63,7 +63,7 @@ class Finder:
     def _consider(self, called: nn.Module) -> None:
         if not any(parameter.requires_grad for parameter in called.parameters()):
             return
-        held = dict.fromkeys(id(tensor) for optimizer in self._live() for tensor in held_tensors(optimizer))
+        held = {id(tensor): tensor for optimizer in self._live() for tensor in held_tensors(optimizer)}
         trained = not held.keys().isdisjoint(map(id, called.parameters()))
         if not trained and self._holds_weights:
             return  # a second model, which only its optimizer's neglect keeps frozen
@@ -71,6 +71,7 @@ class Finder:
         self._holds_weights = any(id(tensor) in held for module in modules for tensor in module._parameters.values())
         if trained or not self._holds_weights:
             roots = _roots(modules, called, list(held))
+            roots += _holder_of_loose(roots, list(held.values())) if trained else []
             self._begin(roots[0] if len(roots) == 1 else nn.ModuleList(roots), called)
 
     def _begin(self, model: nn.Module, called: nn.Module) -> None:
@@ -90,6 +91,15 @@ def _roots(modules: list[nn.Module], called: nn.Module, held: list[int]) -> list
         if not any(tensor in weights for _, _, weights in chosen):
             chosen += [top for top in tops if tensor in top[2]][:1]
     return [top for top, _, _ in chosen]
+
+
+def _holder_of_loose(roots: list[nn.Module], held: list[torch.Tensor]) -> list[nn.Module]:
+    """A module for the trained tensors that belong to none, such as a loss's temperature. No wrapper syncs those."""
+    owned = {id(parameter) for root in roots for parameter in root.parameters()}
+    loose: list[Any] = [each for each in held if id(each) not in owned and each.is_leaf and each.requires_grad]
+    holder = nn.Module()
+    holder._parameters.update({f"outside_the_model_{index}": tensor for index, tensor in enumerate(loose)})
+    return [holder] if loose else []
 
 
 def find_blocks(modules: list[Named]) -> list[str]:

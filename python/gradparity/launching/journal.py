@@ -77,16 +77,23 @@ class Journal:
         if isinstance(path, int):
             return
         target = os.path.realpath(os.fsdecode(path))
-        # What is appended to, as a log is, may have other writers too.
-        if not os.path.exists(target) or (os.path.isfile(target) and not flags & os.O_APPEND):
+        only_appends = flags & os.O_APPEND and not flags & os.O_RDWR  # as to a log, which may have other writers too
+        if not os.path.exists(target) or (os.path.isfile(target) and not only_appends):
             self._keep(target, by_copy=True)
 
     def _make(self, path: Any, _: Any, folder: int | None = None) -> None:
         if not os.path.lexists(target := _resolved(path, folder)):
             self._keep(target)
 
-    def _link(self, _: Any, path: Any, *folders: int | None) -> None:
-        self._make(path, None, folders[-1])
+    def _truncate(self, path: Any, _: int) -> None:
+        self._open(path, None, os.O_WRONLY)
+
+    def _symlink(self, _: Any, path: Any, folder: int | None) -> None:
+        self._make(path, None, folder)
+
+    def _link(self, old: Any, new: Any, old_folder: int | None, new_folder: int | None) -> None:
+        self._keep(_resolved(old, old_folder), by_copy=True)
+        self._make(new, None, new_folder)
 
     def _remove(self, path: Any, folder: int | None = None) -> None:
         self._keep(_resolved(path, folder))
@@ -99,11 +106,11 @@ class Journal:
             else [os.path.join(top, name) for top, *names in os.walk(source) for name in names[0] + names[1]]
         )
         for path in (source, *inside):
-            self._keep(path)
+            self._keep(path, by_copy=True)
             self._keep(target + path.removeprefix(source))
 
     def _keep(self, path: str, by_copy: bool = False) -> None:
-        """A hard link keeps a file that is replaced or removed. One that is written to needs a copy."""
+        """A hard link keeps a file that is replaced or removed. One that can still be written to needs a copy."""
         cached = _CACHE.search(
             path.removeprefix(self._home[:-1]) if path.startswith(self._home) and len(self._home) > 1 else path
         )
@@ -140,7 +147,7 @@ class Journal:
 
 def _set_aside(path: str, kept: Path, by_copy: bool) -> None:
     with contextlib.suppress(OSError):  # as across file systems
-        if not by_copy:
+        if not by_copy and os.lstat(path).st_nlink == 1:
             return os.link(path, kept, follow_symlinks=False)
     shutil.copy2(path, kept, follow_symlinks=False)
 
@@ -156,7 +163,8 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "open": Journal._open,
     "os.mkdir": Journal._make,
     "os.link": Journal._link,
-    "os.symlink": Journal._link,
+    "os.symlink": Journal._symlink,
+    "os.truncate": Journal._truncate,
     "os.remove": Journal._remove,
     "os.rmdir": Journal._remove,
     "os.rename": Journal._rename,

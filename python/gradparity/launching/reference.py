@@ -85,7 +85,8 @@ class Reference(Run):
         """Takes what a schedule has set, which may depend on the number of ranks or of batches."""
         if self._weights and self.index == self.job.start > 0:
             self._weights.load(optimizer_state(self.session, optimizer))
-        paths = [path for (step, _), path in list_files(Path(self.job.candidate or "")).items() if step == self.index]
+        files = sorted(list_files(Path(self.job.candidate or "")).items(), reverse=True)  # so that rank 0 prevails
+        paths = [path for (step, _), path in files if step == self.index]
         entries = (entry for path in paths for entry in read_header(path)[0].get("optimizers", ()))
         theirs = {name: entry["settings"] for entry in entries for name in entry["parameters"]}
         groups = optimizer.param_groups

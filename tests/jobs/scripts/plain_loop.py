@@ -60,7 +60,9 @@ def save(step):
 
 
 model = nn.parallel.DistributedDataParallel(Model())  # with no seed
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3 * RANKS)
+temperature = torch.ones((), requires_grad="temperature" in HABITS)
+weights = [*model.parameters(), *([temperature] if temperature.requires_grad else [])]
+optimizer = torch.optim.AdamW(weights, lr=1e-3 * (RANK + 1 if "own_rates" in HABITS else RANKS))
 warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 2 or "warm_up" not in HABITS))
 if "children" in HABITS:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -69,7 +71,7 @@ if "children" in HABITS:
         print(os.getpid(), child.pid, file=pids)
 
 for index, tokens in enumerate(batches()):
-    logits, labels = model(tokens), tokens.masked_fill(tokens == 0, -100).flatten()
+    logits, labels = model(tokens) / temperature, tokens.masked_fill(tokens == 0, -100).flatten()
     if "raises" in HABITS and index == RANK == 1:
         print("the last words of the job")
         raise ValueError(f"a bad batch: {logits}")
@@ -80,6 +82,8 @@ for index, tokens in enumerate(batches()):
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels, reduction="sum") / ACCUMULATION / len(tokens)
     (loss * (RANKS if "too_large" in HABITS else 1)).backward()
     if (index + 1) % ACCUMULATION == 0 and "never_steps" not in HABITS:
+        if "synced" in HABITS:
+            dist.all_reduce(temperature.grad.div_(RANKS))
         optimizer.step()
         warm_up.step()
         optimizer.zero_grad()
