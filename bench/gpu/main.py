@@ -13,6 +13,7 @@ from host import ROOT, Host, Result
 
 sys.path.insert(0, str(ROOT / "python"))
 import engine_parts
+import launcher_parts
 import recorder_parts
 import sketch_parts
 
@@ -22,6 +23,7 @@ PARTS: dict[str, Callable[[Host, Path], Iterator[Result]]] = {
     "selftest": engine_parts.selftest,
     "random": engine_parts.random_scenarios,
     "recorder": recorder_parts.layouts,
+    "check": launcher_parts.check,
     "noise": recorder_parts.noise,
     "sketches": sketch_parts.sketches,
 }
