@@ -69,7 +69,8 @@ std::vector<Block> blocks_of(const Entry& entry, int rank) {
   const std::byte* data = entry.stored.data;
   for (const Box& box : boxes_of(entry.box, entry.flat.value_or(Range{0, entry.box.size()}))) {
     if (entry.sketch) {
-      blocks.push_back({box, nullptr, Shape(box.extent.size()), entry.stored.dtype, entry.scale, rank, &entry.partial, &entry});
+      blocks.push_back(
+          {box, nullptr, Shape(box.extent.size()), entry.stored.dtype, entry.scale, rank, &entry.partial, &entry});
       continue;
     }
     blocks.push_back({box, data, strides_of(box.extent), entry.stored.dtype, entry.scale, rank, &entry.partial});

@@ -75,7 +75,8 @@ void check_sketch(const Value& item, const Entry& entry, std::optional<Index> te
   const double peak = sketch.peak, most = kSlack * all * peak;
   const auto between = [&](const char* name, double value, double least, double largest) {
     if (value * kSlack >= least && value <= largest) return;
-    field[name].refuse(fmt::format("{:g} cannot be right for {} values whose peak is {:g}; {}", value, all, peak, kRemedy));
+    field[name].refuse(
+        fmt::format("{:g} cannot be right for {} values whose peak is {:g}; {}", value, all, peak, kRemedy));
   };
   between("absolutes", sketch.absolutes, peak, most);
   between("nans", static_cast<double>(sketch.nans), 0, all);

@@ -33,7 +33,8 @@ void check_same_run(const Record& a, const Record& b) {
   if (a.mesh != b.mesh) disagree(a, b, fmt::format("the mesh ({} and {})", b.mesh.describe(), a.mesh.describe()));
   // What a recorder could see of the precision may change from step to step, but not from rank to rank.
   if (a.step == b.step && a.precision != b.precision && !a.aborted && !b.aborted) disagree(a, b, "the precision");
-  if (a.step == b.step && a.contributions.has_value() != b.contributions.has_value()) disagree(a, b, "whether there are contributions");
+  if (a.step == b.step && a.contributions.has_value() != b.contributions.has_value())
+    disagree(a, b, "whether there are contributions");
 }
 
 Step::Step(std::vector<Record> records) : records_(std::move(records)) {

@@ -21,7 +21,8 @@ double bytes_in(const Path& folder) {
 int sketch(const SketchOptions& options) {
   const auto whole = capture::Capture::open(options.capture);
   // A sketch cannot give the values back, so it never takes the place of anything.
-  if (std::error_code error; fs::exists(options.out, error) && !(fs::is_directory(options.out) && fs::is_empty(options.out))) {
+  if (std::error_code error;
+      fs::exists(options.out, error) && !(fs::is_directory(options.out) && fs::is_empty(options.out))) {
     throw InputError("{}: is there already; name a new or empty folder for the sketches", options.out);
   }
   std::vector<capture::Record> records;
@@ -30,8 +31,10 @@ int sketch(const SketchOptions& options) {
     for (const capture::Record& record : step->records()) records.push_back(capture::sketched(record));
   }
   capture::Capture::of(std::move(records)).write(options.out);
-  report::print(report::wrap("", fmt::format("wrote {}: {}, from {}", options.out, in_bytes(bytes_in(options.out)),
-                                             in_bytes(bytes_in(options.capture))), 2));
+  report::print(report::wrap("",
+                             fmt::format("wrote {}: {}, from {}", options.out, in_bytes(bytes_in(options.out)),
+                                         in_bytes(bytes_in(options.capture))),
+                             2));
   return kParity;
 }
 

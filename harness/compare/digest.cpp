@@ -70,7 +70,8 @@ Vector shares_of_rest(const std::vector<DigestPart>& parts, const Digest& operan
   const double mean = std::reduce(squares.begin(), squares.end()) / static_cast<double>(operand.samples.size());
   Vector shares;
   for (std::size_t p = 0; p < parts.size(); ++p) {
-    const double own = (squares[p] + margin::kPriorSamples * mean) / (std::ssize(parts[p].sampled) + margin::kPriorSamples);
+    const double own =
+        (squares[p] + margin::kPriorSamples * mean) / (std::ssize(parts[p].sampled) + margin::kPriorSamples);
     shares.push_back(static_cast<double>(parts[p].elements) * (mean > 0 && std::isfinite(mean) ? own / mean : 1));
   }
   const double total = std::reduce(shares.begin(), shares.end());

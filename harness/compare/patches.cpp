@@ -23,14 +23,19 @@ using capture::kSamples;
 void turn(Buckets& buckets, Index row) {
   const std::uint32_t by = capture::mix(~static_cast<std::uint32_t>(row)) % (2 * kBuckets);
   Buckets turned{};
-  for (std::uint32_t b = 0; b < kBuckets; ++b) turned[(b + by) % kBuckets] = (b + by) / kBuckets == 1 ? -buckets[b] : buckets[b];
+  for (std::uint32_t b = 0; b < kBuckets; ++b)
+    turned[(b + by) % kBuckets] = (b + by) / kBuckets == 1 ? -buckets[b] : buckets[b];
   buckets = turned;
 }
 
 capture::Folded sums_of(const Patch& patch, double scale) {
   const capture::Sketch& sketch = *patch.entry->sketch;
-  capture::Folded sums{{}, sketch.squares * scale * scale, sketch.absolutes * std::abs(scale), sketch.peak * std::abs(scale),
-                       static_cast<double>(sketch.nans), static_cast<double>(sketch.infinities)};
+  capture::Folded sums{{},
+                       sketch.squares * scale * scale,
+                       sketch.absolutes * std::abs(scale),
+                       sketch.peak * std::abs(scale),
+                       static_cast<double>(sketch.nans),
+                       static_cast<double>(sketch.infinities)};
   capture::add_buckets(sketch.values, scale, sums.buckets);
   if (patch.entry->row_dim) turn(sums.buckets, patch.row);
   return sums;
@@ -39,7 +44,8 @@ capture::Folded sums_of(const Patch& patch, double scale) {
 // Visits each of the patch's samples with its number in the whole tensor.
 void each_sample(const Patch& patch, double scale, const auto& visit) {
   Index at = kBuckets;
-  for (int sample : capture::samples_in(*patch.entry)) visit(patch.row * kSamples + sample, scale * patch.entry->sketch->values[at++]);
+  for (int sample : capture::samples_in(*patch.entry))
+    visit(patch.row * kSamples + sample, scale * patch.entry->sketch->values[at++]);
 }
 
 }  // namespace
@@ -61,7 +67,9 @@ Patchwork::Patchwork(const capture::TensorView& view) : cells_(view.cells()), st
 
   // Flat shards of a replicated weight can start elsewhere on each tensor rank, so a copy keeps to one of those.
   const AxisNames data = step_->axes(Role::data);
-  const auto by_tensor_place = [&](const Block& block) -> const Place& { return step_->place(step_->leader(block.rank, data)); };
+  const auto by_tensor_place = [&](const Block& block) -> const Place& {
+    return step_->place(step_->leader(block.rank, data));
+  };
   for (capture::Cell& cell : cells_) {
     for (auto& replicas : cell.terms) {
       if (replicas.size() > 1 && replicas[0].sketched->flat) std::ranges::stable_sort(replicas, {}, by_tensor_place);
@@ -69,7 +77,8 @@ Patchwork::Patchwork(const capture::TensorView& view) : cells_(view.cells()), st
   }
 }
 
-std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout& layout, const std::string& leaders_of) const {
+std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout& layout,
+                                          const std::string& leaders_of) const {
   struct Seen {
     std::size_t group;
     Index elements = 0;
@@ -81,13 +90,17 @@ std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout
     std::optional<std::size_t> group;
     for (const auto& replicas : cell.terms) {
       const Block* block = &replicas[copy % replicas.size()];
-      const auto peer = leaders_of.empty() ? replicas.end()
-                                           : std::ranges::find(replicas, step_->leader(block->rank, {leaders_of}), &Block::rank);
+      const auto peer = leaders_of.empty()
+                            ? replicas.end()
+                            : std::ranges::find(replicas, step_->leader(block->rank, {leaders_of}), &Block::rank);
       if (peer != replicas.end()) block = &*peer;
-      const auto [place, fresh] = seen.try_emplace(block->sketched, Seen{group.value_or(groups.size()), 0, block->rank});
+      const auto [place, fresh] =
+          seen.try_emplace(block->sketched, Seen{group.value_or(groups.size()), 0, block->rank});
       if (!group) group = place->second.group;
       if (*group == groups.size()) groups.emplace_back();
-      if (fresh) groups[*group].terms.push_back({block->sketched, block->rank, block->scale, row_dim_ ? cell.box.offset[*row_dim_] : 0});
+      if (fresh)
+        groups[*group].terms.push_back(
+            {block->sketched, block->rank, block->scale, row_dim_ ? cell.box.offset[*row_dim_] : 0});
       place->second.elements += cell.box.size();
     }
     PatchGroup& own = groups[group.value_or(0)];

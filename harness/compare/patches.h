@@ -1,4 +1,5 @@
-// The sketches of a view's blocks, put together. A sketch cannot be cut, so a copy takes each entry whole or not at all.
+// The sketches of a view's blocks, put together. A sketch cannot be cut, so a copy takes each entry whole or not at
+// all.
 #pragma once
 
 #include "harness/compare/digest.h"
@@ -35,7 +36,8 @@ class Patchwork {
   double resolution() const { return resolution_; }
 
   // With `leaders_of`, each replica is replaced by its peer at index 0 of that axis.
-  std::vector<PatchGroup> groups(std::size_t copy, const Tensor::Layout& layout, const std::string& leaders_of = "") const;
+  std::vector<PatchGroup> groups(std::size_t copy, const Tensor::Layout& layout,
+                                 const std::string& leaders_of = "") const;
 
   Digest digest(const std::vector<PatchGroup>& groups, bool as_stored = false) const;
 

@@ -108,7 +108,8 @@ class SketchedTensor final : public Tensor {
     for (const PatchGroup& group : patchwork()->groups(copy, layout())) {
       for (const Patch& patch : group.terms) {
         const capture::Sketch& sketch = *patch.entry->sketch;
-        if ((sums.nans > 0 ? sketch.nans : sketch.infinities) > 0) return {{-1, sums.nans > 0 ? std::nan("") : HUGE_VAL, patch.rank}};
+        if ((sums.nans > 0 ? sketch.nans : sketch.infinities) > 0)
+          return {{-1, sums.nans > 0 ? std::nan("") : HUGE_VAL, patch.rank}};
       }
     }
     return std::nullopt;
@@ -165,8 +166,9 @@ class SketchedTensor final : public Tensor {
  private:
   const SketchedTensor& as_sketched(const Tensor& tensor) const {
     if (comparable(*this, tensor)) return dynamic_cast<const SketchedTensor&>(tensor);
-    throw InputError("{}: sketch: the captures lay {} out so differently that they cannot be compared; record whole tensors",
-                     source_.step->first().source, source_.view()->pieces()[0].entry->key);
+    throw InputError(
+        "{}: sketch: the captures lay {} out so differently that they cannot be compared; record whole tensors",
+        source_.step->first().source, source_.view()->pieces()[0].entry->key);
   }
 
   // Replicas that differ promise many uses, so then it is kept.
@@ -200,9 +202,11 @@ class SketchedTensor final : public Tensor {
     return coarsest;
   }
 
-  static Slots measure(const std::vector<Digest>& digests, const std::vector<Pair>& pairs, double resolution, bool masks) {
+  static Slots measure(const std::vector<Digest>& digests, const std::vector<Pair>& pairs, double resolution,
+                       bool masks) {
     Slots sums;
-    for (const auto& [slot, a, b] : pairs) sums.moments.at(slot) = moments_of(digests[a], digests[b], resolution, masks);
+    for (const auto& [slot, a, b] : pairs)
+      sums.moments.at(slot) = moments_of(digests[a], digests[b], resolution, masks);
     return sums;
   }
 
@@ -226,7 +230,8 @@ TensorPtr sketched_tensor(ViewSource source) {
   Tensor::Layout layout = outline_of(*view);
   layout.resolution = work.resolution();
   layout.row_dim = work.row_dim();
-  layout.scaled = std::ranges::any_of(view->cells(), [](const capture::Cell& cell) { return cell.terms[0][0].scale != 1; });
+  layout.scaled =
+      std::ranges::any_of(view->cells(), [](const capture::Cell& cell) { return cell.terms[0][0].scale != 1; });
   Digest first = work.digest(work.groups(0, layout));
   for (std::size_t k = 1; k < layout.copies; ++k) {
     const Digest other = work.digest(work.groups(k, layout));

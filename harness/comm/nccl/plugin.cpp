@@ -118,7 +118,8 @@ class NcclClique final : public Clique {
   std::optional<cudaStream_t> stream_;  // of the last operation; null is the default stream
 };
 
-// With non-blocking communicators, 2.23 to 2.25 crash when one is made after a collective on another, and 2.26 can hang.
+// With non-blocking communicators, 2.23 to 2.25 crash when one is made after a collective on another, and 2.26 can
+// hang.
 void refuse_faulty_release() {
   int code = 0;
   check(ncclGetVersion(&code), "ncclGetVersion");

@@ -111,7 +111,8 @@ NormAudit audit_norm(const Step& step, const capture::Clip& clip, const std::vec
   const noise::NormLimits limits = NoiseModel::norm(type, elements, shortfall);
   const auto chosen = overrides.bound(clip.norm_key);
   const double guessed = guessed_share(audit, lengths);
-  audit.limits = {chosen.value_or(limits.below + replicas + guessed), chosen.value_or(limits.above + replicas + guessed)};
+  audit.limits = {chosen.value_or(limits.below + replicas + guessed),
+                  chosen.value_or(limits.above + replicas + guessed)};
   audit.judge_logged();
 
   // Ranks may add the same terms in different orders, but all must clip alike.
@@ -169,7 +170,8 @@ void NormAudit::judge_logged() {
   for (std::size_t rank = 0; rank < logged.size() && !std::isnan(error); ++rank) {
     const double off = logged[rank] == own ? 0 : std::abs(logged[rank] - own) / own;
     const double limit = logged[rank] < own ? limits.below : limits.above;
-    if (!std::isnan(logged[rank]) && !std::isinf(limit) && !(off * bound <= error * limit)) std::tie(error, bound) = std::pair(off, limit);
+    if (!std::isnan(logged[rank]) && !std::isinf(limit) && !(off * bound <= error * limit))
+      std::tie(error, bound) = std::pair(off, limit);
   }
 }
 

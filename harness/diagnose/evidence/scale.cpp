@@ -53,8 +53,9 @@ Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::option
     common.add(tensor.direct, tensor.expected, measured);
     for (const RankPart& part : tensor.parts) by_rank[part.rank].add(part.direct, part.expected, measured);
   }
-  Scales scales{
-      common.judge(model, terms, [&](double error) { return std::hypot(model.common_factor(error, terms), leak * error) + slack; }, true)};
+  Scales scales{common.judge(
+      model, terms, [&](double error) { return std::hypot(model.common_factor(error, terms), leak * error) + slack; },
+      true)};
   for (const auto& [rank, fit] : by_rank) {
     scales.by_rank[rank] = fit.judge(
         model, terms, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);

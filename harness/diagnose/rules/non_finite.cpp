@@ -11,7 +11,8 @@ Answer first_non_finite(const std::string& key, const Tensor& tensor, const Valu
     Finding finding{.cause = "non_finite", .tensors = {key}, .rank = found->rank};
     finding.message = fmt::format("the first {} is in {}, on rank {}", std::isnan(found->value) ? "NaN" : "infinity",
                                   key, found->rank);
-    if (tensor.size() > 1 && found->at >= 0) finding.notes.push_back("at element " + to_string(unravel(found->at, tensor.shape())));
+    if (tensor.size() > 1 && found->at >= 0)
+      finding.notes.push_back("at element " + to_string(unravel(found->at, tensor.shape())));
     if (capture::has_rows(capture::kind(key))) finding.module = capture::name_in(key);
     return finding;
   }
