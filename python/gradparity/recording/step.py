@@ -191,7 +191,8 @@ class Step:
         self._optimizers += entries
         if others := sum(entry.get("others", 0) for entry in entries):
             self.warnings.append(
-                f"{type(optimizer).__name__} holds {others} tensors that are not the model's parameters, and go unchecked"
+                f"{type(optimizer).__name__} holds {others} tensors that are not the model's parameters, "
+                "and go unchecked"
             )
 
     def take_state(self, optimizer: Optimizer) -> None:
