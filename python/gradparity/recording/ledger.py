@@ -101,7 +101,8 @@ class Ledger:
         if op != "all_reduce" or self._life.phase is Phase.FORWARD:
             return []
         buffers = [buffer for tensor in tensors if (buffer := byte_range(tensor))]
-        keys, touched = [], False
+        inside: dict[str, range] = {}
+        touched = False
         for parameter in self._parameters:
             if parameter.unit is not None and self._life.phase is Phase.BACKWARD:
                 continue
@@ -109,10 +110,22 @@ class Ledger:
             overlaps = [buffer for buffer in buffers if held.start < buffer.stop and buffer.start < held.stop and held]
             touched = touched or bool(overlaps)
             if any(buffer.start <= held.start and held.stop <= buffer.stop for buffer in overlaps):
-                keys.append(f"grad/{parameter.name}")
+                inside[f"grad/{parameter.name}"] = held
         if touched:
             self._on_gradients()
-        return keys
+        return _sole_occupants(inside)
+
+
+def _sole_occupants(ranges: dict[str, range]) -> list[str]:
+    """A gradient may still point into a bucket that has been refilled since. Where two do, memory tells nothing."""
+    shared: set[str] = set()
+    furthest = None
+    for key in sorted(ranges, key=lambda key: ranges[key].start):
+        if furthest is not None and ranges[key].start < ranges[furthest].stop:
+            shared |= {key, furthest}
+        if furthest is None or ranges[key].stop > ranges[furthest].stop:
+            furthest = key
+    return [key for key in ranges if key not in shared]
 
 
 def _flatten(value: Any) -> Iterator[Tensor]:
