@@ -82,7 +82,6 @@ std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout
   struct Seen {
     std::size_t group;
     Index elements = 0;
-    int rank = 0;
   };
   std::unordered_map<const capture::Entry*, Seen> seen;
   std::vector<PatchGroup> groups;
@@ -94,8 +93,7 @@ std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout
                             ? replicas.end()
                             : std::ranges::find(replicas, step_->leader(block->rank, {leaders_of}), &Block::rank);
       if (peer != replicas.end()) block = &*peer;
-      const auto [place, fresh] =
-          seen.try_emplace(block->sketched, Seen{group.value_or(groups.size()), 0, block->rank});
+      const auto [place, fresh] = seen.try_emplace(block->sketched, Seen{group.value_or(groups.size())});
       if (!group) group = place->second.group;
       if (*group == groups.size()) groups.emplace_back();
       if (fresh)
@@ -109,8 +107,10 @@ std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout
       if (own.elements == cell.box.size() || std::ranges::count(own.ranks, rank) == 0) own.ranks.push_back(rank);
     }
   }
-  for (const auto& [entry, use] : seen) {
-    if (use.elements != entry->stored.size()) refuse(*step_, use.rank, entry->key);
+  for (const PatchGroup& group : groups) {
+    for (const Patch& patch : group.terms) {
+      if (seen.at(patch.entry).elements != patch.entry->stored.size()) refuse(*step_, patch.rank, patch.entry->key);
+    }
   }
   return groups;
 }
