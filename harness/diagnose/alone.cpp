@@ -113,6 +113,7 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
     previous = step;
   }
   summary.finish();
+  if (capture.steps().empty()) result.reason = "the capture has no step";
   if (result.reason.empty() && !result.power && !unbalanced.empty())
     result.reason = "no step has a balance: " + unbalanced;
   if (result.reason.empty() && result.power) result.reason = cut_short(capture);

@@ -38,3 +38,10 @@ TEST_CASE("inspect needs no reference") {
   CHECK(diagnose::inspect(*spoiled("grad", 1, 0).step(1)).findings.empty());
   CHECK(diagnose::inspect(*spoiled("grad", 2, 3).step(1)).findings.at(0).axis == "tp");
 }
+
+TEST_CASE("a capture with no step gets no verdict") {
+  const Capture none = Capture::of({});
+  CHECK(diagnose::judge_alone(none).verdict == diagnose::Verdict::inconclusive);
+  CHECK(diagnose::judge(single(), none).verdict == diagnose::Verdict::inconclusive);
+  CHECK(diagnose::judge(none, single()).verdict == diagnose::Verdict::inconclusive);
+}
