@@ -106,6 +106,10 @@ Capture Capture::of(std::vector<Record> records) {
       throw InputError("step {} has {} of {} ranks; give every rank's record", number, ranks.size(),
                        ranks[0].mesh.size());
     }
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+      if (ranks[rank].rank != rank)
+        throw InputError("step {} lacks rank {}; give each rank's record once", number, rank);
+    }
     capture.steps_[number].loaded = std::make_shared<const Step>(std::move(ranks));
   }
   return capture;

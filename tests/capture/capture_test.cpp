@@ -122,3 +122,9 @@ TEST_CASE("a capture replaces an earlier one, and nothing else") {
   write_file(folder / "run/notes.txt", {"mine"});
   CHECK_THROWS_WITH(Capture::of(records_on({})).write(folder / "run"), Catch::Matchers::ContainsSubstring("notes.txt"));
 }
+
+TEST_CASE("records in memory must be one of each rank") {
+  auto records = records_on(kMesh);
+  records[1].rank = 0;
+  CHECK_THROWS_WITH(Capture::of(records), Catch::Matchers::ContainsSubstring("lacks rank 1"));
+}
