@@ -22,6 +22,22 @@ std::vector<int> ranks_where(const std::vector<Record>& records, bool (*test)(co
   return ranks;
 }
 
+// Holes are read as zeros, so a damaged shape could take years to measure. Real ones are the shards of some ranks.
+void check_filled(const std::vector<Piece>& pieces, const std::vector<Record>& records) {
+  constexpr Index kQuickToRead = Index{1} << 31;
+  constexpr double kMostUneven = 1024;
+  double stored = 0;
+  for (const Piece& piece : pieces)
+    stored += piece.entry->empty() ? 0 : static_cast<double>(piece.entry->stored.size());
+  for (const auto& [rank, entry] : pieces) {
+    const Index size = entry->empty() ? 0 : elements(entry->shape);
+    if (size <= kQuickToRead || static_cast<double>(size) <= kMostUneven * stored * static_cast<double>(records.size()))
+      continue;
+    throw InputError("{}: shape: {} is declared as {}, but all ranks store only {} elements of it; give the real sizes",
+                     records[rank].source, entry->key, to_string(entry->shape), stored);
+  }
+}
+
 }  // namespace
 
 void check_same_run(const Record& a, const Record& b) {
@@ -68,6 +84,7 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
       }
       if (a.row_dim != b.row_dim || (a.row_dim && a.shape.size() != b.shape.size())) refuse("the dimensions of " + key);
     }
+    check_filled(pieces, records_);
   }
   // The first piece speaks for the key's shape, so it should be one that holds values.
   for (auto& [key, pieces] : pieces_) {

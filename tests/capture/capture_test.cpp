@@ -128,3 +128,11 @@ TEST_CASE("records in memory must be one of each rank") {
   records[1].rank = 0;
   CHECK_THROWS_WITH(Capture::of(records), Catch::Matchers::ContainsSubstring("lacks rank 1"));
 }
+
+TEST_CASE("a vast shape around a few values is refused, not measured") {
+  auto records = records_on({});
+  records[0].entries.push_back({.key = "grad/w", .stored = stored({2}, {1, 2}), .shape = {1 << 20}, .box = {{0}, {2}}});
+  CHECK(Capture::of(records).step(0)->has("grad/w"));
+  records[0].entries[0].shape = {Index{1} << 50};
+  CHECK_THROWS_WITH(Capture::of(records), Catch::Matchers::ContainsSubstring("only 2 elements"));
+}
