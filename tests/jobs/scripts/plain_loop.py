@@ -74,7 +74,7 @@ for index, tokens in enumerate(batches()):
     logits, labels = model(tokens) / temperature, tokens.masked_fill(tokens == 0, -100).flatten()
     if "raises" in HABITS and index == RANK == 1:
         print("the last words of the job")
-        raise ValueError(f"a bad batch: {logits}")
+        raise ValueError(f"a bad batch: {logits[:2, :2, :4]}")
     time.sleep(600 if "hangs" in HABITS else 0)
     if "mean_of_means" in HABITS:
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels) / ACCUMULATION
