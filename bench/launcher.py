@@ -25,7 +25,8 @@ def cost(folder: Path) -> None:
         reference = ["--reference", shlex.join(torchrun(model, 1, python))] if layout else []
         own = environment(**framework_variables(frameworks, script))
         there = ["env", "-C", folder, *(f"{name}={own[name]}" for name in own if own[name] != os.environ.get(name))]
-        plain = measure(*there, *job).cpu_seconds
+        # A first run has cold caches, which would flatter the ratios.
+        plain = min(measure(*there, *job).cpu_seconds for _ in range(2))
         for name, flags, most in (("check", reference, MOST), ("check --no-reference", ["--no-reference"], MOST_ALONE)):
             ratio = measure(*there, *check, *flags, "--", *job).cpu_seconds / plain
             row(f"{script}, {name}", f"{ratio:.2f} times the plain job's {plain:.1f} s", str(most), ratio <= most)
