@@ -82,6 +82,15 @@ struct Clip {
   std::string norm_key = "grad_norm";
 };
 
+// The experts that one router took over from the other run, where its own scores would have chosen others.
+struct Flips {
+  std::string module;
+  Index tokens = 0, count = 0;
+  // The widest gap between the scores of an expert that it would have chosen and one that it took, in typical logits.
+  double gap = 0;
+  int own = 0, taken = 0;  // those two experts
+};
+
 struct Record {
   Index step = 0;
   int rank = 0;
@@ -104,6 +113,7 @@ struct Record {
   std::map<std::string, std::string> left_out;  // the reason, by key or pattern
   std::optional<std::vector<Contribution>> contributions;
   bool found_loss = false;  // the loss is what the backward passes began with, before any scaling of the gradients
+  std::vector<Flips> routing;
 };
 
 std::string file_name(Index step, int rank);

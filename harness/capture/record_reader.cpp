@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <fmt/ranges.h>
 #include <limits>
 
 #include "harness/capture/record.h"
@@ -58,12 +59,15 @@ void read_mesh(const Value& header, Record& record) {
   Index ranks = 1;
   for (const Value& item : header["mesh"].items()) {
     const std::string name = item["name"].string(), role = item["role"].string();
-    if (role != "data" && role != "tensor") {
-      item["role"].refuse(fmt::format("the role \"{}\" is not supported; this version knows data and tensor", role));
+    const auto known = std::ranges::find(kRoleNames, role == "expert" ? name_of(Role::data) : role);
+    if (known == kRoleNames.end()) {
+      item["role"].refuse(fmt::format("the role \"{}\" is not supported; give {} or expert", role,
+                                      fmt::join(kRoleNames, ", ")));
     }
     if (record.mesh.find(name)) item["name"].refuse(fmt::format("\"{}\" names two axes; give each its own name", name));
     const int size = static_cast<int>(item["size"].integer(1, kMostRanks));
-    record.mesh.axes.push_back({name, role == "data" ? Role::data : Role::tensor, size});
+    record.mesh.axes.push_back({name, static_cast<Role>(known - kRoleNames.begin()), size,
+                                role == "expert" || item["experts"].json() == true});
     record.place.push_back(static_cast<int>(item["index"].integer(0, size - 1)));
     ranks = std::min<Index>(ranks * size, kMostRanks + 1);
   }
@@ -208,6 +212,19 @@ std::vector<Contribution> read_contributions(const Value& list, const Safetensor
   return all;
 }
 
+// A writer's own field of this name is told from ours by its form.
+std::vector<Flips> read_routing(const Value& list) {
+  constexpr Index kMost = std::numeric_limits<int>::max();
+  std::vector<Flips> all;
+  if (!list.json().is_array() || list.json().empty() || !list.json()[0].contains("flips")) return all;
+  for (const Value& item : list.items()) {
+    all.push_back({item["module"].string(), item["tokens"].integer(0), item["flips"].integer(0),
+                   item["gap"] ? read_unbounded(item["gap"], 0) : 0, static_cast<int>(item["own"].integer_or(0, 0, kMost)),
+                   static_cast<int>(item["taken"].integer_or(0, 0, kMost))});
+  }
+  return all;
+}
+
 // Writers were always free to add fields of their own, so one of these names with another type is skipped.
 void read_remarks(const Value& header, Record& record) {
   if (header["last_step"].json().is_number_unsigned()) record.last_step = header["last_step"].json().get<Index>();
@@ -255,6 +272,7 @@ Record read_record(const Safetensors& file, const std::string& source) {
                 .source = source};
   read_mesh(header, record);
   read_remarks(header, record);
+  record.routing = read_routing(header["routing"]);
   if (header["run"]) record.run = header["run"].string();
   if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {
     record.aborted = aborted.json().is_string() ? aborted.string() : dump(aborted.json());

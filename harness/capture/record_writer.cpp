@@ -106,9 +106,18 @@ Safetensors to_safetensors(const Record& record) {
   for (std::size_t a = 0; a < record.mesh.axes.size(); ++a) {
     const Axis& axis = record.mesh.axes[a];
     header["mesh"].push_back({{"name", axis.name},
-                              {"role", axis.role == Role::data ? "data" : "tensor"},
+                              {"role", name_of(axis.role)},
                               {"size", axis.size},
                               {"index", record.place[a]}});
+    if (axis.experts) header["mesh"].back()["experts"] = true;
+  }
+  for (const Flips& flips : record.routing) {
+    header["routing"].push_back({{"module", flips.module},
+                                 {"tokens", flips.tokens},
+                                 {"flips", flips.count},
+                                 {"gap", unbounded(flips.gap)},
+                                 {"own", flips.own},
+                                 {"taken", flips.taken}});
   }
   put_clips(header, record.clips);
   if (record.run) header["run"] = *record.run;

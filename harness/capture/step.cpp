@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "harness/capture/parts.h"
 #include "harness/capture/sketch.h"
 #include "harness/core/error.h"
 
@@ -47,8 +48,8 @@ void check_same_run(const Record& a, const Record& b) {
     disagree(a, b, fmt::format("the world_size ({} and {})", b.mesh.size(), a.mesh.size()));
   }
   if (a.mesh != b.mesh) disagree(a, b, fmt::format("the mesh ({} and {})", b.mesh.describe(), a.mesh.describe()));
-  // What a recorder could see of the precision may change from step to step, but not from rank to rank.
-  if (a.step == b.step && a.precision != b.precision && !a.aborted && !b.aborted) disagree(a, b, "the precision");
+  // What a recorder could see of the precision may change from step to step, but not between ranks with the same modules.
+  if (a.step == b.step && a.precision != b.precision && !a.aborted && !b.aborted && !hold_other_parts(a, b)) disagree(a, b, "the precision");
   if (a.step == b.step && a.contributions.has_value() != b.contributions.has_value())
     disagree(a, b, "whether there are contributions");
 }
@@ -68,6 +69,7 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
       if (is_for_sketching(entry)) (entry.sketch ? sketched : whole) = &record;
     }
   }
+  join_parts(records_);
   has_sketches_ = sketched != nullptr;
   if (sketched != nullptr && whole != nullptr) disagree(*sketched, *whole, "whether it requires sketches");
   for (const auto& [key, pieces] : pieces_) {
@@ -168,6 +170,14 @@ Strings Step::keys(std::string_view kind) const {
   return found;
 }
 
+std::vector<int> Step::holders(const std::string& key) const {
+  std::set<int> ranks;
+  for (const auto& [rank, entry] : pieces(key)) {
+    if (!entry->empty()) ranks.insert(rank);
+  }
+  return {ranks.begin(), ranks.end()};
+}
+
 bool Step::has(const std::string& key) const { return !pieces(key).empty() && !pieces(key).front().entry->empty(); }
 
 const std::vector<Piece>& Step::pieces(const std::string& key) const {
@@ -194,8 +204,10 @@ std::vector<double> Step::values(const std::string& key, int rank) const {
 }
 
 std::size_t Step::microbatches() const {
-  std::size_t count =
-      std::max(values(key_of(Kind::microbatch_loss), 0).size(), values(key_of(Kind::microbatch_tokens), 0).size());
+  std::size_t count = 0;
+  for (Kind kind : {Kind::microbatch_loss, Kind::microbatch_tokens}) {
+    if (has(key_of(kind))) count = std::max(count, values(key_of(kind), pieces(key_of(kind))[0].rank).size());
+  }
   if (count > 0 || !first().collectives) return count;
   std::set<int> numbers;
   for (const Collective& call : *first().collectives) {

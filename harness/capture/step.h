@@ -37,6 +37,10 @@ class Step {
   int leader(int rank, const AxisNames& axes) const;
   AxisNames axes() const;           // those with more than one rank
   AxisNames axes(Role role) const;  // likewise
+  AxisNames axes(AxisProperty property) const { return mesh().axes_that(property); }
+
+  // The ranks that store some of the key, in ascending order.
+  std::vector<int> holders(const std::string& key) const;
 
   // The keys of one kind, in the order in which the step produced them. Those that no rank stores are left out,
   // and so are the rows, scalars and partial values that an aborted rank never got to.
@@ -55,7 +59,7 @@ class Step {
   // A small tensor as one rank has it, scaled; empty if it has none.
   std::vector<double> values(const std::string& key, int rank) const;
 
-  // How many microbatches the first rank recorded; 0 if it doesn't say.
+  // The most microbatches that a stage recorded; 0 if none says.
   std::size_t microbatches() const;
 
   // Whether some entry is a sketch.

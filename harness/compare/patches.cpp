@@ -66,7 +66,7 @@ Patchwork::Patchwork(const capture::TensorView& view) : cells_(view.cells()), st
   resolution_ = capture::resolution(stored, view.size());
 
   // Flat shards of a replicated weight can start elsewhere on each tensor rank, so a copy keeps to one of those.
-  const AxisNames data = step_->axes(Role::data);
+  const AxisNames data = step_->axes(&Axis::splits_tokens);
   const auto by_tensor_place = [&](const Block& block) -> const Place& {
     return step_->place(step_->leader(block.rank, data));
   };

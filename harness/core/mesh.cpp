@@ -9,7 +9,21 @@ bool among(const AxisNames& names, const Axis& axis) { return std::ranges::find(
 
 }  // namespace
 
-int Mesh::size() const { return size(Role::data) * size(Role::tensor); }
+int Mesh::size() const {
+  int product = 1;
+  for (const Axis& axis : axes) product *= axis.size;
+  return product;
+}
+
+int Mesh::size(AxisProperty property) const { return size(axes_that(property)); }
+
+AxisNames Mesh::axes_that(AxisProperty property) const {
+  AxisNames names;
+  for (const Axis& axis : axes) {
+    if (axis.size > 1 && (axis.*property)()) names.push_back(axis.name);
+  }
+  return names;
+}
 
 int Mesh::size(Role role) const {
   int product = 1;

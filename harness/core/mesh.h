@@ -8,15 +8,32 @@
 
 namespace gradparity::inline core {
 
-// Ranks along a data axis see different rows; along a tensor axis they share them.
-enum class Role : std::uint8_t { data, tensor };
+// What an axis splits: the rows, nothing that ranks compute on, the layers, or the positions of each row.
+enum class Role : std::uint8_t { data, tensor, pipeline, context };
+
+// As captures and reports spell them, in the order of the roles.
+inline const std::vector<std::string> kRoleNames{"data", "tensor", "pipeline", "context"};
+inline const std::string& name_of(Role role) { return kRoleNames.at(static_cast<std::size_t>(role)); }
 
 struct Axis {
   std::string name;
   Role role = Role::data;
   int size = 1;
+  // Its ranks hold different experts. Experts lie on a second mesh over the same ranks, and a Mesh is cut finely enough
+  // that both are made of its axes: these deal the experts out, and the others repeat or shard them.
+  bool experts = false;
+
+  bool shares_rows() const { return role != Role::data; }
+  bool splits_layers() const { return role == Role::pipeline; }
+  // Its ranks have their own terms of the loss, and so of each gradient.
+  bool splits_tokens() const { return role == Role::data || role == Role::context; }
+  // Its ranks may have parameters of different names.
+  bool splits_model() const { return splits_layers() || experts; }
+
   bool operator==(const Axis&) const = default;
 };
+
+using AxisProperty = bool (Axis::*)() const;
 
 using AxisNames = std::vector<std::string>;
 
@@ -28,11 +45,15 @@ struct Mesh {
 
   int size() const;
   int size(Role role) const;
+  int size(AxisProperty property) const;
   int size(const AxisNames& names) const;  // an axis that the mesh lacks has size 1
   std::optional<std::size_t> find(const std::string& name) const;
 
   // Those of `names` that have more than one rank, in the mesh's order.
   AxisNames wide(const AxisNames& names) const;
+
+  // The axes of more than one rank that have the property.
+  AxisNames axes_that(AxisProperty property) const;
 
   // The engine numbers ranks row by row, the last axis fastest. A capture states each rank's place instead.
   Place place_of(int rank) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/core/words.h"
+#include "harness/diagnose/decision/axes.h"
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/self_check.h"
 #include "harness/diagnose/decision/summary.h"
@@ -99,6 +100,10 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
   std::string unbalanced;  // why a step with contributions has no balance
   for (Index number : capture.steps()) {
     const auto step = capture.step(number);
+    if (std::string doubt = misread_axis(*step); !doubt.empty()) {
+      result.reason = std::move(doubt);
+      break;
+    }
     const auto next = capture.has(number + 1) && step->keys(Kind::updated).empty() ? capture.step(number + 1) : nullptr;
     Alone found = check_alone(*step, {previous.get(), next.get()}, given);
     cover(*step, found);

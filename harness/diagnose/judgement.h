@@ -36,6 +36,8 @@ struct Finding {
   Index consequences = 0;                  // later differences that follow from this one
   std::string stage;                       // one of kStages, or kBalance
   std::vector<int> ranks;                  // those at fault, where they are several but not all
+  std::optional<int> pipeline_stage;       // the index on the pipeline axis of all ranks that hold `tensors`
+  std::vector<int> experts;                // their numbers, where the fault lies with some
 };
 
 // The order in which the judge goes through a step.

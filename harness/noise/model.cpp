@@ -141,6 +141,8 @@ double NoiseModel::strict(Index elements, double size, bool sketched) const {
   return (limit + rounding_.sum) * size;
 }
 
+double NoiseModel::tie() const { return margin::kTie * (assumed().limit + drift_); }
+
 double NoiseModel::most_credible(Index step) const {
   if (step > 0) return margin::kMostNoise;
   return std::clamp(margin::kMostTimesAssumed * assumed().limit, margin::kAlwaysCredible, margin::kMostNoise);

@@ -113,6 +113,9 @@ class NoiseModel {
   // passes nothing: it only keeps such a factor from being called a fault.
   double conceivable_factor(double residual, double expected, std::optional<double> terms) const;
 
+  // The gap between two of a router's scores, in typical logits, that rounding may turn round.
+  double tie() const;
+
   // Scalars. `stored` is the roundoff of their dtype.
 
   double loss(const Observation& seen, double stored) const;

@@ -46,8 +46,9 @@ Rounding rounding_of(const capture::Step& step) {
     rounding.compute = std::max(rounding.compute, products(item.compute));
     sum = std::max({sum, roundoff(item.reduce), roundoff(item.master)});
   }
-  const std::size_t microbatches = std::max<std::size_t>(step.values(key_of(Kind::microbatch_loss), 0).size(), 1);
-  rounding.sum = sum * std::sqrt(step.mesh().size(Role::data) + static_cast<double>(microbatches));
+  const std::string losses = key_of(Kind::microbatch_loss);
+  const Index microbatches = step.has(losses) ? step.pieces(losses)[0].entry->stored.size() : 1;
+  rounding.sum = sum * std::sqrt(step.mesh().size(&Axis::splits_tokens) + static_cast<double>(microbatches));
   return rounding;
 }
 

@@ -10,7 +10,6 @@ namespace {
 
 using diagnose::Verdict;
 
-const Strings kRoles{"data", "tensor"};
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 template <class T, template <class...> class Template>
@@ -69,7 +68,7 @@ std::string write(const T& value, bool rounded = false) {
   } else if constexpr (std::is_same_v<T, DType>) {
     return dump(name_of(value));
   } else if constexpr (std::is_enum_v<T>) {
-    return dump((std::is_same_v<T, Role> ? kRoles : kVerdicts).at(static_cast<std::size_t>(value)));
+    return dump((std::is_same_v<T, Role> ? kRoleNames : kVerdicts).at(static_cast<std::size_t>(value)));
   } else if constexpr (kIs<T, std::optional>) {
     return write(*value);
   } else if constexpr (kIs<T, std::vector>) {
@@ -115,7 +114,7 @@ void read(const Value& value, T& into) {
     if (!dtype) value.refuse("not a dtype; give one such as fp32");
     into = *dtype;
   } else if constexpr (std::is_enum_v<T>) {
-    const Strings& names = std::is_same_v<T, Role> ? kRoles : kVerdicts;
+    const Strings& names = std::is_same_v<T, Role> ? kRoleNames : kVerdicts;
     into = static_cast<T>(std::ranges::find(names, value.choice(names)) - names.begin());
   } else if constexpr (kIs<T, std::optional>) {
     read(value, into.emplace());

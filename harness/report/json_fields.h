@@ -24,6 +24,7 @@ void each_field(Is<Axis> auto& axis, auto&& field) {
   field("name", axis.name, required);
   field("role", axis.role, required);
   field("size", axis.size, required);
+  field("experts", axis.experts, if_set);
 }
 
 void each_field(Is<diagnose::Witness> auto& witness, auto&& field) {
@@ -49,6 +50,8 @@ void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {
   field("rank", finding.rank, if_set);
   field("ranks", finding.ranks, if_set);
   field("module", finding.module, if_set);
+  field("pipeline_stage", finding.pipeline_stage, if_set);
+  field("experts", finding.experts, if_set);
   field("message", finding.message, required);
   field("tensors", finding.tensors, required);
   field("notes", finding.notes, written);

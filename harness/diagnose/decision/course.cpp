@@ -85,7 +85,7 @@ LoneSkips lone_skips(const Capture& reference, const Capture& candidate, const s
   double terms = 1;
   for (Index number : steps) {
     const auto step = candidate.step(number);
-    terms = std::max(terms, 1.0 * step->mesh().size(Role::data) * std::max<double>(step->microbatches(), 1));
+    terms = std::max(terms, 1.0 * step->mesh().size(&Axis::splits_tokens) * std::max<double>(step->microbatches(), 1));
     if (step->skipped().empty()) {
       since_last_update.clear();
     } else if (reference.step(number)->skipped().empty()) {

@@ -43,13 +43,26 @@ void cover_activations(const Activations& found, Stage stage, Kind kind, Coverag
 // A writer that leaves out the `scale` for the mean over the data ranks has every module's gradient off by their
 // number.
 bool backward_lacks_its_scale(const Evidence& evidence) {
-  const double ranks = evidence.candidate().mesh().size(Role::data);
+  const double ranks = evidence.candidate().mesh().size(&Axis::splits_tokens);
   const auto unscaled = [&](const Comparison& tensor) {
     return tensor.negligible() ? tensor.ok : tensor.explained_by(tensor.baseline() * ranks, ranks);
   };
   const Comparisons& backward = evidence.backward.tensors;
   return ranks > 1 && !failing(backward).empty() && failing(evidence.gradients).empty() &&
          std::ranges::all_of(backward, unscaled);
+}
+
+void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
+  Index tokens = 0, flips = 0;
+  double gap = 0;
+  for (const capture::Flips& router : routing.routers) {
+    tokens += router.tokens;
+    flips += router.count;
+    gap = std::max(gap, router.gap);
+  }
+  if (tokens == 0 || gap > routing.bound) return;
+  coverage.notes.push_back(fmt::format("the reference took the candidate's choice of experts; {}",
+                                       flips == 0 ? "its own was the same" : "its own differed only within rounding of a tie"));
 }
 
 void cover_gradients(const Evidence& evidence, Coverage& coverage) {
@@ -63,7 +76,7 @@ void cover_gradients(const Evidence& evidence, Coverage& coverage) {
   if (evidence.backward.in_order && backward_lacks_its_scale(evidence)) {
     set_aside(coverage, Stage::backward,
               fmt::format("all of it is {} times the reference's, though the weights' gradients match; declare a scale",
-                          evidence.candidate().mesh().size(Role::data)));
+                          evidence.candidate().mesh().size(&Axis::splits_tokens)));
   }
 }
 
@@ -185,6 +198,9 @@ Coverage coverage_of(const Evidence& evidence) {
   if (rows.state == RowMatch::State::unknown) coverage.unchecked[Stage::data] = rows.reason;
   discount_copies(evidence, coverage);
   cover_activations(evidence.forward, Stage::forward, Kind::activation, coverage);
+  note_routing(evidence.routing, coverage);
+  for (const std::string& key : evidence.counters)
+    coverage.notes.push_back(key + " counts each rank's own tokens, so the ranks' sum was compared");
   if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
   if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss";
   cover_activations(evidence.backward, Stage::backward, Kind::activation_grad, coverage);

@@ -5,6 +5,7 @@
 
 #include "harness/capture/view.h"
 #include "harness/core/error.h"
+#include "harness/diagnose/decision/axes.h"
 #include "harness/diagnose/decision/power.h"
 
 namespace gradparity::diagnose::decision {
@@ -21,6 +22,9 @@ std::string too_far(const char* who, const std::string& what, double noise) {
 
 std::string unusable(const Step& reference, const Step& candidate) {
   const Strings& gradients = reference.keys(Kind::grad);
+  for (const Step* step : {&candidate, &reference}) {
+    if (std::string doubt = misread_axis(*step); !doubt.empty()) return doubt;
+  }
   if (const auto ranks = reference.aborted(); !ranks.empty() && gradients.empty()) {
     return fmt::format("the reference ended early in step {}: {}", reference.number(),
                        *reference.records()[ranks[0]].aborted);

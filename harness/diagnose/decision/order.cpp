@@ -24,6 +24,7 @@ std::span<const Row> order_of_rules() {
       {forward, rules::non_finite, first},
       {forward, rules::missing_sync, first},
       {forward, rules::forward_divergence, first},
+      {forward, rules::routing_mismatch},
 
       // The loss, the backward pass and the gradients are read together, as one cause can show in all three.
       {loss, rules::non_finite},

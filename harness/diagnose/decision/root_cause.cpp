@@ -4,6 +4,7 @@
 
 #include "harness/diagnose/causes.h"
 #include "harness/diagnose/decision/order.h"
+#include "harness/diagnose/decision/place.h"
 #include "harness/diagnose/ledger.h"
 
 namespace gradparity::diagnose::decision {
@@ -76,6 +77,7 @@ Finding complete(Finding finding, const Step& step, Stage stage) {
   if (finding.help.empty()) finding.help = cause_named(finding.cause).help;
   if (finding.collectives.empty() && !finding.tensors.empty())
     finding.collectives = witnesses_of(step, finding.tensors[0]);
+  place_in_model(finding, step);
   return finding;
 }
 

@@ -19,8 +19,11 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
   const Step &reference = so_far.reference(), &candidate = so_far.candidate();
   const RowMatches& rows = so_far.rows;
   Activations found;
-  for (const std::string& key : candidate.keys()) {
-    if (stage_of(capture::kind(key)) != stage || !reference.has(key) || so_far.overrides.ignores(key)) continue;
+  // A pipeline's ranks each know the order of their own modules alone.
+  const bool is_staged = candidate.mesh().size(&Axis::splits_layers) > 1;
+  for (const std::string& key : (is_staged ? reference : candidate).keys()) {
+    if (stage_of(capture::kind(key)) != stage || so_far.overrides.ignores(key)) continue;
+    if (!reference.has(key) || !candidate.has(key)) continue;
     const TensorPtr own = joined(&candidate, key, rows.candidate);
     const auto beside = [&](const Step* step, const RowMatch& order) {
       const TensorPtr other = own ? joined(step, key, order) : nullptr;

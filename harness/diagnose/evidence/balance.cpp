@@ -11,19 +11,19 @@ namespace gradparity::diagnose::evidence {
 namespace {
 
 // How often a rank all-reduced what it had accumulated so far: once under no_sync.
-double count_reductions(const Step& step) {
-  if (!step.first().collectives) return HUGE_VAL;
+double count_reductions(const capture::Record& record) {
+  if (!record.collectives) return HUGE_VAL;
   std::set<std::optional<int>> microbatches;
-  for (const Collective& call : *step.first().collectives) {
-    if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
+  for (const Collective& call : *record.collectives) {
+    if (call.op == "all_reduce" && reduces_gradients(call, record.mesh)) microbatches.insert(call.microbatch);
   }
   return std::max(1.0, static_cast<double>(microbatches.size()));
 }
 
 // How often a rank reduce-scattered each gradient.
-std::map<std::string, double> count_scatters(const Step& step) {
+std::map<std::string, double> count_scatters(const capture::Record& record) {
   std::map<std::string, double> counts;
-  for (const Collective& call : step.first().collectives.value_or(std::vector<Collective>{})) {
+  for (const Collective& call : record.collectives.value_or(std::vector<Collective>{})) {
     for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
   }
   return counts;
@@ -61,9 +61,16 @@ class Accountant {
   explicit Accountant(const Step& step)
       : step_(step),
         declared_(step),
-        scatters_(count_scatters(step)),
-        reductions_(count_reductions(step)),
-        alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {}
+        alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {
+    // One rank speaks for each part of the model.
+    AxisNames others = step.axes();
+    for (const std::string& axis : step.axes(&Axis::splits_model)) std::erase(others, axis);
+    for (const capture::Record& record : step.records()) {
+      if (step.leader(record.rank, others) != record.rank) continue;
+      reductions_ = std::max(reductions_, count_reductions(record));
+      scatters_.merge(count_scatters(record));
+    }
+  }
 
   Account open(const std::string& key) const {
     Account account{.key = key, .terms = terms_of(step_, key, alike_)};
@@ -86,9 +93,9 @@ class Accountant {
     const capture::Entry& first = account.terms.all[0].source->entry;
     const DType gradient = step_.has(account.key) ? step_.dtype(account.key) : first.stored.dtype;
     const DType reduce = declared_.of(account.key).reduce.value_or(gradient);
-    seen.ranks = step_.mesh().size(Role::data) * account.terms.parts;
+    seen.ranks = step_.mesh().size(&Axis::splits_tokens) * account.terms.parts;
     seen.axes =
-        static_cast<double>(step_.mesh().wide(step_.axes(Role::data)).size() + (account.terms.parts > 1 ? 1 : 0));
+        static_cast<double>(step_.axes(&Axis::splits_tokens).size() + (account.terms.parts > 1 ? 1 : 0));
     seen.reductions = std::min(reductions_, seen.microbatches);
     // Each term goes straight into a reduction. A wrapper that puts that off keeps them in the dtype of either end.
     const auto scattered = scatters_.find(account.key);
@@ -123,15 +130,15 @@ class Accountant {
   const Step& step_;
   Declared declared_;
   std::map<std::string, double> scatters_;
-  double reductions_, alike_;
+  double reductions_ = 1, alike_;
 };
 
 double usual_factor(const Step& step) {
   const std::string loss = key_of(Kind::loss);
-  if (!step.has(loss)) return 1.0 / step.mesh().size(Role::data);
+  if (!step.has(loss)) return 1.0 / step.mesh().size(&Axis::splits_tokens);
   double factor = 1;
   const capture::PartialAxes& partial = step.pieces(loss)[0].entry->partial;
-  for (const std::string& axis : step.axes(Role::data)) {
+  for (const std::string& axis : step.axes(&Axis::splits_tokens)) {
     const auto how = partial.find(axis);
     if (how == partial.end() || how->second == capture::Partial::avg) factor /= step.mesh().size({axis});
   }

@@ -62,6 +62,7 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   }
   found.noise = NoiseModel(rounding);
   found.state = compare_state(found);
+  found.counters = sum_counters(found.state, found);
   const NoiseModel drifted(rounding, drift_of(found));
   bound_statistics(found.state, found, drifted);
   found.noise = drifted.with(typical_of(found.gradients));
@@ -70,6 +71,7 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   found.rows = match_all_rows(found);
   found.fixed_inputs = compare_fixed_inputs(found);
   found.forward = compare_activations(Stage::forward, found, false);
+  found.routing = audit_routing(reference, found.noise);
   found.backward = compare_activations(Stage::backward, found, found.forward.in_order);
   found.loss =
       compare_losses({reference, candidate, found.baseline_truth(), found.sides.repeat.get()}, found.noise, overrides);

@@ -5,6 +5,7 @@
 #include "harness/diagnose/evidence/activations.h"
 #include "harness/diagnose/evidence/clipping.h"
 #include "harness/diagnose/evidence/loss.h"
+#include "harness/diagnose/evidence/routing.h"
 #include "harness/diagnose/evidence/scale.h"
 #include "harness/diagnose/evidence/sides.h"
 
@@ -28,9 +29,11 @@ struct Evidence {
   NoiseModel noise;  // with what is typical of the gradients
 
   Comparisons state;  // weights, buffers and optimizer state
+  Strings counters;   // the buffers among them that were summed over the ranks
   RowMatches rows;
   Comparisons fixed_inputs;  // those without rows
   Activations forward, backward;
+  RoutingEvidence routing;
   LossEvidence loss;
   Comparisons gradients;
   Comparisons doubtful;  // gradients within their bounds that the dtype alone would not excuse, held to that

@@ -22,7 +22,7 @@ std::optional<TensorView> scalar(const Step* step, Kind kind, bool averaged) {
     block = {{}, block.data, {}, block.dtype, block.scale, block.rank, block.partial};
   const TensorView view(*step, key, {}, blocks);
   if (!step->pieces(key).front().entry->partial.empty()) return view;
-  AxisNames axes = step->axes(Role::data);
+  AxisNames axes = step->axes(&Axis::splits_tokens);
   if (std::ranges::all_of(axes,
                           [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) == 0; }))
     return view;
@@ -43,9 +43,11 @@ std::optional<Terms> terms_of(const Step& step, bool microbatches) {
   const std::string loss_key = key_of(microbatches ? Kind::microbatch_loss : Kind::loss),
                     tokens_key = key_of(microbatches ? Kind::microbatch_tokens : Kind::tokens);
   Terms terms;
-  const AxisNames sharing = step.axes(Role::tensor);
+  if (!step.has(loss_key)) return std::nullopt;
+  const AxisNames splitting = step.axes(&Axis::splits_tokens);
+  const int holder = step.leader(step.pieces(loss_key)[0].rank, splitting);  // of the last stage
   for (int rank = 0; rank < step.ranks(); ++rank) {
-    if (step.leader(rank, sharing) != rank) continue;
+    if (step.leader(rank, splitting) != holder) continue;
     const auto losses = step.values(loss_key, rank), tokens = step.values(tokens_key, rank);
     if (losses.empty() || losses.size() != tokens.size()) return std::nullopt;
     terms.losses.insert(terms.losses.end(), losses.begin(), losses.end());
@@ -92,6 +94,11 @@ std::string LossEvidence::describe_counts() const {
   return fmt::format("the ranks' losses have {} terms together, and the reference's has {}", *tokens, *expected_tokens);
 }
 
+std::optional<double> tokens_of(const Step& step) {
+  const auto tokens = scalar(&step, Kind::tokens, false);
+  return tokens ? std::optional(value_of(*tokens)) : std::nullopt;
+}
+
 std::vector<double> by_rank(const Step& step, const std::string& key) {
   if (!step.has(key)) return {};
   std::vector<double> values(step.ranks(), std::numeric_limits<double>::quiet_NaN());
@@ -111,7 +118,7 @@ LossEvidence compare_losses(const LossInputs& in, const NoiseModel& model, const
     evidence.expected_tokens = value_of(*expected_tokens);
     // Equal counts with no declared combination may each be one rank's.
     const bool undeclared = in.candidate.pieces(tokens_key).front().entry->partial.empty();
-    const double summed = *evidence.tokens * in.candidate.mesh().size(Role::data);
+    const double summed = *evidence.tokens * in.candidate.mesh().size(&Axis::splits_tokens);
     if (undeclared && summed == *evidence.expected_tokens) evidence.tokens = summed;
   }
 

@@ -37,6 +37,9 @@ struct LossInputs {
 
 LossEvidence compare_losses(const LossInputs& inputs, const NoiseModel& model, const Overrides& overrides);
 
+// The terms of all ranks' losses together, if the run counted them.
+std::optional<double> tokens_of(const Step& step);
+
 // A scalar as each rank has it; NaN where a rank has none, and empty if none has.
 std::vector<double> by_rank(const Step& step, const std::string& key);
 

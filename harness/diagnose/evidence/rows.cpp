@@ -34,7 +34,7 @@ int row_dim(const Step& step, const std::string& key) { return step.pieces(key).
 // In the order of the data ranks' places.
 std::vector<Share> shares_of(const Step& step, const std::string& key) {
   const int dim = row_dim(step, key);
-  const AxisNames sharing = step.axes(Role::tensor);
+  const AxisNames sharing = step.axes(&Axis::shares_rows);
   std::map<Place, Share> shares;
   std::map<std::pair<int, Shape>, Index> stacked;  // a rank's entries at one offset follow each other along the rows
   for (const auto& [rank, entry] : step.pieces(key)) {
@@ -305,7 +305,7 @@ std::optional<TensorView> view_rows(const Step& step, const std::string& key, co
   if (dim < 0) {
     TensorView view(step, key);
     const auto varies = [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) != 0; };
-    const bool own = capture::has_rows(capture::kind(key)) && std::ranges::any_of(step.axes(Role::data), varies);
+    const bool own = capture::has_rows(capture::kind(key)) && std::ranges::any_of(step.axes(&Axis::splits_tokens), varies);
     return own ? std::nullopt : std::optional(std::move(view));
   }
   std::vector<Share> shares = shares_of(step, key);

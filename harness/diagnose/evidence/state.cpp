@@ -75,6 +75,21 @@ Comparisons compare_state(const Evidence& so_far) {
   return state;
 }
 
+Strings sum_counters(Comparisons& state, const Evidence& so_far) {
+  Strings keys;
+  const AxisNames axes = so_far.candidate().axes(&Axis::splits_tokens);
+  for (Comparison& buffer : state) {
+    if (buffer.kind() != Kind::buffer || so_far.step() == 0 || axes.empty() || buffer.distance == 0) continue;
+    Comparison summed{.key = buffer.key, .tensor = buffer.tensor->summed_over(axes), .reference = buffer.reference};
+    measure(summed);
+    // Counts are whole numbers, and so add up exactly.
+    if (summed.distance != 0) continue;
+    buffer = std::move(summed);
+    keys.push_back(buffer.key);
+  }
+  return keys;
+}
+
 double drift_of(const Evidence& so_far) {
   if (so_far.step() == 0 || so_far.history.failed || !failing(so_far.state).empty()) return 0;
   noise::Drift own, measured;

@@ -8,6 +8,9 @@ namespace gradparity::diagnose::evidence {
 // Bounds all of it in step 0, and the weights alone after that.
 Comparisons compare_state(const Evidence& so_far);
 
+// Puts the ranks' sum in the place of each buffer that counts a rank's own tokens. Returns their keys.
+Strings sum_counters(Comparisons& state, const Evidence& so_far);
+
 // The relative error of this step's gradients that the weights' distance from the reference's explains.
 double drift_of(const Evidence& so_far);
 

@@ -60,7 +60,7 @@ void count_replicas_once(const Step& step, const Holders& holders, double alike,
 
 Terms terms_of(const Step& step, const std::string& key, double alike) {
   Terms terms;
-  const AxisNames data = step.axes(Role::data);
+  const AxisNames data = step.axes(&Axis::splits_tokens);
   for (const auto& [rank, source] : step.contributions(key)) {
     Term& term = terms.all.emplace_back(Term{rank, source});
     for (const auto& [axis, how] : source->entry.partial) {
@@ -70,6 +70,9 @@ Terms terms_of(const Step& step, const std::string& key, double alike) {
       terms.unclear = "its contributions are not finite";
   }
 
+  // Ranks that deal out experts compute different ones by right, and each expert's terms hold all of its tokens.
+  AxisNames alike_in_shape = data;
+  std::erase_if(alike_in_shape, [&](const std::string& axis) { return step.mesh().axes[*step.mesh().find(axis)].experts; });
   std::map<Region, Holders> regions;
   std::map<int, std::set<const Holders*>> of_rank, of_holder;
   Index covered = 0;
@@ -77,12 +80,11 @@ Terms terms_of(const Step& step, const std::string& key, double alike) {
     const capture::Entry& entry = term.source->entry;
     Holders& holders = regions[{entry.box, entry.flat}];
     covered += holders.empty() ? entry.stored.size() : 0;
-    const int holder = step.leader(term.rank, data);
-    holders[holder].push_back(&term);
+    holders[step.leader(term.rank, data)].push_back(&term);
     of_rank[term.rank].insert(&holders);
-    of_holder[holder].insert(&holders);
+    of_holder[step.leader(term.rank, alike_in_shape)].insert(&holders);
   }
-  const auto own_elements = [&](const auto& item) { return item.second != of_holder[step.leader(item.first, data)]; };
+  const auto own_elements = [&](const auto& item) { return item.second != of_holder[step.leader(item.first, alike_in_shape)]; };
   if (std::ranges::any_of(of_rank, own_elements))
     terms.unclear = "the ranks of a data axis compute different elements of it";
   if (covered > elements(terms.all[0].source->entry.shape)) terms.unclear = "the ranks' blocks of it overlap in part";

@@ -42,6 +42,15 @@ std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
   return std::nullopt;
 }
 
+// Empty where the cause's own help fits.
+std::string sync_help(const Axis& axis, bool gradient) {
+  if (axis.splits_layers()) return "a weight that is tied across stages needs an all-reduce (sum) over " + axis.name;
+  if (axis.role == Role::context) return "ranks with different positions each have a term of every gradient; reduce over " + axis.name;
+  if (axis.role == Role::data) return "";
+  return (gradient ? "a replicated weight that sees only local heads or positions needs an all-reduce (sum) over "
+                   : "a row-parallel output, and the gradient of a column-parallel input, need an all-reduce (sum) over ") + axis.name;
+}
+
 }  // namespace
 
 Answer missing_sync(const Question& asked) {
@@ -83,16 +92,7 @@ Answer missing_sync(const Question& asked) {
   finding.evidence = {{"error", example->error()},
                       {"error_when_reduced", example->relative(repair.distance)},
                       {"bound", example->bound()}};
-  if (step.mesh().axes[*step.mesh().find(axis)].role == Role::tensor) {
-    finding.help =
-        gradient
-            ? fmt::format(
-                  "a replicated weight that sees only local heads or positions needs an all-reduce (sum) over {}", axis)
-            : fmt::format(
-                  "a row-parallel output, and the gradient of a column-parallel input, need an all-reduce (sum) over "
-                  "{}",
-                  axis);
-  }
+  finding.help = sync_help(step.mesh().axes[*step.mesh().find(axis)], gradient);
   return finding;
 }
 

@@ -16,7 +16,7 @@ Answer stale_gradient(const Question& asked) {
   for (const NormAudit& norm : clips.norms) factors.push_back(norm.coefficient);
   // A wrapper that sums its replicas adds what each of them kept.
   for (std::size_t i = 0, count = factors.size(); i < count; ++i)
-    factors.push_back(factors[i] * previous->mesh().size(Role::data));
+    factors.push_back(factors[i] * previous->mesh().size(&Axis::splits_tokens));
 
   const auto stale = [&](const Comparison* tensor) {
     for (Kind kind : {Kind::clipped, Kind::grad}) {

@@ -25,14 +25,14 @@ bool is_data(const capture::Entry& entry) {
 }  // namespace
 
 Answer same_rows(const Step& step, const Overrides& overrides) {
-  const AxisNames tensor_axes = step.axes(Role::tensor);
+  const AxisNames sharing = step.axes(&Axis::shares_rows);
   std::map<int, std::vector<std::string_view>> inputs;  // their bytes, by the rank that stands for a data rank
   std::set<int> with_data;
   Strings keys;
   for (const std::string& key : step.keys(Kind::input)) {
     if (overrides.ignores(key)) continue;
     for (const auto& [rank, entry] : step.pieces(key)) {
-      if (entry->empty() || step.leader(rank, tensor_axes) != rank) continue;
+      if (entry->empty() || step.leader(rank, sharing) != rank) continue;
       inputs[rank].emplace_back(reinterpret_cast<const char*>(entry->stored.data), entry->stored.bytes());
       if (!is_data(*entry)) continue;
       with_data.insert(rank);

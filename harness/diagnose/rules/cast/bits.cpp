@@ -27,7 +27,7 @@ Bits bits_of(const Evidence& evidence, const Comparison& tensor, DType type) {
             compare::count_exact(expected.values, type),
             static_cast<double>(own.values.size()) >= margin::kDense * static_cast<double>(own.read)};
   // A narrow sum that is then divided by 3 in a wide type gains bits, but only those of the third.
-  const int ranks = evidence.candidate().mesh().size(Role::data);
+  const int ranks = evidence.candidate().mesh().size(&Axis::splits_tokens);
   if (!bits.narrow() && ranks > 1 && tensor.kind() == Kind::grad && type != DType::fp32) {
     bits.exact =
         std::max(bits.exact, compare::count_exact(own.values, type, ranks, evidence.candidate().dtype(tensor.key)));
@@ -39,8 +39,8 @@ Bits bits_of(const Evidence& evidence, const Comparison& tensor, DType type) {
 bool sums_several(const Step& step) {
   const auto tokens = by_rank(step, key_of(Kind::tokens));
   const auto busy =
-      std::ranges::count_if(tokens, [](double count) { return count != 0; }) / step.mesh().size(Role::tensor);
-  return (tokens.empty() ? step.mesh().size(Role::data) : busy) > 1;
+      std::ranges::count_if(tokens, [](double count) { return count != 0 && !std::isnan(count); }) / step.mesh().size(Role::tensor);
+  return (tokens.empty() ? step.mesh().size(&Axis::splits_tokens) : busy) > 1;
 }
 
 Selection narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DType type) {
@@ -69,7 +69,7 @@ Selection narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DT
                : Selection{};
   }
   if (dense && values >= margin::kLeastExactSums && exact == values && 2 * pooled.size() > all.size()) return pooled;
-  return step.mesh().size(Role::tensor) == 1 && several ? single : Selection{};
+  return step.mesh().size(Role::tensor) * step.mesh().size(&Axis::splits_model) == 1 && several ? single : Selection{};
 }
 
 // A weight that stayed as it was says nothing of the type in which the update was made.

@@ -14,7 +14,7 @@ Answer in_reduction(const Question& asked) {
 
 Answer in_ledger(const Step& step, const Overrides& overrides) {
   const DType compute = noise::compute_dtype(step);
-  const AxisNames data = step.axes(Role::data);
+  const AxisNames data = step.axes(&Axis::splits_tokens);
   const Declared declared(step);
   std::set<std::string> keys;
   std::set<DType> unnamed;

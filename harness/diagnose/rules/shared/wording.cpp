@@ -87,6 +87,7 @@ std::vector<MeshFactor> mesh_factors(const Step& step) {
   };
   for (const AxisNames& axes : subsets_of(step.axes())) add(step.mesh().size(axes), "the size of " + name_axes(axes));
   if (step.microbatches() > 1) add(static_cast<double>(step.microbatches()), "the number of microbatches");
+  if (const auto tokens = tokens_of(step); tokens > 1 && std::isfinite(*tokens)) add(*tokens, "the number of tokens");
   return factors;
 }
 
@@ -98,7 +99,7 @@ Finding scale_finding(const Step& step, double fitted, double doubt) {
     finding.factor = known.value;
     meanings.push_back(known.meaning);
   }
-  finding.notes.push_back(meanings.empty() ? "the factor is no size of the mesh, and not the number of microbatches"
+  finding.notes.push_back(meanings.empty() ? "the factor is no size of the mesh, and not the number of microbatches or tokens"
                                            : fmt::format("the factor is {}", fmt::join(meanings, ", and ")));
   if (*finding.factor > 1 && !meanings.empty() && !step.first().collectives) {
     finding.notes.emplace_back("without a ledger, a second all-reduce of replicas looks the same");

@@ -1,0 +1,90 @@
+#include "harness/diagnose/decision/axes.h"
+
+#include <algorithm>
+#include <fmt/format.h>
+#include <set>
+
+#include "harness/compare/viewed_tensor.h"
+#include "harness/diagnose/stage.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+using capture::Step;
+
+// The names of the weights at each index of the axis.
+std::map<int, std::set<std::string>> weights_along(const Step& step, std::size_t axis) {
+  std::map<int, std::set<std::string>> names;
+  for (const std::string& key : step.keys(step.keys(Kind::param).empty() ? Kind::grad : Kind::param)) {
+    for (int rank : step.holders(key)) names[step.place(rank)[axis]].insert(key);
+  }
+  return names;
+}
+
+std::size_t count_disagreeing(const Step& step, const std::string& axis) {
+  return std::ranges::count_if(step.keys(Kind::param), [&](const std::string& key) {
+    return compare::tensor_of(step, key)->spread_along(axis) != 0;
+  });
+}
+
+// Whether the ledger has the op between ranks of the axis, while the model runs.
+bool carries(const Step& step, const std::string& op, const std::string& axis) {
+  return std::ranges::any_of(step.records(), [&](const capture::Record& record) {
+    return record.collectives && std::ranges::any_of(*record.collectives, [&](const Collective& call) {
+             return call.op == op && call.phase == "forward" && std::ranges::count(call.axes, axis) > 0;
+           });
+  });
+}
+
+// A tied weight or two is all that stages share.
+std::string check_stages(const Step& step, std::size_t axis) {
+  const auto names = weights_along(step, axis);
+  std::map<std::string, int> stages;
+  for (const auto& [stage, own] : names) {
+    for (const std::string& key : own) ++stages[key];
+  }
+  for (const auto& [stage, own] : names) {
+    const auto shared = std::ranges::count_if(own, [&](const std::string& key) { return stages[key] > 1; });
+    if (shared < 2 || 2 * shared <= std::ssize(own)) continue;
+    return fmt::format(
+        "most parameters of stage {} on axis {} have the names of another stage's; keep the whole model's names in "
+        "each stage, as a ModuleDict does, or give the axis another role",
+        stage, step.mesh().axes[axis].name);
+  }
+  return "";
+}
+
+std::string check_data(const Step& step, std::size_t axis) {
+  const std::string& name = step.mesh().axes[axis].name;
+  if (carries(step, "send", name)) {
+    const auto names = weights_along(step, axis);
+    const auto as_first = [&](const auto& item) { return item.second == names.begin()->second; };
+    if (!std::ranges::all_of(names, as_first) || count_disagreeing(step, name) > 0) {
+      return fmt::format(
+          "nothing says that axis {0} is a pipeline, but its ranks hold different weights and send to each other; "
+          "record it with roles={{\"{0}\": \"pipeline\"}}",
+          name);
+    }
+  }
+  if (!carries(step, "all_to_all", name) || count_disagreeing(step, name) == 0) return "";
+  return fmt::format(
+      "the ranks of axis {0} exchange tokens and hold different weights under one name, as experts would; record it "
+      "with roles={{\"{0}\": \"expert\"}}, and place the experts with placement=",
+      name);
+}
+
+}  // namespace
+
+std::string misread_axis(const Step& step) {
+  for (const std::string& name : step.aborted().empty() ? step.axes() : AxisNames{}) {
+    const std::size_t index = *step.mesh().find(name);
+    const Axis& axis = step.mesh().axes[index];
+    std::string doubt = axis.splits_layers()                     ? check_stages(step, index)
+                        : axis.role == Role::data && !axis.experts ? check_data(step, index)
+                                                                   : "";
+    if (!doubt.empty()) return doubt;
+  }
+  return "";
+}
+
+}  // namespace gradparity::diagnose::decision
