@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from ..capture.layout import Layout, chunk
-from ..model.mesh import Evidence, Group, Mesh, ranks_along, role_by_name
+from ..model.mesh import TOKENS, Evidence, Group, Mesh, ranks_along, role_by_name
 from ..model.modules import Named
 from ..model.parameters import Layouts, Parameter
 from ..model.tensors import UnreadableError
@@ -37,7 +37,7 @@ class DTensorAdapter(Adapter):
             if not placement.is_replicate()
         }
         for (_, dim), mesh in cuts.items():
-            if not mesh.mesh_dim_names or role_by_name(mesh.mesh_dim_names[dim]) != "data":
+            if not mesh.mesh_dim_names or role_by_name(mesh.mesh_dim_names[dim]) not in (*TOKENS, "expert"):
                 yield Group(ranks_along(mesh, dim), "tp", "tensor", Evidence.CUT)
 
     def device_meshes(self, specs: Sequence[Any]) -> Iterable[DeviceMesh]:

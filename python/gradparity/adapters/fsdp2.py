@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
-from ..model.mesh import Group, wrapper_groups
+from ..model.mesh import Evidence, Group, ranks_along, wrapper_groups
 from ..model.modules import Named, join
 from ..model.parameters import Claim, Parameter
 from ..recording.events import Events
@@ -42,6 +42,11 @@ class Fsdp2Adapter(Adapter):
         meshes = [group.mesh_info for group in _groups(modules)]
         for name, attribute in (("fsdp", "shard_process_group"), ("replicate", "replicate_process_group")):
             yield from wrapper_groups(name, [getattr(mesh, attribute, None) for mesh in meshes])
+        # What a gathered weight is still cut over.
+        inner = [spec for unit in _units(modules) if (spec := getattr(unit, "_unsharded_dtensor_spec", None))]
+        cuts = {(id(s.mesh), dim): s.mesh for s in inner for dim, how in enumerate(s.placements) if how.is_shard()}
+        for (_, dim), mesh in cuts.items():
+            yield Group(ranks_along(mesh, dim), "tp", "tensor", Evidence.CUT, inner=True)
 
     def data_reduction(self, modules: list[Named]) -> str | None:
         groups = _groups(modules)

@@ -68,6 +68,10 @@ class Adapter:
         """If the module is a wrapper, the label of the child that takes its name."""
         return None
 
+    def labels(self, module: nn.Module) -> Iterable[tuple[nn.Module, str]]:
+        """Modules at or below its children that the whole model labels otherwise, as where a stage counts from 0."""
+        return ()
+
     def is_compiled(self, module: nn.Module, parent: nn.Module | None) -> bool:
         """Whether compiled code begins here, so that no hook runs on the module or below it."""
         return False
@@ -93,6 +97,10 @@ class Adapter:
     def device_meshes(self, specs: Sequence[Any]) -> Iterable[DeviceMesh]:
         """Their names label the axes, and their order numbers the ranks."""
         return ()
+
+    def stage_of(self, module: nn.Module) -> int | None:
+        """If the module is a stage of a pipeline, its place in the order of execution."""
+        return None
 
     def joins_late(self, modules: list[Named]) -> bool:
         """Whether a trainer may yet start the process group."""
@@ -165,6 +173,10 @@ class Adapter:
 
     def find_model(self, found: Callable[[nn.Module], None], patches: Patches) -> None:
         """For the launcher, if a trainer does not begin its step by calling the model: calls `found` just before."""
+
+    def stages_beside(self, called: nn.Module) -> list[nn.Module] | None:
+        """For the launcher: all of this rank's stages, if the module that was called first is one."""
+        return None
 
     # Replay.
 

@@ -1,8 +1,9 @@
-"""megatron-core: its tensor and sequence parallelism, its DDP, and its optimizers with their master weights."""
+"""megatron-core: its parallel layers, stages and experts, its DDP, and its optimizers with their master weights."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..capture.layout import Layout, equal_cut
 from ..capture.precision import PRECISIONS
@@ -17,48 +19,74 @@ from ..errors import InputError
 from ..model.instances import instances_of
 from ..model.masters import Master, MasteredParameter
 from ..model.mesh import Evidence, Group, Mesh, wrapper_groups
-from ..model.modules import Named, join, of_type
+from ..model.modules import Named, join, of_type, wrappers
 from ..model.parameters import Claim, Layouts, Parameter
 from ..recording.events import Events
+from ..recording.losses import backward_root, root_tensor
 from ..recording.patches import Patches
 from .interface import Adapter, Computation, EngineUpdate, Policy
 
 _core: Any = sys.modules["megatron.core"]
 _optimizers: Any = sys.modules["megatron.core.optimizer.optimizer"]
 _Ddp: Any = _core.distributed.DistributedDataParallel
+_OUTPUT, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
 
 class MegatronCoreAdapter(Adapter):
     def __init__(self) -> None:
         self._found: WeakKeyDictionary[nn.Module, list[Any]] = WeakKeyDictionary()
+        self._cut_over = WeakIdKeyDictionary()  # a process group, by weight
 
     def wrapped_child(self, module: nn.Module) -> str | None:
         return "module" if isinstance(module, (_Ddp, _core.transformer.module.Float16Module)) else None
 
+    def labels(self, module: Any) -> Iterator[tuple[nn.Module, str]]:
+        """Each stage counts its layers from 0, and each rank its experts."""
+        if isinstance(module, nn.ModuleList):
+            layers: list[Any] = [layer for layer in module if isinstance(layer, _core.transformer.TransformerLayer)]
+            yield from ((layer, str(layer.layer_number - 1)) for layer in layers)
+        elif _is_of(module, "SequentialMLP"):
+            first = module.ep_group.rank() * module.num_local_experts
+            yield from ((expert, str(first + index)) for index, expert in enumerate(module.local_experts))
+
     def claims(self, modules: list[Named]) -> Iterator[Claim]:
-        for wrapper in of_type(modules, _Ddp):
-            _check_supported(wrapper)
+        for wrapper in of_type(modules, _Ddp)[:1]:
+            _check_supported(wrapper, modules)
             optimizers = self._optimizers_of(wrapper)
             for named in modules:
                 for label, tensor in named.module._parameters.items():
-                    if tensor is not None and (master := _master_of(tensor, optimizers)):
-                        gradient = partial(getattr, tensor, "main_grad")
-                        yield Claim(
-                            named.module,
-                            label,
-                            MasteredParameter(join(named.name, label), named.name, tensor, master, gradient),
-                        )
+                    if tensor is not None:
+                        self._cut_over[tensor] = getattr(named.module, "tp_group", None) or wrapper.tp_group
+                        yield Claim(named.module, label, _parameter(named, label, tensor, optimizers))
 
     def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterator[Group]:
-        for wrapper in of_type(modules, _Ddp):
+        for wrapper in of_type(modules, _Ddp)[:1]:
+            yield Group(_ranks_of(wrapper.ep_group), "ep", "expert")
             yield from wrapper_groups("dp", [wrapper.dp_group])
-            yield Group(sorted(dist.get_process_group_ranks(wrapper.tp_group)), "tp", "tensor", Evidence.CUT)
+            yield Group(_ranks_of(wrapper.tp_group), "tp", "tensor", Evidence.CUT)
+            yield Group(_ranks_of(wrapper.pp_group), "pp", "pipeline", Evidence.CUT)
+
+    def stage_of(self, module: Any) -> int | None:
+        if not isinstance(module, _Ddp):
+            return None
+        lap = getattr(wrappers(module)[-1], "vp_stage", None) or 0
+        return int(lap * module.pp_group.size() + module.pp_group.rank())
+
+    def stages_beside(self, called: nn.Module) -> list[nn.Module] | None:
+        if not isinstance(called, _Ddp) or not called.config.virtual_pipeline_model_parallel_size:
+            return None
+        own = [each for each in instances_of(_Ddp) if each.config is called.config or each.config == called.config]
+        return sorted(own, key=lambda each: self.stage_of(each) or 0)
 
     def layouts(self, parameter: Parameter, mesh: Mesh, declared: Layout | None) -> Layouts | None:
         tensor: Any = parameter.tensor
-        if declared is not None or not getattr(tensor, "tensor_model_parallel", False) or mesh.size("tensor") == 1:
+        if declared is not None or not getattr(tensor, "tensor_model_parallel", False):
             return None
-        return Layouts.alike(equal_cut(tensor.shape, tensor.partition_dim, tensor.partition_stride, *_place(mesh)))
+        # Experts have a tensor-parallel size of their own.
+        group = self._cut_over.get(tensor)
+        size, index = _place(mesh) if group is None else (group.size(), group.rank())
+        cut = (tensor.partition_dim, tensor.partition_stride, size, index)
+        return Layouts.alike(equal_cut(tensor.shape, *cut)) if size > 1 else None
 
     def members(self, optimizer: Any) -> list[Optimizer] | None:
         return [] if isinstance(optimizer, _optimizers.MegatronOptimizer) else None
@@ -93,7 +121,19 @@ class MegatronCoreAdapter(Adapter):
                 result = original(optimizer)
             return result
 
+        def backward(original: Callable[..., None], output: Tensor, weights: Tensor | None) -> None:
+            with events.backward(lambda: backward_root(output, weights), root_tensor(output, weights)):
+                original(output, weights)
+
+        def communicate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            events.begin_schedule()  # a later stage receives before it calls the model
+            return original(*args, **kwargs)
+
         if of_type(events.modules, _Ddp):
+            # Where outputs are freed early, it calls autograd's engine directly.
+            patches.wrap(import_module("megatron.core.pipeline_parallel.schedules"), "custom_backward", backward)
+            sender = import_module("megatron.core.pipeline_parallel.p2p_communication").P2PCommunicator
+            patches.wrap(sender, "_communicate", communicate)
             patches.wrap(_optimizers.MegatronOptimizer, "scale_loss", scale)
             for kind in (_optimizers.ChainedOptimizer, _optimizers.MixedPrecisionOptimizer, _optimizers.FP32Optimizer):
                 patches.wrap(kind, "step", step)
@@ -107,18 +147,35 @@ class MegatronCoreAdapter(Adapter):
 
 
 def _place(mesh: Mesh) -> tuple[int, int]:
-    (axis,) = mesh.names("tensor")
-    return mesh.places()[axis]
+    return mesh.size("tensor"), mesh.index("tensor")
 
 
-def _check_supported(wrapper: Any) -> None:
-    sizes = {
-        "pipeline": wrapper.pp_group.size(),
-        "context": wrapper.dp_cp_group.size() // wrapper.dp_group.size(),
-        "expert": wrapper.ep_group.size(),
-    }
-    for kind in (kind for kind, size in sizes.items() if size > 1):
-        raise InputError(f"Megatron's {kind} parallelism is not supported yet; run with that size at 1")
+def _ranks_of(group: dist.ProcessGroup) -> list[int]:
+    return sorted(dist.get_process_group_ranks(group))
+
+
+def _is_of(module: nn.Module, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__.startswith("megatron.") for kind in type(module).__mro__)
+
+
+def _parameter(named: Named, label: str, tensor: Any, optimizers: list[Any]) -> Parameter:
+    name = join(named.name, label)
+    if getattr(tensor, "shared_embedding", False) and name.endswith(_OUTPUT):  # the last stage's copy of a tied weight
+        name = name.removesuffix(_OUTPUT) + _EMBEDDING
+    if master := _master_of(tensor, optimizers):
+        return MasteredParameter(name, named.name, tensor, master, partial(getattr, tensor, "main_grad"))
+    return Parameter(name, named.name, tensor)
+
+
+def _check_supported(wrapper: Any, modules: list[Named]) -> None:
+    """Both need Transformer Engine, which has never run in the tests."""
+    if wrapper.dp_cp_group.size() > wrapper.dp_group.size():
+        raise InputError("Megatron's context parallelism is not supported yet; run with that size at 1")
+    layers: list[Any] = [named.module for named in modules if _is_of(named.module, "MoELayer")]
+    if wrapper.ep_group.size() > 1 and not all(_is_of(layer.experts, "SequentialMLP") for layer in layers):
+        raise InputError(
+            "Megatron's grouped experts are not supported under expert parallelism; turn moe_grouped_gemm off"
+        )
 
 
 def _master_of(tensor: Any, optimizers: list[Any]) -> Master | None:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -19,6 +19,7 @@ _BUILT_IN = {
     "fsdp2": "torch",
     "ddp": "torch",
     "dtensor": "torch",
+    "pipelining": "torch.distributed.pipelining",
     "checkpoint": "torch",
     "compile": "torch",
     "clip": "torch",
@@ -39,6 +40,11 @@ _added: list[Adapter] = []
 
 def active() -> list[Adapter]:
     return [*_added, *_installed(), *(_load(name) for name, framework in _BUILT_IN.items() if framework in sys.modules)]
+
+
+def dormant() -> dict[str, Callable[[], Adapter]]:
+    """What loads each of the others, by the module that the job has not imported yet."""
+    return {module: functools.partial(_load, name) for name, module in _BUILT_IN.items() if module not in sys.modules}
 
 
 @contextmanager

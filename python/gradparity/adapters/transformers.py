@@ -1,8 +1,10 @@
 """Hugging Face's transformers."""
 
+import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +16,14 @@ from ..model.mesh import Evidence, Group, Mesh, ranks_along
 from ..model.modules import Named, join
 from ..model.parameters import Claim, Parameter, Placement
 from ..model.tensors import is_distributed
+from ..recording.events import Events
+from ..recording.patches import Patches
 from .interface import Adapter, Computation, ReplayStep
 
 _COUNT = "num_items_in_batch"
 _IGNORED = -100
+_BALANCE = "load_balancing_loss_func"
+_BALANCE_ARGUMENTS = ["gate_logits", "num_experts", "top_k", "attention_mask"]
 
 
 class TransformersAdapter(Adapter):
@@ -55,6 +61,21 @@ class TransformersAdapter(Adapter):
             return {"floor": "fp32"}
         return {}
 
+    def attach(self, events: Events, patches: Patches) -> None:
+        def balance(original: Callable[..., Any], logits: Any, experts: Any, top_k: int, mask: Any) -> Any:
+            def over(rows: list[int], count: int) -> Any:
+                own = tuple(layer.unflatten(0, (count, -1))[rows].flatten(0, 1) for layer in logits)
+                return original(own, experts, top_k, None if mask is None else mask[rows])
+
+            split = events.per_rank(over) if isinstance(logits, tuple) else None
+            return original(logits, experts, top_k, mask) if split is None else split
+
+        # Each family of models has its own copy of the auxiliary loss.
+        for name in {kind.__module__ for named in events.modules for kind in type(named.module).__mro__}:
+            function = getattr(sys.modules.get(name), _BALANCE, None) if name.startswith("transformers.") else None
+            if function is not None and list(inspect.signature(function).parameters) == _BALANCE_ARGUMENTS:
+                patches.wrap(sys.modules[name], _BALANCE, partial(_by_position, balance))
+
     def is_count(self, name: str) -> bool:
         return name.rpartition(".")[2] == _COUNT
 
@@ -78,6 +99,12 @@ class TransformersAdapter(Adapter):
                 if callable(choose := getattr(module, "set_experts_implementation", None)):
                     choose("eager")
         return nullcontext()
+
+
+def _by_position(around: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return around(original, *bound.args)
 
 
 class _CutParameter(Parameter):

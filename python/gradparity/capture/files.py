@@ -15,9 +15,9 @@ from ..errors import InputError
 FORMAT = 1
 LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 
-# The kinds of key, in the order in which a step produces them. Only a replay reads `argument` and `microbatch`.
+# The kinds of key, in the order in which a step produces them. Only a replay reads the second to the fourth.
 KINDS = (
-    *("input", "argument", "microbatch", "param", "buffer", "state", "activation"),
+    *("input", "argument", "microbatch", "routing", "param", "buffer", "state", "activation"),
     *("tokens", "microbatch_tokens", "loss", "microbatch_loss", "activation_grad"),
     *("grad", "grad_norm", "clipped", "updated"),
 )

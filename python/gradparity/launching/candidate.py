@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..model.modules import batch_norms
+from ..recording.guide import Call, Plan
 from .draws import Draw, Draws, call_site, generator_state
 from .feed import Feed, Forward, Site
 from .job import Job
@@ -37,7 +38,7 @@ class Candidate(Run):
     def begin_step(self, index: int) -> None:
         super().begin_step(index)
         session = self.session
-        self._feed.batch_norms = batch_norms(session.modules) if session.mesh.size("data") > 1 else []
+        self._feed.batch_norms = batch_norms(session.modules) if session.mesh.size("data", "pipeline") > 1 else []
         for name in self._feed.batch_norms[:1]:
             self.note(f"{name} normalises over each rank's own rows, which is taken to be meant")
         self._publish_weights()
@@ -47,14 +48,19 @@ class Candidate(Run):
             self._weights.add((f"param/{parameter.name}", parameter.value()) for parameter in session.parameters)
             self._weights.add(saved_buffers(session))
 
-    def begin_forward(self, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], None]:
+    def begin_forward(self, call: Call) -> Plan:
         if self.job.feeds:
-            self._forward = Forward(with_rows(inputs))
+            # Not every stage sees the tokens, and not every rank all of a row.
+            self._feed.folds = self.session.mesh.size("pipeline", "context") > 1
+            inputs = with_rows(call.inputs) if call.stage == 0 else {}
+            self._forward = Forward(inputs, stage=call.stage, number=call.number, length=call.length, cut=call.cut)
             self._feed.forwards.setdefault(self.index, []).append(self._forward)
             self._other_state, self._last_state = _other_generators(), generator_state(self._device())
-        return inputs, None
+        return Plan(folds=self._feed.folds)
 
     def end_forward(self) -> None:
+        if self._forward and self.session.step:
+            self._forward.choices = self.session.step.routers.choices
         if (
             self._forward
             and self._last_state is not None
@@ -77,6 +83,7 @@ class Candidate(Run):
             mesh = self.session.mesh
             self._publish_weights()
             self._feed.data_place = tuple(mesh.places()[axis][1] for axis in mesh.names("data"))
+            self._feed.place = (mesh.index("context"), mesh.index("tensor"))
             self._feed.doubts = self.doubts
             self._feed.write(self.job.feed, mesh.rank)
 

@@ -2,17 +2,21 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..adapters.registry import active
+from ..adapters.interface import Adapter
+from ..adapters.registry import active, dormant, first
 from ..model.instances import instances_of
 from ..model.modules import Named
 from ..model.optimizers import held_tensors, is_container
+from ..model.stages import as_one_model
 from ..recording.patches import Patches
+from .imports import when_imported
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -53,7 +57,16 @@ class Finder:
     def _watch(self) -> None:
         self._patches.wrap(nn.Module, "__call__", self._call)
         for adapter in active():
-            adapter.find_model(lambda model: self._guarded(self._begin, model, model), self._patches)
+            self._ask(adapter)
+        for module, load in dormant().items():
+            when_imported(module, partial(self._ask_later, load))
+
+    def _ask(self, adapter: Adapter) -> None:
+        adapter.find_model(lambda model: self._guarded(self._begin, model, model), self._patches)
+
+    def _ask_later(self, load: Callable[[], Adapter], _: object) -> None:
+        if not self._done:
+            self._guarded(lambda: self._ask(load()))
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self._done and torch.is_grad_enabled() and torch.utils.data.get_worker_info() is None:
@@ -69,7 +82,9 @@ class Finder:
             return  # a second model, which only its optimizer's neglect keeps frozen
         modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
         self._holds_weights = any(id(tensor) in held for module in modules for tensor in module._parameters.values())
-        if trained or not self._holds_weights:
+        if stages := first(adapter.stages_beside(called) for adapter in active()):
+            self._begin(as_one_model(stages), called)
+        elif trained or not self._holds_weights:
             roots = _roots(modules, called, list(held))
             roots += _holder_of_loose(roots, list(held.values())) if trained else []
             self._begin(roots[0] if len(roots) == 1 else nn.ModuleList(roots), called)

@@ -13,14 +13,18 @@ from torch.optim import Optimizer
 from ..capture.files import list_files, read_header
 from ..errors import brief
 from ..model.optimizers import among
+from ..recording.context import ORDERS, names_positions
+from ..recording.guide import Call, Plan
 from ..replaying.optimizers import restore_settings
+from ..routing.choices import Source as Routed
 from . import stitching
 from .draws import Draw, Draws, call_site
-from .feed import Feed, Site, read_feeds
+from .feed import Feed, Forward, Site, read_feeds
 from .imports import replace
 from .job import Job
 from .loaders import Loaders, Source
-from .rows import Match, Origin, as_in_the_candidate, match_rows, positions_of, with_rows
+from .passes import whole_of
+from .rows import Match, Origin, as_in_the_candidate, as_numbered, match_rows, positions_of, with_rows
 from .run import Run
 from .weights import WeightsIn, optimizer_state, saved_buffers
 
@@ -38,6 +42,7 @@ class Reference(Run):
         self._weights: WeightsIn | None = None
         self._sites: Counter[Site] = Counter()
         self._repeats: dict[tuple[Any, ...], Callable[[], Tensor | None]] = {}  # by the state that a draw began with
+        self._passes: list[list[Forward]] = []  # of this step, each on the ranks that shared it
         self._unused: list[Origin] = []
         self._matches: list[Match] | None = None  # of the last forward pass
         self._drawn: int | None = None  # in the forward pass under way
@@ -57,29 +62,55 @@ class Reference(Run):
         passes = sorted(
             ((number, list(each)) for own in by_rank for number, each in enumerate(own)), key=lambda item: item[0]
         )
-        self._unused = [Origin(forwards, row) for _, forwards in passes for row in range(forwards[0].rows)]
+        self._passes, self._unused = [forwards for _, forwards in passes], []
         self._weights = WeightsIn(self.job.feed, index)
         if self._weights:
             if not self._weights.load((f"param/{p.name}", part) for p in session.parameters for part in p.copies()):
                 self.doubt("its model has none of the run's parameters under their names")
             self._weights.load(saved_buffers(session))
 
-    def begin_forward(self, inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[range] | None]:
-        self._forwards, self._drawn = self._forwards + 1, 0
+    def begin_forward(self, call: Call) -> Plan:
+        folds, self._drawn = self._ranks[0][0].folds or self.session.mesh.size("pipeline") > 1, 0
+        if call.stage > 0:
+            self._matches = None
+            return Plan(folds=folds)
+        self._forwards += 1
         if self._joined and self._forwards > len(self._ranks[0][0].forwards.get(self.index, ())) > 0:
             self.job.stop("again")  # it makes up for the missing ranks by accumulating
-        own = with_rows(inputs)
-        self._matches = match_rows(own, self._unused)
+        own = with_rows(call.inputs)
+        self._matches = self._match(own)
+        if self._matches is None and any(each[0].cut for each in self._passes):
+            # Wrong position ids are a fault of the run's, which the judge names.
+            own = {name: values for name, values in own.items() if not names_positions(name)}
+            self._matches = self._match(own)
         if self._matches is None:
             self.doubt(
                 "its rows are not the run's; the samples of a DataLoader and PyTorch's random draws can be "
                 "passed on, and no other data"
             )
-            return inputs, None
-        return inputs | as_in_the_candidate(own, self._matches), positions_of(own, self._matches)
+            return Plan(folds=folds)
+        recorded, numbers = as_in_the_candidate(own, self._matches), self._matches[0].origin.whole.numbers
+        if numbers is not None:
+            recorded = as_numbered(with_rows(call.inputs) | recorded, numbers)
+        sources = [Routed(match.origin.whole.routing, match.origin.row, match.left) for match in self._matches]
+        return Plan(call.inputs | recorded, positions_of(own, self._matches), numbers, folds, sources)
 
     def end_forward(self) -> None:
         self._drawn = None
+        step = self.session.step
+        if step and step.routers.unpinned and step.precision.header({}).get("compute") in ("bf16", "fp16"):
+            self.doubt(f"the choice of experts after {min(step.routers.unpinned)} has no counterpart in the run")
+
+    def _match(self, own: dict[str, Tensor]) -> list[Match] | None:
+        """The step's first pass also finds the order in which a context axis cut the rows."""
+        if self._forwards > 1:
+            return match_rows(own, self._unused)
+        for order in (None, *ORDERS) if any(each[0].cut for each in self._passes) else (None,):
+            wholes = [whole_of(forwards, order) for forwards in self._passes]
+            self._unused = [Origin(whole, row) for whole in wholes for row in range(whole.rows)]
+            if matches := match_rows(own, self._unused):
+                return matches
+        return None
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Takes what a schedule has set, which may depend on the number of ranks or of batches."""
@@ -179,7 +210,7 @@ class Reference(Run):
         each = len(values) // len(self._matches)
         passes: dict[int, list[int]] = {}
         for row, match in enumerate(self._matches):
-            passes.setdefault(id(match.origin.forwards), []).extend(range(row * each, (row + 1) * each))
+            passes.setdefault(id(match.origin.whole), []).extend(range(row * each, (row + 1) * each))
         order = torch.tensor([row for rows in passes.values() for row in rows], device=values.device)
         return torch.cat([forward(module, values[rows]) for rows in passes.values()])[order.argsort()]
 

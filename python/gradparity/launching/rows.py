@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..model.tensors import local_of
 from ..recording.rows import count_rows, is_count
-from .feed import Forward
+from .passes import Whole
 
 
 def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -25,7 +25,7 @@ def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 class Origin:
     """A row of the candidate."""
 
-    forwards: list[Forward]  # one pass, on each of the ranks that share its rows
+    whole: Whole
     row: int
 
 
@@ -42,20 +42,21 @@ def overlap(values: Tensor, shape: torch.Size, left: bool) -> Tensor:
 
 
 def match_rows(inputs: dict[str, Tensor], unused: list[Origin]) -> list[Match] | None:
-    """Takes the origins from `unused`. None unless every row has one."""
-    matches = []
+    """Takes the origins from `unused`. None, and it takes none, unless every row has one."""
+    matches, left_over = [], list(unused)
     for row in range(len(next(iter(inputs.values()), ()))):
         own = {name: values[row] for name, values in inputs.items()}
-        found = (Match(origin, left) for origin in unused for left in (False, True) if _same(own, origin, left))
+        found = (Match(origin, left) for origin in left_over for left in (False, True) if _same(own, origin, left))
         if (match := next(found, None)) is None:
             return None
-        unused.remove(match.origin)
+        left_over.remove(match.origin)
         matches.append(match)
+    unused[:] = left_over
     return matches or None
 
 
 def _same(own: dict[str, Tensor], origin: Origin, left: bool) -> bool:
-    theirs = origin.forwards[0].inputs
+    theirs = origin.whole.inputs
     pairs = [(values, theirs[name][origin.row]) for name, values in own.items() if name in theirs]
     for mine, other in pairs:
         if mine.ndim != other.ndim or any(size < needed for size, needed in zip(mine.shape, other.shape, strict=True)):
@@ -76,8 +77,8 @@ def as_in_the_candidate(inputs: dict[str, Tensor], matches: list[Match]) -> dict
     """The rows as the judge can pair them: bit for bit the candidate's, with any further padding at the end."""
     aligned = {name: values.clone() for name, values in inputs.items()}
     for row, match in enumerate(matches):
-        for name in aligned.keys() & match.origin.forwards[0].inputs.keys():
-            own, other = aligned[name][row], match.origin.forwards[0].inputs[name][match.origin.row]
+        for name in aligned.keys() & match.origin.whole.inputs.keys():
+            own, other = aligned[name][row], match.origin.whole.inputs[name][match.origin.row]
             if match.left and own.ndim:
                 own.copy_(
                     own.roll(
@@ -89,14 +90,24 @@ def as_in_the_candidate(inputs: dict[str, Tensor], matches: list[Match]) -> dict
     return aligned
 
 
+def as_numbered(inputs: dict[str, Tensor], numbers: list[int]) -> dict[str, Tensor]:
+    """Each position where the candidate's capture has it."""
+    order = torch.tensor(numbers, device="cpu").argsort()
+    placed = {name: values.clone() for name, values in inputs.items()}
+    for values in placed.values():
+        if values.ndim > 1 and values.shape[1] >= len(order):
+            values[:, : len(order)] = values[:, order]
+    return placed
+
+
 def positions_of(inputs: dict[str, Tensor], matches: list[Match]) -> list[range] | None:
     """The positions that each row has in the candidate too."""
-    theirs = matches[0].origin.forwards[0].inputs
+    theirs = matches[0].origin.whole.inputs
     name = next((name for name, values in inputs.items() if values.ndim == 2 and not values.is_floating_point()), None)
     if name not in theirs:
         return None
     length = inputs[name].shape[1]
-    lengths = [match.origin.forwards[0].inputs[name].shape[1] for match in matches]
+    lengths = [match.origin.whole.inputs[name].shape[1] for match in matches]
     return [
         range(length - own, length) if match.left else range(own) for match, own in zip(matches, lengths, strict=True)
     ]

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
@@ -13,6 +14,7 @@ from torch import nn
 
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, InputError, brief
+from ..model import peers
 from ..model.mesh import find_mesh
 from ..model.modules import walk
 from ..recording.api import Recording
@@ -26,6 +28,7 @@ from .loaders import Loaders
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
 MOST_STEPS = 10
 MOST_WHOLE_BYTES = 1 << 30
+_LONG_WAIT = timedelta(days=1)
 
 
 class Run(Guide):
@@ -156,7 +159,15 @@ def _whole_bytes(session: Session) -> int:
     """Of one step on all ranks, from what they all know alike: six tensors for a trained weight, two for another."""
     layouts = [(parameter.value().layout, parameter.tensor.requires_grad) for parameter in session.parameters]
     copies = session.mesh.world_size if all(layout.is_whole for layout, _ in layouts) else 1
-    return copies * sum(4 * math.prod(layout.shape) * (6 if trained else 2) for layout, trained in layouts)
+    size = copies * sum(4 * math.prod(layout.shape) * (6 if trained else 2) for layout, trained in layouts)
+    mesh = session.mesh
+    if mesh.size("pipeline") == 1:
+        return size
+    # Stages differ, so the first speaks for all. It waits for no other before its first forward pass.
+    topic = f"size/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    if mesh.rank == 0:
+        peers.post("", topic, str(size if copies > 1 else size * mesh.size("pipeline")))
+    return int(peers.read("", topic, 0, _LONG_WAIT.total_seconds()) or MOST_WHOLE_BYTES + 1)
 
 
 def _wait_for_all(session: Session) -> None:
@@ -166,4 +177,4 @@ def _wait_for_all(session: Session) -> None:
         store = dist.distributed_c10d._get_default_store()
         if store.add(key, 1) == session.mesh.world_size:
             store.set(f"{key}/all", "")
-        store.wait([f"{key}/all"], timedelta(days=1))
+        store.wait([f"{key}/all"], _LONG_WAIT)

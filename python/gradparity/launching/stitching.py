@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .draws import Draw
+from .passes import Whole
 from .rows import Match, overlap
 
 Shape = Sequence[int]
@@ -13,28 +14,27 @@ Shape = Sequence[int]
 
 def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int) -> Tensor | None:
     """For the draw with this number in a forward pass, whose rows have these origins."""
-    passes = {id(match.origin.forwards): match.origin.forwards for match in matches}
-    if any(
-        number >= len(forward.draws) or forward.draws[number].operator != own.operator
-        for each in passes.values()
-        for forward in each
-    ):
+    passes = list(dict.fromkeys(match.origin.whole for match in matches))
+    forwards = [forward for whole in passes for group in whole.groups for forward in group]
+    if any(number >= len(forward.draws) or forward.draws[number].operator != own.operator for forward in forwards):
         return None
-    parts = {key: [forward.draws[number].again(device) for forward in forwards] for key, forwards in passes.items()}
-    some = next(iter(passes))
-    dim = _row_dim(own.shape, len(matches), parts[some][0].shape, passes[some][0].rows)
-    if dim is None:
-        return _if_common([each[0] for each in parts.values()], own.shape)
-    lengths = {
-        key: {size for values in each[0].inputs.values() for size in values.shape[1:]} for key, each in passes.items()
+    parts = {
+        whole: [[forward.draws[number].again(device) for forward in group] for group in whole.groups]
+        for whole in passes
     }
-    wholes = {key: _over_tensor_ranks(each, own.shape, dim, lengths[key]) for key, each in parts.items()}
-    joined, each = parts[some][0].new_zeros(own.shape), own.shape[dim] // len(matches)
+    some = parts[passes[0]][0][0]
+    dim = _row_dim(own.shape, len(matches), some.shape, passes[0].rows)
+    if dim is None:
+        return _if_common([group[0] for each in parts.values() for group in each], own.shape)
+    wholes = {whole: _over_ranks(whole, each, own.shape, dim) for whole, each in parts.items()}
+    joined, each = some.new_zeros(own.shape), own.shape[dim] // len(matches)
     for row, match in enumerate(matches):
-        whole = wholes[id(match.origin.forwards)]
-        if whole.ndim != joined.ndim or whole.shape[dim] != each * match.origin.forwards[0].rows:
+        values = wholes[match.origin.whole]
+        if values is None or values.ndim != joined.ndim or values.shape[dim] != each * match.origin.whole.rows:
             return None
-        if not _put(joined.narrow(dim, row * each, each), whole.narrow(dim, match.origin.row * each, each), match.left):
+        if not _put(
+            joined.narrow(dim, row * each, each), values.narrow(dim, match.origin.row * each, each), match.left
+        ):
             return None
     return joined
 
@@ -62,6 +62,20 @@ def _row_dim(shape: Shape, rows: int, part: Shape, part_rows: int) -> int | None
         if size * rows == shape[dim] * part_rows and size % part_rows == 0
     ]
     return min(dims, key=lambda dim: part[dim] != part_rows, default=None)
+
+
+def _over_ranks(whole: Whole, groups: list[list[Tensor]], shape: Shape, row_dim: int) -> Tensor | None:
+    lengths = {size for values in whole.groups[0][0].inputs.values() for size in values.shape[1:]}
+    if not whole.cuts:
+        return _over_tensor_ranks(groups[0], shape, row_dim, lengths)
+    # Of attention's weights, the keys' positions are in an order that only the model knows.
+    length, count = whole.cuts[0].length, len(whole.cuts)
+    dims = [dim for dim, size in enumerate(shape) if dim != row_dim and size == length * count]
+    if len(dims) != 1:
+        return None
+    local = [length if dim == dims[0] else size for dim, size in enumerate(shape)]
+    parts = [_over_tensor_ranks(group, local, row_dim, lengths) for group in groups]
+    return whole.in_order(parts, dims[0]) if all(part.shape[dims[0]] == length for part in parts) else None
 
 
 def _over_tensor_ranks(parts: list[Tensor], shape: Shape, row_dim: int, lengths: set[int]) -> Tensor:

@@ -44,7 +44,7 @@ class WeightsOut:
     def add(self, parts: Keyed) -> None:
         for key, part in parts:
             part = as_real(part)
-            replica = key.startswith(("param", "buffer")) and part.layout.is_whole and self._mesh.rank > 0
+            replica = key.startswith(("param", "buffer")) and part.layout.is_whole and not self._mesh.is_first_holder()
             if part.values.numel() and key not in self._file and not replica:
                 values = on_host(part.values)
                 for index, place in part.layout.blocks():

@@ -7,7 +7,7 @@ digits begin and end cut the world into axes, and each rank finds the same ones 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -19,6 +19,8 @@ from ..errors import InputError
 from .modules import Named
 
 MeshOption = DeviceMesh | Mapping[str, dist.ProcessGroup] | None
+
+TOKENS = ("data", "context")  # the roles whose ranks have their own terms of the loss
 
 # An axis is called one of these, or that and a suffix after an underscore. Adapters add their own.
 _NAMES_BY_ROLE = {
@@ -36,7 +38,7 @@ class Evidence(IntEnum):
     NOTHING = 0
     NAME = 1
     WRAPPER = 2  # a wrapper reduces gradients over it
-    CUT = 3  # a weight is cut over it, and not by such a wrapper
+    CUT = 3  # a weight or the model is cut over it, and not by such a wrapper
     DECLARED = 4
 
 
@@ -49,6 +51,7 @@ class Group:
     role: str = "data"
     evidence: Evidence = Evidence.NOTHING
     named: bool = False  # by the user, and not after its wrapper
+    inner: bool = False  # a weight is cut over it while it is computed with
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Axis:
     role: str
     size: int
     stride: int
+    experts: bool = False  # its ranks hold different ones
 
     def index_of(self, position: int) -> int:
         return position // self.stride % self.size
@@ -70,11 +74,36 @@ class Mesh:
         self._positions = {rank: position for position, rank in enumerate(order)}
         self._known: dict[dist.ProcessGroup, list[str]] = {}
 
-    def names(self, role: str) -> list[str]:
-        return [axis.name for axis in self.axes if axis.role == role]
+    def names(self, role: str, *more: str) -> list[str]:
+        return [axis.name for axis in self.axes if axis.role in (role, *more)]
 
-    def size(self, role: str) -> int:
-        return math.prod(axis.size for axis in self.axes if axis.role == role)
+    def size(self, role: str, *more: str) -> int:
+        return math.prod(axis.size for axis in self.axes if axis.role in (role, *more))
+
+    def index(self, role: str) -> int:
+        """This rank's, over all axes of the role together."""
+        index = 0
+        for size, own in map(self.places().__getitem__, self.names(role)):
+            index = index * size + own
+        return index
+
+    def is_first_holder(self) -> bool:
+        """Whether this rank is the first of those that have its parameters."""
+        places = self.places()
+        return all(places[axis.name][1] == 0 for axis in self.axes if axis.role != "pipeline" and not axis.experts)
+
+    def ranks_along(self, name: str) -> list[int]:
+        (axis,) = (axis for axis in self.axes if axis.name == name)
+        order, own = list(self._positions), self._positions[self.rank]
+        return [order[own + (index - axis.index_of(own)) * axis.stride] for index in range(axis.size)]
+
+    def recast(self, roles: Mapping[str, str]) -> None:
+        self.axes = [replace(axis, role=roles.get(axis.name, axis.role)) for axis in self.axes]
+
+    def axes_to(self, peer: int) -> list[str]:
+        """Those on which another rank differs from this one."""
+        own, other = self._positions[self.rank], self._positions.get(peer, 0)
+        return [axis.name for axis in self.axes if axis.index_of(own) != axis.index_of(other)]
 
     def places(self) -> dict[str, tuple[int, int]]:
         """Each axis's size, and this rank's index on it."""
@@ -82,7 +111,11 @@ class Mesh:
 
     def header(self) -> list[dict[str, Any]]:
         places = self.places()
-        return [{"name": a.name, "role": a.role, "size": a.size, "index": places[a.name][1]} for a in self.axes]
+        return [
+            {"name": a.name, "role": a.role, "size": a.size, "index": places[a.name][1]}
+            | ({"experts": True} if a.experts else {})
+            for a in self.axes
+        ]
 
     def describe(self) -> str:
         return ",".join(f"{axis.name}={axis.size}" for axis in self.axes) or "single"
@@ -98,7 +131,13 @@ class Mesh:
 
 
 def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, roles: Mapping[str, str]) -> Mesh:
-    """`specs` are the parameters' own, for the adapters. An axis that nothing explains is a data axis."""
+    """`specs` are the parameters' own, for the adapters.
+
+    An axis that nothing explains is written as a data axis, and the judge gives no verdict where the run belies that.
+    """
+    for name, role in roles.items():
+        if role not in _NAMES_BY_ROLE:
+            raise InputError(f"roles: {name!r} has the role {role!r}; give one of {', '.join(_NAMES_BY_ROLE)}")
     alone = isinstance(given, Mapping) and not given
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Mesh()
@@ -127,17 +166,7 @@ def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, rol
     axes = _factorise([group for group in groups if len(group.ranks) > 1], order, roles)
     if unknown := set(roles) - {name for name, _ in named} - {axis.name for axis in axes}:
         raise InputError(f"roles names {sorted(unknown)}, but the axes are {[axis.name for axis in axes]}")
-    for axis in axes:
-        _check_role(axis.name, axis.role)
     return Mesh(axes, order, dist.get_rank())
-
-
-def _check_role(name: str, role: str) -> None:
-    if role not in ("data", "tensor"):
-        raise InputError(
-            f"the mesh axis {name!r} is for {role} parallelism, which is not supported yet; record with that axis "
-            f"at size 1, or if it is something else pass roles={{{name!r}: 'data'}} or 'tensor'"
-        )
 
 
 def ranks_along(mesh: DeviceMesh, dim: int) -> list[int]:
@@ -162,8 +191,6 @@ def wrapper_groups(name: str, groups: Iterable[dist.ProcessGroup | None]) -> Ite
 
 def _named_group(name: str, ranks: Sequence[int], roles: Mapping[str, str]) -> Group:
     role = roles.get(name) or role_by_name(name)
-    if role and len(ranks) > 1:
-        _check_role(name, role)
     evidence = Evidence.DECLARED if name in roles else Evidence.NAME if role else Evidence.NOTHING
     return Group(ranks, name, role or "data", evidence, named=True)
 
@@ -171,7 +198,29 @@ def _named_group(name: str, ranks: Sequence[int], roles: Mapping[str, str]) -> G
 def _adapters_groups(modules: list[Named], specs: Sequence[Any]) -> list[Group]:
     groups = [group for adapter in active() for group in adapter.groups(modules, specs)]
     wrapped = {tuple(group.ranks) for group in groups if group.evidence is Evidence.WRAPPER}
-    return [group for group in groups if group.evidence is not Evidence.CUT or tuple(group.ranks) not in wrapped]
+    widest = max(map(set, wrapped), key=len, default=set[int]())
+
+    def settled(group: Group) -> Iterator[Group]:
+        if group.evidence is not Evidence.CUT or group.role != "tensor":
+            yield group
+        elif group.inner and set(group.ranks) <= widest:
+            # Ranks with their own tokens can compute with parts of a weight only if those are experts.
+            yield Group(group.ranks, "ep", "expert")
+        elif tuple(group.ranks) not in wrapped and not set(group.ranks) <= widest:
+            yield group
+
+    return [each for group in groups for each in settled(group)]
+
+
+def _role_of(over: list[Group]) -> tuple[str, bool]:
+    """Of an axis within these groups, and whether it deals out experts."""
+    best = max(over, key=lambda group: group.evidence, default=Group((), ""))
+    roles = {group.role for group in over}
+    if best.evidence is Evidence.DECLARED:
+        roles = {best.role}
+    # A wrapper reduces over ranks with other positions as it does over ranks with other rows.
+    role = "context" if best.role == "data" and "context" in roles else best.role
+    return "data" if role == "expert" else role, "expert" in roles
 
 
 def _digits(positions: list[int]) -> list[tuple[int, int]] | None:
@@ -206,9 +255,9 @@ def _factorise(groups: list[Group], order: list[int], roles: Mapping[str, str]) 
         over = [group for group, digits in spans if any(start <= low and high <= end for start, end in digits)]
         # The smallest group says most about this axis: a larger one only includes it.
         over.sort(key=lambda group: (len(group.ranks), not group.named))
-        role = max(over, key=lambda group: group.evidence).role if over else "data"
         base = over[0].name if over else "dp"
         taken = {axis.name for axis in axes}
         name = next(name for i in itertools.count(1) if (name := f"{base}{i}" if i > 1 else base) not in taken)
-        axes.append(Axis(name, roles.get(name, role), high // low, low))
+        role, experts = _role_of([Group((), name, roles[name], Evidence.DECLARED)] if name in roles else over)
+        axes.append(Axis(name, role, high // low, low, experts))
     return axes

@@ -1,6 +1,6 @@
 """Sees through the wrappers around a model's modules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,10 +18,26 @@ class Named:
     compiled: bool  # its hooks would run inside compiled code
 
 
+class Stages(nn.Module):
+    """Several stages of a pipeline as one model. Each has the whole model's names, so none adds a prefix."""
+
+    def __init__(self, parts: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self._modules.update({str(index): part for index, part in enumerate(parts)})
+
+
+def wrappers(module: nn.Module) -> list[nn.Module]:
+    """The module and what it wraps, the innermost last."""
+    label = first(adapter.wrapped_child(module) for adapter in active())
+    inner = None if label is None else module._modules.get(label)
+    return [module] if inner is None else [module, *wrappers(inner)]
+
+
 def walk(model: nn.Module) -> list[Named]:
     """Every module once, parents first."""
     seen: set[int] = set()
     adapters = active()
+    labels: dict[int, str] = {}
 
     def visit(name: str, module: nn.Module, parent: Named | None) -> Iterator[Named]:
         if id(module) in seen:
@@ -31,9 +47,11 @@ def walk(model: nn.Module) -> list[Named]:
         named = Named(name, module, compiled or bool(parent and parent.compiled))
         yield named
         wrapped = first(adapter.wrapped_child(module) for adapter in adapters)
+        labels.update((id(inner), label) for adapter in adapters for inner, label in adapter.labels(module))
         for label, child in module._modules.items():
             if child is not None:
-                yield from visit(name if label == wrapped else join(name, label), child, named)
+                same = label == wrapped or isinstance(module, Stages)
+                yield from visit(name if same else join(name, labels.get(id(child), label)), child, named)
 
     return list(visit("", model, None))
 

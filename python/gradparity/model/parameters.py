@@ -1,5 +1,6 @@
 """A model's parameters under their unsharded names, whichever wrapper holds them."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..adapters.registry import active, first
 from ..capture.layout import Block, Layout, Split, declared_layout
+from ..errors import InputError
 from .mesh import Mesh
 from .modules import Named, join
 from .tensors import Part, UnreadableError, is_distributed, part_of
@@ -147,6 +149,12 @@ def find_parameters(modules: list[Named]) -> list[Parameter]:
                 held[label] = Parameter(name, named.name, tensor)
         for parameter in filter(None, held.values()):
             found.setdefault(parameter.identity, parameter)
+    for name, count in Counter(parameter.name for parameter in found.values()).items():
+        if count > 1:
+            raise InputError(
+                f"two stages on this rank each have a parameter {name}; keep the whole model's names in each stage, "
+                "and let a tied weight be one tensor on a rank"
+            )
     return list(found.values())
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal
@@ -17,7 +17,9 @@ from ..errors import InputError, RecordingError
 from ..model.mesh import MeshOption, find_mesh
 from ..model.optimizers import unwrap_optimizers
 from ..model.parameters import Placement
+from ..model.stages import as_one_model
 from ..model.tensors import is_pending, part_of
+from .context import ORDERS
 from .hooks import Hooks
 from .losses import check_scalar, scalar
 from .options import Options
@@ -128,7 +130,7 @@ class Recording:
 
 def record(
     folder: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Optimizer | Iterable[Optimizer] | None = None,
     *,
     steps: int = 1,
@@ -145,30 +147,35 @@ def record(
     row_dim: int = 0,
     sketch: bool = False,
     balance: bool = True,
+    positions: Literal["contiguous", "zigzag"] | None = None,
 ) -> Recording:
     """Records `steps` optimizer steps of the loop in the `with` block, after letting `start` of them pass.
 
     Args:
         folder: Where the capture goes. Every rank names the same one.
-        model: As the loop calls it, wrappers included.
+        model: As the loop calls it, wrappers included; or a list of this rank's pipeline stages.
         optimizer: One or several. Without it, any optimizer that holds the model's parameters ends a step.
         include, exclude: Patterns over keys, such as "grad/*".
         activations: Patterns over module names, or True for all: record their outputs and those outputs' gradients.
         overwrite: Delete an earlier capture in the folder, where the default is to refuse.
         mesh: A DeviceMesh, or process groups by axis name, for axes that no wrapper shows. {} records this process
             alone.
-        roles: "data" or "tensor" by axis name, where the recorder would guess wrong.
+        roles: "data", "tensor", "pipeline", "context" or "expert" by axis name, where the recorder cannot tell.
         placement: For tensors sharded by hand: `placement(name, tensor)` returns a Split, a Block or None.
         precision: What the run is meant to use, in place of what is found, as in {"reduce": "fp32"}.
         data_reduction: Whether the ranks' losses and gradients are averaged, the default, or summed.
         row_dim: The dimension of the batch's rows, in inputs and activations.
         sketch: Keep a few KiB of each tensor in place of its values, so that the capture does not grow with the model.
         balance: Sketch what autograd produces for each parameter, by which `inspect` judges the run with no reference.
+        positions: The order in which a context axis cuts each row, unless the model's position ids show it.
     """
     if not isinstance(folder, (str, os.PathLike)):
         raise InputError(f"the first argument is the capture's folder, not a {type(folder).__name__}")
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be one nn.Module, not a {type(model).__name__}; pipelines are not supported yet")
+    parts: Sequence[Any] = model if isinstance(model, (list, tuple)) else [model]
+    if not parts or not all(isinstance(part, nn.Module) for part in parts):
+        raise InputError(f"model must be one nn.Module or a list of this rank's stages, not a {type(model).__name__}")
+    if positions not in (None, *ORDERS):
+        raise InputError(f"positions must be 'contiguous' or 'zigzag', not {positions!r}")
     for name, value, least in (("steps", steps, 1), ("start", start, 0), ("row_dim", row_dim, 0)):
         if not isinstance(value, int) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
@@ -191,10 +198,12 @@ def record(
         row_dim=row_dim,
         sketch=sketch,
         balance=balance,
+        positions=positions,
+        roles=tuple(roles or ()),
     )
     session = Session(
         Path(folder).absolute(),
-        model,
+        as_one_model(parts),
         unwrap_optimizers(optimizer),
         range(start, start + steps),
         options,

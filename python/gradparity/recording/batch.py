@@ -1,5 +1,6 @@
 """Collects a step's inputs and activations over its microbatches."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,8 @@ from ..model.tensors import (
     readable,
     traced_layout,
 )
+from .context import Cut, find_cut, length_of
+from .guide import Call, Plan
 from .options import Options
 from .positions import Positions
 from .rows import count_rows, gradient_layout, is_count, join_rows, named_tensors, shared_rows
@@ -39,26 +42,43 @@ class Batch:
         self.forwards = 0
         self._fixed = False
         self._mesh, self._options, self._wants, self._left_out = mesh, options, wants, left_out
-        self._rows: int | None = None  # of the current forward pass
+        self.call = Call({})  # the last
+        self._passes: Counter[int] = Counter()  # by stage
+        self._stages: dict[str, int] = {}  # that records each key
         self._positions: Positions | None = None
         self._inputs: dict[str, list[Part]] = {}
         self._arguments: dict[str, list[Part]] = {}  # without rows, such as positions or a count
         self._logged: dict[str, list[Tensor]] = {}
         self._outputs: dict[str, dict[int, Output]] = {}  # by key and forward pass
 
+    def call_of(self, inputs: dict[str, Tensor], stage: int = 0) -> Call:
+        """The forward pass that would begin with these inputs."""
+        dim = self._options.row_dim
+        length = length_of(inputs, dim)
+        cut = find_cut(inputs, self._mesh, length, self._options.positions)
+        return Call(inputs, stage, self._passes[stage], count_rows(inputs, dim), length, cut)
+
     def begin_forward(
         self, inputs: dict[str, Tensor], recorded: dict[str, Tensor] | None = None, spans: list[range] | None = None
     ) -> None:
-        """`recorded` stands for the inputs in the capture, and `spans` are the positions of each row that count."""
+        """`begin_call` for a model of one stage."""
+        self.begin_call(self.call_of(inputs), Plan(recorded, spans))
+
+    def begin_call(self, call: Call, plan: Plan) -> None:
+        self.call, dim = call, self._options.row_dim
         self.forwards += 1
-        dim = self._options.row_dim
-        self._rows = count_rows(inputs, dim)
+        self._passes[call.stage] += 1
         if self._options.launched:
-            self._positions = Positions.of(inputs, self._rows, spans, self._options.always_folds)
-        inputs = recorded or inputs
-        for name, tensor in () if self._fixed else inputs.items():
-            has_rows = tensor.is_nested or (tensor.ndim > dim and local_of(tensor).shape[dim] == self._rows)
-            self._add_input(name, tensor, has_rows)
+            found = Positions.of(call.inputs, call.rows, plan.spans, self._options.always_folds)
+            found = found or (Positions(None) if plan.folds else None)
+            self._positions = found and replace(found, numbers=call.cut.positions if call.cut else plan.numbers)
+        for name, tensor in () if self._fixed else (plan.inputs or call.inputs).items():
+            # What a later stage gets from the one before is no input of the model.
+            if call.stage > 0 and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+                continue
+            has_rows = tensor.is_nested or (tensor.ndim > dim and local_of(tensor).shape[dim] == call.rows)
+            if self._stages.setdefault(f"input/{name}", call.stage) == call.stage:
+                self._add_input(name, tensor, has_rows)
 
     def fix_inputs(self, inputs: Mapping[str, Tensor]) -> None:
         """Records these in place of what the model is called with, which a replay may have cast."""
@@ -77,6 +97,8 @@ class Batch:
             if tensor.is_nested:
                 raise UnreadableError("it is a nested tensor")
             part = self._kept(part_of(tensor, self._mesh))
+            if cut := self.call.cut:
+                part = cut.place(part, self._options.row_dim if has_rows else None)
         except UnreadableError as error:
             self._left_out[f"input/{name}"] = str(error)
         else:
@@ -85,7 +107,8 @@ class Batch:
     def add_output(self, name: str, output: Any, module: nn.Module | None = None) -> Callable[[Tensor], None] | None:
         """Keeps a module's first output. Returns the hook that keeps its gradient."""
         tensor = next((tensor for _, tensor in named_tensors("", output)), None)
-        key, forward, dim = f"activation/{name}", self.forwards, self._options.row_dim
+        key, call, dim = f"activation/{name}", self.call, self._options.row_dim
+        forward, self._stages[key] = call.number, call.stage
         if tensor is None:
             return None
         try:
@@ -95,9 +118,11 @@ class Batch:
                 adapter.output_layout(module, tensor, self._mesh) for adapter in active() if module is not None
             )
             layout, own_dim = known or (self._output_layout(key, tensor), dim)
-            if tensor.ndim <= own_dim or local_of(tensor).shape[own_dim] != self._rows:
+            # A later stage's inputs need not show the rows.
+            rows = tensor.ndim > own_dim and local_of(tensor).shape[own_dim]
+            if not rows or (rows != call.rows and not (known and call.stage > 0)):
                 raise UnreadableError(f"its dimension {own_dim} is not the batch's rows")
-            kept_as = partial(self._kept_output, own_dim, self._positions)
+            kept_as = partial(self._kept_output, own_dim, self._positions, call.cut)
             self._outputs.setdefault(key, {})[forward] = kept_as(
                 shared_rows(Part(local_of(tensor), layout), own_dim, self._mesh)
             )
@@ -151,7 +176,8 @@ class Batch:
                 kind == "activation_grad" and gradient_scale is None
             ):
                 continue
-            joined = _join([parts[index] for index in sorted(parts)], dim) if len(parts) == self.forwards else None
+            complete = len(parts) == self._passes[self._stages[f"activation/{name}"]]
+            joined = _join([parts[index] for index in sorted(parts)], dim) if complete else None
             if joined is None:
                 self._left_out[key] = "the microbatches differ in shape, or not all of them produced it"
                 continue
@@ -170,10 +196,15 @@ class Batch:
             raise UnreadableError("nothing tells how it lies over the tensor axes")
         return layout
 
-    def _kept_output(self, own_dim: int, positions: Positions | None, part: Part) -> Output:
+    def _kept_output(self, own_dim: int, positions: Positions | None, cut: Cut | None, part: Part) -> Output:
         dim = self._options.row_dim
         part = as_real(Part(part.values.movedim(own_dim, dim), part.layout.moved(own_dim, dim)))
-        part = positions.fold(part, self._mesh) if positions else part
+        if positions and positions.fits(part.layout):
+            part = positions.fold(part, self._mesh)
+        elif cut and (self._options.always_folds or cut.dim_in(part.layout.shape, dim) is None):
+            raise UnreadableError("nothing tells how it lies over the context axis")
+        elif cut:
+            part = cut.place(part, dim)
         if self._options.sketch and is_for_sketching("activation", part.layout, dim):
             return list(sketches_of(readable(part.values), part.layout, dim))
         return self._kept(part)

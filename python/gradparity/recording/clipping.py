@@ -36,6 +36,12 @@ class Clip:
     norm: Tensor | None = None
 
 
+def _continues(first: Clip, second: Clip) -> bool:
+    same_norm = first.norm is not None and second.norm is not None and bool(first.norm == second.norm)
+    alike = (first.max_norm, first.norm_type) == (second.max_norm, second.norm_type)
+    return same_norm and alike and set(first.names).isdisjoint(second.names)
+
+
 def describe_clips(clips: list[Clip], trained: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The header's fields, and the norms by key."""
     keys = ["grad_norm"] if len(clips) == 1 else [f"grad_norm/{index}" for index in range(len(clips))]
@@ -129,6 +135,11 @@ class Clips:
         self.by_hand.saw_norm = self.by_hand.started = False
 
     def add(self, clip: Clip) -> None:
+        # One clip may take several calls, as where experts lie on a mesh of their own.
+        last = self.by_norm[-1] if self.by_norm else None
+        if last and _continues(last, clip):
+            last.names = last.names + clip.names
+            return
         # After another kind of clip its norm is no longer that of the recorded gradients.
         self.by_norm.append(replace(clip, norm=None) if self.by_value else clip)
 

@@ -49,15 +49,15 @@ class Contributions:
         self._file, self._mesh, self._accumulation_declared = file, mesh, accumulation_declared
         self._hooks = ExitStack()
         self._microbatch, self._scale = 0, 1.0
+        self._by_hand = False
         self._arriving: dict[str, list[_Contribution]] = {}
         self._open: dict[tuple[str, int, int], _Contribution] = {}  # by name, microbatch and block
         self._reached: set[str] = set()  # in this microbatch
         self._unreadable: set[str] = set()
 
     def watch(self, parameters: list[Parameter], microbatch: int, scale: float, guard: Guard) -> None:
-        if microbatch != self._microbatch:
-            self._reached.clear()
-        self._microbatch, self._scale = microbatch, scale
+        self.relabel(microbatch)
+        self._scale = scale
         by_leaf: dict[int, tuple[Tensor, list[Parameter]]] = {}
         for parameter in parameters:
             if (leaf := parameter.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
@@ -67,6 +67,12 @@ class Contributions:
             # `autograd.grad` runs the first hook too, but accumulates nothing.
             after = leaf.register_post_accumulate_grad_hook(eager(guard(partial(self._count, members))))
             self._hooks.callback(after.remove)
+
+    def relabel(self, microbatch: int, by_hand: bool = False) -> None:
+        """`by_hand` says that the job takes this pass's gradients from `autograd.grad`, and adds them up itself."""
+        if microbatch != self._microbatch:
+            self._reached.clear()
+        self._microbatch, self._by_hand = microbatch, by_hand
 
     def unwatch(self) -> None:
         self._hooks.close()
@@ -111,6 +117,8 @@ class Contributions:
                 for index, fields in part.layout.blocks()
                 if (block := values[index]).numel()
             ]
+        if self._by_hand:
+            self._count(members, leaf)
 
     def _count(self, members: list[Parameter], _: Tensor) -> None:
         for name in (parameter.name for parameter in members if parameter.name not in self._unreadable):

@@ -1,6 +1,7 @@
 """What hooks and adapters report of a loop, and which of those calls belong to the step."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec
@@ -10,9 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..adapters.interface import EngineUpdate
-from ..model.modules import Named
+from ..model.modules import Named, wrappers
 from ..model.optimizers import unwrap_optimizers
-from .rows import named_inputs
+from .operators import eager
+from .rows import named_inputs, named_tensors
 from .session import Session
 
 _P = ParamSpec("_P")
@@ -41,11 +43,17 @@ class Events:
         self._updates = 0  # an optimizer may step another, or its own base class
         self._closure_open = self._in_engine = self._in_scaler = False
         self._update_count = 0
-        self._innermost = [named for named in session.modules if named.name == session.options.entry][-1]
+        self._unrecorded = 0
+        self._in_weights = False  # a backward pass for the weights alone, which repeats some of an earlier one
+        self._entry = next(named.module for named in session.modules if named.name == session.options.entry)
 
     @property
     def modules(self) -> list[Named]:
         return self._session.modules
+
+    @property
+    def microbatch(self) -> int | None:
+        return self._session.microbatch
 
     def report(self, function: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         self._session.guarded(function)(*args, **kwargs)
@@ -53,27 +61,57 @@ class Events:
     # The forward pass.
 
     @_guarded
-    def enter_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def begin_schedule(self) -> None:
+        """A pipeline's stage is about to receive or send, which may come before its forward pass."""
+        if self._is_training() and not self._forwards:
+            self._session.ensure_step()
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """The passes in this block are no part of the training."""
+        self._unrecorded += 1
+        try:
+            yield
+        finally:
+            self._unrecorded -= 1
+
+    @_guarded
+    def enter_model(self, args: tuple[Any, ...], kwargs: dict[str, Any], part: torch.nn.Module | None = None) -> None:
+        """`part` is the stage that was called, where the model has several."""
         if self._forwards:
             self._forwards += 1
         elif self._is_training():
             self._forwards = 1
             self._session.begin_forward()
             if step := self._session.step:
-                inner = self._innermost
-                inputs = named_inputs(inner.module, args, kwargs)
-                step.batch.begin_forward(inputs, *self._session.guide.begin_forward(inputs))
-                if step.found_loss:
-                    step.found_loss.begin_forward(inputs)
-                step.precision.observe(inner.name, inner.module)
+                part = self._entry if part is None else part
+                inner = wrappers(part)[-1]
+                self._session.begin_call(part, named_inputs(inner, args, kwargs))
+                step.precision.observe(self._session.options.entry, inner)
 
     @_guarded
-    def leave_model(self) -> None:
-        if self._forwards:
-            self._forwards -= 1
-            if not self._forwards and self._session.step:
-                self._session.step.end_forward()
-                self._session.guide.end_forward()
+    def leave_model(self, output: Any = None) -> None:
+        if not self._forwards:
+            return
+        self._forwards -= 1
+        if self._forwards or (step := self._session.step) is None:
+            return
+        step.end_forward()
+        self._session.guide.end_forward()
+        number = step.batch.call.number
+        for _, tensor in named_tensors("", output) if step.is_staged else ():
+            if tensor.grad_fn is not None:
+                tensor.register_hook(eager(lambda _: self._resume(number)))
+
+    @_guarded
+    def _resume(self, microbatch: int) -> None:
+        if (step := self._session.step) and self._backwards and not self._in_weights:
+            step.resume(microbatch)
+
+    def per_rank(self, term: Callable[[list[int], int], Tensor]) -> Tensor | None:
+        """In a reference, the mean of `term(rows, all rows)` over the rows of each of the run's passes; else None."""
+        step = self._session.step
+        return step.routers.per_pass(term) if step else None
 
     @_guarded
     def enter_module(self, name: str, module: torch.nn.Module) -> None:
@@ -81,6 +119,8 @@ class Events:
             self._session.begin_forward()  # the loop calls `forward` itself, or the model's parts
         if self._session.step and (self._forwards or self._is_training()):
             self._session.step.precision.observe(name, module)
+            if module._parameters:
+                self._session.step.routers.module = name
 
     @_guarded
     def module_output(
@@ -93,7 +133,7 @@ class Events:
         """`on_gradient` is given the hook for the output's gradient, if that is wanted."""
         step = self._session.step
         if keep := step.batch.add_output(name, output, module) if step and self._forwards else None:
-            on_gradient(self._session.guarded(keep))
+            on_gradient(self._session.guarded(lambda gradient: None if self._in_weights else keep(gradient)))
 
     # The backward pass.
 
@@ -116,6 +156,18 @@ class Events:
                 step.contributions.unwatch()
             if outermost:
                 self.report(self._session.end_backward)
+
+    @contextmanager
+    def weights_backward(self, microbatch: int | None) -> Iterator[None]:
+        """The second half of a split backward pass, which adds up the weights' gradients by hand."""
+        with self.backward(lambda: math.nan):
+            if (step := self._session.step) and microbatch is not None:
+                step.resume(microbatch, by_hand=True)
+            self._in_weights = True
+            try:
+                yield
+            finally:
+                self._in_weights = False
 
     def reducing(self, units: list[Any]) -> AbstractContextManager[None]:
         """Collectives in this block carry copies of the gradients of the parameters that have these units."""
@@ -259,7 +311,8 @@ class Events:
 
     def _is_free(self) -> bool:
         """False in a checkpoint's second forward pass, and in a line search."""
-        return not self._backwards and not self._clips and (not self._updates or self._closure_open)
+        busy = self._backwards or self._clips or self._unrecorded
+        return not busy and (not self._updates or self._closure_open)
 
     def _is_training(self) -> bool:
         return torch.is_grad_enabled() and self._is_free()

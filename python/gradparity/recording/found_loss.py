@@ -32,14 +32,14 @@ class FoundLoss:
         own = {name: [local_of(values)] for name, values in inputs.items()}
         for name, values in inputs.items():
             if counts := first(adapter.recounts(name, own) for adapter in active()):
-                self._recounts[len(self._roots)], self._given = counts, float(values.flatten()[0])
+                self._recounts[self._life.microbatch or 0], self._given = counts, float(values.flatten()[0])
 
     def begin_backward(self, root: Tensor | None, loss_scale: float) -> None:
         self._roots.append(None if root is None else scalar(root) / loss_scale)
 
     def log_into(self, losses: Losses) -> None:
         roots = [root for root in self._roots if root is not None]
-        if len(roots) == len(self._roots):
+        if roots and len(roots) == len(self._roots):
             losses.logged, losses.tokens = roots, [scalar(count) for count in self._terms()]
 
     def _terms(self) -> list[int]:
@@ -52,4 +52,5 @@ class FoundLoss:
     def _count(self, arguments: dict[str, Any]) -> None:
         if self._life.phase is Phase.FORWARD and arguments["self"].requires_grad:
             count = int((arguments["target"] != arguments["ignore_index"]).sum())
-            self._targets[len(self._roots)] = self._targets.get(len(self._roots), 0) + count
+            microbatch = self._life.microbatch or 0
+            self._targets[microbatch] = self._targets.get(microbatch, 0) + count

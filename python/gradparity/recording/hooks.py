@@ -62,11 +62,11 @@ class Hooks:
                 watched.add(name)  # the outermost wrapper of that name
                 hold(module.register_forward_hook(hook(partial(self._output, name))))
 
-    def _enter(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._events.enter_model(args, kwargs)
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._events.enter_model(args, kwargs, module)
 
-    def _leave(self, *_: Any) -> None:
-        self._events.leave_model()
+    def _leave(self, _: nn.Module, __: Any, output: Any) -> None:
+        self._events.leave_model(output)
 
     def _observe(self, name: str, module: nn.Module, _: Any) -> None:
         self._events.enter_module(name, module)

@@ -37,6 +37,8 @@ _OPERATORS = {
     "gather_into_tensor_": ("other", None),
     "scatter_": ("other", None),
 }
+# With the argument that names the other end, by its index in the group.
+_TRANSFERS = {"send": ("send", "dst"), "recv_": ("receive", "src"), "recv_any_source_": ("receive", None)}
 _REDUCTIONS = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min"}
 
 
@@ -57,7 +59,8 @@ class Ledger:
         self._reduced: set[tuple[str, str, int | None]] = set()
 
     def observers(self) -> dict[str, Observer]:
-        return {name: partial(self._add, op, source) for name, (op, source) in _OPERATORS.items()}
+        transfers = {name: partial(self._add_transfer, op, peer) for name, (op, peer) in _TRANSFERS.items()}
+        return {**transfers, **{name: partial(self._add, op, source) for name, (op, source) in _OPERATORS.items()}}
 
     @contextmanager
     def carrying(self, units: list[Any]) -> Iterator[None]:
@@ -68,22 +71,34 @@ class Ledger:
         finally:
             self._carried = None
 
-    def _add(self, op: str, source: str | None, arguments: dict[str, Any]) -> None:
+    def _add_transfer(self, op: str, other_end: str | None, arguments: dict[str, Any]) -> None:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
-        if group.size() == 1:
-            return
-        call: dict[str, Any] = {"op": op, "axes": self._mesh.axes_of(group), "phase": self._life.ledger_phase}
-        if "reduce_op" in arguments:
-            kind = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
-            if kind in _REDUCTIONS:
-                call["reduce"] = _REDUCTIONS[kind]
-        tensors = list(_flatten(arguments[source])) if source else []
+        call = self._call(op, self._mesh.axes_of(group), list(_flatten(arguments["tensors"])))
+        if other_end is not None:
+            peer = dist.get_global_rank(group, arguments[other_end])
+            call |= {"peer": peer, "axes": self._mesh.axes_to(peer)}
+        self.calls.append(call)
+
+    def _call(self, op: str, axes: list[str], tensors: list[Tensor]) -> dict[str, Any]:
+        call: dict[str, Any] = {"op": op, "axes": axes, "phase": self._life.ledger_phase}
         if tensors:
             dtype = tensors[0].dtype
             call["dtype"] = PRECISIONS.get(dtype, str(dtype).removeprefix("torch."))
             call["elements"] = sum(tensor.numel() for tensor in tensors)
         if self._life.microbatch is not None:
             call["microbatch"] = self._life.microbatch
+        return call
+
+    def _add(self, op: str, source: str | None, arguments: dict[str, Any]) -> None:
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if group.size() == 1:
+            return
+        tensors = list(_flatten(arguments[source])) if source else []
+        call = self._call(op, self._mesh.axes_of(group), tensors)
+        if "reduce_op" in arguments:
+            kind = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
+            if kind in _REDUCTIONS:
+                call["reduce"] = _REDUCTIONS[kind]
         if self._life.phase is Phase.CLIP and op == "all_reduce" and call["elements"] == 1:
             self.clip_scalar = tensors[0]
         if keys := self._keys(op, call["axes"], tensors):

@@ -56,7 +56,7 @@ class LifeCycle:
 
     @property
     def microbatch(self) -> int | None:
-        """The number of backward passes before the current one, in the phases that belong to a microbatch."""
+        """Its number, in the phases that belong to one: unless it was named, that of the earlier backward passes."""
         return self._microbatch if self._phase in (Phase.FORWARD, Phase.BACKWARD, Phase.SYNC) else None
 
     @property
@@ -82,6 +82,10 @@ class LifeCycle:
         self._backwards += phase is Phase.BACKWARD
         self._updated |= phase is Phase.UPDATED
         self._interrupted, self._phase = self._phase, phase
+
+    def name_microbatch(self, number: int) -> None:
+        """For a pipeline, whose passes do not come in turn. It holds until the next pass begins."""
+        self._microbatch = number
 
     def end_clip(self) -> None:
         if self._phase is not Phase.CLIP:

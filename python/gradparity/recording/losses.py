@@ -30,6 +30,8 @@ def root_tensor(tensors: Any, weights: Any) -> Tensor | None:
     """What a backward pass differentiates, if that is one number."""
     if isinstance(tensors, (list, tuple)) and len(tensors) == 1:
         tensors = tensors[0]
+    if isinstance(weights, (list, tuple)) and len(weights) == 1:
+        weights = weights[0]
     return tensors if weights is None and isinstance(tensors, Tensor) and tensors.numel() == 1 else None
 
 

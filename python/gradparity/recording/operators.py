@@ -35,7 +35,7 @@ class Watch:
 
 
 class Intercept:
-    """Puts `around(operator, run, args, kwargs)` in the place of each of these operators of ATen, for good."""
+    """Puts `around(operator, run, args, kwargs)` in the place of each of these operators of ATen, until `close`."""
 
     def __init__(self, names: Iterable[str], around: Callable[..., Any]) -> None:
         self._library: Any = torch.library.Library("aten", "IMPL")
@@ -44,6 +44,9 @@ class Intercept:
                 self._library.impl(
                     operator, eager(partial(_intercept, operator, name, around)), "BackendSelect", with_keyset=True
                 )
+
+    def close(self) -> None:
+        self._library._destroy()
 
 
 def find_operator(namespace: str, name: str) -> Any:

@@ -1,6 +1,6 @@
 """The settings of a recording."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..capture.patterns import Patterns
 from ..model.parameters import Placement
+from ..routing.choices import Source
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Options:
     launched: bool = False  # nothing is logged, and what depends on the layout by right is provided for
     entry: str = ""  # the module whose call is the forward pass
     always_folds: bool = False  # outputs' positions, also where no mask marks the padding
+    positions: str | None = None  # the order in which a context axis cuts them
+    roles: Collection[str] = ()  # the axes whose roles were declared
 
     def wants(self, key: str) -> bool:
         kind, _, name = key.partition("/")
@@ -43,3 +46,4 @@ class Replayed:
     inputs: Mapping[str, Tensor]  # as captured, before any cast
     copied: list[str]  # the kinds of key that come from the candidate
     warnings: list[str]
+    sources: Sequence[Source] = ()  # whose routing to replay

@@ -1,5 +1,6 @@
 """Folds an output's positions onto a few, so that it has one shape however its batch was padded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,14 +8,18 @@ from torch import Tensor
 
 from ..capture.layout import Layout
 from ..model.mesh import Mesh
-from ..model.tensors import Part, UnreadableError, local_of, readable
+from ..model.tensors import Part, local_of, readable
 
 _COLUMNS = 16
 
 
 @dataclass(frozen=True)
 class Positions:
-    columns: Tensor  # [rows, length]: where each position is added; _COLUMNS for padding
+    """`real` marks what is no padding, as [rows, length]; without it, all of any length counts."""
+
+    real: Tensor | None
+    starts: Sequence[int] = ()  # of each row's own positions
+    numbers: Sequence[int] | None = None  # that those have in the whole row, where a context axis cuts it
 
     @staticmethod
     def of(inputs: dict[str, Tensor], rows: int | None, spans: list[range] | None, always: bool) -> "Positions | None":
@@ -27,24 +32,36 @@ class Positions:
         real = masks[0].cpu() != 0 if masks else torch.ones(shape, dtype=torch.bool, device="cpu")
         for row, span in zip(real, spans or (), strict=False):
             row[: span.start] = row[span.stop :] = False
-        return Positions(((real.cumsum(1) - 1) % _COLUMNS).masked_fill(~real, _COLUMNS))
+        return Positions(real, [span.start for span in spans or ()])
+
+    def fits(self, layout: Layout) -> bool:
+        length = self.real.shape[1] if self.real is not None else len(self.numbers) if self.numbers else None
+        return len(layout.shape) == 3 and layout.flat is None and length in (None, layout.shape[1])
 
     def fold(self, part: Part, mesh: Mesh) -> Part:
         """[rows, length, features] becomes [rows, 1, 16, features], which no module's own output is mistaken for."""
         layout = part.layout
-        if len(layout.shape) != 3 or layout.flat is not None or layout.shape[1] != self.columns.shape[1]:
+        if not self.fits(layout):
             return part
-        partial = dict(layout.partial)
-        if layout.extent[1] != layout.shape[1]:
-            if len(axes := mesh.names("tensor")) != 1:
-                raise UnreadableError("nothing tells which axis cuts its positions")
-            partial[axes[0]] = "sum"
+        axes = mesh.names("context") + (mesh.names("tensor") if layout.extent[1] != layout.shape[1] else [])
         values = readable(part.values)
-        held = self.columns[:, [position for span in layout.spans[1] for position in span]].to(values.device)
+        own = [position for span in layout.spans[1] for position in span]
+        held = self._columns(len(values), layout.shape[1])[:, own].to(values.device)
         wide = torch.promote_types(values.dtype, torch.float32)
         sums = values.new_zeros((len(values), _COLUMNS + 1, values.shape[2]), dtype=wide)
-        for row, columns, own in zip(sums, held, values, strict=True):
-            row.index_add_(0, columns, own.to(wide))
+        for row, columns, terms in zip(sums, held, values, strict=True):
+            row.index_add_(0, columns, terms.to(wide))
         folded = sums[:, None, :_COLUMNS].to(wide if values.dtype == torch.float16 else values.dtype)
         spans = (layout.spans[0], (range(1),), (range(_COLUMNS),), layout.spans[2])
+        partial = {**layout.partial, **dict.fromkeys(axes, "sum")}
         return Part(folded, Layout((layout.shape[0], 1, _COLUMNS, layout.shape[2]), spans, partial=partial))
+
+    def _columns(self, rows: int, length: int) -> Tensor:
+        """Where each position is added; _COLUMNS for padding."""
+        real = torch.ones(rows, length, dtype=torch.bool, device="cpu") if self.real is None else self.real
+        numbers = real.cumsum(1) - 1
+        if self.numbers is not None:  # a rank cannot count the padding that others have
+            starts = torch.tensor(list(self.starts) or [0], device="cpu")[:, None]
+            own = (torch.arange(length, device="cpu") - starts).clamp(0, len(self.numbers) - 1)
+            numbers = torch.tensor(self.numbers, device="cpu")[own].expand_as(real)
+        return (numbers % _COLUMNS).masked_fill(~real, _COLUMNS)

@@ -17,10 +17,13 @@ from ..model.mesh import Mesh
 from ..model.modules import walk
 from ..model.optimizers import among, held_tensors, is_container
 from ..model.parameters import Parameter, are_hidden, find_parameters
-from .guide import Guide
+from ..model.stages import stage_of
+from ..model.tensors import byte_range
+from .context import find_context_axes
+from .guide import Guide, Plan
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
-from .operators import Observer, Watch
+from .operators import Intercept, Observer, Watch
 from .options import Options, Replayed
 from .step import Step
 
@@ -50,7 +53,8 @@ class Session:
         self._life = LifeCycle()
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
         self._stepped: list[Optimizer] = []
-        self._watches: dict[str, Watch] = {}
+        self._watches: dict[str, Watch | Intercept] = {}
+        self._roles: dict[str, str] | None = None  # that the first forward pass showed
         self._run = ""
         self._overwrite, self._claimed_for = False, 0  # ranks
         self.guide = Guide()
@@ -70,6 +74,10 @@ class Session:
     @property
     def run(self) -> str:
         return self._run
+
+    @property
+    def microbatch(self) -> int | None:
+        return self._life.microbatch
 
     def start(self, overwrite: bool) -> None:
         self._overwrite = overwrite
@@ -137,6 +145,7 @@ class Session:
                 self.step.warnings += self._replayed.warnings
             if self.mesh.world_size > 1:
                 self._watch("c10d", self.step.ledger.observers())
+            self._watches["aten:topk"] = Intercept(["topk"], self._top_k)
             if self.step.found_loss:
                 self._watch("aten:loss", self.step.found_loss.observers())
 
@@ -155,6 +164,20 @@ class Session:
     def begin_forward(self) -> None:
         self.ensure_step()
         self._enter(Phase.FORWARD)
+
+    def begin_call(self, part: nn.Module, inputs: dict[str, Tensor]) -> None:
+        """Of the model or one of its stages, in a step that is being recorded."""
+        if self.step is None:
+            return
+        if self._roles is None:
+            shown = find_context_axes(inputs, self.mesh, self._run)
+            self._roles = {name: "context" for name in shown if name not in self.options.roles}
+            self.mesh.recast(self._roles)
+        call = self.step.batch.call_of(inputs, stage_of(part, self._model, self.mesh))
+        plan = self.guide.begin_forward(call)
+        if self._replayed is not None and call.rows == len(self._replayed.sources):
+            plan = Plan(sources=self._replayed.sources)
+        self.step.begin_forward(call, plan)
 
     def begin_backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> None:
         self.ensure_step(forward_has_run=True)
@@ -244,6 +267,19 @@ class Session:
         if len(self.written) < len(self._steps):
             self._say_once(f"the loop ended after {len(self.written)} of {len(self._steps)} steps")
 
+    def _top_k(self, _: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values, indices = run()
+        scores, dim = args[0], args[2] if len(args) > 2 else kwargs.get("dim", -1)
+
+        def pin() -> None:
+            taken = self.step.routers.choose(scores, dim, indices) if self.step else None
+            if taken is not None:
+                values.copy_(scores.gather(dim, indices.copy_(taken)))
+
+        if (args[3] if len(args) > 3 else kwargs.get("largest", True)) and byte_range(scores):
+            self.guarded(pin)()
+        return values, indices
+
     def _waiting(self) -> list[Tensor]:
         """The tensors of the optimizers that have yet to step."""
         return [tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)]
@@ -269,6 +305,7 @@ class Session:
             return
         self.modules, self.parameters = modules, parameters
         self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
+        self.mesh.recast(self._roles or {})
         for parameter in parameters:
             if nn.parameter.is_lazy(parameter.tensor):
                 raise InputError(f"{parameter.name} is not initialised yet; run one forward pass before recording")

@@ -17,15 +17,19 @@ from ..capture.layout import Layout
 from ..capture.sketch import is_for_sketching, sketches_of
 from ..capture.writer import StepFile
 from ..errors import RecordingError
-from ..model.mesh import Mesh
-from ..model.modules import Named, layout_dependent
+from ..model.mesh import TOKENS, Mesh
+from ..model.modules import Named, Stages, layout_dependent
 from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
 from ..model.parameters import Parameter, ask, find_buffers
 from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of, readable
+from ..routing import stored
+from ..routing.choices import Share
+from ..routing.routers import Routers
 from .batch import Batch
 from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
 from .found_loss import FoundLoss
+from .guide import Call, Plan
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
 from .losses import Losses, scalar
@@ -59,6 +63,7 @@ class Step:
         self.precision = Precision(modules, parameters)
         self.ledger = Ledger(life, mesh, parameters, self._reduced_by_hand)
         self.clips = Clips(HandClip(parameters, mesh.world_size, self.take_gradients))
+        self.routers = Routers()
         self.loss_scale = 1.0
         self.loss_partial: dict[str, str] = {}
         self.skipped = False
@@ -85,7 +90,31 @@ class Step:
         if not forward_has_run and not (self._options.launched and self._life.index > 0):
             self._take_buffers(lambda _, __: True)
 
+    @property
+    def is_staged(self) -> bool:
+        """Whether forward and backward passes may come out of turn."""
+        return self._mesh.size("pipeline") > 1 or isinstance(self.modules[0].module, Stages)
+
+    def begin_forward(self, call: Call, plan: Plan) -> None:
+        if self.is_staged:
+            self._life.name_microbatch(call.number)
+        self.batch.begin_call(call, plan)
+        self.routers.begin_forward(plan.sources, call.length)
+        if self.found_loss:
+            self.found_loss.begin_forward(call.inputs)
+
+    def resume(self, microbatch: int, by_hand: bool = False) -> None:
+        """The backward pass under way is that microbatch's."""
+        self._life.name_microbatch(microbatch)
+        self.contributions.relabel(microbatch, by_hand)
+
     def end_forward(self) -> None:
+        self.routers.end_forward()
+        call = self.batch.call
+        if call.rows and not (self._options.launched or self._options.sketch) and self._options.wants("routing/"):
+            share = Share(self.routers.choices, call.length, call.cut.positions if call.cut else None)
+            for entry in stored.entries(call.stage, call.number, call.rows, share):
+                self.file.add(*entry)
         if self._buffers_due:
             self._buffers_due = False
             self._take_buffers(lambda key, buffer: self.file.dtype_of(key) not in (None, buffer.dtype))
@@ -93,6 +122,8 @@ class Step:
     def begin_backward(self, root: float, tensor: Tensor | None = None) -> None:
         self._forget_gradients()
         self._unscaled.clear()
+        if tensor is None and self.is_staged:
+            return  # it begins with what the next stage sent
         self.losses.backward.append(root / self.loss_scale)
         if self.found_loss:
             self.found_loss.begin_backward(tensor, self.loss_scale)
@@ -206,7 +237,7 @@ class Step:
                 self._state_complete &= key in self.file
 
     def publish(self, header: dict[str, Any], updated: bool, aborted: str | None) -> None:
-        data_axes = self._mesh.names("data")
+        data_axes = self._mesh.names(*TOKENS)
         reduction = self._options.data_reduction or self._found_reduction()
         if updated:
             self._wait_for_devices()
@@ -215,7 +246,7 @@ class Step:
 
         # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
         complete = aborted is None or bool(self._taken["grad"])
-        scale = 1 / self.loss_scale / (self._mesh.size("data") if reduction == "avg" else 1)
+        scale = 1 / self.loss_scale / (self._mesh.size(*TOKENS) if reduction == "avg" else 1)
         for key, part, fields in self.batch.inputs():
             if complete or not key.startswith("input/"):
                 self._store(key, part, fields)
@@ -236,6 +267,8 @@ class Step:
         for key, values in self.losses.values().items() if complete else ():
             self._put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
+        if self.routers.split:
+            self.warnings.append("the auxiliary routing loss was taken over each rank's own rows, as the run takes it")
         if not self._options.balance:
             self.left_out["contributions"] = "balance=False"
         if excluded := self._excluded():
@@ -251,6 +284,7 @@ class Step:
         optional = {
             "optimizers": self._optimizers,
             "collectives": self.ledger.calls,
+            "routing": self.routers.header(),
             "skipped": self.skipped,
             "aborted": aborted,
             "warnings": self.warnings,

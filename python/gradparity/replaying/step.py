@@ -20,6 +20,7 @@ from ..errors import InputError
 from ..model.modules import walk
 from ..recording import Recording, record
 from ..recording.options import Replayed
+from ..routing.stored import sources_in
 from .batch import WholeBatch
 from .optimizers import OptimizerFactory, restored_optimizers
 from .weights import moved
@@ -93,6 +94,7 @@ def _recording(
         inputs={name: batch.tensors[name] for name in keys_of(files, "input")},
         copied=[*_COPIED, "argument"] if batch.copies_scale else _COPIED,
         warnings=[] if step.is_truth else list(dict.fromkeys(step.warnings)),
+        sources=sources_in(files),
     )
     recording._session.replay(replayed)
     return recording

@@ -1,0 +1,1 @@
+"""Keeps each router's choice of experts, and replays it in a reference."""
