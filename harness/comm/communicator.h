@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@
 namespace gradparity::comm {
 
 class Transport;
+struct Half;
 struct Operation;
 
 // Contiguous elements in host or device memory.
@@ -53,11 +55,29 @@ class Communicator {
   void broadcast(Buffer values, int root, const Call& call);  // `root` is an index within the group
   void barrier(const Call& call);
 
+  // Uneven: `sent` and `received` count the elements to and from each rank of the group, in its order, and add up to
+  // the buffers' sizes. A count may be zero. The buffers may not overlap.
+  void all_to_all(Buffer input, std::span<const std::size_t> sent, Buffer output, std::span<const std::size_t> received,
+                  const Call& call);
+
+  // Transfers, in which only two ranks take part. `to` and `from` are indices within the group. A send blocks until it
+  // is received, and the two ends must agree on the axes, the dtype and the size.
+  void send(Buffer values, int to, const Call& call);
+  void receive(Buffer values, int from, const Call& call);
+
+  // Posts both halves at once, and returns when both are done. Each frees its peer without waiting for the other half.
+  // The buffers may not overlap. A rank may name itself only as both `to` and `from`: that copies, and is not in the
+  // ledger.
+  void send_receive(Buffer outgoing, int to, Buffer incoming, int from, const Call& call);
+
   // The calls since the last time. After a failure it ends with the pending call.
   std::vector<Collective> take_ledger();
 
  private:
+  Collective line_for(const char* op, const Call& call) const;
+  Half half_for(const char* op, Buffer values, int peer, const Call& call) const;
   void perform(Operation operation, const Call& call);
+  void transfer(std::span<const Half> halves, void* stream);
 
   Mesh mesh_;
   int rank_;

@@ -13,21 +13,23 @@ namespace gradparity::comm {
 // A rank that skips a call may pair its next calls with the wrong ones, and block ranks in other groups, before
 // anything shows. So the calls are replayed in lockstep. Whole groups may rightly make calls that others do not, as
 // when their shards are empty. The first call that some of a group made and the rest did not shows the odd ranks.
+// Sends and receives are replayed as they pair up, whatever their phase and microbatch.
 class History {
  public:
   explicit History(Mesh mesh);
 
   void called(int rank, const Request& request);
+  void posted(int rank, const std::vector<Collective>& halves);
   void finished(int rank);
 
   // Names the odd ranks, and says what they did. Where two sides are even, it names both.
   Failure blame() const;
 
  private:
-  static constexpr int kEnd = -1;
+  static constexpr int kEnd = -1, kTransfer = -2;
   struct Entry {
-    int kind = kEnd;  // index in kinds_
-    Index elements = 0;
+    int kind = kEnd;     // index in kinds_
+    Index elements = 0;  // for kTransfer, an index in transfers_
     auto operator<=>(const Entry&) const = default;
   };
   class Replay;
@@ -36,6 +38,8 @@ class History {
   std::vector<Request> kinds_;  // calls without their size, which may rightly differ between groups
   std::map<std::string, int> kind_by_name_;
   std::vector<std::vector<Entry>> entries_;  // by rank
+  std::vector<std::vector<Collective>> transfers_;
+  std::vector<std::optional<Counts>> counts_;  // by rank: of its last call, as all before that were agreed
 };
 
 }  // namespace gradparity::comm

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "harness/comm/transfers.h"
 #include "harness/core/text.h"
 
 namespace gradparity::comm {
@@ -13,14 +14,24 @@ namespace {
 // Seconds that running ranks get to block before a proven mismatch is judged, and to unwind after a time-out.
 constexpr double kGrace = 2;
 
-bool agree(const Request& a, const Request& b) {
-  const auto terms = [](const Request& r) {
-    return std::tie(r.call.axes, r.call.op, r.call.reduce, r.call.dtype, r.call.elements, r.root);
-  };
-  return terms(a) == terms(b);
+}  // namespace
+
+std::optional<Collective> Referee::Seat::waits_in() const {
+  if (pending) return pending->call;
+  return open.empty() ? std::nullopt : std::optional(open[0]);
 }
 
-}  // namespace
+// Both wait in a collective.
+bool Referee::agree(const Seat& a, const Seat& b) {
+  const auto terms = [](const Request& r) {
+    return std::tie(r.call.axes, r.call.op, r.call.reduce, r.call.dtype, r.root);
+  };
+  const Request &x = *a.pending, &y = *b.pending;
+  if (terms(x) != terms(y) || x.counts.has_value() != y.counts.has_value()) return false;
+  if (!x.counts) return x.call.elements == y.call.elements;
+  return x.counts->sent[b.index] == y.counts->received[a.index] &&
+         x.counts->received[b.index] == y.counts->sent[a.index];
+}
 
 Referee::Referee(const Mesh& mesh, double timeout_seconds)
     : mesh_(mesh), timeout_(timeout_seconds), seats_(mesh.size()), history_(mesh) {}
@@ -28,14 +39,18 @@ Referee::Referee(const Mesh& mesh, double timeout_seconds)
 std::vector<int> Referee::arrive(int rank, Request request) {
   Seat& seat = seats_[rank];
   seat.group = mesh_.group_of(rank, request.call.axes);
+  seat.index = static_cast<int>(std::ranges::find(seat.group, rank) - seat.group.begin());
   history_.called(rank, request);
   std::vector<int> group = seat.group;  // allocated first, so that running out of memory leaves no rank half released
   seat.pending = std::move(request);
   seat.phase = Phase::blocked;
   if (failed()) return {};
   quiet_ = 0;
-  const auto ready = [&](int r) { return seats_[r].pending && agree(*seats_[r].pending, *seat.pending); };
-  if (!std::ranges::all_of(group, ready)) {
+  const auto all_agree_with = [&](int member) {
+    return std::ranges::all_of(group, [&](int r) { return seats_[r].pending && agree(seats_[r], seats_[member]); });
+  };
+  // Two ranks may disagree on their counts, though each agrees with this one.
+  if (!all_agree_with(rank) || (seat.pending->counts && !std::ranges::all_of(group, all_agree_with))) {
     judge_if_still();
     return {};
   }
@@ -45,6 +60,38 @@ std::vector<int> Referee::arrive(int rank, Request request) {
     seats_[member].phase = Phase::running;
   }
   return group;
+}
+
+std::vector<Handover> Referee::post(int rank, std::vector<Collective> halves) {
+  Seat& seat = seats_[rank];
+  history_.posted(rank, halves);
+  std::vector<Handover> met;
+  met.reserve(halves.size());  // as in `arrive`
+  seat.open = std::move(halves);
+  seat.phase = Phase::blocked;
+  if (failed()) return {};
+  quiet_ = 0;
+  for (std::size_t h = 0; h < seat.open.size();) {
+    const auto half = seat.open.cbegin() + h;
+    const int peer = *half->peer;
+    const auto other = other_end(rank, *half, seats_[peer].open);
+    if (other == seats_[peer].open.end() || !fit(*half, *other)) {
+      ++h;
+      continue;
+    }
+    met.push_back(half->op == "send" ? Handover{rank, peer} : Handover{peer, rank});
+    close(peer, other);
+    close(rank, half);
+  }
+  judge_if_still();
+  return met;
+}
+
+void Referee::close(int rank, std::vector<Collective>::const_iterator half) {
+  Seat& seat = seats_[rank];
+  seat.last = std::move(seat.open[half - seat.open.cbegin()]);
+  seat.open.erase(half);
+  if (seat.open.empty()) seat.phase = Phase::running;
 }
 
 void Referee::leave(int rank, const std::optional<std::string>& error) {
@@ -77,7 +124,7 @@ void Referee::tick(double seconds) {
   const std::vector<int> blocked = ranks_in(Phase::blocked);
   const std::string wait =
       blocked.empty() ? "the others had finished"
-                      : fmt::format("rank {} waited in {}", blocked[0], describe(seats_[blocked[0]].pending->call));
+                      : fmt::format("rank {} waited in {}", blocked[0], describe(*seats_[blocked[0]].waits_in()));
   failure_ = {Failure::Kind::timeout, running,
               fmt::format("{} made no call for {:g} s, while {}. If it is only slow, raise --timeout",
                           list_ranks(running), timeout_, wait)};
@@ -95,10 +142,14 @@ bool Referee::deadlocked() const {
   std::vector<int> blocked = ranks_in(Phase::blocked);
   const auto release = [&](int rank) {
     const Seat& seat = seats_[rank];
-    free[rank] = std::ranges::all_of(seat.group, [&](int member) {
-      const std::optional<Request>& other = seats_[member].pending;
-      return other && other->call.axes == seat.pending->call.axes ? agree(*other, *seat.pending) : bool{free[member]};
-    });
+    const auto may_join = [&](int member) {
+      const Seat& other = seats_[member];
+      return other.pending && other.pending->call.axes == seat.pending->call.axes ? agree(other, seat)
+                                                                                  : bool{free[member]};
+    };
+    // A peer that had the other end open, and agreed, would have met this one already. So it must first get free.
+    const auto may_meet = [&](const Collective& half) { return bool{free[*half.peer]}; };
+    free[rank] = seat.pending ? std::ranges::all_of(seat.group, may_join) : std::ranges::all_of(seat.open, may_meet);
     return bool{free[rank]};
   };
   while (std::erase_if(blocked, release) != 0) {
@@ -127,9 +178,7 @@ bool Referee::stuck() const { return failed() && !over() && quiet_ > timeout_ + 
 
 std::vector<RankState> Referee::states() const {
   std::vector<RankState> states;
-  for (const Seat& seat : seats_) {
-    states.push_back({seat.last, seat.pending ? std::optional(seat.pending->call) : std::nullopt, seat.finished});
-  }
+  for (const Seat& seat : seats_) states.push_back({seat.last, seat.waits_in(), seat.finished});
   return states;
 }
 

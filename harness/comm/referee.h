@@ -11,6 +11,11 @@
 
 namespace gradparity::comm {
 
+// A send and a receive that have met.
+struct Handover {
+  int from = 0, to = 0;
+};
+
 // A plain state machine, with no clock, lock or message of its own.
 //
 // A mismatch is a wait that can never end, however long the running ranks take. The verdict waits briefly for those
@@ -21,6 +26,10 @@ class Referee {
 
   // `rank` blocks in a collective. Gives the group if it is now complete and agreed: those ranks go ahead.
   std::vector<int> arrive(int rank, Request request);
+
+  // `rank` blocks in a send, a receive, or one of each. Gives the transfers that now go ahead. Their ranks run again
+  // once they have no other half open.
+  std::vector<Handover> post(int rank, std::vector<Collective> halves);
 
   // The rank's body has returned or thrown. The error of a rank that was refused only follows from the failure.
   void leave(int rank, const std::optional<std::string>& error);
@@ -42,10 +51,17 @@ class Referee {
   struct Seat {
     Phase phase = Phase::running;
     std::optional<Request> pending;
-    std::vector<int> group;  // of the pending call
+    std::vector<int> group;        // of the pending call
+    int index = 0;                 // within that group
+    std::vector<Collective> open;  // in place of a pending collective: sends and receives that have not met their peer
     std::optional<Collective> last;
     bool finished = false;
+
+    std::optional<Collective> waits_in() const;
   };
+
+  static bool agree(const Seat& a, const Seat& b);
+  void close(int rank, std::vector<Collective>::const_iterator half);
 
   std::vector<int> ranks_in(Phase phase) const;
   bool deadlocked() const;

@@ -1,6 +1,7 @@
 #include "harness/comm/threads.h"
 
 #include <fmt/format.h>
+#include <variant>
 
 #include "harness/comm/reduce.h"
 #include "harness/comm/referee.h"
@@ -37,33 +38,49 @@ void move_data(const std::vector<const Operation*>& members) {
   }
 }
 
+void move_data(const std::vector<const Trade*>& members) {
+  for (const Trade* from : members) {
+    for (const auto& [to, values] : from->sends) {
+      copy_bytes(members[to]->receives[from->index].values.data, values.data, bytes_of(values));
+    }
+  }
+}
+
 class Run final : public Transport {
  public:
   Run(const Mesh& mesh, const WorldOptions& options)
       : options_(options), referee_(mesh, options.timeout.count()), seats_(mesh.size()) {}
 
-  void perform(const Request& request, const Operation& operation) override {
-    const int rank = operation.group[operation.index];
+  void perform(const Request& request, const Operation& operation) override { join(request, operation); }
+  void trade(const Request& request, const Trade& trade) override { join(request, trade); }
+
+  // Of a transfer's two ranks, the later one copies.
+  void transfer(int rank, std::span<const Half> halves, void* /*stream*/) override {
+    std::vector<Collective> calls;
+    for (const Half& half : halves) calls.push_back(half.call);
     Seat& seat = seats_[rank];
     std::unique_lock lock(mutex_);
-    seat.operation = &operation;
+    seat.halves = halves;
+    seat.met = seat.moved = 0;
     seat.answer = Answer::none;
-    const std::vector<int> group = referee_.arrive(rank, request);
+    const std::vector<Handover> met = referee_.post(rank, std::move(calls));
+    for (const auto& [from, to] : met) ++seats_[from].met, ++seats_[to].met;
     answer(referee_.take_refused(), Answer::refused);
-    if (!group.empty()) {
+    for (const auto& [from, to] : met) {
+      const Buffer source = seats_[from].halves.front().values, target = seats_[to].halves.back().values;
       lock.unlock();
-      // The others sleep on until they are answered, so their buffers stay put.
-      const auto error = error_of([&] {
-        std::vector<const Operation*> members(group.size());
-        for (std::size_t m = 0; m < group.size(); ++m) members[m] = seats_[group[m]].operation;
-        move_data(members);
-      });
+      copy_bytes(target.data, source.data, bytes_of(source));
       lock.lock();
-      answer(group, error ? Answer::refused : Answer::done);
-      if (error) throw std::runtime_error(*error);
+      for (const int end : {from, to}) {
+        ++seats_[end].moved;
+        seats_[end].wake.notify_one();
+      }
     }
-    seat.wake.wait(lock, [&] { return seat.answer != Answer::none; });
-    if (seat.answer == Answer::refused) throw Aborted();
+    // Even a rank that is refused must keep a buffer that its peer is copying.
+    seat.wake.wait(lock, [&] {
+      return seat.moved == halves.size() || (seat.answer == Answer::refused && seat.moved == seat.met);
+    });
+    if (seat.moved != halves.size()) throw Aborted();
   }
 
   void leave(int rank, const std::optional<std::string>& error) {
@@ -87,10 +104,37 @@ class Run final : public Transport {
  private:
   enum class Answer : std::uint8_t { none, done, refused };
   struct Seat {
-    const Operation* operation = nullptr;
+    std::variant<const Operation*, const Trade*> work;
+    std::span<const Half> halves;
+    std::size_t met = 0, moved = 0;  // of the halves
     Answer answer = Answer::none;
     std::condition_variable wake;
   };
+
+  template <class Work>
+  void join(const Request& request, const Work& work) {
+    const int rank = work.group[work.index];
+    Seat& seat = seats_[rank];
+    std::unique_lock lock(mutex_);
+    seat.work = &work;
+    seat.answer = Answer::none;
+    const std::vector<int> group = referee_.arrive(rank, request);
+    answer(referee_.take_refused(), Answer::refused);
+    if (!group.empty()) {
+      lock.unlock();
+      // The others sleep on until they are answered, so their buffers stay put.
+      const auto error = error_of([&] {
+        std::vector<const Work*> members(group.size());
+        for (std::size_t m = 0; m < group.size(); ++m) members[m] = std::get<const Work*>(seats_[group[m]].work);
+        move_data(members);
+      });
+      lock.lock();
+      answer(group, error ? Answer::refused : Answer::done);
+      if (error) throw std::runtime_error(*error);
+    }
+    seat.wake.wait(lock, [&] { return seat.answer != Answer::none; });
+    if (seat.answer == Answer::refused) throw Aborted();
+  }
 
   void answer(const std::vector<int>& ranks, Answer answer) {
     for (const int rank : ranks) {

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <stdexcept>
 #include <vector>
 
@@ -12,10 +14,16 @@ namespace gradparity::comm {
 
 enum class Op : std::uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, barrier };
 
+// The elements that a rank sends to and receives from each of its group, in an uneven all_to_all.
+struct Counts {
+  std::vector<std::size_t> sent, received;
+};
+
 // A collective as one rank asks for it. A group must agree on all but the call's phase, microbatch and keys.
 struct Request {
   Collective call;
   int root = 0;
+  std::optional<Counts> counts;  // where given, these must agree pair by pair, and the call's elements may differ
 };
 
 // A checked collective with its buffers.
@@ -27,6 +35,27 @@ struct Operation {
   std::vector<int> group;
   int index = 0;  // this rank's, within the group
   void* stream = nullptr;
+};
+
+// What goes to, or comes from, one member of a group.
+struct Part {
+  int member = 0;  // its index within the group
+  Buffer values;
+};
+
+// Checked sends and receives within a group, which move together. An uneven all_to_all has one of each for every
+// member, in the group's order and end to end in memory.
+struct Trade {
+  std::vector<Part> sends, receives;
+  std::vector<int> group;
+  int index = 0;  // this rank's, within the group
+  void* stream = nullptr;
+};
+
+// One end of a transfer: a checked send or receive, with its peer.
+struct Half {
+  Collective call;
+  Buffer values;
 };
 
 inline std::size_t bytes_of(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
@@ -49,6 +78,15 @@ class Transport {
 
   // Stands in for a collective over one rank.
   virtual void copy(const Buffer& from, const Buffer& to, void* stream);
+
+  // A back end that lacks one of these two throws Unavailable.
+
+  // As `perform`, for an uneven all_to_all.
+  virtual void trade(const Request& request, const Trade& trade);
+
+  // Takes a send, a receive, or a send and then a receive. Moves each as soon as its peer has posted the other end, and
+  // returns when all have moved. Throws Aborted if one never will.
+  virtual void transfer(int rank, std::span<const Half> halves, void* stream);
 };
 
 // memcpy that allows no bytes, and copying onto itself.

@@ -12,7 +12,7 @@
 namespace gradparity::inline core {
 
 struct Collective {
-  std::string op;      // all_reduce, reduce_scatter, all_gather, broadcast, all_to_all, barrier or other
+  std::string op;      // all_reduce, reduce_scatter, all_gather, broadcast, all_to_all, barrier, send, receive or other
   std::string reduce;  // sum, avg, max or min; empty where nothing is reduced
   std::optional<DType> dtype;
   AxisNames axes;
@@ -20,11 +20,15 @@ struct Collective {
   std::string phase;              // forward, backward, sync, clip or update
   std::optional<int> microbatch;
   std::vector<std::string> keys;  // the capture keys that it carried, where known
+  std::optional<int> peer;        // of a send or a receive: the rank at the other end
 
   bool operator==(const Collective&) const = default;
 };
 
-// "all_reduce(sum) of 64 fp32 over tp, in backward"
+// Whether it is one end of a transfer between two ranks, and no collective of a group.
+inline bool is_transfer(const Collective& call) { return call.op == "send" || call.op == "receive"; }
+
+// "all_reduce(sum) of 64 fp32 over tp, in backward", or "send of 64 fp32 to rank 2 over pp, in forward"
 std::string describe(const Collective& call);
 
 }  // namespace gradparity::inline core

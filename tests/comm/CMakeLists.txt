@@ -1,4 +1,4 @@
-gradparity_test(comm SOURCES contract.cpp failures.cpp memory.cpp LINK gradparity::comm)
+gradparity_test(comm SOURCES contract.cpp failures.cpp memory.cpp unmatched.cpp LINK gradparity::comm)
 
 # Every process must take the cases in one order.
 function(comm_test_under_mpirun backend cases)

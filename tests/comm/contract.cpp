@@ -27,6 +27,39 @@ double reduced(const std::vector<int>& group, std::size_t i, Reduce how, DType d
                     least}[static_cast<int>(how)];
 }
 
+// Each pair has its own count, of 0, n or 2n, which differs by direction. In a group of three, one rank sends nothing.
+void check_uneven_all_to_all(Communicator& comm, const Call& call, DType dtype, std::size_t n) {
+  const std::vector<int> group = comm.mesh().group_of(comm.rank(), call.axes);
+  const std::size_t index = std::ranges::find(group, comm.rank()) - group.begin();
+  const auto count = [&](std::size_t from, std::size_t to) { return from == 2 ? 0 : (1 + from + 2 * to) % 3 * n; };
+  std::vector<std::size_t> sent, received;
+  std::vector<double> out, in;
+  for (std::size_t m = 0; m < group.size(); ++m) {
+    sent.push_back(count(index, m));
+    received.push_back(count(m, index));
+    for (std::size_t i = 0; i < sent[m]; ++i) out.push_back(input(comm.rank(), i + group[m]));
+    for (std::size_t i = 0; i < received[m]; ++i) in.push_back(input(group[m], i + comm.rank()));
+  }
+  Values outgoing(dtype, out.size(), [&](std::size_t i) { return out[i]; }), incoming(dtype, in.size());
+  comm.all_to_all(outgoing.all(), sent, incoming.all(), received, call);
+  expect(incoming == Values(dtype, in.size(), [&](std::size_t i) { return in[i]; }));
+}
+
+// Round a ring, and then back down a chain.
+void check_transfers(Communicator& comm, const Call& call, DType dtype, std::size_t n) {
+  const std::vector<int> group = comm.mesh().group_of(comm.rank(), call.axes);
+  const int ranks = static_cast<int>(group.size());
+  const int index = static_cast<int>(std::ranges::find(group, comm.rank()) - group.begin());
+  const int next = (index + 1) % ranks, previous = (index + ranks - 1) % ranks;
+  const auto of = [&](int member) { return Values(dtype, n, [&](std::size_t i) { return input(group[member], i); }); };
+  Values values = of(index), incoming(dtype, n);
+  comm.send_receive(values.all(), next, incoming.all(), previous, call);
+  expect(values == of(index) && incoming == of(previous));
+  if (index + 1 < ranks) comm.receive(values.all(), next, call);
+  if (index > 0) comm.send(values.all(), previous, call);
+  expect(values == of(ranks - 1));
+}
+
 void check_all_collectives(Communicator& comm, const Call& call, DType dtype, std::size_t n, Reduce how) {
   const std::vector<int> group = comm.mesh().group_of(comm.rank(), call.axes);
   const std::size_t ranks = group.size(), index = std::ranges::find(group, comm.rank()) - group.begin();
@@ -47,6 +80,8 @@ void check_all_collectives(Communicator& comm, const Call& call, DType dtype, st
   comm.all_to_all(whole.all(), swapped.all(), call);
   expect(swapped == Values(dtype, n * ranks, [&](std::size_t i) { return input(group[i / n], index * n + i % n); }));
 
+  check_uneven_all_to_all(comm, call, dtype, n);
+
   // In place, these two make an all-reduce.
   comm.reduce_scatter(whole.all(), whole.part(index * n, n), how, call);
   comm.all_gather(whole.part(index * n, n), whole.all(), call);
@@ -60,6 +95,7 @@ void check_all_collectives(Communicator& comm, const Call& call, DType dtype, st
   comm.broadcast(part.all(), root, call);
   expect(part == Values(dtype, n, [&](std::size_t i) { return input(group[root], i); }));
   comm.barrier(call);
+  check_transfers(comm, call, dtype, n);
 }
 
 TEST_CASE("every collective is exact for every dtype, size and reduction", "[contract]") {
@@ -99,6 +135,66 @@ TEST_CASE("buffers longer than a message arrive whole", "[contract]") {
   const std::vector<std::string> all = world->collect(text_of(world->process()));
   CHECK(all.size() == (world->process() == 0 ? world->processes() : 0));
   for (int p = 0; p < all.size(); ++p) CHECK(all[p] == text_of(p));
+}
+
+TEST_CASE("a 1F1B pipeline runs, in which a send_receive meets plain calls and its like", "[contract]") {
+  const int stages = GENERATE(2, 3), microbatches = GENERATE(1, 5);
+  check_passes(open_world()->run(mesh_of(stages, 2), [&](Communicator& comm) {
+    const int stage = comm.rank() / 2, warm_up = std::min(stages - 1 - stage, microbatches);
+    const bool first = stage == 0, last = stage == stages - 1;
+    const Call call{{"a"}};
+    // Activations and gradients differ in size and dtype. Each says which microbatch and rank it is from.
+    Values x(DType::bf16, 3), y = x, dy(DType::fp32, 5), dx = dy;
+    int forwards = 0, backwards = 0;
+    const auto forward = [&] {
+      expect(first || x[2] == 10 * forwards + comm.rank() - 2);
+      y = Values(DType::bf16, 3, [&](std::size_t) { return 10 * forwards + comm.rank(); });
+      count_heads(comm, {"b"}, 1 + stage);
+      ++forwards;
+    };
+    const auto backward = [&] {
+      expect(last || dy[4] == 10 * backwards + comm.rank() + 2);
+      dx = Values(DType::fp32, 5, [&](std::size_t) { return 10 * backwards + comm.rank(); });
+      ++backwards;
+    };
+    while (forwards < warm_up) {
+      if (!first) comm.receive(x.all(), stage - 1, call);
+      forward();
+      comm.send(y.all(), stage + 1, call);
+    }
+    if (!first && forwards < microbatches) comm.receive(x.all(), stage - 1, call);
+    while (backwards < microbatches) {
+      if (forwards < microbatches) {
+        forward();
+        if (!last) comm.send_receive(y.all(), stage + 1, dy.all(), stage + 1, call);
+      } else {
+        comm.receive(dy.all(), stage + 1, call);
+      }
+      backward();
+      if (!first && forwards < microbatches) comm.send_receive(dx.all(), stage - 1, x.all(), stage - 1, call);
+      if (!first && forwards == microbatches) comm.send(dx.all(), stage - 1, call);
+    }
+  }));
+}
+
+TEST_CASE("each half of a send_receive frees its peer without the other half", "[contract]") {
+  // One of rank 0's halves can meet its peer only after the other half is done. Rank 3 takes no part.
+  const bool send_first = GENERATE(true, false);
+  check_passes(open_world()->run(mesh_of(4), [&](Communicator& comm) {
+    const Call call{{"a"}};
+    Values own(DType::i64, 2, [&](std::size_t) { return comm.rank(); }), got(DType::i64, 2);
+    if (comm.rank() == 3) return;
+    if (comm.rank() == 0) {
+      comm.send_receive(own.all(), 1, got.all(), 2, call);
+    } else if (send_first == (comm.rank() == 1)) {
+      send_first ? comm.receive(got.all(), 0, call) : comm.send(own.all(), 0, call);
+      send_first ? comm.send(own.all(), 2, call) : comm.receive(got.all(), 1, call);
+    } else {
+      send_first ? comm.receive(got.all(), 1, call) : comm.send(own.all(), 2, call);
+      send_first ? comm.send(own.all(), 0, call) : comm.receive(got.all(), 0, call);
+    }
+    expect(got[1] == (comm.rank() + 2) % 3);
+  }));
 }
 
 TEST_CASE("on the host, sums go in rank order and round at every step", "[host]") {
@@ -149,6 +245,23 @@ TEST_CASE("the ledger has each call over more than one rank", "[contract]") {
   }));
 }
 
+TEST_CASE("the ledger has each half with its peer's rank, and each rank's own size of an all_to_all", "[contract]") {
+  check_passes(open_world()->run(mesh_of(2, 2), [](Communicator& comm) {
+    const int other = 1 - comm.rank() / 2, peer = (comm.rank() + 2) % 4;
+    Values out(DType::bf16, 3 + other), in(DType::bf16, 4 - other);
+    comm.send_receive(out.all(), other, in.all(), other, {{"c", "a"}, "forward", 1, {"x"}});
+    comm.send_receive(out.part(0, 3), 0, in.part(0, 3), 0, {{"c"}});
+    std::array<std::size_t, 2> sent{}, received{};
+    sent.at(other) = out.all().count;
+    received.at(other) = in.all().count;
+    comm.all_to_all(out.all(), sent, in.all(), received, {{"a"}});
+    expect(comm.take_ledger() ==
+           std::vector<Collective>{{"send", "", DType::bf16, {"a"}, 3 + other, "forward", 1, {"x"}, peer},
+                                   {"receive", "", DType::bf16, {"a"}, 4 - other, "forward", 1, {"x"}, peer},
+                                   {"all_to_all", "", DType::bf16, {"a"}, 3 + other}});
+  }));
+}
+
 TEST_CASE("arguments that do not fit are refused", "[contract]") {
   const auto world = open_world();
   const auto refusal = [&](const std::function<void(Communicator&, Values&)>& call) {
@@ -162,6 +275,26 @@ TEST_CASE("arguments that do not fit are refused", "[contract]") {
   CHECK(refusal([](Communicator& c, Values& v) { c.all_gather(v.part(0, 4), v.all(), {{"a"}}); }).ends_with("overlap"));
   CHECK(refusal([](Communicator& c, Values& v) { c.all_to_all(v.all(), v.all(), {{"a"}}); }).ends_with("overlap"));
   CHECK(refusal([](Communicator& c, Values& v) { c.broadcast(v.all(), 2, {{"a"}}); }).ends_with("among 2 ranks"));
+  CHECK(refusal([](Communicator& c, Values& v) { c.send(v.all(), 2, {{"a"}}); }).ends_with("among 2 ranks"));
+  CHECK(refusal([](Communicator& c, Values& v) { c.receive(v.all(), -1, {{"a"}}); }).ends_with("among 2 ranks"));
+  CHECK(refusal([](Communicator& c, Values& v) { c.send(v.all(), 1, {{"a"}}); }).ends_with("of a send_receive"));
+  CHECK(refusal([](Communicator& c, Values&) { c.send({nullptr, 1}, 0, {{"a"}}); }).ends_with("null"));
+  const auto both = [&](std::size_t start, int peer) {
+    return refusal(
+        [&](Communicator& c, Values& v) { c.send_receive(v.part(0, 3), peer, v.part(start, 2), peer, {{"a"}}); });
+  };
+  CHECK(both(2, 0).ends_with("overlap"));
+  CHECK(both(3, 1).ends_with("does not fit its own receive of 2 fp32 from rank 1 over a"));
+  using Sizes = std::vector<std::size_t>;
+  const auto uneven = [&](const Sizes& sent, const Sizes& received, std::size_t start = 4) {
+    return refusal(
+        [&](Communicator& c, Values& v) { c.all_to_all(v.part(0, 4), sent, v.part(start, 4), received, {{"a"}}); });
+  };
+  CHECK(uneven({4}, {1, 3}).ends_with("1 counts do not fit 2 ranks"));
+  CHECK(uneven({1, 3}, {0, 3}).ends_with("the counts 0, 3 do not add up to 4 elements"));
+  CHECK(uneven({SIZE_MAX, 5}, {1, 3}).ends_with("do not add up to 4 elements"));
+  CHECK(uneven({1, 3}, {2, 2}).ends_with("it sends itself 3 elements, and expects 2"));
+  CHECK(uneven({1, 3}, {1, 3}, 3).ends_with("overlap"));
   if (backend() != Backend::threads) CHECK_THROWS_AS(world->run(mesh_of(7), [](Communicator&) {}), InputError);
 }
 

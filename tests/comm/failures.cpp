@@ -12,14 +12,6 @@ namespace {
 using Kind = Failure::Kind;
 using Ranks = std::vector<int>;
 
-Failure failure_of(const Mesh& mesh, const std::function<void(Communicator&)>& body, double timeout = 60) {
-  const auto world = open_world(timeout);
-  const std::optional<Failure> failure = world->run(mesh, body);
-  check_passes(world->run(mesh, [](Communicator& comm) { count_heads(comm, {"a", "b", "c"}); }));
-  REQUIRE(failure);
-  return *failure;
-}
-
 void pause(double seconds) { std::this_thread::sleep_for(std::chrono::duration<double>(seconds)); }
 
 TEST_CASE("a call that differs in any way is a mismatch, and no data moves", "[contract]") {

@@ -64,4 +64,13 @@ inline void count_heads(Communicator& comm, const AxisNames& axes, std::size_t c
   expect(ones[0] == comm.mesh().size(axes));
 }
 
+// Runs a body that must fail, and checks that the world can then run again.
+inline Failure failure_of(const Mesh& mesh, const std::function<void(Communicator&)>& body, double timeout = 60) {
+  const auto world = open_world(timeout);
+  const std::optional<Failure> failure = world->run(mesh, body);
+  check_passes(world->run(mesh, [](Communicator& comm) { count_heads(comm, {"a", "b", "c"}); }));
+  REQUIRE(failure);
+  return *failure;
+}
+
 }  // namespace gradparity::comm::test

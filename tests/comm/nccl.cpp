@@ -2,6 +2,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_container_properties.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <thread>
 
 #include "tests/comm/harness.h"
 #include "tests/comm/vendor_double.h"
@@ -74,6 +75,48 @@ TEST_CASE_METHOD(Double, "an error on one rank ends the run for all, and the nex
   CHECK(failure.value().culprits == std::vector{0});
   CHECK(vendor().alive == 0);
   check_passes(world->run(mesh_of(3), body));
+}
+
+TEST_CASE_METHOD(Double, "a transfer connects its two ranks alone, once, and follows the caller's stream", "[.nccl]") {
+  const auto world = open_world();
+  check_passes(world->run(mesh_of(4), [](Communicator& comm) {
+    Stream stream;
+    const Call call{.axes = {"a"}, .stream = &stream};
+    float value = 0;
+    for (const int from : {1, 3}) {
+      if (comm.rank() == from) stream.emplace_back([&] { return value += 1, true; });
+      if (comm.rank() == from) comm.send({&value, 1}, 4 - from, call);
+      if (comm.rank() == 4 - from) comm.receive({&value, 1}, from, call);
+    }
+    expect(value == (comm.rank() % 2 == 1 ? 2 : 0));
+  }));
+  CHECK(vendor().connected == (world->process() == 1 || world->process() == 3 ? 1 : 0));
+}
+
+TEST_CASE_METHOD(Double, "an error in one half of a send_receive strands no peer of the other half", "[.nccl]") {
+  const std::string failing = GENERATE("cudaSetDevice", "ncclCommInitRankConfig", "ncclSend", "async");
+  const int victim = GENERATE(0, 2);
+  const bool swallowed = GENERATE(false, true);
+  const auto world = open_world();
+  const auto ring = [&](Communicator& comm) {
+    Values out(DType::fp32, 4), in(DType::fp32, 4);
+    // The victim posts last, so that both its halves are ruled on before one fails.
+    if (comm.rank() == victim) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    try {
+      comm.send_receive(out.all(), (comm.rank() + 1) % 3, in.all(), (comm.rank() + 2) % 3, {{"a"}});
+    } catch (const std::runtime_error&) {
+      if (!swallowed) throw;
+    }
+    comm.barrier({{"a"}});
+  };
+  if (world->process() == victim) vendor().failing = failing;
+  const auto failure = world->run(mesh_of(3), ring);
+  vendor().failing = "";
+  CAPTURE(failing, victim, swallowed, message_of(failure));
+  CHECK(failure.value().kind == Failure::Kind::error);
+  CHECK(failure.value().culprits == std::vector{victim});
+  CHECK(vendor().alive == 0);
+  check_passes(world->run(mesh_of(3), ring));
 }
 
 TEST_CASE_METHOD(Double, "a kernel that never ends is aborted at the time-out", "[.nccl]") {

@@ -18,6 +18,14 @@ Transfer whole(int peer, std::string& bytes) {
   return {peer, reinterpret_cast<std::byte*>(bytes.data()), bytes.size()};
 }
 
+// A transfer is a trade in the group of its two ranks.
+Trade trade_of(int rank, const Half& half, void* stream) {
+  const int peer = *half.call.peer;
+  Trade trade{.group = {std::min(rank, peer), std::max(rank, peer)}, .index = rank < peer ? 0 : 1, .stream = stream};
+  (half.call.op == "send" ? trade.sends : trade.receives).push_back({1 - trade.index, half.values});
+  return trade;
+}
+
 class ProcessWorld final : public World, Transport {
  public:
   explicit ProcessWorld(const WorldOptions& options)
@@ -46,15 +54,17 @@ class ProcessWorld final : public World, Transport {
     job_.watcher().begin(mesh);
     if (process() < mesh.size()) {
       stopped_ = false;
+      cut_short_ = nullptr;
       auto error = error_of([&] {
         Communicator communicator(mesh, process(), *this);
         body(communicator);
+        throw_if_cut_short();
       });
       // Whatever a rank made of being stopped in mid-collective, it is no culprit.
       if (stopped_) error = Aborted().what();
       link_.send(0, Channel::appeal, {{"leave", error ? json(*error) : json()}});
     }
-    std::optional<Failure> outcome = unpack_outcome(link_.receive(Channel::ruling).body);
+    std::optional<Failure> outcome = await_outcome();
     if (outcome && device_) device_->reset();
     return outcome;
   }
@@ -86,13 +96,62 @@ class ProcessWorld final : public World, Transport {
 
  private:
   void perform(const Request& request, const Operation& operation) override {
+    agree_on(request);
+    move([&] { device_ ? device_->perform(request, operation) : host_.perform(operation); });
+  }
+
+  void trade(const Request& request, const Trade& trade) override {
+    agree_on(request);
+    move([&] { device_ ? device_->perform(request.call, trade) : host_.perform(trade); });
+  }
+
+  // Every rank moves its halves one by one, in the order of the referee's rulings. The earliest transfer that is not
+  // done therefore has both its ranks, and no cycle of waits can form.
+  void transfer(int rank, std::span<const Half> halves, void* stream) override {
+    throw_if_cut_short();
+    std::vector<Trade> trades;
+    for (const Half& half : halves) trades.push_back(trade_of(rank, half, stream));
+    link_.send(0, Channel::appeal, {{"post", pack(halves)}});
+    for (std::size_t moved = 0; moved < halves.size(); ++moved) {
+      const json ruling = link_.receive(Channel::ruling).body;
+      if (!ruling.is_object()) throw Aborted();
+      const std::size_t h = ruling["from"] == rank ? 0 : halves.size() - 1;
+      move([&] { device_ ? device_->perform(halves[h].call, trades[h]) : host_.perform(trades[h]); });
+    }
+  }
+
+  void agree_on(const Request& request) {
+    throw_if_cut_short();
     link_.send(0, Channel::appeal, {{"arrive", pack(request)}});
     if (!link_.receive(Channel::ruling).body.get<bool>()) throw Aborted();
+  }
+
+  template <class Work>
+  void move(Work work) {
     try {
-      device_ ? device_->perform(request, operation) : host_.perform(operation);
+      work();
     } catch (const Aborted&) {
       stopped_ = true;
+      cut_short_ = std::current_exception();
       throw;
+    } catch (...) {
+      cut_short_ = std::current_exception();
+      throw;
+    }
+  }
+
+  void throw_if_cut_short() const {
+    if (cut_short_) std::rethrow_exception(cut_short_);
+  }
+
+  // A rank that was cut short may yet get the ruling on its other half, whose peer then counts on it.
+  std::optional<Failure> await_outcome() {
+    for (;;) {
+      const json ruling = link_.receive(Channel::ruling).body;
+      if (ruling.is_null() || ruling.is_array()) return unpack_outcome(ruling);
+      if (!ruling.is_object() || !device_) continue;
+      const int from = ruling["from"].get<int>(), to = ruling["to"].get<int>();
+      device_->decline({std::min(from, to), std::max(from, to)});
     }
   }
 
@@ -108,6 +167,7 @@ class ProcessWorld final : public World, Transport {
   HostCollectives host_;
   std::optional<nccl::DeviceCollectives> device_;
   bool stopped_ = false;
+  std::exception_ptr cut_short_;  // an error while data moved: the rank is out of step, even if it caught that
 };
 
 }  // namespace

@@ -98,4 +98,15 @@ void HostCollectives::perform(const Operation& operation) {
   }
 }
 
+void HostCollectives::perform(const Trade& trade) {
+  const auto list = [&](const std::vector<Part>& parts, std::vector<Transfer>& transfers) {
+    transfers.clear();
+    for (const auto& [member, values] : parts)
+      transfers.push_back({trade.group[member], at(values, 0), bytes_of(values)});
+  };
+  list(trade.sends, sends_);
+  list(trade.receives, receives_);
+  link_.exchange(sends_, receives_, chunk_);
+}
+
 }  // namespace gradparity::comm::mpi

@@ -16,6 +16,7 @@ class HostCollectives {
 
   // The whole group calls it, having agreed on the operation.
   void perform(const Operation& operation);
+  void perform(const Trade& trade);
 
  private:
   // Sends `send(m)` to each other member m of the group, and receives `receive(m)` from it.

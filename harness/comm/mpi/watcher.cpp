@@ -68,6 +68,10 @@ bool Watcher::hear_appeals(double seconds) {
       for (const int rank : referee_->arrive(appeal->from, unpack_request(appeal->body["arrive"]))) {
         link_.send(rank, Channel::ruling, true);
       }
+    } else if (appeal->body.contains("post")) {
+      for (const auto& [from, to] : referee_->post(appeal->from, unpack_halves(appeal->body["post"]))) {
+        for (const int rank : {from, to}) link_.send(rank, Channel::ruling, {{"from", from}, {"to", to}});
+      }
     } else {
       const nlohmann::json& error = appeal->body["leave"];
       referee_->leave(appeal->from, error.is_null() ? std::nullopt : std::optional(error.get<std::string>()));

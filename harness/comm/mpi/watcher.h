@@ -10,8 +10,9 @@
 
 namespace gradparity::comm::mpi {
 
-// A rank appeals with {"arrive": request}, and the ruling is whether to go ahead. It ends with {"leave": error or
-// null}. Once all have left, every process gets the outcome as a last ruling.
+// A rank appeals with {"arrive": request}, and the ruling is whether to go ahead. After {"post": halves} it gets a
+// ruling {"from": rank, "to": rank} for each half, or false in place of those that are left. It ends with {"leave":
+// error or null}. Once all have left, every process gets the outcome as a last ruling.
 //
 // A busy process still beats, so silence means that it is frozen, and then the job is ended from here.
 class Watcher {

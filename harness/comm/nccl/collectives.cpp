@@ -30,6 +30,11 @@ DeviceCollectives::DeviceCollectives(mpi::Job& job, double timeout_seconds) : jo
 }
 
 void DeviceCollectives::reset(const std::vector<int>& busy) {
+  abort_all(busy);
+  introduced_.clear();
+}
+
+void DeviceCollectives::abort_all(const std::vector<int>& busy) {
   if (cliques_.empty()) return;
   const int rank = job_.link().process();
   const Deadline deadline(timeout_ + 5, [&] {
@@ -54,40 +59,58 @@ void DeviceCollectives::wait(Clique& clique, const std::string& what) const {
   }
 }
 
-Clique& DeviceCollectives::clique_for(const Operation& operation) {
-  const std::vector<int>& group = operation.group;
+// Gives every member the first one's id.
+UniqueId DeviceCollectives::hand_round(const std::vector<int>& group, UniqueId id) {
+  introduced_.insert(group);
+  std::vector<mpi::Transfer> sends, receives;
+  if (group[0] == job_.link().process()) {
+    for (const int peer : std::span(group).subspan(1)) sends.push_back({peer, id.data(), id.size()});
+  } else {
+    receives.push_back({group[0], id.data(), id.size()});
+  }
+  job_.link().exchange(sends, receives, id.size());
+  return id;
+}
+
+Clique& DeviceCollectives::clique_for(const std::vector<int>& group, int index) {
   std::unique_ptr<Clique>& clique = cliques_[group];
   // The choice of device is per thread, and autograd has threads of its own.
   const auto use_device = [&] { plugin_->use_device(job_.link().local_process()); };
   if (clique) return use_device(), *clique;
   // The first member sends the id, or zeros if it could not make one, so that the others are not left waiting.
   UniqueId id{};
-  std::optional<std::string> error;
-  std::vector<mpi::Transfer> sends, receives;
-  if (operation.index == 0) {
-    error = error_of([&] { id = plugin_->new_id(); });
-    for (const int peer : std::span(group).subspan(1)) sends.push_back({peer, id.data(), id.size()});
-  } else {
-    receives.push_back({group[0], id.data(), id.size()});
-  }
-  job_.link().exchange(sends, receives, id.size());
+  const std::optional<std::string> error = index == 0 ? error_of([&] { id = plugin_->new_id(); }) : std::nullopt;
+  id = hand_round(group, id);
   if (error) throw std::runtime_error(*error);
   if (id == UniqueId{}) throw Aborted();
   use_device();
-  clique = plugin_->connect(id, static_cast<int>(group.size()), operation.index);
+  clique = plugin_->connect(id, static_cast<int>(group.size()), index);
   wait(*clique, "connecting " + list_ranks(group));
   return *clique;
 }
 
-void DeviceCollectives::perform(const Request& request, const Operation& operation) {
+void DeviceCollectives::decline(const std::vector<int>& group) {
+  if (!introduced_.contains(group)) hand_round(group, {});
+}
+
+template <class Start>
+void DeviceCollectives::run(const Collective& call, const std::vector<int>& group, int index, Start start) {
   try {
-    Clique& clique = clique_for(operation);
-    clique.start(operation);
-    wait(clique, describe(request.call));
+    Clique& clique = clique_for(group, index);
+    start(clique);
+    wait(clique, describe(call));
   } catch (...) {
-    reset(operation.group);  // the kernels must stop before unwinding frees their buffers
+    abort_all(group);  // the kernels must stop before unwinding frees their buffers
     throw;
   }
+}
+
+void DeviceCollectives::perform(const Request& request, const Operation& operation) {
+  run(request.call, operation.group, operation.index, [&](Clique& clique) { clique.start(operation); });
+}
+
+void DeviceCollectives::perform(const Collective& call, const Trade& trade) {
+  run(call, trade.group, trade.index, [&](Clique& clique) { clique.start_trade(trade); });
 }
 
 }  // namespace gradparity::comm::nccl

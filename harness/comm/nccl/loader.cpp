@@ -28,9 +28,9 @@ const Plugin& load_plugin() {
   }
   // Never closed: CUDA keeps threads and exit handlers.
   void* library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, "gradparity_nccl_plugin_1") : nullptr;
+  void* entry = library != nullptr ? dlsym(library, "gradparity_nccl_plugin_2") : nullptr;
   if (entry == nullptr) throw Unavailable("the CUDA and NCCL libraries cannot be loaded: {}", dlerror());
-  return *reinterpret_cast<decltype(&gradparity_nccl_plugin_1)>(entry)();
+  return *reinterpret_cast<decltype(&gradparity_nccl_plugin_2)>(entry)();
 }
 
 std::optional<std::string> library_version() {

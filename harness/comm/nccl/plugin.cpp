@@ -37,6 +37,12 @@ std::optional<ncclDataType_t> native_type(DType type) {
   }
 }
 
+// The count and the type. What NCCL has no type for travels as bytes.
+std::pair<std::size_t, ncclDataType_t> on_the_wire(const Buffer& values) {
+  const std::optional<ncclDataType_t> native = native_type(values.dtype);
+  return {native ? values.count : bytes_of(values), native.value_or(ncclUint8)};
+}
+
 ncclRedOp_t native_op(Reduce how) {
   return std::array{ncclSum, ncclAvg, ncclMax, ncclMin}.at(static_cast<std::size_t>(how));
 }
@@ -60,13 +66,10 @@ class NcclClique final : public Clique {
   }
 
   void start(const Operation& o) override {
-    const std::optional<ncclDataType_t> native = native_type(o.input.dtype);
-    if (!native && (o.op == Op::all_reduce || o.op == Op::reduce_scatter)) {
+    if (!native_type(o.input.dtype) && (o.op == Op::all_reduce || o.op == Op::reduce_scatter)) {
       throw std::runtime_error(fmt::format("the nccl back end cannot reduce {}", name_of(o.input.dtype)));
     }
-    // What NCCL has no type for travels as bytes.
-    const ncclDataType_t type = native.value_or(ncclUint8);
-    const std::size_t count = native ? o.input.count : bytes_of(o.input);
+    const auto [count, type] = on_the_wire(o.input);
     auto* const stream = static_cast<cudaStream_t>(o.stream);
     stream_ = stream;
     if (count == 0) return;
@@ -79,7 +82,7 @@ class NcclClique final : public Clique {
                      "ncclReduceScatter");
       case Op::all_gather: return check(ncclAllGather(in, out, count, type, comm_, stream), "ncclAllGather");
       case Op::broadcast: return check(ncclBroadcast(in, out, count, type, o.root, comm_, stream), "ncclBroadcast");
-      case Op::all_to_all: return all_to_all(o, count / o.group.size(), type);
+      case Op::all_to_all: return all_to_all(o);
       case Op::barrier: return;  // the ranks have met on the host
     }
   }
@@ -97,21 +100,36 @@ class NcclClique final : public Clique {
     return true;
   }
 
- private:
   // Sends and receives make progress together only inside one group, which must be closed even after an error.
-  void all_to_all(const Operation& o, std::size_t each, ncclDataType_t type) {
-    const std::size_t bytes = bytes_of(o.input) / o.group.size();
+  void start_trade(const Trade& trade) override {
+    stream_ = static_cast<cudaStream_t>(trade.stream);
     check(ncclGroupStart(), "ncclGroupStart");
     try {
-      for (int peer = 0; peer < o.group.size(); ++peer) {
-        check(ncclSend(at(o.input, peer * bytes), each, type, peer, comm_, *stream_), "ncclSend");
-        check(ncclRecv(at(o.output, peer * bytes), each, type, peer, comm_, *stream_), "ncclRecv");
+      // Both ends know that a part is empty, so both leave it out.
+      for (const auto& [peer, values] : trade.sends) {
+        const auto [count, type] = on_the_wire(values);
+        if (count != 0) check(ncclSend(values.data, count, type, peer, comm_, *stream_), "ncclSend");
+      }
+      for (const auto& [peer, values] : trade.receives) {
+        const auto [count, type] = on_the_wire(values);
+        if (count != 0) check(ncclRecv(values.data, count, type, peer, comm_, *stream_), "ncclRecv");
       }
     } catch (...) {
       ncclGroupEnd();
       throw;
     }
     check(ncclGroupEnd(), "ncclGroupEnd");
+  }
+
+ private:
+  void all_to_all(const Operation& o) {
+    const std::size_t each = o.input.count / o.group.size(), bytes = bytes_of(o.input) / o.group.size();
+    Trade trade{.stream = o.stream};
+    for (int peer = 0; peer < o.group.size(); ++peer) {
+      trade.sends.push_back({peer, {at(o.input, peer * bytes), each, o.input.dtype}});
+      trade.receives.push_back({peer, {at(o.output, peer * bytes), each, o.input.dtype}});
+    }
+    start_trade(trade);
   }
 
   ncclComm_t comm_ = nullptr;
@@ -172,9 +190,11 @@ class NcclPlugin final : public Plugin {
 
 }  // namespace
 
-const Plugin* gradparity_nccl_plugin_1() {
+const Plugin* gradparity_nccl_plugin_2() {
   static const NcclPlugin plugin;
   return &plugin;
 }
+
+const Plugin* gradparity_nccl_plugin_1() { return gradparity_nccl_plugin_2(); }
 
 }  // namespace gradparity::comm::nccl

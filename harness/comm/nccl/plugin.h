@@ -19,6 +19,7 @@ class Clique {
   virtual ~Clique() = default;
   virtual void start(const Operation& operation) = 0;  // after earlier work on the operation's stream
   virtual bool idle() = 0;
+  virtual void start_trade(const Trade& /*trade*/) { throw std::runtime_error("this plug-in cannot send or receive"); }
 };
 
 class Plugin {
@@ -33,6 +34,9 @@ class Plugin {
 };
 
 // The number changes with these classes, so that a plug-in from another build is refused.
+extern "C" const Plugin* gradparity_nccl_plugin_2();
+
+// For programs that were built before `start_trade`, which is all that the second adds.
 extern "C" const Plugin* gradparity_nccl_plugin_1();
 
 }  // namespace gradparity::comm::nccl
