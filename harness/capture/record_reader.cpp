@@ -90,7 +90,7 @@ std::vector<Clip> read_clips(const Value& header) {
   return clips;
 }
 
-Collective read_collective(const Value& item) {
+Collective read_collective(const Value& item, const Mesh& mesh) {
   Collective call{.op = item["op"].string(),
                   .reduce = item["reduce"].string_or(""),
                   .dtype = parse_dtype(item["dtype"].string_or("")),
@@ -99,6 +99,7 @@ Collective read_collective(const Value& item) {
                   .keys = item["keys"].strings()};
   if (item["elements"]) call.elements = item["elements"].integer(0);
   if (item["microbatch"]) call.microbatch = item["microbatch"].integer(-1, std::numeric_limits<int>::max());
+  if (is_transfer(call) && item["peer"]) call.peer = item["peer"].integer(0, mesh.size() - 1);
   return call;
 }
 
@@ -276,7 +277,8 @@ Record read_record(const Safetensors& file, const std::string& source) {
   if (contributes) record.contributions = read_contributions(header["contributions"], file, record.mesh);
   if (header["collectives"]) {
     record.collectives.emplace();
-    for (const Value& item : header["collectives"].items()) record.collectives->push_back(read_collective(item));
+    for (const Value& item : header["collectives"].items())
+      record.collectives->push_back(read_collective(item, record.mesh));
   }
   return record;
 }

@@ -37,6 +37,7 @@ Json to_json(const Collective& call) {
   if (!call.phase.empty()) json["phase"] = call.phase;
   if (call.microbatch) json["microbatch"] = *call.microbatch;
   if (!call.keys.empty()) json["keys"] = call.keys;
+  if (call.peer) json["peer"] = *call.peer;
   return json;
 }
 

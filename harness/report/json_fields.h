@@ -37,6 +37,7 @@ void each_field(Is<diagnose::Witness> auto& witness, auto&& field) {
   field("phase", witness.call.phase, if_set);
   field("microbatch", witness.call.microbatch, if_set);
   field("keys", witness.call.keys, if_set);
+  field("peer", witness.call.peer, if_set);
 }
 
 void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {

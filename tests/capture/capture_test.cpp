@@ -37,7 +37,8 @@ Record with_every_field() {
   record.skipped = true;
   record.copied = {"param"};
   record.optimizers = Json::array({"sgd"});
-  record.collectives = {{{"all_reduce", "sum", DType::bf16, {"tp"}, 6, "sync", 1, {"grad/w"}}}};
+  record.collectives = {
+      {{"all_reduce", "sum", DType::bf16, {"tp"}, 6, "sync", 1, {"grad/w"}}, {.op = "receive", .peer = 0}}};
   record.entries = {
       {"grad/w", stored({3}, {1, 2, 3}, DType::bf16), {4, 4}, {{0, 2}, {4, 2}}, Range{1, 4}, {{"dp", Partial::avg}}},
       {.key = "grad/w", .stored = stored({1, 1}, {4}), .shape = {4, 4}, .box = {{3, 0}, {1, 1}}, .scale = 0.25},

@@ -41,6 +41,7 @@ def axis(**fields):
         ({"tensors": None}, "tensors"),
         ({"tensors": [{"key": "grad/nowhere"}]}, "holds no tensor"),
         ({"collectives": [{"axes": ["fsdp"]}]}, "collectives[0].op"),
+        ({"collectives": [{"op": "send", "peer": 2}]}, "collectives[0].peer"),
     ],
 )
 def test_a_bad_header(reference, header, words):

@@ -10,23 +10,32 @@
 namespace gradparity::diagnose::evidence {
 namespace {
 
-// How often a rank all-reduced what it had accumulated so far: once under no_sync.
+// How often a rank all-reduced what it had accumulated so far: once under no_sync. Pipeline stages may differ.
 double count_reductions(const Step& step) {
-  if (!step.first().collectives) return HUGE_VAL;
-  std::set<std::optional<int>> microbatches;
-  for (const Collective& call : *step.first().collectives) {
-    if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
+  std::size_t most = 1;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) return HUGE_VAL;
+    std::set<std::optional<int>> microbatches;
+    for (const Collective& call : *record.collectives) {
+      if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
+    }
+    most = std::max(most, microbatches.size());
   }
-  return std::max(1.0, static_cast<double>(microbatches.size()));
+  return static_cast<double>(most);
 }
 
-// How often a rank reduce-scattered each gradient.
+// How often a rank reduce-scattered each gradient. No one rank need have them all.
 std::map<std::string, double> count_scatters(const Step& step) {
-  std::map<std::string, double> counts;
-  for (const Collective& call : step.first().collectives.value_or(std::vector<Collective>{})) {
-    for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
+  std::map<std::string, double> most;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    std::map<std::string, double> counts;
+    for (const Collective& call : *record.collectives) {
+      for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
+    }
+    for (const auto& [key, count] : counts) most[key] = std::max(most[key], count);
   }
-  return counts;
+  return most;
 }
 
 double squares_of(const auto& sums) {

@@ -1,4 +1,4 @@
-// The ranks of a group disagree on a collective, or one never arrives at it.
+// The ranks of a group disagree on a collective, or one never arrives at it; or the same of a transfer's two ends.
 
 #include <algorithm>
 #include <map>
@@ -6,11 +6,12 @@
 
 #include "harness/diagnose/ledger.h"
 #include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/shared/unpaired.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
 
-// Shards may be uneven, so only reductions and broadcasts must agree on their size.
+// Shards and the parts of an all-to-all may be uneven, so only reductions and broadcasts must agree on their size.
 bool agree(const Collective* a, const Collective* b, bool by_keys) {
   if (a == nullptr || b == nullptr) return a == b;
   if (by_keys && a->keys != b->keys) return false;
@@ -75,29 +76,56 @@ std::vector<Disagreement> find_disagreements(const Step& step) {
   return found;
 }
 
-// A rank that stopped with an error of its own, with no call pending, left the others waiting: that is no mismatch.
-bool a_rank_died(const Step& step, const std::vector<Disagreement>& found) {
-  std::set<int> waiting, absent;
-  std::set<std::string> complaints;
-  for (const Disagreement& group : found) {
-    for (const auto& [rank, call] : group.calls) (call != nullptr ? waiting : absent).insert(rank);
+// Where the ranks stand in the calls that do not match. A rank may be in several of these.
+struct Standing {
+  std::set<int> waiting;  // in a collective, or in a transfer whose ends disagree
+  std::set<int> posted;   // has a transfer with no other end, which need not have blocked it
+  std::set<int> absent;
+
+  bool held_up(int rank) const { return waiting.contains(rank) || posted.contains(rank); }
+};
+
+Standing standing_in(const std::vector<Disagreement>& groups, const std::vector<Unpaired>& transfers) {
+  Standing ranks;
+  for (const Disagreement& group : groups) {
+    for (const auto& [rank, call] : group.calls) (call != nullptr ? ranks.waiting : ranks.absent).insert(rank);
   }
-  for (int rank : waiting) complaints.insert(step.records()[rank].aborted.value_or(""));
-  return std::ranges::any_of(absent, [&](int rank) {
+  for (const Unpaired& transfer : transfers) {
+    if (transfer.has_both_ends()) {
+      ranks.waiting.insert({transfer.sender, transfer.receiver});
+    } else {
+      ranks.posted.insert(transfer.present());
+      ranks.absent.insert(transfer.absent());
+    }
+  }
+  return ranks;
+}
+
+// A rank that stopped with an error of its own, with no call pending, left the others waiting: that is no mismatch.
+bool a_rank_died(const Step& step, const Standing& ranks) {
+  std::map<std::string, int> complaints;
+  for (const capture::Record& record : step.records()) {
+    if (ranks.held_up(record.rank)) ++complaints[record.aborted.value_or("")];
+  }
+  return std::ranges::any_of(ranks.absent, [&](int rank) {
     const auto& error = step.records()[rank].aborted;
-    if (waiting.contains(rank) || !error || complaints.contains(*error)) return false;
+    const bool posted = ranks.posted.contains(rank);
+    if (ranks.waiting.contains(rank) || !error || complaints[*error] > (posted ? 1 : 0)) return false;
+    // Of ranks that wait for each other, the first times out, and the others only see it leave.
+    if (posted && matches_any({"*connectionclosed*", "*connectionreset*"}, squeeze(*error))) return false;
     return !matches_any({"*timeout*", "*timedout*", "*time-out*"}, squeeze(*error));
   });
 }
 
-}  // namespace
+// Whether it only follows from another mismatch: the calls that were made agree, and the rest are held up elsewhere.
+bool follows(const Disagreement& group, const Standing& ranks) {
+  const auto made = std::ranges::find_if(group.calls, [](const auto& item) { return item.second != nullptr; });
+  return std::ranges::all_of(group.calls, [&](const auto& item) {
+    return item.second != nullptr ? agree(made->second, item.second, group.by_keys) : ranks.held_up(item.first);
+  });
+}
 
-Answer collective_mismatch(const Question& asked) { return mismatch_in_ledger(asked.evidence.candidate()); }
-
-Answer mismatch_in_ledger(const Step& step) {
-  const auto found = find_disagreements(step);
-  if (found.empty() || a_rank_died(step, found)) return std::nullopt;
-  const Disagreement& group = found[0];
+Finding finding_for(const Disagreement& group) {
   std::vector<std::pair<const Collective*, std::vector<int>>> camps;
   for (const auto& item : group.calls) {
     auto camp =
@@ -120,6 +148,28 @@ Answer mismatch_in_ledger(const Step& step) {
     if (finding.tensors.empty()) finding.tensors = call->keys;
   }
   return finding;
+}
+
+}  // namespace
+
+Answer collective_mismatch(const Question& asked) { return mismatch_in_ledger(asked.evidence.candidate()); }
+
+Answer mismatch_in_ledger(const Step& step) {
+  const std::vector<Disagreement> groups = find_disagreements(step);
+  const std::vector<Unpaired> transfers = find_unpaired(step);
+  const Standing ranks = standing_in(groups, transfers);
+  if ((groups.empty() && transfers.empty()) || a_rank_died(step, ranks)) return std::nullopt;
+  if (transfers.empty()) return finding_for(groups[0]);
+  // One mismatch stalls a whole pipeline, so the one to name is that which no other explains.
+  if (const auto both = std::ranges::find_if(transfers, &Unpaired::has_both_ends); both != transfers.end()) {
+    return finding_for(*both, step);
+  }
+  for (const Disagreement& group : groups) {
+    if (!follows(group, ranks)) return finding_for(group);
+  }
+  const auto root = std::ranges::find_if(transfers, [&](const Unpaired& t) { return !ranks.held_up(t.absent()); });
+  if (root != transfers.end()) return finding_for(*root, step);
+  return groups.empty() ? finding_for(transfers[0], step) : finding_for(groups[0]);
 }
 
 }  // namespace gradparity::diagnose::rules
