@@ -49,7 +49,7 @@ void add_bisect(CLI::App& app, Invocation& invocation) {
     if (!options->scenario.path.empty()) {
       throw InputError("unexpected argument \"{}\"; with --vary, the command goes after --", options->scenario.path);
     }
-    refuse_flags(command, {"--layout", "--precision", "--fault", "--seed", "--backend", "--device"},
+    refuse_flags(command, {"--layout", "--precision", "--fault", "--seed", "--backend", "--device", "--ordered-sums"},
                  "is for scenarios, not for --vary");
     if (command.count("--budget") == 0) options->budget = kBudgetForCommands;
     if (command.count("--timeout") > 0) vary->timeout = options->launch.timeout;

@@ -53,7 +53,7 @@ void add_git_bisect_flag(CLI::App& command, Invocation& invocation);
 // --layout, --precision, --fault and --seed.
 void add_scenario_flags(CLI::App& command, ScenarioOptions& scenario);
 
-// --backend, --device and --timeout.
+// --backend, --device, --timeout and --ordered-sums.
 void add_launch_flags(CLI::App& command, LaunchOptions& launch);
 
 // For `Report::command`: this command line without the flags that say where the report goes.

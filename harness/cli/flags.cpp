@@ -94,6 +94,7 @@ void add_launch_flags(CLI::App& command, LaunchOptions& launch) {
   add_choice(command, "--device", launch.device, {"cpu", "cuda"},
              "Where to compute (default: cuda for nccl, else cpu)");
   add_seconds(command, "--timeout", launch.timeout, "How long to wait for a rank that has stopped");
+  command.add_flag("--ordered-sums", launch.ordered_sums, "Under MPI, add in rank order, for the same bits as threads");
 }
 
 std::string repeatable_command(const Invocation& invocation) {

@@ -21,6 +21,7 @@ struct ScenarioOptions {
 struct LaunchOptions {
   std::string backend, device;  // empty: chosen by the engine
   double timeout = 120;         // seconds
+  bool ordered_sums = false;
 };
 
 // What the judge gets to see of the engine's runs.

@@ -14,8 +14,8 @@ if(NOT GRADPARITY_MPI)
   return()
 endif()
 
-target_sources(gradparity_comm PRIVATE mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/start.cpp
-               mpi/watcher.cpp mpi/wire.cpp nccl/collectives.cpp nccl/loader.cpp)
+target_sources(gradparity_comm PRIVATE mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/native.cpp
+               mpi/reductions.cpp mpi/start.cpp mpi/watcher.cpp mpi/wire.cpp nccl/collectives.cpp nccl/loader.cpp)
 target_link_libraries(gradparity_comm PUBLIC ${CMAKE_DL_LIBS} $<LINK_ONLY:MPI::MPI_CXX>)
 # MPI's compiler flags, -pthread among them, would not fit the shared precompiled header.
 target_include_directories(gradparity_comm SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})

@@ -36,8 +36,8 @@ struct Call {
 // One rank's handle, valid inside World::run. Over a group of one rank a collective copies, and is not in the ledger.
 //
 // No data moves until the whole group has made the same call. A call throws if the run has failed: let that unwind the
-// rank. Input and output may overlap only where the smaller is this rank's part of the larger. On the host, reductions
-// add in rank order and round to the dtype each time, so they give the same bits on every rank and back end.
+// rank. Input and output may overlap only where the smaller is this rank's part of the larger. Reductions round to the
+// dtype at each step, and give every rank the same bits. Threads add in rank order, as MPI does with `ordered_sums`.
 class Communicator {
  public:
   Communicator(Mesh mesh, int rank, Transport& transport);

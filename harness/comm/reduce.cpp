@@ -57,7 +57,7 @@ T divide(T sum, std::size_t ranks) {
 }
 
 template <class Codec>
-void fold(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how) {
+void fold(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how, std::size_t ranks) {
   using Stored = typename Codec::Stored;
   // The running block stays in the first-level cache, and lets the output be any of the inputs.
   std::array<Stored, 4096 / sizeof(Stored)> block;
@@ -80,32 +80,41 @@ void fold(std::span<const std::byte* const> inputs, const Buffer& output, Reduce
       }
     }
     if (how == Reduce::avg) {
-      for (std::size_t i = 0; i < count; ++i) block[i] = Codec::narrow(divide(Codec::widen(block[i]), inputs.size()));
+      for (std::size_t i = 0; i < count; ++i) block[i] = Codec::narrow(divide(Codec::widen(block[i]), ranks));
     }
     std::memcpy(static_cast<std::byte*>(output.data) + offset, block.data(), count * sizeof(Stored));
+  }
+}
+
+// `ranks` is what a mean divides by.
+void fold_any(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how, std::size_t ranks) {
+  switch (output.dtype) {
+    case DType::fp64: return fold<Native<double>>(inputs, output, how, ranks);
+    case DType::fp32: return fold<Native<float>>(inputs, output, how, ranks);
+    case DType::bf16: return fold<Bf16>(inputs, output, how, ranks);
+    case DType::fp16: return fold<Emulated<std::uint16_t, DType::fp16>>(inputs, output, how, ranks);
+    case DType::e4m3: return fold<Emulated<std::uint8_t, DType::e4m3>>(inputs, output, how, ranks);
+    case DType::e5m2: return fold<Emulated<std::uint8_t, DType::e5m2>>(inputs, output, how, ranks);
+    case DType::i64: return fold<Native<std::int64_t>>(inputs, output, how, ranks);
+    case DType::i32: return fold<Native<std::int32_t>>(inputs, output, how, ranks);
+    case DType::i16: return fold<Native<std::int16_t>>(inputs, output, how, ranks);
+    case DType::i8: return fold<Native<std::int8_t>>(inputs, output, how, ranks);
+    case DType::u64: return fold<Native<std::uint64_t>>(inputs, output, how, ranks);
+    case DType::u32: return fold<Native<std::uint32_t>>(inputs, output, how, ranks);
+    case DType::u16: return fold<Native<std::uint16_t>>(inputs, output, how, ranks);
+    case DType::u8: return fold<Native<std::uint8_t>>(inputs, output, how, ranks);
+    case DType::boolean: throw std::invalid_argument("bool cannot be reduced");
   }
 }
 
 }  // namespace
 
 void reduce(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how) {
-  switch (output.dtype) {
-    case DType::fp64: return fold<Native<double>>(inputs, output, how);
-    case DType::fp32: return fold<Native<float>>(inputs, output, how);
-    case DType::bf16: return fold<Bf16>(inputs, output, how);
-    case DType::fp16: return fold<Emulated<std::uint16_t, DType::fp16>>(inputs, output, how);
-    case DType::e4m3: return fold<Emulated<std::uint8_t, DType::e4m3>>(inputs, output, how);
-    case DType::e5m2: return fold<Emulated<std::uint8_t, DType::e5m2>>(inputs, output, how);
-    case DType::i64: return fold<Native<std::int64_t>>(inputs, output, how);
-    case DType::i32: return fold<Native<std::int32_t>>(inputs, output, how);
-    case DType::i16: return fold<Native<std::int16_t>>(inputs, output, how);
-    case DType::i8: return fold<Native<std::int8_t>>(inputs, output, how);
-    case DType::u64: return fold<Native<std::uint64_t>>(inputs, output, how);
-    case DType::u32: return fold<Native<std::uint32_t>>(inputs, output, how);
-    case DType::u16: return fold<Native<std::uint16_t>>(inputs, output, how);
-    case DType::u8: return fold<Native<std::uint8_t>>(inputs, output, how);
-    case DType::boolean: throw std::invalid_argument("bool cannot be reduced");
-  }
+  fold_any(inputs, output, how, inputs.size());
+}
+
+void average(const Buffer& sums, std::size_t ranks) {
+  fold_any(std::array{static_cast<const std::byte*>(sums.data)}, sums, Reduce::avg, ranks);
 }
 
 }  // namespace gradparity::comm

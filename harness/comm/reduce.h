@@ -12,4 +12,7 @@ namespace gradparity::comm {
 // wire does. `output` may be one of them. A NaN wins max and min; integers wrap, and their mean is truncated.
 void reduce(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how);
 
+// Turns sums over so many ranks into their means, as `reduce` does.
+void average(const Buffer& sums, std::size_t ranks);
+
 }  // namespace gradparity::comm

@@ -41,6 +41,8 @@ struct WorldOptions {
   // killed calls it too.
   std::function<int(const Failure&)> on_fatal;
   std::size_t chunk_bytes = std::size_t{4} << 20U;  // the most in one MPI message, whose count is an int
+  // For the mpi back end: in place of MPI's own collectives, use ones that add in rank order, as threads do.
+  bool ordered_sums = false;
 };
 
 class World {

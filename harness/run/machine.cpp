@@ -50,10 +50,13 @@ Machine::Machine(const cli::LaunchOptions& options, std::function<int(const comm
     : backend_(choose_backend(options)), cores_(at::get_num_threads()) {
   const bool nccl = backend_ == comm::Backend::nccl, cuda = nccl || options.device == "cuda";
   if (nccl && options.device == "cpu") throw InputError("--backend nccl works on GPUs alone; leave out --device cpu");
+  if (nccl && options.ordered_sums)
+    throw InputError("NCCL chooses its own order of addition; leave out --ordered-sums");
   if (cuda) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // cuBLAS repeats only with a fixed workspace
   world_ = comm::World::open({.backend = backend_,
                               .timeout = std::chrono::duration<double>(options.timeout),
-                              .on_fatal = std::move(on_fatal)});
+                              .on_fatal = std::move(on_fatal),
+                              .ordered_sums = options.ordered_sums});
   if (!cuda) return;
   require_cuda();
   make_cuda_exact();

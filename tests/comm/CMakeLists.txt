@@ -7,6 +7,7 @@ function(comm_test_under_mpirun backend cases)
 endfunction()
 
 comm_test_under_mpirun(mpi "[contract],[host]")
+comm_test_under_mpirun(ordered_mpi "[contract],[host],[ordered]")
 
 if(TARGET gradparity_nccl)
   target_sources(test_comm PRIVATE nccl.cpp vendor_double.cpp)

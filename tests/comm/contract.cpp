@@ -197,7 +197,7 @@ TEST_CASE("each half of a send_receive frees its peer without the other half", "
   }));
 }
 
-TEST_CASE("on the host, sums go in rank order and round at every step", "[host]") {
+TEST_CASE("ordered sums go in rank order and round at every step", "[ordered]") {
   const auto noise = [](DType dtype, int rank) {
     std::mt19937 random(rank);
     return Values(dtype, 3000, [&](std::size_t) { return std::normal_distribution<double>()(random); });
@@ -211,6 +211,44 @@ TEST_CASE("on the host, sums go in rank order and round at every step", "[host]"
       comm.all_reduce(values.all(), Reduce::sum, {{"a"}});
       expect(values == sum);
     }
+  }));
+}
+
+TEST_CASE("an all-reduce gives every replica the same bits, where the order of its terms matters", "[contract]") {
+  const int ranks = GENERATE(2, 5, 6), count = GENERATE(7, 40000);
+  check_passes(open_world()->run(mesh_of(ranks), [&](Communicator& comm) {
+    std::mt19937 random(comm.rank());
+    // The first elements are zeros of either sign, between which max and min must choose alike.
+    const auto draw = [&](std::size_t i) { return std::normal_distribution<double>()(random) * (i < 4 ? 0.0 : 1.0); };
+    for (const DType dtype : {DType::fp64, DType::fp32, DType::bf16, DType::fp16}) {
+      for (const Reduce how : {Reduce::sum, Reduce::avg, Reduce::max, Reduce::min}) {
+        Values values(dtype, count, draw), first(dtype, count);
+        comm.all_reduce(values.all(), how, {{"a"}});
+        comm.broadcast(comm.rank() == 0 ? values.all() : first.all(), 0, {{"a"}});
+        expect(comm.rank() == 0 || values == first);
+      }
+    }
+  }));
+}
+
+TEST_CASE("on the host, narrow sums round in their own dtype at every step, in whatever order", "[host]") {
+  check_passes(open_world()->run(mesh_of(3), [](Communicator& comm) {
+    for (const DType dtype : {DType::bf16, DType::fp16}) {
+      // Each rank in turn holds a term that absorbs a 1, but not a 2. Only one pair is added first, so at least one
+      // turn loses both ones; a sum that was rounded once, at the end, would lose none.
+      const double large = dtype == DType::bf16 ? 256 : 2048;
+      Values values(dtype, 3, [&](std::size_t i) { return i == comm.rank() ? large : 1; });
+      Values whole(dtype, 9, [&](std::size_t i) { return values[i % 3]; }), part(dtype, 3);
+      comm.all_reduce(values.all(), Reduce::sum, {{"a"}});
+      comm.reduce_scatter(whole.all(), part.all(), Reduce::sum, {{"a"}});
+      for (const Values& sums : {values, part}) {
+        const auto [least, most] = std::minmax({sums[0], sums[1], sums[2]});
+        expect(least == large && most <= large + 2);
+      }
+    }
+    Values bytes(DType::u8, 256, [](std::size_t) { return 100; });
+    comm.all_reduce(bytes.all(), Reduce::sum, {{"a"}});
+    expect(bytes == Values(DType::u8, 256, [](std::size_t) { return 300 - 256; }));
   }));
 }
 

@@ -17,9 +17,17 @@ inline Backend backend() {
   return std::string_view(name) == "nccl" ? Backend::nccl : Backend::mpi;
 }
 
+// Whether the back end promises to add in rank order. "mpi" uses MPI's own collectives, and "ordered_mpi" ours.
+inline bool ordered_sums() {
+  const char* name = std::getenv("GRADPARITY_TEST_BACKEND");
+  return name == nullptr || std::string_view(name) == "ordered_mpi";
+}
+
 inline std::unique_ptr<World> open_world(double timeout = 60, std::size_t chunk_bytes = WorldOptions().chunk_bytes) {
-  return World::open(
-      {.backend = backend(), .timeout = std::chrono::duration<double>(timeout), .chunk_bytes = chunk_bytes});
+  return World::open({.backend = backend(),
+                      .timeout = std::chrono::duration<double>(timeout),
+                      .chunk_bytes = chunk_bytes,
+                      .ordered_sums = ordered_sums()});
 }
 
 inline Mesh mesh_of(int a, int b = 1, int c = 1) {

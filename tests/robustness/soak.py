@@ -25,7 +25,8 @@ ALLOWED_KIB_PER_RUN = 64
 
 def numbers(folder, ranks):
     """Every error, bound, loss and norm of one job. A hang or a leftover process raises."""
-    with Job(command_line("run", "scenario.json", "--json", "report.json", ranks=ranks), cwd=folder) as job:
+    command = command_line("run", "scenario.json", "--ordered-sums", "--json", "report.json", ranks=ranks)
+    with Job(command, cwd=folder) as job:
         done = job.wait()
     assert done.returncode == 0, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return json.loads((folder / "report.json").read_text())["runs"]

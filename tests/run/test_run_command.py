@@ -39,9 +39,13 @@ def test_the_quickstart_passes_with_the_same_numbers_on_threads_and_mpi(run, tmp
     assert (tmp_path / "report.json").stat().st_size < 1_000_000
     assert [r["verdict"] for r in threads["runs"]] == ["pass"] * 21
     assert all(not r["unchecked"] for r in threads["runs"])
-    mpi = run(QUICKSTART, code=0, ranks=4)
+    mpi = run(QUICKSTART, "--ordered-sums", code=0, ranks=4)
     assert (threads["backend"], mpi["backend"]) == ("threads", "mpi")
     assert [r["tensors"] for r in mpi["runs"]] == [r["tensors"] for r in threads["runs"]]
+
+
+def test_the_quickstart_passes_on_mpis_own_collectives(run):
+    assert [r["verdict"] for r in run(QUICKSTART, code=0, ranks=4)["runs"]] == ["pass"] * 21
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include "harness/comm/launcher.h"
 #include "harness/comm/mpi/collectives.h"
 #include "harness/comm/mpi/job.h"
+#include "harness/comm/mpi/native.h"
 #include "harness/comm/mpi/wire.h"
 #include "harness/comm/nccl/collectives.h"
 #include "harness/comm/nccl/loader.h"
@@ -32,6 +33,7 @@ class ProcessWorld final : public World, Transport {
       : options_(options), job_(Job::join(options)), link_(job_.link()), host_(link_, options.chunk_bytes) {
     check_launcher(link_.process(), link_.processes());
     if (options.backend == Backend::nccl) device_.emplace(job_, options.timeout.count());
+    if (!device_ && !options.ordered_sums) native_.emplace(link_, options.chunk_bytes);
     job_.watcher().configure(options);
   }
 
@@ -50,7 +52,7 @@ class ProcessWorld final : public World, Transport {
       throw InputError("{0} needs {1} ranks, but the job has {2}. Start it with mpirun -n {1}", mesh.describe(),
                        mesh.size(), processes());
     }
-    job_.meet("run " + mesh.describe());
+    job_.meet("run " + mesh.describe() + (options_.ordered_sums ? " with ordered sums" : ""));
     job_.watcher().begin(mesh);
     if (process() < mesh.size()) {
       stopped_ = false;
@@ -97,12 +99,12 @@ class ProcessWorld final : public World, Transport {
  private:
   void perform(const Request& request, const Operation& operation) override {
     agree_on(request);
-    move([&] { device_ ? device_->perform(request, operation) : host_.perform(operation); });
+    move([&] { device_ ? device_->perform(request, operation) : on_host(operation); });
   }
 
   void trade(const Request& request, const Trade& trade) override {
     agree_on(request);
-    move([&] { device_ ? device_->perform(request.call, trade) : host_.perform(trade); });
+    move([&] { device_ ? device_->perform(request.call, trade) : on_host(trade); });
   }
 
   // Every rank moves its halves one by one, in the order of the referee's rulings. The earliest transfer that is not
@@ -118,6 +120,11 @@ class ProcessWorld final : public World, Transport {
       const std::size_t h = ruling["from"] == rank ? 0 : halves.size() - 1;
       move([&] { device_ ? device_->perform(halves[h].call, trades[h]) : host_.perform(trades[h]); });
     }
+  }
+
+  template <class Work>
+  void on_host(const Work& work) {
+    native_ ? native_->perform(work) : host_.perform(work);
   }
 
   void agree_on(const Request& request) {
@@ -165,6 +172,7 @@ class ProcessWorld final : public World, Transport {
   Job& job_;
   Link& link_;
   HostCollectives host_;
+  std::optional<NativeCollectives> native_;  // takes the place of host_, except in transfers
   std::optional<nccl::DeviceCollectives> device_;
   bool stopped_ = false;
   std::exception_ptr cut_short_;  // an error while data moved: the rank is out of step, even if it caught that

@@ -8,7 +8,7 @@
 
 namespace gradparity::comm::mpi {
 
-// MPI's own reductions promise no order, lack bf16 and fp16, and count in ints; these match the threads bit for bit.
+// MPI's own reductions promise no order; these match the threads bit for bit.
 class HostCollectives {
  public:
   // All working memory is taken here, since a rank that threw in mid-collective would strand its group.

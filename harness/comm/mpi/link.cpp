@@ -113,6 +113,30 @@ void Link::finish(MPI_Request& request) {
   for (const Time start = Clock::now(); !completed(request);) nap(Listener::worker, start);
 }
 
+MPI_Comm Link::communicator_of(const std::vector<int>& group) {
+  const auto [found, fresh] = groups_.try_emplace(group, MPI_COMM_NULL);
+  if (!fresh) return found->second;
+  MPI_Group all = MPI_GROUP_NULL, members = MPI_GROUP_NULL;
+  MPI_Comm_group(comm_, &all);
+  MPI_Group_incl(all, static_cast<int>(group.size()), group.data(), &members);
+  // Open MPI sends messages with this tag, so it is no channel's.
+  MPI_Comm_create_group(comm_, members, static_cast<int>(incoming_.size()), &found->second);
+  MPI_Group_free(&members);
+  MPI_Group_free(&all);
+  return found->second;
+}
+
+// MPI does not say whose turn it is, so the whole group is woken.
+void Link::finish(MPI_Request& request, std::span<const int> group) {
+  const auto ring_all = [&] {
+    for (const int peer : group) {
+      if (peer != process_) ring(peer, Listener::worker);
+    }
+  };
+  for (const Time start = Clock::now(); !completed(request); nap(Listener::worker, start)) ring_all();
+  ring_all();
+}
+
 void Link::ring(int process, Listener listener) {
   if (sem_t* bell = bells_[process][static_cast<int>(listener)]) sem_post(bell);
 }

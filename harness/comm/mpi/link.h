@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <list>
+#include <map>
 #include <mpi.h>
 #include <mutex>
 #include <nlohmann/json.hpp>
@@ -59,6 +60,11 @@ class Link {
   // Moves buffers of any size, at most `chunk` bytes to a message. The peers must make the matching calls.
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives, std::size_t chunk);
 
+  // For MPI's own collectives, on the working thread. All of a group ask for its communicator together. The first time,
+  // that is the one call here that blocks, as MPI has no other that leaves out the rest of the job.
+  MPI_Comm communicator_of(const std::vector<int>& group);
+  void finish(MPI_Request& request, std::span<const int> group);
+
   // Sleeps until the bell rings, or for a small part of the time that has passed `since`.
   using Time = std::chrono::steady_clock::time_point;
   void nap(Listener listener, Time since);
@@ -82,6 +88,7 @@ class Link {
   std::array<std::optional<Parcel>, 5> incoming_;  // by channel
   std::mutex outgoing_mutex_;
   std::list<Parcel> outgoing_;
+  std::map<std::vector<int>, MPI_Comm> groups_;
 };
 
 }  // namespace gradparity::comm::mpi
