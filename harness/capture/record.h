@@ -114,6 +114,7 @@ struct Record {
   std::optional<std::vector<Contribution>> contributions;
   bool found_loss = false;  // the loss is what the backward passes began with, before any scaling of the gradients
   std::vector<Flips> routing;
+  bool open_ledger = false;  // the step may have sent or received before its ledger began
 };
 
 std::string file_name(Index step, int rank);

@@ -94,7 +94,7 @@ std::vector<Clip> read_clips(const Value& header) {
   return clips;
 }
 
-Collective read_collective(const Value& item) {
+Collective read_collective(const Value& item, const Mesh& mesh) {
   Collective call{.op = item["op"].string(),
                   .reduce = item["reduce"].string_or(""),
                   .dtype = parse_dtype(item["dtype"].string_or("")),
@@ -103,6 +103,7 @@ Collective read_collective(const Value& item) {
                   .keys = item["keys"].strings()};
   if (item["elements"]) call.elements = item["elements"].integer(0);
   if (item["microbatch"]) call.microbatch = item["microbatch"].integer(-1, std::numeric_limits<int>::max());
+  if (is_transfer(call) && item["peer"]) call.peer = item["peer"].integer(0, mesh.size() - 1);
   return call;
 }
 
@@ -229,6 +230,7 @@ std::vector<Flips> read_routing(const Value& list) {
 void read_remarks(const Value& header, Record& record) {
   if (header["last_step"].json().is_number_unsigned()) record.last_step = header["last_step"].json().get<Index>();
   record.found_loss = header["found_loss"].json() == true;
+  record.open_ledger = header["open_ledger"].json() == true;
   record.ended_early = header["ended_early"].json() == true;
   if (header["device"].json().is_string()) record.device = header["device"].string();
   for (const Json& warning : header["warnings"].json()) {
@@ -294,7 +296,8 @@ Record read_record(const Safetensors& file, const std::string& source) {
   if (contributes) record.contributions = read_contributions(header["contributions"], file, record.mesh);
   if (header["collectives"]) {
     record.collectives.emplace();
-    for (const Value& item : header["collectives"].items()) record.collectives->push_back(read_collective(item));
+    for (const Value& item : header["collectives"].items())
+      record.collectives->push_back(read_collective(item, record.mesh));
   }
   return record;
 }

@@ -37,6 +37,7 @@ Json to_json(const Collective& call) {
   if (!call.phase.empty()) json["phase"] = call.phase;
   if (call.microbatch) json["microbatch"] = *call.microbatch;
   if (!call.keys.empty()) json["keys"] = call.keys;
+  if (call.peer) json["peer"] = *call.peer;
   return json;
 }
 
@@ -125,6 +126,7 @@ Safetensors to_safetensors(const Record& record) {
   if (record.skipped) header["skipped"] = true;
   if (record.last_step) header["last_step"] = *record.last_step;
   if (record.found_loss) header["found_loss"] = true;
+  if (record.open_ledger) header["open_ledger"] = true;
   if (record.ended_early) header["ended_early"] = true;
   if (!record.device.empty()) header["device"] = record.device;
   if (!record.warnings.empty()) header["warnings"] = record.warnings;

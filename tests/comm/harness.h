@@ -17,9 +17,17 @@ inline Backend backend() {
   return std::string_view(name) == "nccl" ? Backend::nccl : Backend::mpi;
 }
 
+// Whether the back end promises to add in rank order. "mpi" uses MPI's own collectives, and "ordered_mpi" ours.
+inline bool ordered_sums() {
+  const char* name = std::getenv("GRADPARITY_TEST_BACKEND");
+  return name == nullptr || std::string_view(name) == "ordered_mpi";
+}
+
 inline std::unique_ptr<World> open_world(double timeout = 60, std::size_t chunk_bytes = WorldOptions().chunk_bytes) {
-  return World::open(
-      {.backend = backend(), .timeout = std::chrono::duration<double>(timeout), .chunk_bytes = chunk_bytes});
+  return World::open({.backend = backend(),
+                      .timeout = std::chrono::duration<double>(timeout),
+                      .chunk_bytes = chunk_bytes,
+                      .ordered_sums = ordered_sums()});
 }
 
 inline Mesh mesh_of(int a, int b = 1, int c = 1) {
@@ -62,6 +70,15 @@ inline void count_heads(Communicator& comm, const AxisNames& axes, std::size_t c
   Values ones(DType::fp32, count, [](std::size_t) { return 1; });
   comm.all_reduce(ones.all(), Reduce::sum, {axes});
   expect(ones[0] == comm.mesh().size(axes));
+}
+
+// Runs a body that must fail, and checks that the world can then run again.
+inline Failure failure_of(const Mesh& mesh, const std::function<void(Communicator&)>& body, double timeout = 60) {
+  const auto world = open_world(timeout);
+  const std::optional<Failure> failure = world->run(mesh, body);
+  check_passes(world->run(mesh, [](Communicator& comm) { count_heads(comm, {"a", "b", "c"}); }));
+  REQUIRE(failure);
+  return *failure;
 }
 
 }  // namespace gradparity::comm::test

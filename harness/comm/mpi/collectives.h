@@ -8,7 +8,7 @@
 
 namespace gradparity::comm::mpi {
 
-// MPI's own reductions promise no order, lack bf16 and fp16, and count in ints; these match the threads bit for bit.
+// MPI's own reductions promise no order; these match the threads bit for bit.
 class HostCollectives {
  public:
   // All working memory is taken here, since a rank that threw in mid-collective would strand its group.
@@ -16,6 +16,7 @@ class HostCollectives {
 
   // The whole group calls it, having agreed on the operation.
   void perform(const Operation& operation);
+  void perform(const Trade& trade);
 
  private:
   // Sends `send(m)` to each other member m of the group, and receives `receive(m)` from it.

@@ -10,23 +10,32 @@
 namespace gradparity::diagnose::evidence {
 namespace {
 
-// How often a rank all-reduced what it had accumulated so far: once under no_sync.
-double count_reductions(const capture::Record& record) {
-  if (!record.collectives) return HUGE_VAL;
-  std::set<std::optional<int>> microbatches;
-  for (const Collective& call : *record.collectives) {
-    if (call.op == "all_reduce" && reduces_gradients(call, record.mesh)) microbatches.insert(call.microbatch);
+// How often a rank all-reduced what it had accumulated so far: once under no_sync. Pipeline stages may differ.
+double count_reductions(const Step& step) {
+  std::size_t most = 1;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) return HUGE_VAL;
+    std::set<std::optional<int>> microbatches;
+    for (const Collective& call : *record.collectives) {
+      if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
+    }
+    most = std::max(most, microbatches.size());
   }
-  return std::max(1.0, static_cast<double>(microbatches.size()));
+  return static_cast<double>(most);
 }
 
-// How often a rank reduce-scattered each gradient.
-std::map<std::string, double> count_scatters(const capture::Record& record) {
-  std::map<std::string, double> counts;
-  for (const Collective& call : record.collectives.value_or(std::vector<Collective>{})) {
-    for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
+// How often a rank reduce-scattered each gradient. No one rank need have them all.
+std::map<std::string, double> count_scatters(const Step& step) {
+  std::map<std::string, double> most;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    std::map<std::string, double> counts;
+    for (const Collective& call : *record.collectives) {
+      for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
+    }
+    for (const auto& [key, count] : counts) most[key] = std::max(most[key], count);
   }
-  return counts;
+  return most;
 }
 
 double squares_of(const auto& sums) {
@@ -61,16 +70,9 @@ class Accountant {
   explicit Accountant(const Step& step)
       : step_(step),
         declared_(step),
-        alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {
-    // One rank speaks for each part of the model.
-    AxisNames others = step.axes();
-    for (const std::string& axis : step.axes(&Axis::splits_model)) std::erase(others, axis);
-    for (const capture::Record& record : step.records()) {
-      if (step.leader(record.rank, others) != record.rank) continue;
-      reductions_ = std::max(reductions_, count_reductions(record));
-      scatters_.merge(count_scatters(record));
-    }
-  }
+        scatters_(count_scatters(step)),
+        reductions_(count_reductions(step)),
+        alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {}
 
   Account open(const std::string& key) const {
     Account account{.key = key, .terms = terms_of(step_, key, alike_)};
@@ -130,7 +132,7 @@ class Accountant {
   const Step& step_;
   Declared declared_;
   std::map<std::string, double> scatters_;
-  double reductions_ = 1, alike_;
+  double reductions_, alike_;
 };
 
 double usual_factor(const Step& step) {

@@ -65,6 +65,8 @@ class Events:
         """A pipeline's stage is about to receive or send, which may come before its forward pass."""
         if self._is_training() and not self._forwards:
             self._session.ensure_step()
+            if (step := self._session.step) and (not step.batch.forwards or step.batch.call.stage == 0):
+                step.ledger.is_open = False
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:

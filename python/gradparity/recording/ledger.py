@@ -49,6 +49,7 @@ class Ledger:
         self, life: LifeCycle, mesh: Mesh, parameters: list[Parameter], on_gradients: Callable[[], None]
     ) -> None:
         self.calls: list[dict[str, Any]] = []
+        self.is_open = True  # transfers may have come before it began
         self.clip_scalar: Tensor | None = None  # where the last one-element all-reduce of a clip leaves its result
         self._life, self._mesh, self._parameters, self._on_gradients = life, mesh, parameters, on_gradients
         self._by_unit: dict[int, list[str]] = {}

@@ -284,6 +284,7 @@ class Step:
         optional = {
             "optimizers": self._optimizers,
             "collectives": self.ledger.calls,
+            "open_ledger": self.ledger.is_open and self._mesh.world_size > 1,
             "routing": self.routers.header(),
             "skipped": self.skipped,
             "aborted": aborted,
