@@ -26,4 +26,7 @@ Tensor attend(Context& context, const std::string& site, const Attention& attent
 // Rotary position embedding of split heads with whole sequences. It pairs the two halves of each head.
 Tensor rotate(const Tensor& x, const Tensor& inverse_frequencies);
 
+// The same for the positions that this rank has.
+Tensor rotate(Context& context, const Tensor& x, const Tensor& inverse_frequencies);
+
 }  // namespace gradparity::reference

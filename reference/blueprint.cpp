@@ -12,6 +12,64 @@ using scenario::Grouping;
 // Keeps a product's outputs as large as its inputs.
 double deviation_for(Index inputs) { return 1 / std::sqrt(static_cast<double>(inputs)); }
 
+using Obstacle = std::optional<std::string>;
+
+Obstacle obstacle_to_pp(const Blueprint& blueprint, const scenario::Layout& layout, const scenario::Data& /*data*/) {
+  if (!layout.pp) return std::nullopt;
+  if (!blueprint.pipelined)
+    return fmt::format("layouts: {} needs a model that is one chain of layers, and this is none; remove pp",
+                       layout.name());
+  if (std::ssize(blueprint.blocks) >= *layout.pp) return std::nullopt;
+  return fmt::format(
+      "model.layers: {0} cannot be cut among the {1} pp ranks of layout {2}; choose a pp that is at most {0}, or "
+      "change model.layers",
+      blueprint.blocks.size(), *layout.pp, layout.name());
+}
+
+Obstacle obstacle_to_cp(const Blueprint& blueprint, const scenario::Layout& layout, const scenario::Data& data) {
+  if (!layout.cp) return std::nullopt;
+  if (!blueprint.context_parallel)
+    return fmt::format("layouts: {} asks for context parallelism, which this model does not support; remove cp",
+                       layout.name());
+  if (*layout.cp == 1 || data.sequence % (2 * Index{*layout.cp}) == 0) return std::nullopt;
+  return fmt::format(
+      "data.sequence: {0} cannot be cut into two chunks for each of the {1} cp ranks of layout {2}; make it a multiple "
+      "of {3}",
+      data.sequence, *layout.cp, layout.name(), 2 * *layout.cp);
+}
+
+Obstacle obstacle_to_tp(const Blueprint& blueprint, const scenario::Layout& layout, const scenario::Data& data) {
+  if (!layout.tp) return std::nullopt;
+  const std::string name = layout.name();
+  if (blueprint.plan.empty())
+    return fmt::format("layouts: {} needs a tensor-parallel plan, and this model has none; remove tp", name);
+  if (layout.sp && !blueprint.sequence_parallel) {
+    return fmt::format("layouts: {} asks for sequence parallelism, which this model does not support; remove sp", name);
+  }
+  std::vector<SizeCheck> checks = blueprint.size_checks;
+  if (layout.sp)
+    checks.push_back(
+        {layout.cp > 1 ? "data.sequence / cp" : "data.sequence", data.sequence / layout.cp.value_or(1), false});
+  for (const auto& [field, size, divides] : checks) {
+    if (divides ? size % *layout.tp == 0 : size >= *layout.tp) continue;
+    return fmt::format("{}: {} cannot be cut among the {} tp ranks of layout {}; choose a tp that {} {}, or change {}",
+                       field, size, *layout.tp, name, divides ? "divides" : "is at most", size, field);
+  }
+  return std::nullopt;
+}
+
+Obstacle obstacle_to_ep(const Blueprint& blueprint, const scenario::Layout& layout, const scenario::Data& /*data*/) {
+  if (!layout.ep || (blueprint.experts > 0 && blueprint.experts % *layout.ep == 0)) return std::nullopt;
+  if (blueprint.experts == 0)
+    return fmt::format(
+        "layouts: {} deals out experts, and this model has none; give a llama model.experts, or remove ep",
+        layout.name());
+  return fmt::format(
+      "model.experts: {0} cannot be cut among the {1} ep ranks of layout {2}; choose an ep that divides {0}, or change "
+      "model.experts",
+      blueprint.experts, *layout.ep, layout.name());
+}
+
 }  // namespace
 
 const Parameter* Blueprint::find(const std::string& name) const {
@@ -28,6 +86,11 @@ const Parameter& Blueprint::parameter(const std::string& name) const {
 const PlanEntry* Blueprint::planned(const std::string& module) const {
   const auto found = std::ranges::find_if(plan, [&](const PlanEntry& entry) { return matches(entry.pattern, module); });
   return found == plan.end() ? nullptr : &*found;
+}
+
+std::optional<Index> Blueprint::expert_of(const Parameter& parameter) const {
+  const auto found = linears_.find(parameter.module);
+  return found == linears_.end() ? std::nullopt : found->second.expert;
 }
 
 Strings Blueprint::matching(const Strings& patterns) const {
@@ -52,19 +115,8 @@ Strings Blueprint::recomputed(const scenario::Train& train) const {
 }
 
 std::optional<std::string> Blueprint::obstacle(const scenario::Layout& layout, const scenario::Data& data) const {
-  if (!layout.tp) return std::nullopt;
-  const std::string name = layout.name();
-  if (plan.empty())
-    return fmt::format("layouts: {} needs a tensor-parallel plan, and this model has none; remove tp", name);
-  if (layout.sp && !sequence_parallel) {
-    return fmt::format("layouts: {} asks for sequence parallelism, which this model does not support; remove sp", name);
-  }
-  std::vector<SizeCheck> checks = size_checks;
-  if (layout.sp) checks.push_back({"data.sequence", data.sequence, false});
-  for (const auto& [field, size, divides] : checks) {
-    if (divides ? size % *layout.tp == 0 : size >= *layout.tp) continue;
-    return fmt::format("{}: {} cannot be cut among the {} tp ranks of layout {}; choose a tp that {} {}, or change {}",
-                       field, size, *layout.tp, name, divides ? "divides" : "is at most", size, field);
+  for (const auto check : {obstacle_to_pp, obstacle_to_cp, obstacle_to_tp, obstacle_to_ep}) {
+    if (auto found = check(*this, layout, data)) return found;
   }
   return std::nullopt;
 }

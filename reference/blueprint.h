@@ -46,6 +46,8 @@ struct Linear {
   scenario::Grouping grouping = scenario::Grouping::neuron;
   double lora_scale = 0;  // alpha / rank, or 0 without LoRA
   bool float8 = false;
+  std::optional<Index>
+      expert;  // that it belongs to. It then sees tokens, [tokens, in], and its sum over tp comes later.
 };
 
 // What tensor parallelism does to a module.
@@ -79,6 +81,9 @@ class Blueprint {
   std::vector<SizeCheck> size_checks;
   bool sequence_parallel = false;  // if so, all tensors outside regions have the scenario's data.sequence positions
   bool language = false;           // the loss is Context::lm_loss
+  bool pipelined = false;          // the forward pass is Context::pipeline, whose layers are the blocks
+  bool context_parallel = false;   // all that depends on a position goes through the context, as `attend` does
+  Index experts = 0;               // in each mixture. A module's second output is then a tally: see mixture.h.
   Json options;                    // the scenario's "model", with the defaults filled in
 
   const std::vector<Parameter>& parameters() const { return parameters_; }  // in order of first use
@@ -86,6 +91,8 @@ class Blueprint {
   const Parameter& parameter(const std::string& name) const;
   const std::map<std::string, Linear>& linears() const { return linears_; }
   const PlanEntry* planned(const std::string& module) const;  // the first entry that matches, or null
+
+  std::optional<Index> expert_of(const Parameter& parameter) const;
 
   // Each pattern picks the outermost modules that it matches: "layers.*" is the layers, and not all that they hold.
   Strings matching(const Strings& patterns) const;

@@ -1,6 +1,7 @@
 #include "reference/context.h"
 
 #include <algorithm>
+#include <span>
 
 #include "reference/model.h"
 #include "reference/random.h"
@@ -27,8 +28,9 @@ Tensors Context::module(const std::string& name, const Tensors& inputs, const Bo
   Tensors outputs = run_module(name, entering, body);
   const bool block = precision_.output && std::ranges::find(blueprint_.blocks, name) != blueprint_.blocks.end();
   if (const auto type = precision_.policy(name, block).output) {
-    for (Tensor& output : outputs) {
-      if (output.dim() > 0) output = output.to(scalar_type(*type));  // a scalar is a loss, which stays wide
+    // A scalar is a loss, which stays wide, as a tally does.
+    for (Tensor& output : std::span(outputs).first(blueprint_.experts > 0 ? 1 : outputs.size())) {
+      if (output.dim() > 0) output = output.to(scalar_type(*type));
     }
   }
   if (watched) watcher_.leave(name, microbatch_.index, outputs.at(0));
@@ -65,9 +67,10 @@ Tensor Context::product(const Linear& linear, const Tensor& x) {
   Tensor y;
   if (linear.float8) {
     // Ranks must ask for each amax in one order, which a function's arguments would not promise.
-    const Tensor input = to_float8(Operand::input, x);
-    y = matmul(name, input, to_float8(Operand::weight, weight));
-    if (y.requires_grad()) y.register_hook([this](const Tensor& grad) { return to_float8(Operand::gradient, grad); });
+    const Tensor input = to_float8(linear, Operand::input, x);
+    y = matmul(name, input, to_float8(linear, Operand::weight, weight));
+    if (y.requires_grad())
+      y.register_hook([this, &linear](const Tensor& grad) { return to_float8(linear, Operand::gradient, grad); });
     y = at::alias(y);  // so that hooks on the output see its gradient before this rounding
   } else {
     y = matmul(name, x, weight);
@@ -86,12 +89,12 @@ Tensor Context::add_bias(const Linear& linear, const Tensor& y) {
 Tensor Context::amax(Operand /*operand*/, const Tensor& local) { return local; }
 
 // Scales the largest magnitude to the format's, rounds, and scales back. Gradients pass straight through.
-Tensor Context::to_float8(Operand operand, const Tensor& x) {
+Tensor Context::to_float8(const Linear& linear, Operand operand, const Tensor& x) {
   const bool gradient = operand == Operand::gradient;
   const double largest = gradient ? 57344 : 448;
   const Tensor values = widen(x.detach());
   const Tensor local = values.numel() == 0 ? at::zeros({}, values.options()) : values.abs().max();
-  const Tensor unit = amax(operand, local).clamp_min(1e-30) / largest;
+  const Tensor unit = amax_in(linear, operand, local).clamp_min(1e-30) / largest;
   const Tensor narrow = (values / unit).clamp(-largest, largest).to(gradient ? at::kFloat8_e5m2 : at::kFloat8_e4m3fn);
   const Tensor rounded = (narrow.to(values.scalar_type()) * unit).to(x.scalar_type());
   return x.requires_grad() ? rounded + (x - x.detach()) : rounded;
@@ -145,6 +148,25 @@ Tensor Context::cross_entropy(const std::string& head, const std::string& weight
   const Tensor logits = widen(matmul(head, x, param(weight)));
   return at::cross_entropy_loss(logits.flatten(0, -2), labels.flatten(), {}, at::Reduction::Sum, kIgnoredLabel,
                                 scenario_.train.label_smoothing);
+}
+
+Tensor Context::pipeline(const Chain& chain) {
+  Tensors passed = chain.first();
+  for (Index layer = 0; layer < std::ssize(blueprint_.blocks); ++layer) passed = chain.layer(layer, passed);
+  return chain.last(passed);
+}
+
+Tensor Context::choose(const std::string& router, const Tensor& logits, Index top_k) {
+  return routing_.choose(router, logits, top_k, {scenario_.data.batch, scenario_.data.sequence}, microbatch_.first_row,
+                         places(logits.size(1)));
+}
+
+// An expert without tokens runs too, so that it has a gradient of zeros under every layout.
+Tensor Context::run_experts(const std::string& /*mixture*/, const Tensor& tokens, const Tensor& counts,
+                            const Expert& expert) {
+  Tensors outputs = tokens.split_with_sizes(numbers_in(counts));
+  for (Index number = 0; number < std::ssize(outputs); ++number) outputs[number] = expert(number, outputs[number]);
+  return at::cat(outputs);
 }
 
 Window Context::window(const Tensor& x, const Cut& cut) {

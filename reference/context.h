@@ -9,6 +9,7 @@
 
 #include "harness/scenario/scenario.h"
 #include "reference/blueprint.h"
+#include "reference/routing.h"
 #include "reference/tensor.h"
 #include "reference/watcher.h"
 
@@ -34,6 +35,18 @@ struct Window {
 // The three tensors of a float8 product.
 enum class Operand : std::uint8_t { input, weight, gradient };
 
+struct Attention;
+
+// One expert's outputs for its tokens, [tokens, dim].
+using Expert = std::function<Tensor(Index expert, const Tensor& tokens)>;
+
+// A forward pass as a chain that may be cut between any two layers. What passes along it has the rows in dimension 0.
+struct Chain {
+  std::function<Tensors()> first;
+  std::function<Tensors(Index layer, const Tensors&)> layer;  // one for each of the blueprint's blocks
+  std::function<Tensor(const Tensors&)> last;                 // gives the loss
+};
+
 struct Microbatch {
   int step = 0, index = 0;
   Index first_row = 0;  // of those that this context sees, in the step's batch
@@ -53,6 +66,7 @@ class Context {
   void begin(const Microbatch& microbatch) { microbatch_ = microbatch; }  // before each forward pass
   const Microbatch& microbatch() const { return microbatch_; }
   Watcher& watcher() { return watcher_; }
+  Routing& routing() { return routing_; }
   const Blueprint& blueprint() const { return blueprint_; }
   const scenario::Precision& precision() const { return precision_; }
   at::Device device() const { return device_; }
@@ -82,6 +96,30 @@ class Context {
   // This rank's positions of an input [rows, sequence, ...] that needs no gradient.
   virtual Tensor split_sequence(const Tensor& x) { return x; }
 
+  // The loss; on a stage that does not end the chain, zero.
+  virtual Tensor pipeline(const Chain& chain);
+
+  // Inside a region a row has `count` positions: their places in the whole row, on the CPU.
+  virtual Tensor places(Index count) { return at::arange(count, at::kLong); }
+
+  // The sum over all of a row's positions, from that over these. It passes no gradient.
+  virtual Tensor over_positions(const Tensor& sum) { return sum; }
+
+  // What `attend` does, in q's wide dtype. Returns [rows, heads, positions, head_dim].
+  virtual Tensor attention(const std::string& site, const Attention& settings, const Tensor& q, const Tensor& k,
+                           const Tensor& v);
+
+  // The steps of a mixture: see mixture.h. `tokens` are sorted by expert, with `counts` of each, and so is the result.
+  virtual Tensor choose(const std::string& router, const Tensor& logits, Index top_k);
+  virtual Tensor gates(const std::string& /*mixture*/, const Tensor& weights, const Tensor& /*chosen*/) {
+    return weights;
+  }
+  virtual Tensor run_experts(const std::string& mixture, const Tensor& tokens, const Tensor& counts,
+                             const Expert& expert);
+  virtual Tensors leave_mixture(const std::string& /*mixture*/, const Tensor& y, const Tensor& tally) {
+    return {y, tally};
+  }
+
   // The mask depends on the seed, the step, `site` and each element's place in the window alone.
   virtual Tensor dropout(const std::string& site, const Tensor& x, double p, const Cut& cut);
 
@@ -109,18 +147,24 @@ class Context {
   // The gradient's is asked for during the backward pass.
   virtual Tensor amax(Operand operand, const Tensor& local);
 
+  // The same, where it matters whose operand it is.
+  virtual Tensor amax_in(const Linear& /*linear*/, Operand operand, const Tensor& local) {
+    return amax(operand, local);
+  }
+
   const scenario::Scenario& scenario_;
 
  private:
   at::ScalarType product_type(const std::string& module) const;
   Tensor finish_norm(const std::string& name, const Tensor& y) const;
-  Tensor to_float8(Operand operand, const Tensor& x);
+  Tensor to_float8(const Linear& linear, Operand operand, const Tensor& x);
 
   const Blueprint& blueprint_;
   scenario::Precision precision_;
   at::Device device_;
   Microbatch microbatch_;
   Watcher watcher_;
+  Routing routing_;
 };
 
 }  // namespace gradparity::reference

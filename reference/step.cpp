@@ -49,7 +49,8 @@ void PlainStep::record(const std::string& prefix, const NamedTensors& tensors, s
 }
 
 // The gradient of the mean loss over all of the step's terms, unscaled and in the master dtype.
-NamedTensors PlainStep::backward(int number, std::vector<Record>& records) {
+NamedTensors PlainStep::backward(int number, StepResult& result) {
+  std::vector<Record>& records = result.records;
   const at::AutoGradMode tracking(true);
   const Batch batch = model_.batch(number);
   for (const auto& [name, input] : batch) records.push_back({"input/" + name, input});
@@ -59,6 +60,7 @@ NamedTensors PlainStep::backward(int number, std::vector<Record>& records) {
   PlainContext context(model_.blueprint(), scenario_, precision_, device_);
   context.watcher().enabled = activations_;
   context.buffers = buffers_;
+  context.routing().pinned = std::exchange(pinned_, {});
   Strings names;
   Tensors leaves;
   for (const Parameter& parameter : model_.blueprint().parameters()) {
@@ -92,6 +94,7 @@ NamedTensors PlainStep::backward(int number, std::vector<Record>& records) {
   }
 
   std::ranges::move(context.watcher().take_activations(), std::back_inserter(records));
+  result.flips = context.routing().flips();
   const Tensor losses = at::stack(sums), tokens = at::tensor(counts, at::kLong);
   records.push_back({"tokens", tokens.sum()});
   records.push_back({"loss", losses.sum() / terms});
@@ -123,7 +126,7 @@ void PlainStep::clip(NamedTensors& grads, std::vector<Record>& records) const {
 
 StepResult PlainStep::step(int number) {
   StepResult result;
-  NamedTensors grads = backward(number, result.records);
+  NamedTensors grads = backward(number, result);
   const auto overflowed = [](const auto& entry) { return !entry.second.isfinite().all().template item<bool>(); };
   result.skipped = precision_.loss_scale > 0 && std::ranges::any_of(grads, overflowed);
   if (result.skipped) {

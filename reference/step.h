@@ -6,6 +6,7 @@
 #include "harness/scenario/scenario.h"
 #include "reference/model.h"
 #include "reference/optimizer.h"
+#include "reference/routing.h"
 #include "reference/tensor.h"
 
 namespace gradparity::reference {
@@ -15,6 +16,7 @@ struct StepResult {
   // inputs and token counts. A skipped step has no grad_norm or clipped/, and a parameter without a gradient no grad/.
   std::vector<Record> records;
   bool skipped = false;  // the loss scaler met an overflow
+  std::vector<capture::Flips> flips;
 };
 
 class PlainStep {
@@ -26,6 +28,9 @@ class PlainStep {
   // Runs step `number`. Microbatch m takes the m-th run of batch / accumulation consecutive rows.
   StepResult step(int number);
 
+  // The next step's routers take these experts: see Routing.
+  void pin(NamedTensors experts) { pinned_ = std::move(experts); }
+
   // The master weights, frozen ones too.
   const NamedTensors& weights() const { return weights_; }
 
@@ -33,7 +38,7 @@ class PlainStep {
   void load_weights(const NamedTensors& weights);
 
  private:
-  NamedTensors backward(int number, std::vector<Record>& records);
+  NamedTensors backward(int number, StepResult& result);
   void clip(NamedTensors& grads, std::vector<Record>& records) const;
   void record(const std::string& prefix, const NamedTensors& tensors, std::vector<Record>& records) const;
 
@@ -43,7 +48,7 @@ class PlainStep {
   at::Device device_;
   bool activations_;
   double loss_scale_;
-  NamedTensors weights_, buffers_;
+  NamedTensors weights_, buffers_, pinned_;
   Optimizer optimizer_;
 };
 

@@ -27,4 +27,9 @@ DType dtype_of(const Tensor& tensor) {
   return found->first;
 }
 
+Shape numbers_in(const Tensor& tensor) {
+  const Tensor numbers = tensor.cpu().contiguous();
+  return {numbers.const_data_ptr<Index>(), numbers.const_data_ptr<Index>() + numbers.numel()};
+}
+
 }  // namespace gradparity::reference

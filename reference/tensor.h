@@ -25,6 +25,9 @@ struct Record {
 at::ScalarType scalar_type(DType type);
 DType dtype_of(const Tensor& tensor);
 
+// The elements of an int64 tensor.
+Shape numbers_in(const Tensor& tensor);
+
 // In fp32, or as it is if that is fp64.
 inline Tensor widen(const Tensor& x) { return x.scalar_type() == at::kDouble ? x : x.to(at::kFloat); }
 

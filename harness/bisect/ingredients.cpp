@@ -32,6 +32,9 @@ const std::vector<Switch>& switches() {
       {"DDP modules", "/sharding/ddp_modules", Json::array()},
       {"ignored parameters", "/sharding/ignored", Json::array()},
       {"not resharding", "/sharding/reshard_after_forward", true},
+      {"GPipe", "/sharding/schedule", "1f1b"},
+      {"ring attention", "/sharding/attention", "gathered"},
+      {"an auxiliary loss", "/model/aux_loss", 0.0},
       {"precision overrides", "/precisions/0/overrides", Json::array()},
       {"autocast", "/precisions/0/autocast", nullptr},
       {"an output dtype", "/precisions/0/output", nullptr},
@@ -61,6 +64,13 @@ void add(const Switch& option, const Json& scenario, std::vector<Ingredient>& in
                          }});
 }
 
+void remove_experts(Json& scenario) {
+  for (const char* key : {"experts", "top_k", "aux_loss"}) scenario["model"].erase(key);
+  Layout layout = layout_of(scenario);
+  layout.ep.reset();
+  set_layout(scenario, layout);
+}
+
 void use_plain_sgd(Json& scenario) {
   Json& optimizer = scenario["train"]["optimizer"];
   optimizer = {{"name", "sgd"}, {"momentum", 0}, {"weight_decay", optimizer.value("weight_decay", 0.0)}};
@@ -83,6 +93,7 @@ std::vector<Ingredient> ingredients_of(const Json& scenario) {
                              Layout smaller = layout_of(changed);
                              remove(smaller);
                              smaller.sp = smaller.sp && smaller.tp;
+                             if (!smaller.experts_fit()) smaller.ep.reset();
                              set_layout(changed, smaller);
                            }});
   };
@@ -91,6 +102,7 @@ std::vector<Ingredient> ingredients_of(const Json& scenario) {
     if (layout.*axis.size) add_to_layout(axis.name, [axis](Layout& smaller) { (smaller.*axis.size).reset(); });
   }
   if (layout.sp) add_to_layout("sp", [](Layout& smaller) { smaller.sp = false; });
+  if (scenario.at("model").contains("experts")) ingredients.push_back({"experts", remove_experts});
   for (const Switch& option : model_switches(scenario.at("model"))) add(option, scenario, ingredients);
   for (const Switch& option : switches()) add(option, scenario, ingredients);
   if (const Json& name = scenario.at(Pointer("/train/optimizer/name")); name != "sgd") {

@@ -30,7 +30,8 @@ struct LayoutAxis {
   const char* name;
   std::optional<int> scenario::Layout::* size;
 };
-inline const std::vector<LayoutAxis> kAxes{
-    {"ddp", &scenario::Layout::ddp}, {"fsdp", &scenario::Layout::fsdp}, {"tp", &scenario::Layout::tp}};
+inline const std::vector<LayoutAxis> kAxes{{"ddp", &scenario::Layout::ddp}, {"fsdp", &scenario::Layout::fsdp},
+                                           {"tp", &scenario::Layout::tp},   {"pp", &scenario::Layout::pp},
+                                           {"cp", &scenario::Layout::cp},   {"ep", &scenario::Layout::ep}};
 
 }  // namespace gradparity::bisect

@@ -1,5 +1,7 @@
 #include "harness/bisect/sizes.h"
 
+#include <numeric>
+
 #include "harness/bisect/ingredients.h"
 #include "harness/core/text.h"
 
@@ -50,6 +52,7 @@ Size size_of_axis(const LayoutAxis& axis) {
             const Index before = get(scenario);
             scenario::Layout layout = layout_of(scenario);
             layout.*axis.size = static_cast<int>(value);
+            if (layout.ep) layout.ep = std::gcd(*layout.ep, layout.data_ranks());
             set_layout(scenario, layout);
             scenario = with_fitting_batch(std::move(scenario));
             return std::vector<Json>{scenario, with_scaled_widths(scenario, before, value)};

@@ -29,8 +29,9 @@ bool Scope::hits(const std::string& name) const {
 const Faults& catalogue() {
   static const Faults kAll = [] {
     Faults all;
-    for (const auto group : {reduction_faults, scaling_faults, clipping_faults, cast_faults, state_faults,
-                             arithmetic_faults, update_faults, rank_faults}) {
+    for (const auto group :
+         {reduction_faults, scaling_faults, clipping_faults, cast_faults, state_faults, arithmetic_faults,
+          update_faults, pipeline_faults, context_faults, expert_faults, rank_faults}) {
       std::ranges::move(group(), std::back_inserter(all));
     }
     return all;

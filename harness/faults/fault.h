@@ -80,5 +80,8 @@ Faults state_faults();
 Faults arithmetic_faults();
 Faults update_faults();
 Faults rank_faults();
+Faults pipeline_faults();
+Faults context_faults();
+Faults expert_faults();
 
 }  // namespace gradparity::faults

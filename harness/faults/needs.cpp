@@ -4,9 +4,7 @@ namespace gradparity::faults {
 
 using parallel::Keeper;
 
-bool has_replicas(const Facts& facts, const Placement& placement) {
-  return facts.size(placement.keeper == Keeper::fsdp ? parallel::kDdp : parallel::kData) > 1;
-}
+bool has_replicas(const Facts& facts, const Placement& placement) { return facts.size(placement.replica_axes) > 1; }
 
 bool has_partials(const Facts& facts, const Placement& placement) {
   return placement.partial && facts.size(parallel::kTp) > 1;
@@ -16,7 +14,7 @@ namespace needs {
 namespace {
 
 bool fsdp_cuts(const Facts& facts, const Placement& placement) {
-  return placement.keeper == Keeper::fsdp && facts.size(parallel::kFsdp) > 1;
+  return placement.keeper == Keeper::fsdp && facts.size(placement.shard_axes) > 1;
 }
 
 Need of_some_parameter(const std::string& words, bool (*test)(const Facts&, const Placement&)) {
@@ -48,6 +46,11 @@ Need reduction() {
   return of_some_parameter(
       "a gradient that is reduced, over data ranks or over tp",
       [](const Facts& facts, const Placement& p) { return facts.size(parallel::kData) > 1 || has_partials(facts, p); });
+}
+
+Need no_scaler() {
+  return {"no loss scaler, which would skip the step",
+          [](const Facts& facts) { return facts.job.precision.loss_scale == 0; }};
 }
 
 Need no_sp() {

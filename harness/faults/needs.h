@@ -25,6 +25,7 @@ Need second_step();
 Need activations();
 Need dropout();
 Need scaler();
+Need no_scaler();
 Need clipping();
 
 }  // namespace needs

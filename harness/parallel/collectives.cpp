@@ -1,5 +1,7 @@
 #include "harness/parallel/collectives.h"
 
+#include <numeric>
+
 namespace gradparity::parallel {
 namespace {
 
@@ -9,6 +11,11 @@ comm::Buffer buffer_of(const Tensor& tensor) {
 }
 
 }  // namespace
+
+AxisNames without(AxisNames axes, const AxisNames& removed) {
+  for (const std::string& axis : removed) std::erase(axes, axis);
+  return axes;
+}
 
 int Collectives::index(const AxisNames& axes) const {
   int position = 0;
@@ -49,6 +56,36 @@ Tensor Collectives::reduce_scatter(const Tensor& parts, const AxisNames& axes, c
   const Tensor part = at::empty(parts.sizes().slice(1), wire.options());
   communicator_.reduce_scatter(buffer_of(wire), buffer_of(part), Reduce::sum, call(axes, keys));
   return part.to(parts.device());
+}
+
+Tensor Collectives::all_to_all(const Tensor& rows, const Shape& sent, const Shape& received, const AxisNames& axes) {
+  const Index width = elements(rows.sizes().slice(1).vec());
+  const auto in_elements = [&](const Shape& counts) {
+    std::vector<std::size_t> all;
+    for (Index count : counts) all.push_back(count * width);
+    return all;
+  };
+  const Tensor wire = staged(rows.contiguous());
+  Shape shape = rows.sizes().vec();
+  shape[0] = std::accumulate(received.begin(), received.end(), Index{0});
+  const Tensor arrived = at::empty(shape, wire.options());
+  communicator_.all_to_all(buffer_of(wire), in_elements(sent), buffer_of(arrived), in_elements(received),
+                           call(axes, {}));
+  return arrived.to(rows.device());
+}
+
+void Collectives::transfer(const Tensor& outgoing, int to, const Tensor& incoming, int from, const AxisNames& axes,
+                           const std::vector<std::string>& keys) {
+  const Tensor sent = outgoing.defined() ? staged(outgoing.detach().contiguous()) : outgoing;
+  const Tensor wire = incoming.defined() ? staged(incoming) : incoming;
+  if (sent.defined() && wire.defined()) {
+    communicator_.send_receive(buffer_of(sent), to, buffer_of(wire), from, call(axes, keys));
+  } else if (sent.defined()) {
+    communicator_.send(buffer_of(sent), to, call(axes, keys));
+  } else if (wire.defined()) {
+    communicator_.receive(buffer_of(wire), from, call(axes, keys));
+  }
+  if (!wire.is_same(incoming)) incoming.copy_(wire);
 }
 
 }  // namespace gradparity::parallel

@@ -10,7 +10,12 @@ using comm::Reduce;
 using reference::Tensor;
 
 // The engine's axes. A layout has those that it names.
-inline const AxisNames kDdp{"ddp"}, kFsdp{"fsdp"}, kTp{"tp"}, kData{"ddp", "fsdp"}, kWorld{"ddp", "fsdp", "tp"};
+inline const AxisNames kDdp{"ddp"}, kFsdp{"fsdp"}, kTp{"tp"}, kPp{"pp"}, kCp{"cp"}, kEp{"outer_ep", "ep"};
+inline const AxisNames kData{"ddp", "outer_ep", "fsdp", "ep"};
+inline const AxisNames kTokens{"ddp", "outer_ep", "fsdp", "ep", "cp"};  // whose ranks have their own terms of the loss
+inline const AxisNames kWorld{"pp", "ddp", "outer_ep", "fsdp", "ep", "cp", "tp"};
+
+AxisNames without(AxisNames axes, const AxisNames& removed);
 
 class Collectives {
  public:
@@ -32,6 +37,14 @@ class Collectives {
                     const std::vector<std::string>& keys = {});  // [ranks, ...]
   Tensor reduce_scatter(const Tensor& parts, const AxisNames& axes,
                         const std::vector<std::string>& keys = {});  // of [ranks, ...]
+
+  // Rank i of the group gets the next `sent[i]` rows, and gives `received[i]`.
+  Tensor all_to_all(const Tensor& rows, const Shape& sent, const Shape& received, const AxisNames& axes);
+
+  // Sends `outgoing` to the group's rank `to`, and at the same time fills `incoming`, which is contiguous, from `from`.
+  // Either may be undefined.
+  void transfer(const Tensor& outgoing, int to, const Tensor& incoming, int from, const AxisNames& axes,
+                const std::vector<std::string>& keys = {});
 
  private:
   comm::Call call(const AxisNames& axes, const std::vector<std::string>& keys) const;

@@ -11,7 +11,9 @@ Ddp::Ddp(const Workspace& workspace, const std::vector<Shard*>& shards, bool ove
   Shape starts;
   Index length = 0, bytes = 0;
   const auto close = [&] {
-    if (!slices.empty()) buckets_.emplace_back(workspace, std::exchange(slices, {}), std::exchange(starts, {}), kData);
+    if (!slices.empty())
+      buckets_.emplace_back(workspace, std::exchange(slices, {}), std::exchange(starts, {}),
+                            shards[0]->placement.replica_axes);
     length = bytes = 0;
   };
   for (Shard* shard : shards)

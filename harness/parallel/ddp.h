@@ -10,7 +10,7 @@ namespace gradparity::parallel {
 
 class Ddp {
  public:
-  // Without `overlap`, the buckets wait for the end of the backward pass.
+  // The shards have the same replicas. Without `overlap`, the buckets wait for the end of the backward pass.
   Ddp(const Workspace& workspace, const std::vector<Shard*>& shards, bool overlap);
 
   std::deque<GradientBuffer>& buffers() { return buckets_; }

@@ -32,7 +32,7 @@ FlatGroup::FlatGroup(const Workspace& workspace, std::vector<Shard*> shards)
     : workspace_(workspace),
       shards_(std::move(shards)),
       flat_(workspace.scenario.sharding.fsdp == scenario::Sharding::Fsdp::flat) {
-  const Index ranks = workspace.collectives.size(kFsdp), index = workspace.collectives.index(kFsdp);
+  const Index ranks = workspace.collectives.size(axes()), index = workspace.collectives.index(axes());
   Index total = 0;
   for (Shard* shard : shards_) {
     const Index size = elements(shard->local_shape), rows = shard->local_shape.empty() ? 1 : shard->local_shape[0];
@@ -60,7 +60,8 @@ FlatGroup::FlatGroup(const Workspace& workspace, std::vector<Shard*> shards)
     if (!flat_) slices.push_back({slots_[i], {&shard}});
   }
   if (flat_) slices.push_back({{0, length}, shards_});
-  if (shards_[0]->trainable()) gradients_.emplace(workspace, std::move(slices), std::move(starts), kDdp);
+  if (shards_[0]->trainable())
+    gradients_.emplace(workspace, std::move(slices), std::move(starts), shards_[0]->placement.replica_axes);
 }
 
 Tensor FlatGroup::slot(const Tensor& all, std::size_t i) const {
@@ -71,7 +72,7 @@ void FlatGroup::gather() {
   const at::NoGradGuard untracked;
   Strings keys;
   for (const Shard* shard : shards_) keys.push_back("param/" + shard->name());
-  const Tensor all = workspace_.collectives.all_gather(weights_.to(shards_[0]->in_use.scalar_type()), kFsdp, keys);
+  const Tensor all = workspace_.collectives.all_gather(weights_.to(shards_[0]->in_use.scalar_type()), axes(), keys);
   for (std::size_t i = 0; i < shards_.size(); ++i) {
     const Tensor& weight = shards_[i]->in_use;
     resize_storage(weight, weight.numel() * weight.element_size());
@@ -90,16 +91,17 @@ void FlatGroup::drop_gradients() {
 void FlatGroup::reduce(bool sync) {
   if (!gradients_) return;
   const at::NoGradGuard untracked;
-  Route route{Route::Over::shards, kFsdp, workspace_.precision.policy(shards_[0]->name()).reduce};
+  Route route{Route::Over::shards, axes(), workspace_.precision.policy(shards_[0]->name()).reduce};
   for (const Shard* shard : shards_) workspace_.seams.route(*shard, route);
-  const Tensor all = at::empty({workspace_.collectives.size(kFsdp), weights_.numel()}, workspace_.options(route.dtype));
+  const Tensor all =
+      at::empty({workspace_.collectives.size(axes()), weights_.numel()}, workspace_.options(route.dtype));
   if (flat_) all.view(-1).slice(0, slots_.back().end).zero_();
   for (std::size_t i = 0; i < shards_.size(); ++i) {
     const Tensor grad = std::exchange(shards_[i]->in_use.mutable_grad(), Tensor());
     shards_[i]->used = shards_[i]->used || grad.defined();
     transfer(grad.defined() ? grad.reshape(-1) : all.new_empty({0}), slot(all, i), true);
   }
-  gradients_->flat().add_(workspace_.collectives.reduce_scatter(all, kFsdp, GradientBuffer::keys_of(shards_)));
+  gradients_->flat().add_(workspace_.collectives.reduce_scatter(all, axes(), GradientBuffer::keys_of(shards_)));
   if (sync) gradients_->reduce_replicas();
 }
 
@@ -120,10 +122,14 @@ void Fsdp::Unit::reduce(bool sync) {
 }
 
 Fsdp::Fsdp(const Workspace& workspace, const std::vector<Shard*>& shards) : workspace_(workspace) {
-  std::map<std::tuple<std::string, bool, DType, DType>, std::vector<Shard*>> alike;
+  // A weight that is tied across stages has a group of its own, so that both ends cut it alike.
+  std::map<std::tuple<std::string, bool, DType, DType, bool, bool>, std::vector<Shard*>> alike;
   for (Shard* shard : shards) {
     const scenario::Policy policy = workspace.precision.policy(shard->name());
-    alike[{shard->placement.unit, shard->trainable(), policy.compute, policy.reduce}].push_back(shard);
+    const Placement& place = shard->placement;
+    alike[{place.unit, shard->trainable(), policy.compute, policy.reduce, place.owner.has_value(),
+           place.stages.size() > 1}]
+        .push_back(shard);
   }
   for (auto& [kind, members] : alike) units_[std::get<0>(kind)].groups.emplace_back(workspace, std::move(members));
 }

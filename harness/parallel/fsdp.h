@@ -10,7 +10,8 @@
 
 namespace gradparity::parallel {
 
-// The parameters of a unit that share their dtypes and are all trained or all frozen: one collective carries them.
+// The parameters of a unit that share their dtypes and axes, and are all trained or all frozen: one collective carries
+// them.
 class FlatGroup {
  public:
   FlatGroup(const Workspace& workspace, std::vector<Shard*> shards);
@@ -22,6 +23,8 @@ class FlatGroup {
   void drop_gradients();
 
  private:
+  const AxisNames& axes() const { return shards_[0]->placement.shard_axes; }
+
   // A parameter's place in what all ranks send or receive, [ranks, length], padding included.
   Tensor slot(const Tensor& all, std::size_t i) const;
 

@@ -63,6 +63,20 @@ void GradientBuffer::reduce_partials() {
   }
 }
 
+void GradientBuffer::reduce_ties() {
+  for (std::size_t i = 0; i < shards_.size(); ++i) {
+    const std::vector<int>& stages = shards_[i]->placement.stages;
+    if (stages.size() == 1 || shards_[i]->held.size() == 0) continue;
+    const Route route = route_of(*shards_[i], Route::Over::stages, kPp);
+    if (route.axes.empty()) continue;
+    // The stages between them take no part, so this is no collective of an axis.
+    const int other = stages[0] + stages[1] - workspace_.collectives.index(kPp);
+    const Tensor own = of(i).to(reference::scalar_type(route.dtype)), theirs = at::empty_like(own);
+    workspace_.collectives.transfer(own, other, theirs, other, kPp, {shards_[i]->gradient_key()});
+    of(i).copy_(own + theirs);
+  }
+}
+
 void GradientBuffer::publish(double unscale) {
   for (std::size_t i = 0; i < shards_.size(); ++i) {
     if (!shards_[i]->used) continue;

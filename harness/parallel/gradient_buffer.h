@@ -27,6 +27,7 @@ class GradientBuffer {
   void clear();
   void reduce_replicas();
   void reduce_partials();  // over tp
+  void reduce_ties();      // between the two stages that hold a tied weight
 
   // Gives each used shard its gradient, in the master dtype and times `unscale`.
   void publish(double unscale);

@@ -25,17 +25,16 @@ Tensor sum_of_squares(const Tensor& values) {
 
 double global_norm(const Workspace& workspace, const std::deque<Shard>& shards) {
   Collectives& collectives = workspace.collectives;
-  const AxisNames sharding{kFsdp[0], kTp[0]};
+  const AxisNames sharding = without(kWorld, {kDdp[0], kCp[0]});
   NormPlan plan{.axes = sharding};
   workspace.seams.norm(plan);
   const Tensor counted = at::zeros({}, workspace.options(DType::fp64)), own = counted.clone();
   for (const Shard& shard : shards) {
-    if (!shard.grad.defined()) continue;
+    if (!shard.grad.defined() || (plan.omit_experts && shard.placement.owner)) continue;
     // Of the ranks that hold the same elements, the first speaks for all.
-    const AxisNames cut = shard.cut_axes();
-    const bool first = std::ranges::all_of(sharding, [&](const std::string& axis) {
-      return std::ranges::count(cut, axis) > 0 || collectives.index({axis}) == 0;
-    });
+    const AxisNames alike = without(without(sharding, shard.cut_axes()), shard.placement.owner ? kEp : AxisNames{});
+    const bool first = collectives.index(without(alike, kPp)) == 0 &&
+                       (collectives.index(kPp) == shard.placement.stages[0] || plan.count_tied_twice);
     const Tensor squares = sum_of_squares(shard.grad);
     own.add_(squares);
     if (first || plan.count_replicas) counted.add_(squares);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "harness/parallel/collectives.h"
+
 namespace gradparity::parallel {
 namespace {
 
@@ -31,7 +33,54 @@ void cut_for_tp(const Blueprint& blueprint, const Strings& regions, bool sp, Pla
   placement.partial = sp || (inside && !after_sum);
 }
 
+void share_among_data_ranks(const scenario::Layout& layout, Placement& placement) {
+  const AxisNames apart = placement.owner ? kEp : AxisNames{};
+  placement.shard_axes = without(layout.shard_axes(), apart);
+  placement.replica_axes = without(placement.keeper == Keeper::fsdp ? layout.replica_axes() : kTokens, apart);
+}
+
+// Parameters are in the order of their first use, so those outside the blocks come before the first or after the last.
+void assign_stages(const Blueprint& blueprint, int stages, std::vector<Placement>& placements) {
+  std::map<std::string, int> of_block;
+  for (int stage = 0; stage < stages; ++stage) {
+    const Range layers = layers_of(blueprint, stages, stage);
+    for (Index layer = layers.begin; layer < layers.end; ++layer) of_block[blueprint.blocks[layer]] = stage;
+  }
+  int stage = 0;
+  for (Placement& placement : placements) {
+    const auto block =
+        std::ranges::find_if(of_block, [&](const auto& item) { return within(item.first, placement.name()); });
+    if (block != of_block.end()) stage = block->second;
+    placement.stages = {stage};
+    if (placement.parameter->shared && stage + 1 < stages) placement.stages.push_back(stages - 1);
+  }
+}
+
+void choose_keeper(const scenario::Sharding& sharding, const Strings& units, const Strings& replicated,
+                   Placement& placement) {
+  const reference::Parameter& parameter = *placement.parameter;
+  const auto holds = [&](const std::string& module) { return within(module, parameter.module); };
+  if (std::ranges::any_of(replicated, holds)) return;
+  if (covers_any(sharding.ignored, parameter.name)) {
+    placement.keeper = Keeper::apart;
+  } else if (sharding.fsdp != scenario::Sharding::Fsdp::no_shard) {
+    placement.keeper = Keeper::fsdp;
+    // The innermost unit has it. A tied weight is needed outside its module, so it stays with the root.
+    for (const std::string& unit : units) {
+      if (!parameter.shared && holds(unit) && unit.size() > placement.unit.size()) placement.unit = unit;
+    }
+  }
+}
+
 }  // namespace
+
+Range layers_of(const Blueprint& blueprint, int stages, int stage) {
+  return balanced(std::ssize(blueprint.blocks), stages, stage);
+}
+
+bool Placement::is_held(int stage, int ep_index) const {
+  return std::ranges::count(stages, stage) > 0 && owner.value_or(ep_index) == ep_index;
+}
 
 bool within(const std::string& module, const std::string& name) {
   return name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.');
@@ -69,18 +118,12 @@ std::vector<Placement> place_parameters(const Blueprint& blueprint, const scenar
   for (const reference::Parameter& parameter : blueprint.parameters()) {
     Placement& placement = placements.emplace_back(Placement{&parameter});
     if (layout.tp) cut_for_tp(blueprint, regions, layout.sp, placement);
-    const auto holds = [&](const std::string& module) { return within(module, parameter.module); };
-    if (!layout.fsdp || std::ranges::any_of(replicated, holds)) continue;
-    if (covers_any(sharding.ignored, parameter.name)) {
-      placement.keeper = Keeper::apart;
-    } else if (sharding.fsdp != scenario::Sharding::Fsdp::no_shard) {
-      placement.keeper = Keeper::fsdp;
-      // The innermost unit has it. A tied weight is needed outside its module, so it stays with the root.
-      for (const std::string& unit : units) {
-        if (!parameter.shared && holds(unit) && unit.size() > placement.unit.size()) placement.unit = unit;
-      }
-    }
+    if (layout.fsdp) choose_keeper(sharding, units, replicated, placement);
+    if (const auto expert = blueprint.expert_of(parameter); expert && layout.ep > 1)
+      placement.owner = static_cast<int>(*expert * *layout.ep / blueprint.experts);
+    share_among_data_ranks(layout, placement);
   }
+  if (layout.pp) assign_stages(blueprint, *layout.pp, placements);
   return placements;
 }
 

@@ -24,6 +24,14 @@ struct Placement {
   Keeper keeper = Keeper::ddp;
   std::string unit;  // FSDP's; empty for the root
 
+  // The axes over which FSDP shards it, and those whose ranks hold the same elements and sum their gradients.
+  AxisNames shard_axes{"fsdp"}, replica_axes{"ddp", "fsdp"};
+
+  std::vector<int> stages{0};  // that hold it: two for a weight that is tied across them
+  std::optional<int> owner;    // for an expert's, the ep rank that holds it
+
+  bool is_held(int stage, int ep_index) const;
+
   const std::string& name() const { return parameter->name; }
 
   // The stretches of `dim` that one tp rank holds, side by side.
@@ -34,6 +42,9 @@ struct Placement {
 // In the blueprint's order. The blueprint must outlive them.
 std::vector<Placement> place_parameters(const reference::Blueprint& blueprint, const scenario::Layout& layout,
                                         const scenario::Sharding& sharding);
+
+// The blueprint's blocks that one stage runs.
+Range layers_of(const reference::Blueprint& blueprint, int stages, int stage);
 
 // Whether `name` is `module` or lies inside it.
 bool within(const std::string& module, const std::string& name);

@@ -28,6 +28,7 @@ Rank::Rank(Job job, comm::Communicator& communicator, const Seams& seams)
       shards_(make_shards()),
       ddp_(workspace_, kept_by(Keeper::ddp), true),
       apart_(workspace_, kept_by(Keeper::apart), false),
+      experts_(workspace_, whole_experts(), false),
       fsdp_(workspace_, kept_by(Keeper::fsdp)),
       context_(workspace_, blueprint_, job_.layout, shards_, buffers_, fsdp_),
       optimizer_(workspace_),
@@ -44,7 +45,8 @@ Rank::Rank(Job job, comm::Communicator& communicator, const Seams& seams)
 std::deque<Shard> Rank::make_shards() const {
   std::deque<Shard> shards;
   for (Placement& placement : place_parameters(blueprint_, job_.layout, job_.scenario.sharding)) {
-    shards.emplace_back(std::move(placement), collectives_);
+    if (placement.is_held(collectives_.index(kPp), collectives_.index(kEp)))
+      shards.emplace_back(std::move(placement), collectives_);
   }
   return shards;
 }
@@ -52,7 +54,16 @@ std::deque<Shard> Rank::make_shards() const {
 std::vector<Shard*> Rank::kept_by(Keeper keeper) {
   std::vector<Shard*> kept;
   for (Shard& shard : shards_) {
-    if (shard.placement.keeper == keeper) kept.push_back(&shard);
+    if (shard.placement.keeper == keeper && (keeper == Keeper::fsdp || !shard.placement.owner)) kept.push_back(&shard);
+  }
+  return kept;
+}
+
+// They have other replicas than the rest, and ep ranks may train different ones, so they wait for the end of a pass.
+std::vector<Shard*> Rank::whole_experts() {
+  std::vector<Shard*> kept;
+  for (Shard& shard : shards_) {
+    if (shard.placement.keeper != Keeper::fsdp && shard.placement.owner) kept.push_back(&shard);
   }
   return kept;
 }
@@ -73,7 +84,7 @@ void Rank::load_weights(const reference::NamedTensors& weights) {
 
 std::vector<GradientBuffer*> Rank::gradient_buffers() {
   std::vector<GradientBuffer*> all = fsdp_.buffers();
-  for (Ddp* wrapper : {&ddp_, &apart_}) {
+  for (Ddp* wrapper : wrappers()) {
     for (GradientBuffer& bucket : wrapper->buffers()) all.push_back(&bucket);
   }
   return all;
@@ -110,77 +121,110 @@ std::vector<std::pair<Tensor, unsigned>> Rank::watch_contributions(Observer& obs
   return hooks;
 }
 
+void Rank::show_positions(Observer& observer, const reference::Record& record, Range own) const {
+  const Index sequence = job_.scenario.data.sequence;
+  if (!context_.cp().cuts()) return observer.on_activation(record, own, sequence);
+  Index taken = 0;
+  for (const Range& span : context_.cp().spans(own)) {
+    const Tensor part = record.tensor.narrow(1, std::exchange(taken, taken + span.size()), span.size());
+    observer.on_activation({record.key, part, record.scale}, span, sequence);
+  }
+}
+
+std::vector<Rank::Part> Rank::load_batch(int number, Observer& observer) {
+  const reference::Batch batch = through(seams_.batch, job_.model.batch(number));
+  reference::Batch own = batch;
+  for (auto& [name, input] : own) input = context_.cp().cut(input);
+  const std::vector<Range> rows = own_rows();
+  std::vector<Part> parts;
+  parts.reserve(rows.size());
+  for (const Range& range : rows) {
+    parts.push_back({reference::select_rows(batch, range, job_.device), range.begin, range.size(),
+                     job_.model.terms(reference::select_rows(own, range))});
+  }
+  for (const auto& [name, input] : own) {
+    Tensors slices;
+    for (const Range& range : rows) slices.push_back(input.slice(0, range.begin, range.end));
+    const reference::Record record{"input/" + name, at::cat(slices)};
+    context_.cp().cuts() ? show_positions(observer, record, {0, input.size(1)}) : observer.on_whole(record);
+  }
+  return parts;
+}
+
 // Note [Gradient scaling]
 // Each microbatch's summed loss is divided by the terms of the whole step, and every reduction is a plain sum. No mesh
 // size enters anywhere.
 void Rank::run_passes(int number, Observer& observer) {
-  const std::vector<Range> rows = own_rows();
-  std::vector<reference::Batch> parts;
-  Shape terms;
-  {
-    const reference::Batch batch = job_.model.batch(number);
-    for (const Range& range : rows) {
-      terms.push_back(job_.model.terms(parts.emplace_back(reference::select_rows(batch, range, job_.device))));
-    }
-    for (const auto& [name, whole] : batch) {
-      Tensors own;
-      for (const Range& range : rows) own.push_back(whole.slice(0, range.begin, range.end));
-      observer.on_whole({"input/" + name, at::cat(own)});
-    }
-  }
+  const std::vector<Part> parts = load_batch(number, observer);
   show(observer, "param", &Shard::weight);
   for (const auto& [name, buffer] : buffers_) observer.on_whole({"buffer/" + name, buffer});
+  Pipeline::Passes passes;
+  Shape terms;
+  for (const Part& part : parts) {
+    passes.rows.push_back(part.rows);
+    terms.push_back(part.terms);
+  }
   const Tensor tokens = at::tensor(terms, at::kLong), all_terms = tokens.sum().to(job_.device);
-  collectives_.all_reduce(all_terms, kData);
+  collectives_.all_reduce(all_terms, kTokens);
 
   const at::AutoGradMode tracking(true);
-  Tensors sums, losses;
-  for (int index = 0; index < std::ssize(rows); ++index) {
-    collectives_.phase = "forward";
-    collectives_.microbatch = index;
-    bool sync = index + 1 == std::ssize(rows);
+  Tensors sums, losses, roots(parts.size());
+  // Other microbatches' passes may come between the two of one, so each pass sets the rank up anew.
+  const auto begin = [&](int index) {
+    bool sync = index + 1 == std::ssize(parts);
     seams_.sync(index, sync);
-    ddp_.begin_pass(sync);
-    apart_.begin_pass(sync);
+    for (Ddp* wrapper : wrappers()) wrapper->begin_pass(sync);
     fsdp_.begin_pass(sync);
-    context_.begin({.step = number, .index = index, .first_row = rows[index].begin});
-    const Tensor sum = job_.model.forward(context_, parts[index]) * job_.scenario.train.loss_weight;
+    context_.begin({.step = number, .index = index, .first_row = parts[index].first_row});
+  };
+  passes.forward = [&](int index) {
+    begin(index);
+    const Tensor sum = job_.model.forward(context_, parts[index].batch) * job_.scenario.train.loss_weight;
     const Weighting weighting = through(seams_.weighting, {terms[index], 1 / all_terms.item<double>(), loss_scale_});
     sums.push_back(sum.detach());
     losses.push_back(sum.detach() * weighting.loss);
-
-    collectives_.phase = "backward";
-    if (sum.requires_grad()) torch::autograd::backward({sum * (weighting.loss * weighting.backward)});
+    roots[index] = sum * (weighting.loss * weighting.backward);
+  };
+  passes.backward = [&](int index, const Tensors& outputs, const Tensors& seeds) {
+    begin(index);
+    if (const Tensor loss = std::exchange(roots[index], {}); loss.requires_grad()) torch::autograd::backward({loss});
+    if (!outputs.empty()) torch::autograd::backward(outputs, seeds);
     fsdp_.end_pass();
     ddp_.end_pass();
     collectives_.phase = "sync";
     apart_.end_pass();
-    if (index + 1 < std::ssize(rows)) seams_.between_microbatches(*this);
-  }
+    experts_.end_pass();
+    if (index + 1 < std::ssize(parts)) seams_.between_microbatches(*this);
+  };
+  context_.stage().schedule(passes);
+  collectives_.phase = "sync";
 
-  const Range positions = context_.positions();
-  const Index sequence = job_.scenario.data.sequence;
   for (const reference::Record& record : context_.watcher().take_activations())
-    observer.on_activation(record, positions, sequence);
-  observer.on_term({"tokens", tokens.sum()});
-  observer.on_term({"loss", at::stack(losses).sum()});
-  observer.on_whole({"microbatch_tokens", tokens});
-  observer.on_whole({"microbatch_loss", at::stack(sums) / tokens.to(job_.device)});
-  for (const reference::Record& record : context_.watcher().take_gradients()) {
-    observer.on_activation({record.key, record.tensor, 1 / loss_scale_}, positions, sequence);
+    show_positions(observer, record, context_.positions());
+  observer.on_routing(std::exchange(context_.routing().chosen, {}));
+  if (context_.stage().is_last()) {
+    observer.on_term({"tokens", tokens.sum()});
+    observer.on_term({"loss", at::stack(losses).sum()});
+    observer.on_whole({"microbatch_tokens", tokens});
+    // A cp rank's positions may all be padding.
+    observer.on_whole({"microbatch_loss", at::stack(sums) / tokens.clamp_min(1).to(job_.device)});
   }
+  for (const reference::Record& record : context_.watcher().take_gradients())
+    show_positions(observer, {record.key, record.tensor, 1 / loss_scale_}, context_.positions());
 }
 
 void Rank::finish_gradients() {
   const std::vector<GradientBuffer*> buffers = gradient_buffers();
   for (GradientBuffer* buffer : buffers) buffer->reduce_partials();
+  for (GradientBuffer* buffer : buffers) buffer->reduce_ties();
   // A parameter that any rank used has a gradient on all; one that none used has none, and is not decayed.
-  Shape flags;
-  for (const Shard& shard : shards_) flags.push_back(shard.used ? 1 : 0);
-  Tensor used = at::tensor(flags, workspace_.options(DType::i64));
-  collectives_.all_reduce(used, kData, Reduce::max);
-  used = used.cpu();
-  for (std::size_t i = 0; i < shards_.size(); ++i) shards_[i].used = used.const_data_ptr<Index>()[i] != 0;
+  const auto place = [&](const Shard& shard) { return shard.placement.parameter - blueprint_.parameters().data(); };
+  Shape flags(blueprint_.parameters().size());
+  for (const Shard& shard : shards_) flags[place(shard)] = shard.used ? 1 : 0;
+  const Tensor used = at::tensor(flags, workspace_.options(DType::i64));
+  collectives_.all_reduce(used, without(kWorld, kTp), Reduce::max);
+  flags = reference::numbers_in(used);
+  for (Shard& shard : shards_) shard.used = flags[place(shard)] != 0;
 
   seams_.after_reduction(*this);
   const double unscale = through(seams_.unscale, 1 / loss_scale_);
@@ -215,11 +259,11 @@ bool Rank::step(int number, Observer& observer) {
   collectives_.microbatch = 0;
   seams_.before_step(*this);
   for (GradientBuffer* buffer : gradient_buffers()) buffer->clear();
-  for (Ddp* wrapper : {&ddp_, &apart_}) wrapper->begin_step();
+  for (Ddp* wrapper : wrappers()) wrapper->begin_step();
   const auto hooks = watch_contributions(observer);
   run_passes(number, observer);
   for (const auto& [weight, hook] : hooks) weight.remove_hook(hook);
-  for (Ddp* wrapper : {&ddp_, &apart_}) wrapper->end_step();
+  for (Ddp* wrapper : wrappers()) wrapper->end_step();
   finish_gradients();
   show(observer, "grad", &Shard::grad);
 

@@ -6,6 +6,7 @@
 
 #include "harness/parallel/shard.h"
 #include "reference/context.h"
+#include "reference/model.h"
 
 namespace gradparity::parallel {
 
@@ -37,6 +38,7 @@ struct Route {
     shards,    // FSDP's reduce-scatter; only the dtype can change, and for the whole unit
     replicas,  // the data axes that are left
     tp,        // partial gradients
+    stages,    // a tied weight's two ends
   };
   Over over = Over::replicas;
   AxisNames axes;
@@ -52,6 +54,8 @@ struct NormPlan {
   AxisNames axes;  // over which the squares are summed
   bool count_replicas = false;
   bool keep_local = false;  // take part in the sum, but use this rank's own squares
+  bool count_tied_twice = false;
+  bool omit_experts = false;
 };
 
 struct UpdatePlan {
@@ -95,6 +99,19 @@ struct Seams {
   Seam<Rank&> after_update;
 
   Seam<Rank&> between_microbatches;  // the gradient buffers hold the earlier ones
+
+  // Pipelines
+  Seam<int, reference::Tensors&> stage_gradients;  // of a microbatch, as they arrive from the next stage
+
+  // Context parallelism
+  Seam<reference::Batch&> batch;  // the step's, whole
+  Seam<Tensor&> rotary_places;
+  Seam<Tensor&, Tensor&> mask_places;  // of the queries and the keys
+  Seam<bool&> return_key_gradients;    // to the ranks that the keys and values came from
+
+  // Expert parallelism
+  Seam<Tensor&> router_logits;         // for the choice alone
+  Seam<Tensor&, const Tensor&> gates;  // and the experts that they weigh
 };
 
 // What every part of a rank works with.

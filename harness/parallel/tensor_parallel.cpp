@@ -19,10 +19,7 @@ Range TensorParallel::part_of(Index total) const {
   return balanced(total, workspace_.collectives.size(kTp), workspace_.collectives.index(kTp));
 }
 
-Range TensorParallel::positions() const {
-  const Index sequence = workspace_.scenario.data.sequence;
-  return sp_ ? part_of(sequence) : Range{0, sequence};
-}
+Range TensorParallel::positions() const { return sp_ ? part_of(sequence()) : Range{0, sequence()}; }
 
 bool TensorParallel::sums(const std::string& module, TpSum which) const {
   bool made = true;
@@ -37,7 +34,7 @@ Tensor TensorParallel::all_reduce(const Tensor& x, bool really) const {
 }
 
 Tensor TensorParallel::gather_positions(const Tensor& x) const {
-  const Index tp = workspace_.collectives.size(kTp), sequence = workspace_.scenario.data.sequence;
+  const Index tp = workspace_.collectives.size(kTp), sequence = this->sequence();
   const Tensor all = workspace_.collectives.all_gather(padded(x, balanced(sequence, tp, 0).size()), kTp);
   Tensors parts;
   for (Index i = 0; i < tp; ++i) parts.push_back(all[i].narrow(1, 0, balanced(sequence, tp, i).size()));
@@ -70,6 +67,11 @@ Tensor TensorParallel::leave(const std::string& module, const Tensor& partial) c
         return sp_ ? scatter_positions(input, summed) : all_reduce(input, summed);
       },
       [this](const Tensor& grad) { return sp_ ? gather_positions(grad) : grad; });
+}
+
+Tensor TensorParallel::leave_whole(const Tensor& x) const {
+  const int tp = workspace_.collectives.size(kTp);
+  return differentiable(x, Map(std::identity{}), [tp](const Tensor& grad) { return grad / tp; });
 }
 
 Tensor TensorParallel::look_up(const std::string& module, const Tensor& weight, Index vocab, const Tensor& ids) const {

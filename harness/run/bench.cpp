@@ -1,6 +1,7 @@
 #include "harness/run/bench.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <mutex>
 
 #include "harness/capture/sketch.h"
 #include "harness/diagnose/decision/sweep.h"
@@ -37,14 +38,23 @@ std::vector<std::string_view> parts_of(std::string_view bytes) {
   return parts;
 }
 
-void share_weights(comm::World& world, reference::NamedTensors& weights) {
+std::string to_bytes(const reference::NamedTensors& tensors) {
   capture::Safetensors file;
-  for (const auto& [name, weight] : weights) file.tensors[name] = stored(weight);
-  std::string bytes = world.process() == 0 ? capture::serialize(file) : "";
+  for (const auto& [name, tensor] : tensors) file.tensors[name] = stored(tensor);
+  return capture::serialize(file);
+}
+
+reference::NamedTensors from_bytes(std::string_view bytes, const std::string& source) {
+  reference::NamedTensors tensors;
+  for (const auto& [name, values] : capture::parse_safetensors(bytes, nullptr, source).tensors)
+    tensors[name] = tensor_of(values).clone();
+  return tensors;
+}
+
+void share_weights(comm::World& world, reference::NamedTensors& weights) {
+  std::string bytes = world.process() == 0 ? to_bytes(weights) : "";
   world.share(bytes);
-  if (world.process() == 0) return;
-  for (const auto& [name, values] : capture::parse_safetensors(bytes, nullptr, "weights").tensors)
-    weights[name] = tensor_of(values).clone();
+  if (world.process() > 0) weights = from_bytes(bytes, "weights");
 }
 
 std::string run_name(const Layout& layout, const Precision& precision) { return layout.name() + "-" + precision.name; }
@@ -123,12 +133,21 @@ capture::Record Bench::as_evidence(capture::Record record) const {
 
 Path Bench::folder_of(const std::string& name) const { return captures_ / name; }
 
+std::string Bench::baseline_name(const char* which, const Layout& layout, const Precision& precision) const {
+  if (routes()) return fmt::format("{}-{}", which, run_name(layout, precision));
+  return which == std::string_view("truth") ? which : fmt::format("{}-{}", which, precision.name);
+}
+
 std::vector<Path> Bench::capture_folders() const {
   if (captures_.empty()) return {};
-  std::vector<Path> folders{folder_of("truth")};
+  std::vector<Path> folders;
   for (const Precision& precision : scenario_.precisions) {
-    folders.push_back(folder_of("reference-" + precision.name));
-    for (const Layout& layout : scenario_.layouts) folders.push_back(folder_of(run_name(layout, precision)));
+    for (const Layout& layout : scenario_.layouts) {
+      for (const std::string& name : {baseline_name("truth", layout, precision),
+                                      baseline_name("reference", layout, precision), run_name(layout, precision)}) {
+        if (std::ranges::count(folders, folder_of(name)) == 0) folders.push_back(folder_of(name));
+      }
+    }
   }
   return folders;
 }
@@ -173,7 +192,8 @@ report::Report Bench::plan() const {
 // Adam turns a rounding error in a tiny gradient into a whole step, so runs that are all correct drift apart, and the
 // bounds of later steps would have to allow for it. Instead every run starts each step from the truth's weights,
 // rounded to fp32. Optimizer state is never touched, so a fault in it still shows.
-capture::Capture Bench::run_unsharded(const Precision& precision, bool is_truth) {
+capture::Capture Bench::run_unsharded(const Precision& precision, bool is_truth,
+                                      const std::vector<reference::NamedTensors>& routing) {
   machine_.use_cores(1, large_);
   const c10::DeviceGuard on_device(machine_.device());
   reference::PlainStep plain(*model_, scenario_, precision, machine_.device(), *scenario_.capture.activations);
@@ -186,9 +206,11 @@ capture::Capture Bench::run_unsharded(const Precision& precision, bool is_truth)
       }
     }
     plain.load_weights(common_[step]);
+    if (!routing.empty()) plain.pin(routing[step]);
     const reference::StepResult result = plain.step(step);
     capture::Record& record = records.emplace_back(blank_record(job({}, precision), 0, step));
     record.skipped = result.skipped;
+    record.routing = result.flips;
     for (const reference::Record& tensor : result.records) {
       // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
       if (!serves_as_reference && captures_.empty() && tensor.key.starts_with("clipped/")) continue;
@@ -205,21 +227,32 @@ void Bench::prepare_baselines(const Precision& precision) {
   if (evidence_.no_reference) return;
   if (!std::exchange(prepared_, true)) {
     if (machine_.leads()) truth_ = run_unsharded(exact, true);
-    if (truth_ && !captures_.empty()) save(*truth_, folder_of("truth"));
+    if (truth_ && !captures_.empty() && !routes()) save(*truth_, folder_of("truth"));
     for (std::size_t step = 1; step < common_.size() && !machine_.threaded(); ++step)
       share_weights(machine_.world(), common_[step]);
   }
-  if (reference_precision_ == precision) return;
+  if (reference_precision_ == precision || routes()) return;
   reference_.reset();
   if (machine_.leads()) reference_ = precision == exact ? *truth_ : run_unsharded(precision, false);
   if (reference_ && !captures_.empty()) save(*reference_, folder_of("reference-" + precision.name));
   reference_precision_ = precision;
 }
 
+// Rounding decides between experts that nearly tie, so each run has baselines of its own, which take its choices.
+void Bench::replay_routing(const Precision& precision, const Sharded& sharded) {
+  const Precision exact = Precision::of(DType::fp64);
+  truth_.reset();
+  reference_.reset();
+  truth_ = run_unsharded(exact, false, sharded.routing);
+  reference_ = precision == exact ? *truth_ : run_unsharded(precision, false, sharded.routing);
+}
+
 Bench::Sharded Bench::run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const {
   const int ranks = job.layout.ranks();
   std::vector<std::vector<capture::Record>> records(ranks);
   Sharded result{.bytes = {name_of(scenario_.train.optimizer.kind), Shape(ranks), Shape(ranks)}};
+  result.routing.resize(scenario_.train.steps);
+  std::mutex routing;
   // The others wait here while the leader runs the reference or judges, so that the run's clock starts for all at once.
   std::string go;
   machine_.world().share(go);
@@ -238,6 +271,8 @@ Bench::Sharded Bench::run_sharded(const parallel::Job& job, const std::vector<sc
       record.collectives = communicator.take_ledger();
       recorder.finish();
       records[index].push_back(as_evidence(std::move(record)));
+      const std::scoped_lock lock(routing);
+      reference::join_choices(result.routing[step], recorder.routing());
     }
     result.bytes.by_rank[index] = rank.optimizer().bytes();
     result.bytes.adamw_by_rank[index] = rank.optimizer().adamw_bytes();
@@ -253,6 +288,7 @@ void Bench::gather(Sharded& result) const {
   std::string bytes;
   if (process > 0 && process < std::ssize(result.bytes.by_rank)) {
     append_part(bytes, dump({result.bytes.by_rank[process], result.bytes.adamw_by_rank[process]}));
+    for (const reference::NamedTensors& chosen : result.routing) append_part(bytes, to_bytes(chosen));
     for (capture::Record& record : result.records)
       append_part(bytes, capture::serialize(to_safetensors(std::exchange(record, {}))));
   }
@@ -264,7 +300,9 @@ void Bench::gather(Sharded& result) const {
     const Json counts = parse_json(parts.at(0), source);
     result.bytes.by_rank[rank] = counts[0];
     result.bytes.adamw_by_rank[rank] = counts[1];
-    for (std::size_t i = 1; i < parts.size(); ++i) {
+    for (std::size_t step = 0; step < result.routing.size(); ++step)
+      reference::join_choices(result.routing[step], from_bytes(parts.at(1 + step), source));
+    for (std::size_t i = 1 + result.routing.size(); i < parts.size(); ++i) {
       result.records.push_back(read_record(capture::parse_safetensors(parts[i], owner, source), source));
     }
   }
@@ -282,6 +320,7 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
   std::erase_if(sharded.records, [&](const capture::Record& record) { return finished[record.step] < layout.ranks(); });
   const auto candidate = capture::Capture::of(std::move(sharded.records));
   if (!candidate.steps().empty()) {
+    if (routes() && !evidence_.no_reference) replay_routing(precision, sharded);
     result.judgement = evidence_.no_reference ? diagnose::judge_alone(candidate)
                                               : diagnose::judge(*reference_, candidate, {.truth = &*truth_});
   }
@@ -292,10 +331,14 @@ report::Run Bench::run(const Layout& layout, const Precision& precision, const s
   }
 
   if (!captures_.empty() && !candidate.steps().empty()) {
-    result.captures = {{"truth", folder_of("truth")},
-                       {"reference", folder_of("reference-" + precision.name)},
+    result.captures = {{"truth", folder_of(baseline_name("truth", layout, precision))},
+                       {"reference", folder_of(baseline_name("reference", layout, precision))},
                        {"candidate", folder_of(run_name(layout, precision))}};
     save(candidate, result.captures["candidate"]);
+    if (routes() && reference_) {
+      save(*truth_, result.captures["truth"]);
+      save(*reference_, result.captures["reference"]);
+    }
   }
   return result;
 }

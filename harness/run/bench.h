@@ -45,12 +45,18 @@ class Bench {
     std::vector<capture::Record> records;
     std::optional<comm::Failure> failure;
     report::OptimizerBytes bytes;
+    std::vector<reference::NamedTensors> routing;  // by step: the experts that the ranks chose
   };
 
   parallel::Job job(const scenario::Layout& layout, const scenario::Precision& precision) const;
   void check_room() const;
   capture::Record as_evidence(capture::Record record) const;
-  capture::Capture run_unsharded(const scenario::Precision& precision, bool is_truth);
+  capture::Capture run_unsharded(const scenario::Precision& precision, bool is_truth,
+                                 const std::vector<reference::NamedTensors>& routing = {});
+  void replay_routing(const scenario::Precision& precision, const Sharded& sharded);
+  bool routes() const { return model_->blueprint().experts > 0; }
+  std::string baseline_name(const char* which, const scenario::Layout& layout,
+                            const scenario::Precision& precision) const;
   void prepare_baselines(const scenario::Precision& precision);
   Sharded run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const;
   void gather(Sharded& result) const;

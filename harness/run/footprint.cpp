@@ -30,12 +30,12 @@ double kept_per_position(const parallel::Job& job) {
 Parts parts_of(const parallel::Job& job, bool in_processes, bool sketched) {
   const scenario::Scenario& scenario = job.scenario;
   const reference::Blueprint& blueprint = job.model.blueprint();
+  const Mesh mesh = job.layout.mesh();
   double all = 0, trained = 0, held = 0, held_trained = 0, width = 0;
   for (const parallel::Placement& placement : parallel::place_parameters(blueprint, job.layout, scenario.sharding)) {
     double count = 1;
     for (Index size : placement.parameter->shape) count *= static_cast<double>(size);
-    const double copies = 1.0 * job.layout.ddp.value_or(1) *
-                          (placement.keeper == parallel::Keeper::fsdp ? 1 : job.layout.fsdp.value_or(1)) *
+    const double copies = 1.0 * mesh.size(placement.replica_axes) * static_cast<double>(placement.stages.size()) *
                           (placement.dim ? 1 : job.layout.tensor_ranks());
     all += count;
     held += count * copies;
@@ -56,7 +56,9 @@ Parts parts_of(const parallel::Job& job, bool in_processes, bool sketched) {
   const double positions = 1.0 * scenario.data.batch * scenario.data.sequence;
   const double watched =
       job.activations ? 3 * steps * width * blueprint.watched.size() * (12 + master * job.layout.tensor_ranks()) : 0;
-  return {weights, positions * (8 * kept_per_position(job) / scenario.train.accumulation + watched)};
+  // A pipeline's stages keep several microbatches at a time.
+  const double kept = std::max(8.0 / scenario.train.accumulation, job.layout.pp > 1 ? master : 0);
+  return {weights, positions * (kept * kept_per_position(job) + watched)};
 }
 
 }  // namespace

@@ -42,6 +42,36 @@ scenario::Layout draw_layout(Dice& dice, bool sp_allowed) {
   return layout;
 }
 
+// Pipeline, context and expert parallelism, and what each needs of the scenario.
+void add_further_axes(Dice& dice, const std::string& family, Json& scenario) {
+  constexpr int kMostRanks = 24;
+  scenario::Layout layout = scenario::Layout::parse(scenario["layouts"][0].get<std::string>());
+  Json& model = scenario["model"];
+  const auto fitting = [&](int most) { return std::min(dice.between(2, most), kMostRanks / layout.ranks()); };
+  if ((family == "llama" || family == "gpt2") && dice.chance(0.55)) {
+    layout.pp = fitting(4);
+    model["layers"] = std::max(model["layers"].get<int>(), *layout.pp);
+    scenario["sharding"]["schedule"] = dice.one_of({"1f1b", "1f1b", "gpipe"});
+  }
+  if (family != "dit" && dice.chance(0.55)) {
+    layout.cp = fitting(3);
+    scenario["data"]["sequence"] = 2 * *layout.cp * dice.between(2, 5);
+    scenario["sharding"]["attention"] = dice.one_of({"gathered", "ring"});
+  }
+  if (family == "llama" && dice.chance(0.75)) {
+    std::vector<int> divisors;
+    for (int size = layout.data_ranks() > 1 ? 2 : 1; size <= std::min(layout.data_ranks(), 6); ++size) {
+      if (layout.data_ranks() % size == 0) divisors.push_back(size);
+    }
+    if (dice.chance(0.85)) layout.ep = divisors[dice.between(0, static_cast<int>(divisors.size()) - 1)];
+    const int experts = layout.ep > 1 ? *layout.ep * dice.between(1, 2) : dice.between(2, 6);
+    model["experts"] = experts;
+    model["top_k"] = std::min(experts, dice.one_of({1, 2, 2, 3}));
+    model["aux_loss"] = dice.one_of({0.0, 0.02, 0.02, 0.5});
+  }
+  scenario["layouts"][0] = layout.name();
+}
+
 Json draw_model(Dice& dice, const std::string& family, int tp) {
   const int kv_heads = tp * dice.between(1, 2), head_dim = 2 * dice.between(2, 6);
   const bool llama = family == "llama" || family == "speech_llama";
@@ -146,6 +176,7 @@ Json random_scenario(Index seed) {
   // In any other precision float8's noise can be as large as the gradients, which leaves nothing to judge.
   if (scenario["model"].contains("float8")) scenario["precisions"][0] = "fp64";
   if (dice.chance(0.2)) scenario["capture"]["activations"] = false;
+  if (dice.chance(0.6)) add_further_axes(dice, family.name, scenario);
   return scenario;
 }
 

@@ -85,8 +85,9 @@ capture::Record as_a_recorder_would(capture::Record record) {
   if (!record.collectives) return record;
   for (Collective& call : *record.collectives) {
     // FSDP tells whose gradients it carries, and a call outside the backward pass works on their own storage.
-    const bool of_fsdp = call.op == "reduce_scatter" ||
-                         (call.op == "all_reduce" && record.mesh.size({"fsdp"}) > 1 && call.axes == AxisNames{"ddp"});
+    const bool of_fsdp =
+        call.op == "reduce_scatter" || (call.op == "all_reduce" && record.mesh.size({"fsdp"}) > 1 &&
+                                        !call.axes.empty() && parallel::without(call.axes, {"ddp", "cp"}).empty());
     if (call.op == "all_gather" || (call.phase == "backward" && !of_fsdp)) call.keys.clear();
   }
   return record;
@@ -114,7 +115,7 @@ void Recorder::on_whole(const reference::Record& record) { record_.entries.push_
 void Recorder::on_term(const reference::Record& record) {
   on_whole(record);
   for (const Axis& axis : record_.mesh.axes) {
-    if (axis.role == Role::data) record_.entries.back().partial[axis.name] = capture::Partial::sum;
+    if (axis.splits_tokens()) record_.entries.back().partial[axis.name] = capture::Partial::sum;
   }
 }
 

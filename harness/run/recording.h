@@ -38,10 +38,14 @@ class Recorder final : public parallel::Observer {
   void on_term(const reference::Record& record) override;
   void on_activation(const reference::Record& record, Range positions, Index sequence) override;
   void on_contribution(const parallel::Shard& shard, const Contribution& contribution) override;
+  void on_routing(const reference::NamedTensors& chosen) override { routing_ = chosen; }
+
+  const reference::NamedTensors& routing() const { return routing_; }
 
  private:
   capture::Record& record_;
   std::shared_ptr<capture::ContributionLog> contributions_;
+  reference::NamedTensors routing_;
 };
 
 }  // namespace gradparity::run

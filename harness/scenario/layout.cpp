@@ -1,13 +1,34 @@
 #include "harness/scenario/layout.h"
 
+#include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
+#include <fmt/ranges.h>
+#include <numeric>
 
 #include "harness/core/error.h"
 #include "harness/core/text.h"
 
 namespace gradparity::scenario {
 namespace {
+
+struct Sized {
+  std::string_view name;
+  std::optional<int> Layout::* size;
+};
+constexpr std::array<Sized, 6> kSized{{{"pp", &Layout::pp},
+                                       {"ddp", &Layout::ddp},
+                                       {"fsdp", &Layout::fsdp},
+                                       {"cp", &Layout::cp},
+                                       {"tp", &Layout::tp},
+                                       {"ep", &Layout::ep}}};
+
+// From ddp, and from fsdp.
+std::pair<int, int> taken_by_ep(const Layout& layout) {
+  const int of_fsdp = std::gcd(layout.ep.value_or(1), layout.fsdp.value_or(1));
+  return {layout.ep.value_or(1) / of_fsdp, of_fsdp};
+}
 
 // The lower-case terms, such as "tp=2" and "sp". Commas and white space part them, except around "=".
 Strings terms_of(std::string_view text) {
@@ -46,14 +67,12 @@ Layout Layout::parse(std::string_view text, const std::string& where) {
       if (std::exchange(layout.sp, true)) throw refusal("sp is given twice; keep one");
       continue;
     }
-    std::optional<int>* size = axis == "ddp"    ? &layout.ddp
-                               : axis == "fsdp" ? &layout.fsdp
-                               : axis == "tp"   ? &layout.tp
-                                                : nullptr;
-    if (size == nullptr) {
+    const auto known = std::ranges::find(kSized, axis, &Sized::name);
+    if (known == kSized.end()) {
       throw refusal(fmt::format("unknown axis \"{}\"; {}", axis.substr(0, 60),
-                                suggest(axis, {"ddp", "fsdp", "tp", "sp", "single"})));
+                                suggest(axis, {"ddp", "fsdp", "tp", "sp", "pp", "cp", "ep", "single"})));
     }
+    std::optional<int>* size = &(layout.*known->size);
     if (*size) throw refusal(axis + " is given twice; keep one");
     const char *end = term.data() + term.size(), *begin = term == axis ? end : term.data() + equals + 1;
     int value = 0;
@@ -63,20 +82,48 @@ Layout Layout::parse(std::string_view text, const std::string& where) {
     *size = value;
   }
   if (layout.sp && !layout.tp) throw refusal("sp needs tp; write it as in \"tp=2,sp\"");
-  if (std::int64_t{layout.data_ranks()} * layout.tensor_ranks() > kMostRanks) {
+  if (1.0 * layout.data_ranks() * layout.tensor_ranks() * layout.pp.value_or(1) * layout.cp.value_or(1) > kMostRanks) {
     throw refusal(fmt::format("it has more than the limit of {} ranks; give smaller sizes", kMostRanks));
+  }
+  if (!layout.experts_fit()) {
+    throw refusal(fmt::format("ep={0} does not divide its {1}; ep adds no ranks, so write it as in \"fsdp={0},ep={0}\"",
+                              *layout.ep, counted(layout.data_ranks(), "data rank")));
   }
   return layout;
 }
 
-std::string Layout::name() const { return mesh().describe() + (sp ? ",sp" : ""); }
+std::string Layout::name() const {
+  Strings terms;
+  for (const auto& [name, size] : kSized) {
+    if (this->*size) terms.push_back(fmt::format("{}={}", name, *(this->*size)));
+    if (size == &Layout::tp && sp) terms.emplace_back("sp");
+  }
+  return terms.empty() ? "single" : fmt::format("{}", fmt::join(terms, ","));
+}
 
 Mesh Layout::mesh() const {
+  const auto [of_ddp, of_fsdp] = taken_by_ep(*this);
   Mesh mesh;
-  if (ddp) mesh.axes.push_back({"ddp", Role::data, *ddp});
-  if (fsdp) mesh.axes.push_back({"fsdp", Role::data, *fsdp});
+  if (pp) mesh.axes.push_back({"pp", Role::pipeline, *pp});
+  if (ddp) mesh.axes.push_back({"ddp", Role::data, *ddp / of_ddp});
+  if (of_ddp > 1) mesh.axes.push_back({of_fsdp > 1 ? "outer_ep" : "ep", Role::data, of_ddp, true});
+  if (fsdp) mesh.axes.push_back({"fsdp", Role::data, *fsdp / of_fsdp});
+  if (of_fsdp > 1 || ep == 1) mesh.axes.push_back({"ep", Role::data, of_fsdp, true});
+  if (cp) mesh.axes.push_back({"cp", Role::context, *cp});
   if (tp) mesh.axes.push_back({"tp", Role::tensor, *tp});
   return mesh;
+}
+
+AxisNames Layout::shard_axes() const {
+  return taken_by_ep(*this).second > 1 ? AxisNames{"fsdp", "ep"} : AxisNames{"fsdp"};
+}
+
+AxisNames Layout::replica_axes() const {
+  const auto [of_ddp, of_fsdp] = taken_by_ep(*this);
+  AxisNames axes{"ddp"};
+  if (of_ddp > 1) axes.emplace_back(of_fsdp > 1 ? "outer_ep" : "ep");
+  if (cp) axes.emplace_back("cp");
+  return axes;
 }
 
 std::vector<Layout> default_layouts() {

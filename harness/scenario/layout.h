@@ -16,15 +16,24 @@ constexpr int kMostRanks = 4096;
 struct Layout {
   std::optional<int> ddp, fsdp, tp;
   bool sp = false;
+  std::optional<int> pp, cp;
+  std::optional<int> ep;  // divides the data ranks, and adds none
 
   // Takes any case, spacing and order. `where` starts the message of the InputError.
   static Layout parse(std::string_view text, const std::string& where = "layout");
 
-  std::string name() const;  // canonical: "single", or "ddp=2,fsdp=2,tp=2,sp"
-  Mesh mesh() const;         // the named axes, in the order ddp, fsdp, tp
+  std::string name() const;  // canonical: "single", or "pp=2,ddp=2,fsdp=2,cp=2,tp=2,sp,ep=2"
+
+  // The named axes, in the order pp, ddp, fsdp, ep, cp, tp. The axis ep takes its ranks from fsdp, and what that cannot
+  // give from ddp, and leaves those smaller. Where it needs both, ddp's part is an axis of its own, outer_ep.
+  Mesh mesh() const;
+  AxisNames shard_axes() const;    // fsdp, and what ep took from it
+  AxisNames replica_axes() const;  // ddp, what ep took from it, and cp
+
   int data_ranks() const { return ddp.value_or(1) * fsdp.value_or(1); }
   int tensor_ranks() const { return tp.value_or(1); }
-  int ranks() const { return data_ranks() * tensor_ranks(); }
+  int ranks() const { return data_ranks() * tensor_ranks() * pp.value_or(1) * cp.value_or(1); }
+  bool experts_fit() const { return data_ranks() % ep.value_or(1) == 0; }
   bool operator==(const Layout&) const = default;
 };
 

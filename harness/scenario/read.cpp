@@ -94,7 +94,8 @@ Train read_train(const Value& value) {
 }
 
 Sharding read_sharding(const Value& value) {
-  value.allow({"fsdp", "units", "ddp_modules", "ignored", "reshard_after_forward", "bucket_bytes"});
+  value.allow(
+      {"fsdp", "units", "ddp_modules", "ignored", "reshard_after_forward", "bucket_bytes", "schedule", "attention"});
   Sharding sharding;
   if (value["fsdp"]) sharding.fsdp = read_enum<Sharding::Fsdp>(value["fsdp"], kFsdpNames);
   if (value["units"]) sharding.units = value["units"].strings();
@@ -102,6 +103,8 @@ Sharding read_sharding(const Value& value) {
   sharding.ignored = value["ignored"].strings();
   sharding.reshard_after_forward = value["reshard_after_forward"].boolean_or(sharding.reshard_after_forward);
   sharding.bucket_bytes = value["bucket_bytes"].integer_or(sharding.bucket_bytes, 1, Index{1} << 40);
+  if (value["schedule"]) sharding.schedule = read_enum<Sharding::Schedule>(value["schedule"], kScheduleNames);
+  if (value["attention"]) sharding.attention = read_enum<Sharding::Attention>(value["attention"], kAttentionNames);
   return sharding;
 }
 

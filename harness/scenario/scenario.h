@@ -61,6 +61,10 @@ struct Sharding {
   Strings ignored;               // patterns that cover parameters which FSDP leaves whole, to be reduced apart
   bool reshard_after_forward = true;
   Index bucket_bytes = 32768;
+  enum class Schedule : std::uint8_t { one_forward_one_backward, gpipe };
+  Schedule schedule = Schedule::one_forward_one_backward;  // under pp
+  enum class Attention : std::uint8_t { gathered, ring };
+  Attention attention = Attention::gathered;  // under cp
 };
 
 struct Capture {
@@ -125,6 +129,8 @@ Json to_json(const Scenario& scenario);
 inline const Strings kOptimizerNames{"sgd", "adamw", "adam_mini"};
 inline const Strings kGroupingNames{"head", "neuron", "whole", "adam"};
 inline const Strings kFsdpNames{"per_parameter", "flat", "no_shard"};
+inline const Strings kScheduleNames{"1f1b", "gpipe"};
+inline const Strings kAttentionNames{"gathered", "ring"};
 
 using core::name_of;
 inline const std::string& name_of(Optimizer::Kind kind) { return kOptimizerNames[static_cast<std::size_t>(kind)]; }

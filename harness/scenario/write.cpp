@@ -40,13 +40,20 @@ Json json_of(const Train& train) {
           {"common_weights", train.common_weights}};
 }
 
-Json json_of(const Sharding& sharding) {
+Json json_of(const Sharding& sharding, const std::vector<Layout>& layouts) {
   Json object{{"fsdp", name_of(sharding.fsdp)},
               {"ddp_modules", sharding.ddp_modules},
               {"ignored", sharding.ignored},
               {"reshard_after_forward", sharding.reshard_after_forward},
               {"bucket_bytes", sharding.bucket_bytes}};
   put(object, "units", sharding.units);
+  const auto some_has = [&](auto axis) {
+    return std::ranges::any_of(layouts, [&](const Layout& layout) { return (layout.*axis).has_value(); });
+  };
+  if (some_has(&Layout::pp) || sharding.schedule != Sharding{}.schedule)
+    object["schedule"] = kScheduleNames[static_cast<std::size_t>(sharding.schedule)];
+  if (some_has(&Layout::cp) || sharding.attention != Sharding{}.attention)
+    object["attention"] = kAttentionNames[static_cast<std::size_t>(sharding.attention)];
   return object;
 }
 
@@ -78,7 +85,7 @@ Json to_json(const Scenario& scenario) {
               {"model", scenario.model},
               {"data", {{"batch", data.batch}, {"sequence", data.sequence}, {"ragged", data.ragged}}},
               {"train", json_of(scenario.train)},
-              {"sharding", json_of(scenario.sharding)},
+              {"sharding", json_of(scenario.sharding, scenario.layouts)},
               {"faults", Json::array()},
               {"seed", scenario.seed}};
   put(object, "name", scenario.name);

@@ -68,22 +68,31 @@ class Gpt2 final : public Loadable {
   Tensor forward(Context& context, const Batch& batch) const override {
     const Tensor& ids = batch.at("input_ids");
     const Cut cut{.total = ids.size(1)};
-    const Tensor positions = context.split_sequence(at::arange(cut.total, ids.options()).unsqueeze(0));
-    Tensor x = context.embedding(kTokens, ids);
-    x = context.dropout("transformer.drop", x + context.embedding(kPositions, positions), embedding_dropout_, cut);
-    for (Index layer = 0; layer < layers_; ++layer) {
-      x = context.module(block_name(layer), x, [this, &context, layer, cut](const Tensor& input) {
-        const std::string block = block_name(layer), attn = block + ".attn", mlp = block + ".mlp";
-        const Tensor mixed = attention(context, attn, layer, context.layer_norm(block + ".ln_1", input, eps_));
-        const Tensor h = input + context.dropout(attn, mixed, residual_dropout_, cut);
-        const Tensor fed = feed_forward(context, mlp, context.layer_norm(block + ".ln_2", h, eps_));
-        return h + context.dropout(mlp, fed, residual_dropout_, cut);
-      });
-    }
-    return context.lm_loss("lm_head", head_weight_, context.layer_norm(kNorm, x, eps_), batch.at("labels"));
+    const auto first = [&] {
+      const Tensor positions = context.split_sequence(at::arange(cut.total, ids.options()).unsqueeze(0));
+      const Tensor x = context.embedding(kTokens, ids);
+      return Tensors{
+          context.dropout("transformer.drop", x + context.embedding(kPositions, positions), embedding_dropout_, cut)};
+    };
+    const auto last = [&](const Tensors& passed) {
+      return context.lm_loss("lm_head", head_weight_, context.layer_norm(kNorm, passed[0], eps_), batch.at("labels"));
+    };
+    return context.pipeline(
+        {first, [&](Index layer, const Tensors& passed) { return Tensors{block(context, layer, passed[0], cut)}; },
+         last});
   }
 
  private:
+  Tensor block(Context& context, Index layer, const Tensor& x, const Cut& cut) const {
+    return context.module(block_name(layer), x, [this, &context, layer, cut](const Tensor& input) {
+      const std::string name = block_name(layer), attn = name + ".attn", mlp = name + ".mlp";
+      const Tensor mixed = attention(context, attn, layer, context.layer_norm(name + ".ln_1", input, eps_));
+      const Tensor h = input + context.dropout(attn, mixed, residual_dropout_, cut);
+      const Tensor fed = feed_forward(context, mlp, context.layer_norm(name + ".ln_2", h, eps_));
+      return h + context.dropout(mlp, fed, residual_dropout_, cut);
+    });
+  }
+
   void describe(const Scenario& scenario) {
     if (data_.sequence > positions_) {
       throw InputError("{}: data.sequence: {} is more than the model's {} positions; give a shorter sequence",
@@ -119,7 +128,7 @@ class Gpt2 final : public Loadable {
                        {"*.mlp.c_fc", Style::column},
                        {"*.c_proj", Style::row},
                        {"lm_head", Style::vocabulary}};
-    blueprint_.sequence_parallel = true;
+    blueprint_.sequence_parallel = blueprint_.context_parallel = blueprint_.pipelined = true;
   }
 
   Tensor attention(Context& context, const std::string& name, Index layer, const Tensor& x) const {

@@ -4,6 +4,7 @@
 
 #include "reference/attention.h"
 #include "reference/families/families.h"
+#include "reference/mixture.h"
 
 namespace gradparity::reference {
 
@@ -51,6 +52,14 @@ Llama Llama::read(const Value& model, const Strings& extra, Blueprint& blueprint
   return llama;
 }
 
+// Experts have no bias, as in Mixtral.
+void Llama::describe_feed_forward(Blueprint& blueprint, const std::string& name, std::optional<Index> expert) const {
+  const bool bias = mlp_bias && !expert;
+  blueprint.add_linear({.name = name + "." + names.gate, .in = dim, .out = ffn, .bias = bias, .expert = expert});
+  blueprint.add_linear({.name = name + "." + names.up, .in = dim, .out = ffn, .bias = bias, .expert = expert});
+  blueprint.add_linear({.name = name + "." + names.down, .in = ffn, .out = dim, .bias = bias, .expert = expert});
+}
+
 void Llama::describe_stack(Blueprint& blueprint) const {
   for (Index layer = 0; layer < layers; ++layer) {
     const std::string block = fmt::format("{}.{}", names.layers, layer);
@@ -76,22 +85,24 @@ void Llama::describe_stack(Blueprint& blueprint) const {
     blueprint.add_linear({attn + "." + names.o, heads * head_dim, dim, attention_bias});
     blueprint.add_norm(block + "." + names.mlp_norm, dim, false);
     blueprint.add_module(mlp, true);
-    blueprint.add_linear({mlp + "." + names.gate, dim, ffn, mlp_bias});
-    blueprint.add_linear({mlp + "." + names.up, dim, ffn, mlp_bias});
-    blueprint.add_linear({mlp + "." + names.down, ffn, dim, mlp_bias});
+    if (experts == 0) describe_feed_forward(blueprint, mlp, std::nullopt);
+    if (experts > 0) blueprint.add_linear({mlp + ".router", dim, experts});
+    for (Index expert = 0; expert < experts; ++expert)
+      describe_feed_forward(blueprint, fmt::format("{}.experts.{}", mlp, expert), expert);
   }
   blueprint.add_norm(names.norm, dim, false, true);
 
   const std::string attn = names.layers + ".*." + names.attn, mlp = names.layers + ".*.mlp";
+  const std::string linears = experts == 0 ? mlp : mlp + ".experts.*";
   blueprint.plan.insert(blueprint.plan.end(), {{attn, Style::region},
                                                {attn + "." + names.q, Style::column},
                                                {attn + "." + names.k, Style::column},
                                                {attn + "." + names.v, Style::column},
                                                {attn + "." + names.o, Style::row},
                                                {mlp, Style::region},
-                                               {mlp + "." + names.gate, Style::column},
-                                               {mlp + "." + names.up, Style::column},
-                                               {mlp + "." + names.down, Style::row}});
+                                               {linears + "." + names.gate, Style::column},
+                                               {linears + "." + names.up, Style::column},
+                                               {linears + "." + names.down, Style::row}});
 }
 
 void Llama::describe(Blueprint& blueprint) const {
@@ -101,6 +112,7 @@ void Llama::describe(Blueprint& blueprint) const {
   blueprint.add_head(names.head, names.embed);
   blueprint.plan.insert(blueprint.plan.end(), {{names.embed, Style::vocabulary}, {names.head, Style::vocabulary}});
   blueprint.sequence_parallel = true;
+  blueprint.experts = experts;
 }
 
 Tensor Llama::frequencies() const {
@@ -123,32 +135,55 @@ Tensor Llama::attention(Context& context, const std::string& name, const Tensor&
       q = context.rms_norm(name + ".q_norm", q, eps);
       k = context.rms_norm(name + ".k_norm", k, eps);
     }
-    q = rotate(q, angles);
-    k = rotate(k, angles);
+    q = rotate(context, q, angles);
+    k = rotate(context, k, angles);
     const Attention settings{.heads = heads, .causal = causal, .dropout = attention_dropout};
     return context.linear(name + "." + names.o, attend(context, name + ".weights", settings, q, k, v));
   });
 }
 
-Tensor Llama::feed_forward(Context& context, const std::string& name, const Tensor& x) const {
-  return context.module(name, x, [this, &context, name](const Tensor& input) {
-    const Tensor gate = at::silu(context.linear(name + "." + names.gate, input));
-    return context.linear(name + "." + names.down, gate * context.linear(name + "." + names.up, input));
+Tensor Llama::swiglu(Context& context, const std::string& name, const Tensor& x) const {
+  const Tensor gate = at::silu(context.linear(name + "." + names.gate, x));
+  return context.linear(name + "." + names.down, gate * context.linear(name + "." + names.up, x));
+}
+
+Tensors Llama::feed_forward(Context& context, const std::string& name, const Tensor& x) const {
+  return context.module(name, Tensors{x}, [this, &context, name](const Tensors& inputs) {
+    if (experts == 0) return Tensors{swiglu(context, name, inputs[0])};
+    return mix(context, name, inputs[0], top_k, [&](Index expert, const Tensor& tokens) {
+      return swiglu(context, fmt::format("{}.experts.{}", name, expert), tokens);
+    });
+  });
+}
+
+Tensors Llama::block(Context& context, Index layer, const Tensors& inputs, Index sequence) const {
+  const std::string name = fmt::format("{}.{}", names.layers, layer);
+  return context.module(name, inputs, [this, &context, name, sequence](const Tensors& given) {
+    const std::string attn = name + "." + names.attn, mlp = name + ".mlp";
+    const Tensor mixed = attention(context, attn, context.rms_norm(name + "." + names.attn_norm, given[0], eps));
+    const Tensor h = given[0] + context.dropout(attn, mixed, residual_dropout, {.total = sequence});
+    Tensors fed = feed_forward(context, mlp, context.rms_norm(name + "." + names.mlp_norm, h, eps));
+    fed[0] = h + context.dropout(mlp, fed[0], residual_dropout, {.total = sequence});
+    if (given.size() > 1) fed[1] = fed[1] + given[1];
+    return fed;
   });
 }
 
 Tensor Llama::stack(Context& context, Tensor x, Index sequence) const {
-  for (Index layer = 0; layer < layers; ++layer) {
-    const std::string block = fmt::format("{}.{}", names.layers, layer);
-    x = context.module(block, x, [this, &context, block, sequence](const Tensor& input) {
-      const std::string attn = block + "." + names.attn, mlp = block + ".mlp";
-      const Tensor mixed = attention(context, attn, context.rms_norm(block + "." + names.attn_norm, input, eps));
-      const Tensor h = input + context.dropout(attn, mixed, residual_dropout, {.total = sequence});
-      const Tensor fed = feed_forward(context, mlp, context.rms_norm(block + "." + names.mlp_norm, h, eps));
-      return h + context.dropout(mlp, fed, residual_dropout, {.total = sequence});
-    });
-  }
+  for (Index layer = 0; layer < layers; ++layer) x = block(context, layer, {x}, sequence)[0];
   return context.rms_norm(names.norm, x, eps);
+}
+
+Tensor Llama::chain(Context& context, const Tensor& ids, const Tensor& labels) const {
+  const Index sequence = labels.size(1);
+  const auto last = [&](const Tensors& passed) {
+    const std::string weight = (tied ? names.embed : names.head) + ".weight";
+    const Tensor sum = context.lm_loss(names.head, weight, context.rms_norm(names.norm, passed[0], eps), labels);
+    return aux_loss == 0 ? sum : sum + balancing_loss(context, passed[1], layers, sequence) * aux_loss;
+  };
+  return context.pipeline({[&] { return Tensors{embed(context, ids)}; },
+                           [&](Index layer, const Tensors& passed) { return block(context, layer, passed, sequence); },
+                           last});
 }
 
 Tensor Llama::loss(Context& context, const Tensor& embedded, const Tensor& labels) const {
@@ -189,12 +224,29 @@ Tensor read_frequencies(const Value& config, Llama& llama) {
   return type == "linear" ? llama.frequencies() / factor : scale_as_llama3(llama.frequencies(), rope, factor);
 }
 
+void read_experts(const Value& model, Llama& llama, Blueprint& blueprint) {
+  constexpr Index kMostExperts = 1024;
+  if (!model["experts"]) {
+    for (const char* key : {"top_k", "aux_loss"}) {
+      if (model[key]) model[key].refuse("only a model with experts has it; give model.experts, or remove it");
+    }
+    return;
+  }
+  Options options(model, model.keys(), blueprint.options);
+  llama.experts = options.size("experts", 0, kMostExperts);
+  llama.top_k = options.size("top_k", std::min<Index>(2, llama.experts), llama.experts);
+  llama.aux_loss = options.number("aux_loss", 0.02, 0, 100);
+}
+
 class LlamaModel final : public Loadable {
  public:
   LlamaModel(const Value& model, const Scenario& scenario)
-      : Loadable(scenario), llama_(Llama::read(model, {"unused"}, blueprint_)), frequencies_(llama_.frequencies()) {
+      : Loadable(scenario),
+        llama_(Llama::read(model, {"unused", "experts", "top_k", "aux_loss"}, blueprint_)),
+        frequencies_(llama_.frequencies()) {
     vocab_ = llama_.vocab;
-    llama_.describe(blueprint_);
+    read_experts(model, llama_, blueprint_);
+    describe();
     const bool unused = blueprint_.options["unused"] = model["unused"].boolean_or(false);
     if (unused) blueprint_.add({.name = "unused.weight", .shape = {llama_.dim}});
   }
@@ -254,7 +306,7 @@ class LlamaModel final : public Loadable {
     if (const Value pad = config["pad_token_id"]) llama_.padding = (pad.integer(-vocab_, vocab_ - 1) + vocab_) % vocab_;
     check_heads(llama_, config["num_key_value_heads"], config["head_dim"]);
     frequencies_ = read_frequencies(config, llama_);
-    llama_.describe(blueprint_);
+    describe();
     blueprint_.size_checks = {{"the checkpoint's num_attention_heads", llama_.heads},
                               {"the checkpoint's num_key_value_heads", llama_.kv_heads},
                               {"the checkpoint's intermediate_size", llama_.ffn, false},
@@ -267,10 +319,15 @@ class LlamaModel final : public Loadable {
   }
 
   Tensor forward(Context& context, const Batch& batch) const override {
-    return llama_.loss(context, llama_.embed(context, batch.at("input_ids")), batch.at("labels"));
+    return llama_.chain(context, batch.at("input_ids"), batch.at("labels"));
   }
 
  private:
+  void describe() {
+    llama_.describe(blueprint_);
+    blueprint_.pipelined = blueprint_.context_parallel = true;
+  }
+
   Llama llama_;
   Tensor frequencies_;
 };

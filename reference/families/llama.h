@@ -25,6 +25,8 @@ struct Llama {
   bool qk_norm = false, tied = false, attention_bias = false, mlp_bias = false, causal = true;
   double attention_dropout = 0, residual_dropout = 0, eps = 1e-5, theta = 10000;
   std::optional<Index> padding;  // the token whose embedding gets no gradient
+  Index experts = 0, top_k = 0;  // with experts, each feed-forward layer is a mixture
+  double aux_loss = 0;           // the weight of its balancing loss
 
   // Reads a scenario's options, and lets `extra` keys pass.
   static Llama read(const Value& model, const Strings& extra, Blueprint& blueprint);
@@ -37,9 +39,15 @@ struct Llama {
   Tensor stack(Context& context, Tensor x, Index sequence) const;
   Tensor loss(Context& context, const Tensor& embedded, const Tensor& labels) const;
 
+  // The whole language model, as a chain that a pipeline can cut.
+  Tensor chain(Context& context, const Tensor& ids, const Tensor& labels) const;
+
  private:
+  void describe_feed_forward(Blueprint& blueprint, const std::string& name, std::optional<Index> expert) const;
+  Tensors block(Context& context, Index layer, const Tensors& inputs, Index sequence) const;  // the second is a tally
+  Tensor swiglu(Context& context, const std::string& name, const Tensor& x) const;
   Tensor attention(Context& context, const std::string& name, const Tensor& x) const;
-  Tensor feed_forward(Context& context, const std::string& name, const Tensor& x) const;
+  Tensors feed_forward(Context& context, const std::string& name, const Tensor& x) const;
 };
 
 }  // namespace gradparity::reference

@@ -31,6 +31,7 @@ class SpeechLlama final : public Model {
     blueprint_.add_module("llm");
     llm_.describe(blueprint_);
     blueprint_.freeze({"encoder", "llm"});
+    blueprint_.context_parallel = true;
   }
 
   Tensor initial(const std::string& name) const override {
