@@ -10,32 +10,23 @@
 namespace gradparity::diagnose::evidence {
 namespace {
 
-// How often a rank all-reduced what it had accumulated so far: once under no_sync. Pipeline stages may differ.
+// How often a rank all-reduced what it had accumulated so far: once under no_sync.
 double count_reductions(const Step& step) {
-  std::size_t most = 1;
-  for (const capture::Record& record : step.records()) {
-    if (!record.collectives) return HUGE_VAL;
-    std::set<std::optional<int>> microbatches;
-    for (const Collective& call : *record.collectives) {
-      if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
-    }
-    most = std::max(most, microbatches.size());
+  if (!step.first().collectives) return HUGE_VAL;
+  std::set<std::optional<int>> microbatches;
+  for (const Collective& call : *step.first().collectives) {
+    if (call.op == "all_reduce" && reduces_gradients(call, step.mesh())) microbatches.insert(call.microbatch);
   }
-  return static_cast<double>(most);
+  return std::max(1.0, static_cast<double>(microbatches.size()));
 }
 
-// How often a rank reduce-scattered each gradient. No one rank need have them all.
+// How often a rank reduce-scattered each gradient.
 std::map<std::string, double> count_scatters(const Step& step) {
-  std::map<std::string, double> most;
-  for (const capture::Record& record : step.records()) {
-    if (!record.collectives) continue;
-    std::map<std::string, double> counts;
-    for (const Collective& call : *record.collectives) {
-      for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
-    }
-    for (const auto& [key, count] : counts) most[key] = std::max(most[key], count);
+  std::map<std::string, double> counts;
+  for (const Collective& call : step.first().collectives.value_or(std::vector<Collective>{})) {
+    for (const std::string& key : call.op == "reduce_scatter" ? call.keys : Strings{}) ++counts[key];
   }
-  return most;
+  return counts;
 }
 
 double squares_of(const auto& sums) {
