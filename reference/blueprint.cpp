@@ -225,7 +225,7 @@ void Blueprint::add_lora(const Strings& targets, Index rank, double alpha) {
 }
 
 void Blueprint::use_float8(const Strings& targets) {
-  for (auto& [name, linear] : linears_) linear.float8 = covers_any(targets, name);
+  for (auto& [name, linear] : linears_) linear.float8 = !linear.routes && covers_any(targets, name);
 }
 
 }  // namespace gradparity::reference

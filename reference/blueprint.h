@@ -46,8 +46,9 @@ struct Linear {
   scenario::Grouping grouping = scenario::Grouping::neuron;
   double lora_scale = 0;  // alpha / rank, or 0 without LoRA
   bool float8 = false;
-  std::optional<Index>
-      expert;  // that it belongs to. It then sees tokens, [tokens, in], and its sum over tp comes later.
+  bool routes = false;  // a router, which float8 leaves alone
+  // The expert that it belongs to. It then takes [tokens, in], and its sum over tp comes at the end of the mixture.
+  std::optional<Index> expert;
 };
 
 // What tensor parallelism does to a module.

@@ -3,6 +3,7 @@
 #include "harness/cli/judging.h"
 #include "harness/cli/launch/flags.h"
 #include "harness/cli/launch/one_process.h"
+#include "harness/diagnose/decision/axes.h"
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/pairing.h"
 #include "harness/diagnose/judge.h"
@@ -69,7 +70,8 @@ class Check {
     const Capture candidate = Capture::open(out_ / "candidate");
     report::Run result = run_of(candidate, diagnose::judge_alone(candidate, overrides_));
     result.captures["candidate"] = (out_ / "candidate").string();
-    if (!options_.no_reference && diagnose::decision::wants_reference(result.judgement))
+    const bool understood = diagnose::decision::misread_axis(*candidate.step(candidate.steps().front())).empty();
+    if (!options_.no_reference && understood && diagnose::decision::wants_reference(result.judgement))
       compare(launcher, candidate, result);
     notes_.insert(notes_.begin(), describe_choices(candidate));
     std::ranges::move(notes_, std::back_inserter(result.judgement.notes));
@@ -91,6 +93,7 @@ class Check {
     job.name = "the reference";
     job.command = given ? Strings{"sh", "-c", options_.reference} : launch::as_one_process(job.command);
     job.log = out_ / "reference.log";
+    job.settings.erase("roles");  // of the job's axes
     job.settings.update({{"candidate", fs::absolute(out_ / "candidate").string()},
                          {"steps", candidate.steps().size()},
                          {"sketch", candidate.step(candidate.steps().front())->has_sketches()},

@@ -61,7 +61,7 @@ Faults expert_faults() {
                       return facts.blueprint().experts > facts.blueprint().options.value("top_k", 0);
                     }};
   return {
-      {"experts_divided_by_own_group",
+      {"experts_wrongly_divided",
        "wrong_scale",
        "Experts' gradients are divided by the number of their replicas, and not by all data ranks.",
        kParameters | kStep,

@@ -86,7 +86,7 @@ void Llama::describe_stack(Blueprint& blueprint) const {
     blueprint.add_norm(block + "." + names.mlp_norm, dim, false);
     blueprint.add_module(mlp, true);
     if (experts == 0) describe_feed_forward(blueprint, mlp, std::nullopt);
-    if (experts > 0) blueprint.add_linear({mlp + ".router", dim, experts});
+    if (experts > 0) blueprint.add_linear({.name = mlp + ".router", .in = dim, .out = experts, .routes = true});
     for (Index expert = 0; expert < experts; ++expert)
       describe_feed_forward(blueprint, fmt::format("{}.experts.{}", mlp, expert), expert);
   }

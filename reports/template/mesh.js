@@ -56,8 +56,10 @@ function meshMap(run, shade) {
   const blamed = new Set(run.findings.flatMap((finding) => finding.ranks ?? finding.rank ?? []));
   const corner = (rank) => [1 + offsetOf(across, rank) * pitch, 1 + offsetOf(down, rank) * pitch];
   const names = (axes) => axes.map((axis) => axis.name).join(", then ");
+  const splits = ({ role, experts }) => (experts ? "experts" : { pipeline: "layers", context: "positions" }[role]);
   const legend = [
     `${run.places.length} ranks. Across: ${names(across)}.`, down.length ? ` Down: ${names(down)}.` : "",
+    ...run.mesh.filter((axis) => axis.size > 1 && splits(axis)).map((axis) => ` ${axis.name} splits the ${splits(axis)}.`),
     blamed.size ? ` \u2715 marks ${blamed.size === 1 ? "rank" : "ranks"} ${listRanks([...blamed].sort((a, b) => a - b))}, at fault.` : "",
   ].join("");
   const caption = html("figcaption", { "aria-live": "polite" }, legend);

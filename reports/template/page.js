@@ -95,8 +95,9 @@ function scalars(run) {
 }
 
 function collectives(finding) {
+  const otherEnd = ({ op, peer }) => (peer === undefined ? "" : ` ${op === "send" ? "to" : "from"} rank ${peer}`);
   const rows = finding.collectives.map((call) => [
-    listRanks(call.ranks), call.op + (call.reduce ? `(${call.reduce})` : ""), call.axes.join(", "),
+    listRanks(call.ranks), call.op + (call.reduce ? `(${call.reduce})` : "") + otherEnd(call), call.axes.join(", "),
     ...[call.dtype, call.elements, call.phase, call.microbatch].map((value) => String(value ?? "")),
   ]);
   const heads = ["Ranks", "Collective", "Axes", "Dtype", "Elements", "Phase", "Microbatch"];

@@ -29,7 +29,7 @@ def axis(**fields):
         ({"world_size": 3}, "do not multiply"),
         ({"world_size": 10**9}, "65536"),
         ({"mesh": [axis(role="tensor")]}, "the mesh"),
-        ({"mesh": [axis(role="pipeline")]}, "pipeline"),
+        ({"mesh": [axis(role="diagonal")]}, "diagonal"),
         ({"mesh": [axis(index=0)]}, "same place"),
         ({"mesh": [axis(index=2)]}, "index"),
         ({"mesh": [axis(), axis(size=1, index=0)]}, "names two axes"),

@@ -57,6 +57,7 @@ class Checked:
 
     def fails(self, cause):
         assert self.code == 1 and self.run["findings"][0]["cause"] == cause, repr(self)
+        return self.run["findings"][0]
 
     def has_no_verdict(self, why):
         assert self.code == 3 and why in self.run["reason"] and not self.run["findings"], repr(self)

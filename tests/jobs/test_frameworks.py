@@ -66,10 +66,6 @@ def test_a_fault_is_named(tmp_path, script, flags, bug, cause):
     check(tmp_path, script, flags, bug).fails(cause)
 
 
-def test_an_unsupported_axis_gets_no_verdict(tmp_path):
-    check(tmp_path, "megatron_gpt.py | --pp 2", "--no-reference").has_no_verdict("pipeline parallelism")
-
-
 def with_the_package(folder, command):
     own = framework_variables(FOLDER, "")
     own["PYTHONPATH"] += os.pathsep + str(Path(gradparity.__file__).parents[1])

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import toy
+from gradparity.model.mesh import find_mesh
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -288,8 +289,10 @@ def refusal(folder, **options):
         return str(error)
 
 
-def reserved_axes(folder):
-    return {name: refusal(folder, mesh=mesh_of(**{name: 2, "dp": 2})) for name in ("pp", "cp", "ep")}
+def named_axes(folder):
+    """Returns each mesh's first axis, where only its name says what it is."""
+    meshes = {name: find_mesh([], [], mesh_of(**{name: 2, "dp": 2}), {}) for name in ("pp", "cp", "ep")}
+    return {name: [mesh.axes[0].role, mesh.axes[0].experts] for name, mesh in meshes.items()}
 
 
 def folder_in_use(folder):
@@ -328,4 +331,4 @@ def one_rank_raises(folder):
 
 
 CASES = {name: partial(run, make) for name, make in JOBS.items()}
-CASES |= {case.__name__: case for case in (reserved_axes, folder_in_use, clip_between_updates, one_rank_raises)}
+CASES |= {case.__name__: case for case in (named_axes, folder_in_use, clip_between_updates, one_rank_raises)}

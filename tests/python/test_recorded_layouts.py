@@ -194,10 +194,8 @@ def test_mixed_precision_is_read_from_the_policy(results, folder):
         assert toy.read(folder / name).header["precision"] == {"compute": "bf16", "reduce": "fp32", "master": "fp32"}
 
 
-def test_reserved_axes_are_refused_by_name(results):
-    for refusals in results("reserved_axes"):
-        for name, role in (("pp", "pipeline"), ("cp", "context"), ("ep", "expert")):
-            assert f"'{name}' is for {role} parallelism" in refusals[name]
+def test_a_usual_name_gives_a_role_where_nothing_else_does(results):
+    assert results("named_axes") == [{"pp": ["pipeline", False], "cp": ["context", False], "ep": ["data", True]}] * 4
 
 
 def test_every_rank_refuses_a_folder_in_use(results):

@@ -1,7 +1,11 @@
 #include "harness/cli/launch/flags.h"
 
+#include <algorithm>
 #include <cstdio>
+#include <fmt/ranges.h>
 #include <sstream>
+
+#include "harness/core/mesh.h"
 
 namespace gradparity::cli::launch {
 
@@ -12,6 +16,15 @@ Job JobOptions::job(const Invocation& invocation, const Path& capture) const {
   }
   Json settings{{"out", std::filesystem::absolute(capture).string()}, {"start", start}, {"sketch", sketch}};
   if (steps) settings["steps"] = *steps;
+  for (const std::string& given : roles) {
+    const std::size_t equals = given.rfind('=');
+    const std::string role = equals == std::string::npos ? "" : given.substr(equals + 1);
+    if (equals == 0 || (role != "expert" && std::ranges::count(kRoleNames, role) == 0)) {
+      throw InputError("--role {}: give an axis and one of {} or expert, as in --role dp=context", given,
+                       fmt::join(kRoleNames, ", "));
+    }
+    settings["roles"][given.substr(0, equals)] = role;
+  }
   return {"the job", invocation.user_command, std::move(settings), timeout};
 }
 
@@ -23,6 +36,9 @@ void add_job_flags(CLI::App& command, JobOptions& options) {
   add_count(command, "--steps", take_steps, "Record so many steps (default: two, or until the weights have moved)");
   add_count(command, "--start", [&options](Index step) { options.start = step; }, "Let so many steps pass first");
   command.add_flag("--sketch", options.sketch, "Keep sketches, as is done anyway past 1 GiB");
+  command.add_option("--role", options.roles, "What an axis of the job splits, where nothing shows it")
+      ->type_name("AXIS=ROLE")
+      ->allow_extra_args(false);
   add_seconds(command, "--timeout", options.timeout, "How long one run of the job may take");
 }
 

@@ -12,6 +12,7 @@ struct JobOptions {
   std::string out;
   bool sketch = false;
   double timeout = 1800;
+  Strings roles;  // each AXIS=ROLE
 
   // The user's command, to be recorded into `capture`. Throws InputError if there is none.
   Job job(const Invocation& invocation, const Path& capture) const;

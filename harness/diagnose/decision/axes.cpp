@@ -62,14 +62,14 @@ std::string check_data(const Step& step, std::size_t axis) {
     if (!std::ranges::all_of(names, as_first) || count_disagreeing(step, name) > 0) {
       return fmt::format(
           "nothing says that axis {0} is a pipeline, but its ranks hold different weights and send to each other; "
-          "record it with roles={{\"{0}\": \"pipeline\"}}",
+          "if it is one, record it with --role {0}=pipeline, or roles= in Python",
           name);
     }
   }
   if (!carries(step, "all_to_all", name) || count_disagreeing(step, name) == 0) return "";
   return fmt::format(
       "the ranks of axis {0} exchange tokens and hold different weights under one name, as experts would; record it "
-      "with roles={{\"{0}\": \"expert\"}}, and place the experts with placement=",
+      "with the role expert, and say where each lies with placement=",
       name);
 }
 
@@ -79,7 +79,7 @@ std::string misread_axis(const Step& step) {
   for (const std::string& name : step.aborted().empty() ? step.axes() : AxisNames{}) {
     const std::size_t index = *step.mesh().find(name);
     const Axis& axis = step.mesh().axes[index];
-    std::string doubt = axis.splits_layers()                     ? check_stages(step, index)
+    std::string doubt = axis.splits_layers()                       ? check_stages(step, index)
                         : axis.role == Role::data && !axis.experts ? check_data(step, index)
                                                                    : "";
     if (!doubt.empty()) return doubt;

@@ -56,7 +56,8 @@ Finding describe(const Evidence& evidence, const Selection& scaled) {
   if (loss.differs() && std::abs(*loss.combined / *finding.factor - *loss.expected) <=
                             loss.loss->allowed + std::abs(*loss.expected) * evidence.scale.common.bound) {
     finding.tensors.push_back(loss.loss->key);
-    finding.notes.emplace_back("the loss is off by the same factor");
+    // A loss that was found is taken at the gradients' own scale, so it says nothing more.
+    if (!evidence.candidate().first().found_loss) finding.notes.emplace_back("the loss is off by the same factor");
   }
   return finding;
 }

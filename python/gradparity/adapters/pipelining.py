@@ -71,6 +71,11 @@ class PipeliningAdapter(Adapter):
             with events.weights_backward(microbatches.pop(id(left), None)):
                 return original(weights, left, *args, **kwargs)
 
+        def scale(original: Callable[..., None], stage: Any, grad_scale_factor: int) -> None:
+            events.divided_afterwards(grad_scale_factor)
+            original(stage, grad_scale_factor)
+
+        patches.wrap(_stages._PipelineStageBase, "scale_grads", scale)
         patches.wrap(_Schedule, _PREPARE, prepare)
         patches.wrap(_Schedule, "eval", evaluate)
         patches.wrap(_stages, "stage_backward_input", inputs_half)

@@ -61,6 +61,7 @@ def check(
     out: PathLike | None = None,
     bounds: Mapping[str, float] | None = None,
     ignore: str | Iterable[str] = (),
+    roles: Mapping[str, str] | None = None,
 ) -> Report:
     """Runs `gradparity check` on a command, and raises ParityError unless it passes.
 
@@ -75,6 +76,7 @@ def check(
         if value is not None
     ]
     flags += ["--sketch"] * sketch + ["--no-reference"] * (reference is False)
+    flags += [f"--role={axis}={role}" for axis, role in (roles or {}).items()]
     if not isinstance(reference, bool):
         flags.append(f"--reference={shlex.join(map(str, reference))}")
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:

@@ -25,6 +25,8 @@ class Finding:
     evidence: dict[str, float] = field(default_factory=dict)
     consequences: int = 0
     ranks: list[int] = field(default_factory=list)
+    pipeline_stage: int | None = None
+    experts: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,12 @@ class Job:
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
     in_turn: bool = False  # the reference takes the ranks' microbatches one by one, and not together
+    roles: tuple[tuple[str, str], ...] = ()  # by the name of the axis
 
     @staticmethod
     def load() -> "Job":
         fields = json.loads(Path(os.environ["GRADPARITY_JOB"]).read_bytes())
+        fields["roles"] = tuple(fields.get("roles", {}).items())
         return Job(**fields | {name: Path(fields[name]) for name in ("work", "out")})
 
     @property

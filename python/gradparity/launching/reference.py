@@ -80,18 +80,17 @@ class Reference(Run):
         own = with_rows(call.inputs)
         self._matches = self._match(own)
         if self._matches is None and any(each[0].cut for each in self._passes):
-            # Wrong position ids are a fault of the run's, which the judge names.
-            own = {name: values for name, values in own.items() if not names_positions(name)}
-            self._matches = self._match(own)
+            # Whether other position ids are a fault shows in what the model makes of them.
+            self._matches = self._match({name: values for name, values in own.items() if not names_positions(name)})
         if self._matches is None:
             self.doubt(
                 "its rows are not the run's; the samples of a DataLoader and PyTorch's random draws can be "
-                "passed on, and no other data"
+                "passed on, and no other data. If an axis cuts the rows by position, name it with --role AXIS=context"
             )
             return Plan(folds=folds)
         recorded, numbers = as_in_the_candidate(own, self._matches), self._matches[0].origin.whole.numbers
         if numbers is not None:
-            recorded = as_numbered(with_rows(call.inputs) | recorded, numbers)
+            recorded = as_numbered(recorded, numbers)
         sources = [Routed(match.origin.whole.routing, match.origin.row, match.left) for match in self._matches]
         return Plan(call.inputs | recorded, positions_of(own, self._matches), numbers, folds, sources)
 

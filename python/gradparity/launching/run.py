@@ -104,11 +104,17 @@ class Run(Guide):
             launched=True,
             entry=next(named.name for named in modules if named.module is called),
             always_folds=job.feeds or job.candidate is not None,
+            roles=tuple(dict(job.roles)),
         )
         steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
         optimizers = self.finder.separate_optimizers(model)
         session = self.session = Session(
-            job.out, model, optimizers, steps, options, lambda named, specs: find_mesh(named, specs, None, {})
+            job.out,
+            model,
+            optimizers,
+            steps,
+            options,
+            lambda named, specs: find_mesh(named, specs, None, dict(job.roles)),
         )
         if job.one_process and session.mesh.world_size > 1:
             raise InputError(

@@ -255,6 +255,8 @@ def _factorise(groups: list[Group], order: list[int], roles: Mapping[str, str]) 
         over = [group for group, digits in spans if any(start <= low and high <= end for start, end in digits)]
         # The smallest group says most about this axis: a larger one only includes it.
         over.sort(key=lambda group: (len(group.ranks), not group.named))
+        if _role_of(over)[0] == "tensor":  # which experts may borrow, but is not named for
+            over.sort(key=lambda group: group.role == "expert")
         base = over[0].name if over else "dp"
         taken = {axis.name for axis in axes}
         name = next(name for i in itertools.count(1) if (name := f"{base}{i}" if i > 1 else base) not in taken)

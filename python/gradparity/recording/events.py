@@ -171,6 +171,12 @@ class Events:
             finally:
                 self._in_weights = False
 
+    @_guarded
+    def divided_afterwards(self, divisor: float) -> None:
+        """A schedule divides the gradients by this, in place of the loss."""
+        if step := self._session.step:
+            step.late_divisor = divisor
+
     def reducing(self, units: list[Any]) -> AbstractContextManager[None]:
         """Collectives in this block carry copies of the gradients of the parameters that have these units."""
         step = self._session.step

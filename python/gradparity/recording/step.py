@@ -65,6 +65,7 @@ class Step:
         self.clips = Clips(HandClip(parameters, mesh.world_size, self.take_gradients))
         self.routers = Routers()
         self.loss_scale = 1.0
+        self.late_divisor = 1.0
         self.loss_partial: dict[str, str] = {}
         self.skipped = False
         self.in_scaler = False  # a loss scaler is stepping the optimizer, which may then unscale for itself
@@ -247,6 +248,9 @@ class Step:
         # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
         complete = aborted is None or bool(self._taken["grad"])
         scale = 1 / self.loss_scale / (self._mesh.size(*TOKENS) if reduction == "avg" else 1)
+        if not self.found_loss:  # which the judge takes at the scale that the balance shows
+            scale /= self.late_divisor
+            self.losses.backward = [root / self.late_divisor for root in self.losses.backward]
         for key, part, fields in self.batch.inputs():
             if complete or not key.startswith("input/"):
                 self._store(key, part, fields)

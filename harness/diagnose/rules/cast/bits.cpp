@@ -38,9 +38,21 @@ Bits bits_of(const Evidence& evidence, const Comparison& tensor, DType type) {
 // Gradients that are computed narrow become wide only where a wide sum has several terms that are not zero.
 bool sums_several(const Step& step) {
   const auto tokens = by_rank(step, key_of(Kind::tokens));
-  const auto busy =
-      std::ranges::count_if(tokens, [](double count) { return count != 0 && !std::isnan(count); }) / step.mesh().size(Role::tensor);
+  const auto busy = std::ranges::count_if(tokens, [](double count) { return count != 0 && !std::isnan(count); }) /
+                    step.mesh().size(Role::tensor);
   return (tokens.empty() ? step.mesh().size(&Axis::splits_tokens) : busy) > 1;
+}
+
+// An expert may well have all its tokens on one rank.
+bool has_several_terms(const Evidence& evidence, const std::string& key) {
+  const Step& step = evidence.candidate();
+  if (step.contributions(key).empty())
+    return evidence.routing.routers.empty() && std::ranges::none_of(step.mesh().axes, &Axis::experts);
+  std::set<int> ranks;
+  for (const auto& [rank, source] : step.contributions(key)) {
+    if (source->entry.sketch->squares > 0) ranks.insert(rank);
+  }
+  return ranks.size() > 1;
 }
 
 Selection narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DType type) {
@@ -57,7 +69,8 @@ Selection narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DT
     // One tensor alone is exact too if only one rank used it, but then it is the reference's bit for bit.
     const bool rounded_again = bits.tensor->direct.distance() >
                                evidence.noise.rounding().compute * margin::kRoundedAgain * bits.tensor->observed.size;
-    if (bits.narrow() && bits.dense && bits.values >= margin::kLeastExactSums && rounded_again)
+    if (bits.narrow() && bits.dense && bits.values >= margin::kLeastExactSums && rounded_again &&
+        has_several_terms(evidence, bits.tensor->key))
       single.push_back(bits.tensor);
   }
   const bool dense = std::ranges::any_of(all, [](const Bits& bits) { return bits.dense && bits.tensor->ok; });
@@ -69,7 +82,7 @@ Selection narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DT
                : Selection{};
   }
   if (dense && values >= margin::kLeastExactSums && exact == values && 2 * pooled.size() > all.size()) return pooled;
-  return step.mesh().size(Role::tensor) * step.mesh().size(&Axis::splits_model) == 1 && several ? single : Selection{};
+  return step.mesh().size(Role::tensor) == 1 && several ? single : Selection{};
 }
 
 // A weight that stayed as it was says nothing of the type in which the update was made.

@@ -15,6 +15,9 @@ Answer in_reduction(const Question& asked) {
 Answer in_ledger(const Step& step, const Overrides& overrides) {
   const DType compute = noise::compute_dtype(step);
   const AxisNames data = step.axes(&Axis::splits_tokens);
+  // Ranks with other positions or experts also sum the gradients of activations.
+  AxisNames apart = step.axes(Role::data);
+  for (const std::string& axis : step.axes(&Axis::splits_model)) std::erase(apart, axis);
   const Declared declared(step);
   std::set<std::string> keys;
   std::set<DType> unnamed;
@@ -30,8 +33,9 @@ Answer in_ledger(const Step& step, const Overrides& overrides) {
       if (!over_data && call.phase != "sync" && !narrower(*call.dtype, compute)) continue;
       Strings carried = gradient_keys(call, step);
       // A large reduction over a data axis in the backward pass carries gradients, even if it doesn't say which.
+      const bool over_rows = std::ranges::find_first_of(call.axes, apart) != call.axes.end();
       const bool anonymous =
-          call.keys.empty() && over_data && !call.phase.empty() && call.elements.value_or(0) > margin::kLeastAnonymous;
+          call.keys.empty() && over_rows && !call.phase.empty() && call.elements.value_or(0) > margin::kLeastAnonymous;
       if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
         carried = step.keys(Kind::grad);
       for (const std::string& key : carried) {
