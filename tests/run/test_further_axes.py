@@ -10,7 +10,18 @@ ROOT = Path(__file__).parents[2]
 SCHEMA = json.loads((ROOT / "reports" / "report.schema.json").read_text())
 AXES = ROOT / "scenarios" / "axes.json"
 MODEL = {"family": "llama", "dim": 16, "layers": 3, "ffn": 12, "vocab": 31, "experts": 4, "tied": True}
-EVERY_STAGE = ["structure", "state", "data", "forward", "loss", "backward", "balance", "gradients", "clipping", "update"]
+EVERY_STAGE = [
+    "structure",
+    "state",
+    "data",
+    "forward",
+    "loss",
+    "backward",
+    "balance",
+    "gradients",
+    "clipping",
+    "update",
+]
 
 
 @pytest.fixture
@@ -100,6 +111,8 @@ def test_a_layout_that_cannot_work_is_refused_with_the_size(gradparity, scenario
         ("never_divided_by_tokens", "pp=2", {"cause": "wrong_scale", "note": "the factor is the number of tokens"}),
         ("last_stage_divided_again", "pp=3", {"cause": "wrong_scale", "pipeline_stage": 2}),
         ("stage_clip_norm", "pp=2,tp=2", {"cause": "wrong_clip_norm", "axis": "pp"}),
+        ("tied_weight_twice_in_norm", "pp=3,tp=2", {"cause": "wrong_clip_norm", "axis": "pp"}),
+        ("norm_omits_experts", "fsdp=4,ep=2", {"cause": "wrong_clip_norm", "axis": "ep"}),
         ("unreceived_send", "pp=2", {"cause": "collective_mismatch"}),
         ("context_not_reduced", "ddp=2,cp=2", {"cause": "missing_sync", "axis": "cp"}),
         ("experts_wrongly_divided", "fsdp=4,ep=2", {"cause": "wrong_scale", "axis": "ep", "factor": 2}),

@@ -4,6 +4,8 @@
 #include <fmt/ranges.h>
 #include <set>
 
+#include "harness/diagnose/evidence/experts.h"
+
 namespace gradparity::diagnose::decision {
 namespace {
 
@@ -25,23 +27,8 @@ void name_stage(Finding& finding, const Step& step, std::size_t axis) {
   finding.notes.push_back(fmt::format("this is on stage {} of axis {}", *stages.begin(), step.mesh().axes[axis].name));
 }
 
-// Experts have a key each, or are stacked along the first dimension of one. Either way, the ranks of the axis compute
-// different elements.
-bool is_dealt_out(const Step& step, const std::string& key, std::size_t axis) {
-  std::map<int, std::set<Index>> starts;  // by index on the axis
-  for (const auto& [rank, source] : step.contributions(capture::sibling(capture::Kind::grad, key))) {
-    const Shape& offset = source->entry.box.offset;
-    starts[step.place(rank)[axis]].insert(offset.empty() ? 0 : offset[0]);
-  }
-  if (starts.size() == 1) {
-    const auto there = [&](int rank) { return step.place(rank)[axis] == starts.begin()->first; };
-    return std::ranges::all_of(step.holders(key), there);
-  }
-  return !starts.empty() && starts.begin()->second != starts.rbegin()->second;
-}
-
 void name_experts(Finding& finding, const Step& step, std::size_t axis) {
-  const auto dealt = [&](const std::string& key) { return is_dealt_out(step, key, axis); };
+  const auto dealt = [&](const std::string& key) { return evidence::is_dealt_out(step, key, axis); };
   if (finding.tensors.empty() || !std::ranges::all_of(finding.tensors, dealt)) return;
   const std::string& name = step.mesh().axes[axis].name;
   if (!finding.axis) finding.axis = name;

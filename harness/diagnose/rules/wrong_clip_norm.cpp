@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
+#include "harness/diagnose/evidence/experts.h"
 #include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::rules {
@@ -45,20 +47,63 @@ AxisNames axes_where(const NormAudit& audit, const AxisNames& among, bool replic
   return axes;
 }
 
+bool fit(const NormAudit& audit, const std::vector<double>& used, const std::vector<double>& norms) {
+  const double bound = std::max(audit.limits.below, audit.limits.above);
+  for (std::size_t rank = 0; rank < used.size(); ++rank) {
+    if (!std::isnan(used[rank]) && !audit.admits(used[rank]) && !(std::abs(used[rank] / norms[rank] - 1) <= bound))
+      return false;
+  }
+  return true;
+}
+
+// Each rank's L2 norm, if it counts each whole gradient `times(key, the rank's index on the axis)`.
+std::vector<double> counting(const Step& step, const NormAudit& audit, std::size_t axis,
+                             const std::function<double(const std::string&, int)>& times) {
+  std::vector<double> squares(step.mesh().axes[axis].size), norms;
+  for (std::size_t i = 0; i < audit.keys.size(); ++i) {
+    const double own = std::pow(audit.gradients[i]->norm(0, 2), 2);
+    for (int index = 0; index < std::ssize(squares); ++index) squares[index] += own * times(audit.keys[i], index);
+  }
+  norms.reserve(step.ranks());
+  for (int rank = 0; rank < step.ranks(); ++rank) norms.push_back(std::sqrt(squares[step.place(rank)[axis]]));
+  return norms;
+}
+
+// Says how the wrong norms came about, if they are those of some stages or experts.
+bool explain_by_parts(const Step& step, const NormAudit& audit, const std::vector<double>& used, Finding& finding) {
+  for (const std::string& name : audit.clip.norm_type == 2 ? step.axes(&Axis::splits_model) : AxisNames{}) {
+    const std::size_t axis = *step.mesh().find(name);
+    const auto stages = [&](const std::string& key) {
+      std::set<int> indices;
+      for (int rank : step.holders(key)) indices.insert(step.place(rank)[axis]);
+      return indices;
+    };
+    const auto fits = [&](const auto& times) { return fit(audit, used, counting(step, audit, axis, times)); };
+    if (!step.mesh().axes[axis].splits_layers()) {
+      if (!fits([&](const std::string& key, int) { return is_dealt_out(step, key, axis) ? 0 : 1; })) continue;
+      finding.message = fmt::format("the norm leaves out the experts, which axis {} deals out", name);
+    } else if (fits([&](const std::string& key, int stage) { return stages(key).count(stage); })) {
+      finding.message = "each stage has the norm of its own gradients: it was never combined over axis " + name;
+    } else if (fits([&](const std::string& key, int) { return stages(key).size(); })) {
+      finding.message = "the norm counts a tied weight once for each of its stages on axis " + name;
+    } else {
+      continue;
+    }
+    finding.axis = name;
+    return true;
+  }
+  return false;
+}
+
 // Says how the wrong norms came about, if they are local norms combined over some axes.
 void explain_norms(const Step& step, const NormAudit& audit, const std::vector<double>& used, Finding& finding) {
-  const double bound = std::max(audit.limits.below, audit.limits.above);
+  const auto is_right = [&](double norm) { return std::isnan(norm) || audit.admits(norm); };
+  if (!std::ranges::all_of(used, is_right) && explain_by_parts(step, audit, used, finding)) return;
   const std::vector<double> powers = local_powers(step, audit);
   std::vector<AxisNames> options = subsets_of(step.axes());
   options.insert(options.begin(), AxisNames{});
   for (const AxisNames& axes : options) {
-    const std::vector<double> norms = combined(step, powers, axes, audit.clip.norm_type);
-    bool fits = true;
-    for (int rank = 0; rank < step.ranks(); ++rank) {
-      const bool right = audit.admits(used[rank]);
-      fits = fits && (std::isnan(used[rank]) || right || std::abs(used[rank] / norms[rank] - 1) <= bound);
-    }
-    if (!fits) continue;
+    if (!fit(audit, used, combined(step, powers, axes, audit.clip.norm_type))) continue;
     AxisNames others = step.axes();
     std::erase_if(others, [&](const std::string& axis) { return std::ranges::count(axes, axis) > 0; });
     const AxisNames cut = axes_where(audit, others, false), repeated = axes_where(audit, axes, true);
