@@ -26,7 +26,7 @@ def test_a_shipped_scenario_is_valid(path):
     [
         {"model": {"family": "llama", "layer": 2}},
         {"model": {"family": "dit", "vocab": 7}},
-        {"layouts": ["pp=2"]},
+        {"layouts": ["xp=2"]},
         {"precisions": []},
         {"train": {"optimizer": {"name": "adamw", "momentum": 0.9}}},
         {"trian": {}},
