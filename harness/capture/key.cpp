@@ -12,7 +12,7 @@ constexpr std::array<std::string_view, static_cast<std::size_t>(Kind::other)> kN
     "tokens",          "microbatch_loss", "microbatch_tokens",
     "activation_grad", "input_grad",      "grad",
     "grad_norm",       "clipped",         "updated",
-    "argument"};
+    "updated_buffer",  "local_grad",      "argument"};
 
 }  // namespace
 

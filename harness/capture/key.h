@@ -23,9 +23,14 @@ enum class Kind : std::uint8_t {
   grad_norm,
   clipped,
   updated,
-  argument,  // from here on, the judge reads none; this one is for a replay
-  other,     // not of this format, or the key under which a clip logs its norm
+  updated_buffer,
+  local_grad,  // an input's gradient as one rank has it, which may be a shard or a term of a sum
+  argument,    // from here on, the judge reads none; this one is for a replay
+  other,       // not of this format, or the key under which a clip logs its norm
 };
+
+// Stands in a key where a module's name would, for the whole model.
+constexpr std::string_view kWholeModel = "(model)";
 
 // The kind of a key, or the kind that has this name.
 Kind kind(std::string_view key);
@@ -39,7 +44,8 @@ std::string sibling(Kind kind, std::string_view key);
 
 // Whether tensors of this kind have the batch's rows.
 constexpr bool has_rows(Kind kind) {
-  return kind == Kind::input || kind == Kind::activation || kind == Kind::activation_grad || kind == Kind::input_grad;
+  return kind == Kind::input || kind == Kind::activation || kind == Kind::activation_grad || kind == Kind::input_grad ||
+         kind == Kind::local_grad;
 }
 
 constexpr bool is_per_microbatch(Kind kind) { return kind == Kind::microbatch_loss || kind == Kind::microbatch_tokens; }
@@ -54,7 +60,7 @@ constexpr bool is_state(Kind kind) { return kind == Kind::param || kind == Kind:
 
 // Whether an infinity can be a mask, and so no fault. In a gradient or a loss it is one.
 constexpr bool may_be_masked(Kind kind) {
-  return kind == Kind::input || kind == Kind::buffer || kind == Kind::activation;
+  return kind == Kind::input || kind == Kind::buffer || kind == Kind::updated_buffer || kind == Kind::activation;
 }
 
 }  // namespace gradparity::capture

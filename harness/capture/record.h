@@ -91,6 +91,12 @@ struct Flips {
   int own = 0, taken = 0;  // those two experts
 };
 
+// An operation of the user's that changed gradients in place, or clipped them.
+struct Change {
+  std::string op, at;  // such as "div_" or "clip", and the file and line
+  Strings keys;
+};
+
 struct Record {
   Index step = 0;
   int rank = 0;
@@ -115,6 +121,11 @@ struct Record {
   bool found_loss = false;  // the loss is what the backward passes began with, before any scaling of the gradients
   std::vector<Flips> routing;
   bool open_ledger = false;  // the step may have sent or received before its ledger began
+  std::optional<double> loss_scale;
+  std::optional<DType> weights_in_use;  // the dtype in which the forward pass gets most weights
+  Strings waiting;                      // the parameters whose optimizer did not take this step, as another did
+  std::vector<Change> changes;
+  std::map<std::string, std::string> classes;  // by module
 };
 
 std::string file_name(Index step, int rank);

@@ -61,8 +61,8 @@ void read_mesh(const Value& header, Record& record) {
     const std::string name = item["name"].string(), role = item["role"].string();
     const auto known = std::ranges::find(kRoleNames, role == "expert" ? name_of(Role::data) : role);
     if (known == kRoleNames.end()) {
-      item["role"].refuse(fmt::format("the role \"{}\" is not supported; give {} or expert", role,
-                                      fmt::join(kRoleNames, ", ")));
+      item["role"].refuse(
+          fmt::format("the role \"{}\" is not supported; give {} or expert", role, fmt::join(kRoleNames, ", ")));
     }
     if (record.mesh.find(name)) item["name"].refuse(fmt::format("\"{}\" names two axes; give each its own name", name));
     const int size = static_cast<int>(item["size"].integer(1, kMostRanks));
@@ -104,6 +104,8 @@ Collective read_collective(const Value& item, const Mesh& mesh) {
   if (item["elements"]) call.elements = item["elements"].integer(0);
   if (item["microbatch"]) call.microbatch = item["microbatch"].integer(-1, std::numeric_limits<int>::max());
   if (is_transfer(call) && item["peer"]) call.peer = item["peer"].integer(0, mesh.size() - 1);
+  if (item["at"].json().is_string()) call.at = item["at"].string();
+  if (item["group"].json().is_number_unsigned()) call.group = item["group"].integer(0, kMostRanks);
   return call;
 }
 
@@ -220,7 +222,8 @@ std::vector<Flips> read_routing(const Value& list) {
   if (!list.json().is_array() || list.json().empty() || !list.json()[0].contains("flips")) return all;
   for (const Value& item : list.items()) {
     all.push_back({item["module"].string(), item["tokens"].integer(0), item["flips"].integer(0),
-                   item["gap"] ? read_unbounded(item["gap"], 0) : 0, static_cast<int>(item["own"].integer_or(0, 0, kMost)),
+                   item["gap"] ? read_unbounded(item["gap"], 0) : 0,
+                   static_cast<int>(item["own"].integer_or(0, 0, kMost)),
                    static_cast<int>(item["taken"].integer_or(0, 0, kMost))});
   }
   return all;
@@ -239,6 +242,31 @@ void read_remarks(const Value& header, Record& record) {
   if (!header["left_out"].json().is_object()) return;
   for (const auto& [key, reason] : header["left_out"].json().items()) {
     if (reason.is_string()) record.left_out[key] = reason;
+  }
+}
+
+Strings texts_in(const Json& list) {
+  Strings texts;
+  for (const Json& item : list) {
+    if (list.is_array() && item.is_string()) texts.push_back(item);
+  }
+  return texts;
+}
+
+// Likewise, what the recorder saw of the user's code.
+void read_code(const Value& header, Record& record) {
+  if (header["loss_scale"].json().is_number()) record.loss_scale = header["loss_scale"].json().get<double>();
+  if (header["weights_in_use"].json().is_string())
+    record.weights_in_use = parse_dtype(header["weights_in_use"].string());
+  record.waiting = texts_in(header["waiting"].json());
+  for (const Json& item : header["changes"].json()) {
+    const auto has_text = [&](const char* field) { return item.contains(field) && item[field].is_string(); };
+    if (has_text("op") && has_text("at") && item.contains("keys"))
+      record.changes.push_back({item["op"], item["at"], texts_in(item["keys"])});
+  }
+  if (!header["classes"].json().is_object()) return;
+  for (const auto& [kind, modules] : header["classes"].json().items()) {
+    for (const std::string& module : texts_in(modules)) record.classes[module] = kind;
   }
 }
 
@@ -274,6 +302,7 @@ Record read_record(const Safetensors& file, const std::string& source) {
                 .source = source};
   read_mesh(header, record);
   read_remarks(header, record);
+  read_code(header, record);
   record.routing = read_routing(header["routing"]);
   if (header["run"]) record.run = header["run"].string();
   if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {

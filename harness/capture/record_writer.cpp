@@ -36,6 +36,8 @@ Json to_json(const Collective& call) {
   if (call.elements) json["elements"] = *call.elements;
   if (!call.phase.empty()) json["phase"] = call.phase;
   if (call.microbatch) json["microbatch"] = *call.microbatch;
+  if (!call.at.empty()) json["at"] = call.at;
+  if (call.group) json["group"] = *call.group;
   if (!call.keys.empty()) json["keys"] = call.keys;
   if (call.peer) json["peer"] = *call.peer;
   return json;
@@ -88,6 +90,15 @@ void put_clips(Json& header, const std::vector<Clip>& clips) {
   }
 }
 
+void put_code(Json& header, const Record& record) {
+  if (record.loss_scale) header["loss_scale"] = *record.loss_scale;
+  put(header, "weights_in_use", record.weights_in_use);
+  if (!record.waiting.empty()) header["waiting"] = record.waiting;
+  for (const auto& [op, at, keys] : record.changes)
+    header["changes"].push_back({{"op", op}, {"at", at}, {"keys", keys}});
+  for (const auto& [module, kind] : record.classes) header["classes"][kind].push_back(module);
+}
+
 }  // namespace
 
 Entry Entry::whole(const std::string& key, Stored values) {
@@ -106,10 +117,8 @@ Safetensors to_safetensors(const Record& record) {
               {"tensors", Json::array()}};
   for (std::size_t a = 0; a < record.mesh.axes.size(); ++a) {
     const Axis& axis = record.mesh.axes[a];
-    header["mesh"].push_back({{"name", axis.name},
-                              {"role", name_of(axis.role)},
-                              {"size", axis.size},
-                              {"index", record.place[a]}});
+    header["mesh"].push_back(
+        {{"name", axis.name}, {"role", name_of(axis.role)}, {"size", axis.size}, {"index", record.place[a]}});
     if (axis.experts) header["mesh"].back()["experts"] = true;
   }
   for (const Flips& flips : record.routing) {
@@ -121,6 +130,7 @@ Safetensors to_safetensors(const Record& record) {
                                  {"taken", flips.taken}});
   }
   put_clips(header, record.clips);
+  put_code(header, record);
   if (record.run) header["run"] = *record.run;
   if (record.aborted) header["aborted"] = *record.aborted;
   if (record.skipped) header["skipped"] = true;

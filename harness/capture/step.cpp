@@ -48,8 +48,10 @@ void check_same_run(const Record& a, const Record& b) {
     disagree(a, b, fmt::format("the world_size ({} and {})", b.mesh.size(), a.mesh.size()));
   }
   if (a.mesh != b.mesh) disagree(a, b, fmt::format("the mesh ({} and {})", b.mesh.describe(), a.mesh.describe()));
-  // What a recorder could see of the precision may change from step to step, but not between ranks with the same modules.
-  if (a.step == b.step && a.precision != b.precision && !a.aborted && !b.aborted && !hold_other_parts(a, b)) disagree(a, b, "the precision");
+  // What a recorder could see of the precision may change from step to step, but not between ranks with the same
+  // modules.
+  if (a.step == b.step && a.precision != b.precision && !a.aborted && !b.aborted && !hold_other_parts(a, b))
+    disagree(a, b, "the precision");
   if (a.step == b.step && a.contributions.has_value() != b.contributions.has_value())
     disagree(a, b, "whether there are contributions");
 }
@@ -62,6 +64,7 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
       throw InputError("{}: mesh: has the same place as rank {}; give each rank its own index", record.source,
                        other->second);
     }
+    waiting_.insert(record.waiting.begin(), record.waiting.end());
     for (const Entry& entry : record.entries) {
       std::vector<Piece>& pieces = pieces_[entry.key];
       if (pieces.empty()) keys_.push_back(entry.key);
@@ -73,7 +76,8 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
   has_sketches_ = sketched != nullptr;
   if (sketched != nullptr && whole != nullptr) disagree(*sketched, *whole, "whether it requires sketches");
   for (const auto& [key, pieces] : pieces_) {
-    const bool local = has_rows(kind(key)) || is_per_microbatch(kind(key)) || kind(key) == Kind::state;
+    const bool local = has_rows(kind(key)) || is_per_microbatch(kind(key)) || kind(key) == Kind::state ||
+                       kind(key) == Kind::updated_buffer;
     const auto stored = std::ranges::find_if(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
     for (auto piece = stored; piece != pieces.end(); ++piece) {
       const Entry &a = *stored->entry, &b = *piece->entry;

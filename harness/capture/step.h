@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -69,6 +70,9 @@ class Step {
   const Strings& contributed() const { return contributed_; }
   const std::vector<Contributed>& contributions(const std::string& key) const;
 
+  // Whether the parameter's optimizer left this step to another.
+  bool is_waiting(const std::string& name) const { return waiting_.contains(name); }
+
   std::vector<int> skipped() const;  // ranks
   std::vector<int> aborted() const;  // ranks
 
@@ -82,6 +86,7 @@ class Step {
   std::map<Kind, Strings> keys_by_kind_;
   std::unordered_map<std::string, std::vector<Piece>> pieces_;
   bool has_sketches_ = false;
+  std::set<std::string> waiting_;
   Strings contributed_;
   std::unordered_map<std::string, std::vector<Contributed>> contributions_;
 };

@@ -17,6 +17,9 @@ namespace fs = std::filesystem;
 using capture::Capture;
 using diagnose::Judgement;
 
+const std::string kFiner = "finer-";
+const Strings kCaptures{"candidate", "reference", kFiner + "candidate", kFiner + "reference"};
+
 struct CheckOptions : launch::JobOptions, JudgingOptions {
   std::string reference;
   bool no_reference = false;
@@ -30,10 +33,11 @@ void clear_earlier(const Path& out) {
         "remove it",
         out.string(), kept->string());
   }
-  for (const char* name : {"candidate", "reference"}) capture::check_replaceable(out / name);
-  for (const char* name : {"candidate", "reference", "candidate.log", "reference.log"}) {
+  for (const std::string& name : kCaptures) capture::check_replaceable(out / name);
+  for (const std::string& name : kCaptures) {
     std::error_code ignored;
     fs::remove_all(out / name, ignored);
+    fs::remove_all(out / (name + ".log"), ignored);
   }
 }
 
@@ -45,12 +49,13 @@ void remove_parts(const Path& folder) {
   }
 }
 
-std::string describe_choices(const Capture& capture) {
+std::string describe_choices(const Capture& capture, bool finer) {
   const auto step = capture.step(capture.steps().front());
-  const std::size_t blocks = step->keys(capture::Kind::activation).size();
+  const std::size_t blocks = step->keys(capture::Kind::activation).size() -
+                             (step->has(key_of(capture::Kind::activation, capture::kWholeModel)) ? 1 : 0);
   return fmt::format("it recorded {}, as {}{}", diagnose::decision::span_of_steps(capture),
                      step->has_sketches() ? "sketches" : "whole tensors",
-                     blocks > 0 ? ", with the outputs of " + counted(blocks, "block") : "");
+                     blocks > 0 ? ", with the outputs of " + counted(blocks, finer ? "module" : "block") : "");
 }
 
 class Check {
@@ -59,26 +64,54 @@ class Check {
       : options_(options), invocation_(invocation), overrides_(options.overrides()), out_(options.out) {}
 
   report::Run run() {
-    launch::Job job = options_.job(invocation_, out_ / "candidate");
-    job.settings["feeds"] = !options_.no_reference;
-    job.log = out_ / "candidate.log";
     clear_earlier(out_);
     const launch::Launcher launcher(out_);
+    report::Run result = attempt(launcher);
+    if (!is_unexplained(result) || !result.captures.contains("reference")) return result;
+
+    launch::say("no rule fits, so both runs are recorded once more, with every module");
+    finer_ = true;
+    report::Run finer = attempt(launcher);
+    const bool narrowed = finer.judgement.verdict == diagnose::Verdict::fail && finer.captures.contains("reference");
+    report::Run& better = narrowed ? finer : result;
+    better.judgement.notes.emplace_back(
+        narrowed ? "the first runs left the difference unexplained, so these recorded every module"
+                 : "a second pair of runs, which recorded every module, did not narrow it down");
+    return std::move(better);
+  }
+
+ private:
+  static bool is_unexplained(const report::Run& run) {
+    return !run.judgement.findings.empty() && run.judgement.findings[0].cause == "unexplained";
+  }
+
+  Path path_of(const std::string& name) const { return out_ / ((finer_ ? kFiner : "") + name); }
+
+  launch::Job job_for(const std::string& name) const {
+    launch::Job job = options_.job(invocation_, path_of(name));
+    job.log = path_of(name + ".log");
+    job.settings["finer"] = finer_;
+    return job;
+  }
+
+  report::Run attempt(const launch::Launcher& launcher) {
+    launch::Job job = job_for("candidate");
+    job.settings["feeds"] = !options_.no_reference;
+    notes_.clear();
     const launch::Outcome outcome = launch(launcher, job);
     if (!outcome.problem.empty()) return {.layout = "job", .judgement = {.reason = outcome.problem}};
 
-    const Capture candidate = Capture::open(out_ / "candidate");
+    const Capture candidate = Capture::open(path_of("candidate"));
     report::Run result = run_of(candidate, diagnose::judge_alone(candidate, overrides_));
-    result.captures["candidate"] = (out_ / "candidate").string();
+    result.captures["candidate"] = path_of("candidate").string();
     const bool understood = diagnose::decision::misread_axis(*candidate.step(candidate.steps().front())).empty();
     if (!options_.no_reference && understood && diagnose::decision::wants_reference(result.judgement))
       compare(launcher, candidate, result);
-    notes_.insert(notes_.begin(), describe_choices(candidate));
+    notes_.insert(notes_.begin(), describe_choices(candidate, finer_));
     std::ranges::move(notes_, std::back_inserter(result.judgement.notes));
     return result;
   }
 
- private:
   launch::Outcome launch(const launch::Launcher& launcher, const launch::Job& job) {
     launch::Outcome outcome = launcher.run(job);
     remove_parts(job.settings["out"].get<std::string>());
@@ -88,13 +121,12 @@ class Check {
   }
 
   launch::Job reference_job(const Capture& candidate) const {
-    launch::Job job = options_.job(invocation_, out_ / "reference");
+    launch::Job job = job_for("reference");
     const bool given = !options_.reference.empty();
     job.name = "the reference";
     job.command = given ? Strings{"sh", "-c", options_.reference} : launch::as_one_process(job.command);
-    job.log = out_ / "reference.log";
     job.settings.erase("roles");  // of the job's axes
-    job.settings.update({{"candidate", fs::absolute(out_ / "candidate").string()},
+    job.settings.update({{"candidate", fs::absolute(path_of("candidate")).string()},
                          {"steps", candidate.steps().size()},
                          {"sketch", candidate.step(candidate.steps().front())->has_sketches()},
                          {"one_process", !given},
@@ -114,8 +146,8 @@ class Check {
       result.judgement = diagnose::decision::without_reference(std::move(result.judgement), outcome.problem);
       return;
     }
-    result.captures["reference"] = (out_ / "reference").string();
-    Judgement compared = diagnose::judge(Capture::open(out_ / "reference"), candidate, {.overrides = overrides_});
+    result.captures["reference"] = path_of("reference").string();
+    Judgement compared = diagnose::judge(Capture::open(path_of("reference")), candidate, {.overrides = overrides_});
     result.judgement =
         diagnose::decision::with_reference(std::move(result.judgement), std::move(compared), outcome.doubts);
   }
@@ -125,13 +157,14 @@ class Check {
   std::vector<diagnose::Override> overrides_;
   Path out_;
   Strings notes_;
+  bool finer_ = false;
 };
 
 int check(const CheckOptions& options, const Invocation& invocation) {
   report::check(options.outputs);
   const report::Targets targets(options.outputs);
   for (const std::string& word : invocation.user_command) targets.spare(word, "a file of your command");
-  for (const char* name : {"candidate", "reference"}) targets.keep_out_of(Path(options.out) / name);
+  for (const std::string& name : kCaptures) targets.keep_out_of(Path(options.out) / name);
   return publish_run(Check(options, invocation).run(), options, invocation,
                      report::anonymous_command(invocation.user_command));
 }

@@ -17,10 +17,12 @@ struct Collective {
   std::optional<DType> dtype;
   AxisNames axes;
   std::optional<Index> elements;  // of the local input
-  std::string phase;              // forward, backward, sync, clip or update
+  std::string phase;              // before, forward, loss, backward, sync, clip or update
   std::optional<int> microbatch;
   std::vector<std::string> keys;  // the capture keys that it carried, where known
   std::optional<int> peer;        // of a send or a receive: the rank at the other end
+  std::string at;                 // the user's file and line, as "train.py:88"; empty if not known
+  std::optional<int> group;       // how many ranks took part, where they make up no whole axes
 
   bool operator==(const Collective&) const = default;
 };

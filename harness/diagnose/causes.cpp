@@ -54,6 +54,30 @@ const std::vector<Cause>& causes() {
        "The expert bias is not all-reduced; group-limited routing is set in one run only.",
        "Noisy gating, or random token selection, is on.",
        "Print the router's scores and its choice for one token in both runs."},
+      {"loss_computation",
+       "The model's output matches the reference's, and the loss or the gradient that it gives the output does not.",
+       "look at the code between the output and the loss: each sum, mean or gather must span all ranks that hold the "
+       "batch or the vocabulary, in the backward pass too",
+       "Advantages or weights are normalised over a rank's own rows; features are gathered with an all_gather that "
+       "passes no gradient; a mean is over the local part of the vocabulary.",
+       "Label smoothing or a z-loss is taken over the local vocabulary; a statistic is reduced over the data group "
+       "without the context ranks.",
+       "Under sequence parallelism the loss is a mean over a rank's own positions.",
+       "Feed both runs' loss functions one saved output, and compare each intermediate sum."},
+      {"loss_scale_mismatch", "The ranks multiplied their losses by different loss scales.",
+       "share the scaler's overflow flag over all ranks, and save and load its state on every rank",
+       "A plain GradScaler sees only a rank's own shards under FSDP, so one rank halves its scale alone; only rank 0 "
+       "loads the scaler's state.",
+       "The overflow flag is reduced over the model-parallel group alone under the distributed optimizer.",
+       "An overflow in one rank's partition, or in its experts, is not all-reduced.",
+       "Log get_scale() on every rank in each step, and find the first at which they part."},
+      {"buffer_divergence", "A buffer began as the reference's, and differs from it after a step.",
+       "reduce the statistics that update this buffer over the ranks first, and update it once a step",
+       "A moving average or a codebook is updated from a rank's own rows, and DDP's broadcast_buffers then keeps rank "
+       "0's; activation checkpointing updates it twice.",
+       "An expert bias or an amax history is updated without its all-reduce.",
+       "Buffers are not partitioned or synchronised, whatever the ZeRO stage.",
+       "Print the buffer on each rank after one step, beside the single-device run's."},
       {"backward_divergence",
        "The forward pass matches, and this is the first module whose output or input gradient differs.",
        "look at the backward pass of what follows this tensor: its collectives, and any recomputation",

@@ -18,6 +18,7 @@ std::string placement_along(const Step& step, const std::string& key, const Axis
     return how->second == capture::Partial::sum ? "partial sum" : "partial mean";
   }
   if (axis.role == Role::data && (first.row_dim || capture::is_per_microbatch(capture::kind(key)))) return "rows";
+  if (capture::kind(key) == capture::Kind::local_grad && axis.role == Role::tensor) return "as each rank has it";
   std::set<int> seen{pieces[0].rank};
   for (const auto& [rank, entry] : pieces) {
     if (entry->empty() || step.leader(rank, {axis.name}) != step.leader(pieces[0].rank, {axis.name}) ||

@@ -38,6 +38,8 @@ struct Finding {
   std::vector<int> ranks;                  // those at fault, where they are several but not all
   std::optional<int> pipeline_stage;       // the index on the pipeline axis of all ranks that hold `tensors`
   std::vector<int> experts;                // their numbers, where the fault lies with some
+  std::string module_class;                // of `module`
+  std::string source;                      // the user's file and line that the first note speaks of, if it does
 };
 
 // The order in which the judge goes through a step.

@@ -38,12 +38,14 @@ constexpr Stage stage_of(Kind kind) {
     case Kind::microbatch_loss:
     case Kind::microbatch_tokens: return Stage::loss;
     case Kind::activation_grad:
-    case Kind::input_grad: return Stage::backward;
+    case Kind::input_grad:
+    case Kind::local_grad: return Stage::backward;
     case Kind::grad: return Stage::gradients;
     case Kind::grad_norm:
     case Kind::clipped:
     case Kind::other: return Stage::clipping;
-    case Kind::updated: return Stage::update;
+    case Kind::updated:
+    case Kind::updated_buffer: return Stage::update;
     default: return Stage::state;
   }
 }

@@ -21,6 +21,8 @@ constexpr double kFewElements = 2;
 constexpr double kShallow = 64;
 // Replicas that round independently are 1.4 times the expected error apart, a third of the bound.
 constexpr double kReplicaShare = 0.5;
+// Up to this many times its bound, an error might yet be rounding that the model underrates.
+constexpr double kNearBound = 3;
 // A tie is between two single logits, of the worst of all tokens, where a tensor's bound is on an average.
 constexpr double kTie = 3;
 // One element may be this many times the tensor's relative bound off, relative to the largest element.

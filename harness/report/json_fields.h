@@ -37,6 +37,8 @@ void each_field(Is<diagnose::Witness> auto& witness, auto&& field) {
   field("elements", witness.call.elements, if_set);
   field("phase", witness.call.phase, if_set);
   field("microbatch", witness.call.microbatch, if_set);
+  field("at", witness.call.at, if_set);
+  field("group", witness.call.group, if_set);
   field("keys", witness.call.keys, if_set);
   field("peer", witness.call.peer, if_set);
 }
@@ -51,6 +53,8 @@ void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {
   field("rank", finding.rank, if_set);
   field("ranks", finding.ranks, if_set);
   field("module", finding.module, if_set);
+  field("module_class", finding.module_class, if_set);
+  field("source", finding.source, if_set);
   field("pipeline_stage", finding.pipeline_stage, if_set);
   field("experts", finding.experts, if_set);
   field("message", finding.message, required);

@@ -75,6 +75,8 @@ void scrub(Run& run) {
     scrub(finding.message);
     scrub(finding.notes);
     scrub(finding.help);
+    scrub(finding.source);
+    for (diagnose::Witness& witness : finding.collectives) scrub(witness.call.at);
   }
 }
 

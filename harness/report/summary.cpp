@@ -41,6 +41,7 @@ std::string place_of(const Finding& finding, const Strings& keys) {
   std::string text = fmt::format("step {}", finding.step);
   if (finding.rank) text += fmt::format(", rank {}", *finding.rank);
   if (finding.module) text += ", module " + *finding.module;
+  if (!finding.module_class.empty()) text += fmt::format(" ({})", finding.module_class);
   return patterns.empty() ? text : text + ", " + in_words(patterns, "and", kMostPatterns);
 }
 

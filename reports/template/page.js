@@ -97,10 +97,10 @@ function scalars(run) {
 function collectives(finding) {
   const otherEnd = ({ op, peer }) => (peer === undefined ? "" : ` ${op === "send" ? "to" : "from"} rank ${peer}`);
   const rows = finding.collectives.map((call) => [
-    listRanks(call.ranks), call.op + (call.reduce ? `(${call.reduce})` : "") + otherEnd(call), call.axes.join(", "),
-    ...[call.dtype, call.elements, call.phase, call.microbatch].map((value) => String(value ?? "")),
+    listRanks(call.ranks), call.op + (call.reduce ? `(${call.reduce})` : "") + otherEnd(call), call.axes.join(", ") || (call.group ? `${call.group} ranks` : ""),
+    ...[call.dtype, call.elements, call.phase, call.microbatch, call.at].map((value) => String(value ?? "")),
   ]);
-  const heads = ["Ranks", "Collective", "Axes", "Dtype", "Elements", "Phase", "Microbatch"];
+  const heads = ["Ranks", "Collective", "Axes", "Dtype", "Elements", "Phase", "Microbatch", "Line"];
   return section(finding.tensors.length ? `Collectives that touched ${finding.tensors[0]}` : "Collectives",
     rows.length ? table("Collectives", heads, rows, { id: "collectives" })
       : html("p", { class: "muted" }, "The capture names no collective that carried it."));

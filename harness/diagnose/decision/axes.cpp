@@ -31,7 +31,8 @@ std::size_t count_disagreeing(const Step& step, const std::string& axis) {
 bool carries(const Step& step, const std::string& op, const std::string& axis) {
   return std::ranges::any_of(step.records(), [&](const capture::Record& record) {
     return record.collectives && std::ranges::any_of(*record.collectives, [&](const Collective& call) {
-             return call.op == op && call.phase == "forward" && std::ranges::count(call.axes, axis) > 0;
+             return call.op == op && (call.phase == "forward" || call.phase == "loss") &&
+                    std::ranges::count(call.axes, axis) > 0;
            });
   });
 }

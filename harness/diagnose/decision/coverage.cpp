@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "harness/core/words.h"
+#include "harness/diagnose/evidence/optimizers.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -19,7 +20,8 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
     for (const std::string& name : step->first().copied) {
       const Kind kind = capture::kind(name);
       if (kind == Kind::input || kind == Kind::param) {
-        coverage.unchecked[stage_of(kind)] = "one capture copied it from the other";
+        coverage.unchecked[stage_of(kind)] =
+            "one capture copied it from the other; record a second run that makes its own";
       } else if (kind == Kind::argument) {
         coverage.scale_unchecked = "one capture copied from the other an argument that may scale the loss";
       }
@@ -29,27 +31,18 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
 
 void cover_activations(const Activations& found, Stage stage, Kind kind, Coverage& coverage) {
   if (found.tensors.empty()) {
-    coverage.unchecked[stage] = found.unfit > 0 ? "the ranks' parts do not make up the reference's shapes"
-                                                : fmt::format("the captures have no {}/ key in common", key_of(kind));
+    coverage.unchecked[stage] =
+        found.unfit > 0
+            ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they lie with "
+              "placement="
+            : fmt::format("the captures have no {}/ key in common; record with activations=True", key_of(kind));
   } else if (!found.in_order) {
-    set_aside(coverage, stage, "the order of the ranks' rows is not known");
+    set_aside(coverage, stage, "the order of the ranks' rows is not known; record input/*");
   } else if (found.unfit > 0) {
     coverage.notes.push_back(
         fmt::format("{} of the {} pass went unchecked: the ranks' parts do not make up the reference's",
                     counted(found.unfit, "tensor"), stage_name(stage)));
   }
-}
-
-// A writer that leaves out the `scale` for the mean over the data ranks has every module's gradient off by their
-// number.
-bool backward_lacks_its_scale(const Evidence& evidence) {
-  const double ranks = evidence.candidate().mesh().size(&Axis::splits_tokens);
-  const auto unscaled = [&](const Comparison& tensor) {
-    return tensor.negligible() ? tensor.ok : tensor.explained_by(tensor.baseline() * ranks, ranks);
-  };
-  const Comparisons& backward = evidence.backward.tensors;
-  return ranks > 1 && !failing(backward).empty() && failing(evidence.gradients).empty() &&
-         std::ranges::all_of(backward, unscaled);
 }
 
 void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
@@ -61,8 +54,9 @@ void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
     gap = std::max(gap, router.gap);
   }
   if (tokens == 0 || gap > routing.bound) return;
-  coverage.notes.push_back(fmt::format("the reference took the candidate's choice of experts; {}",
-                                       flips == 0 ? "its own was the same" : "its own differed only within rounding of a tie"));
+  coverage.notes.push_back(
+      fmt::format("the reference took the candidate's choice of experts; {}",
+                  flips == 0 ? "its own was the same" : "its own differed only within rounding of a tie"));
 }
 
 void cover_gradients(const Evidence& evidence, Coverage& coverage) {
@@ -72,11 +66,13 @@ void cover_gradients(const Evidence& evidence, Coverage& coverage) {
     }
     return;
   }
-  if (evidence.gradients.empty()) coverage.unchecked[Stage::gradients] = "the captures have no grad/ key in common";
-  if (evidence.backward.in_order && backward_lacks_its_scale(evidence)) {
-    set_aside(coverage, Stage::backward,
-              fmt::format("all of it is {} times the reference's, though the weights' gradients match; declare a scale",
-                          evidence.candidate().mesh().size(&Axis::splits_tokens)));
+  if (evidence.gradients.empty())
+    coverage.unchecked[Stage::gradients] = "the captures have no grad/ key in common; record grad/*";
+  if (evidence.backward.in_order && evidence.backward.factor != 1) {
+    coverage.notes.push_back(fmt::format(
+        "the backward pass was compared at {:.3g} times the reference's, as where one run divides its gradients and "
+        "the other its loss",
+        evidence.backward.factor));
   }
 }
 
@@ -100,16 +96,19 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
         "both runs' gradients have a norm of {:g}, so they may have been read after a clip", *clipping.threshold_met);
   }
   if (clipping.audit.clipped.empty()) {
-    if (!logged) coverage.unchecked[Stage::clipping] = "the candidate has no grad_norm and no clipped/ key";
+    if (!logged)
+      coverage.unchecked[Stage::clipping] =
+          "the candidate has no grad_norm and no clipped/ key; log grad_norm=, or record clipped/*";
     if (logged && bites)
       coverage.notes.emplace_back("the norm was checked, but no clipped/ key shows that it was applied");
   } else if (clipping.basis == ClipEvidence::Basis::none) {
     coverage.set_aside.insert(Stage::clipping);
     coverage.notes.emplace_back("clipped/ went unchecked: no threshold is declared, and the reference has no such key");
     if (!logged)
-      coverage.unchecked[Stage::clipping] = "no threshold is declared, and the reference has no clipped/ key";
+      coverage.unchecked[Stage::clipping] =
+          "no threshold is declared, and the reference has no clipped/ key; log max_norm=, or record clipped/*";
   } else if (clips && !bites && !logged && clipping.basis == ClipEvidence::Basis::formula) {
-    coverage.unchecked[Stage::clipping] = "the candidate logged no norm, and the clip did not bite";
+    coverage.unchecked[Stage::clipping] = "the candidate logged no norm, and the clip did not bite; log grad_norm=";
   }
 }
 
@@ -129,18 +128,21 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
   if (!evidence.history.updates_unknown.empty()) {
     set_aside(coverage, Stage::update, evidence.history.updates_unknown);
   } else if (evidence.history.steps == 0 && evidence.step() > 0 && stateless) {
-    set_aside(coverage, Stage::update, "the captures start late, without the optimizer's state");
+    set_aside(coverage, Stage::update,
+              "the captures start late, without the optimizer's state; record state/*, or from step 0");
   } else if (evidence.skipped() && (reference.skipped().empty() || candidate.skipped().empty())) {
     set_aside(coverage, Stage::update, "a loss scaler skipped a step in one run alone");
   } else if (evidence.updates.empty()) {
-    coverage.unchecked[Stage::update] = "the captures have no param/ and updated/ keys in common";
+    coverage.unchecked[Stage::update] =
+        "the captures have no param/ and updated/ keys in common; record both, with an optimizer that steps";
   } else if (std::ranges::all_of(evidence.updates, still)) {
     coverage.unchecked[Stage::update] =
         evidence.skipped()
             ? "a loss scaler skipped the step"
             : "the reference's weights did not move, as under a learning rate of zero; record more steps";
   } else if (moves_are_lost(evidence.updates)) {
-    coverage.unchecked[Stage::update] = "most of the weights' moves are lost in the rounding of weights or gradients";
+    coverage.unchecked[Stage::update] =
+        "most of the weights' moves are lost in the rounding of weights or gradients; raise the learning rate";
   }
 }
 
@@ -148,7 +150,8 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
 void discount_residue(const Evidence& evidence, Coverage& coverage) {
   for (Stage stage : {Stage::forward, Stage::loss, Stage::backward, Stage::gradients}) {
     if (!std::ranges::all_of(evidence.of(stage), &Comparison::negligible)) continue;
-    coverage.unchecked.try_emplace(stage, "its values are no larger than their rounding errors");
+    coverage.unchecked.try_emplace(stage,
+                                   "its values are no larger than their rounding errors; record it in a wider type");
   }
 }
 
@@ -190,10 +193,19 @@ Coverage coverage_of(const Evidence& evidence) {
         fmt::format("the candidate computes in {} and the reference in {}; the bounds allow for the coarser",
                     name_of(evidence.compute), name_of(evidence.reference_compute)));
   }
+  const auto own = evidence.candidate().first().weights_in_use, theirs = evidence.reference().first().weights_in_use;
+  if (own && theirs && own != theirs && evidence.compute == evidence.reference_compute) {
+    coverage.notes.push_back(
+        fmt::format("the candidate computes with {} weights and the reference with {} ones, as a mixed-precision "
+                    "policy and autocast "
+                    "do; outputs may be in either type",
+                    name_of(*own), name_of(*theirs)));
+  }
   if (evidence.truth == Truth::far) {
     coverage.notes.emplace_back("the truth is far from both runs, which are near each other, so it was set aside");
   }
-  if (evidence.state.empty()) coverage.unchecked[Stage::state] = "the captures have no param/ key in common";
+  if (evidence.state.empty())
+    coverage.unchecked[Stage::state] = "the captures have no param/ key in common; record param/*";
   const RowMatch& rows = evidence.rows.candidate;
   if (rows.state == RowMatch::State::unknown) coverage.unchecked[Stage::data] = rows.reason;
   discount_copies(evidence, coverage);
@@ -202,11 +214,16 @@ Coverage coverage_of(const Evidence& evidence) {
   for (const std::string& key : evidence.counters)
     coverage.notes.push_back(key + " counts each rank's own tokens, so the ranks' sum was compared");
   if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
-  if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss";
+  if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss; log loss=";
   cover_activations(evidence.backward, Stage::backward, Kind::activation_grad, coverage);
   cover_gradients(evidence, coverage);
   cover_clipping(evidence, coverage);
   cover_update(evidence, coverage);
+  if (failing(evidence.updates).empty()) {
+    for (const std::string& text :
+         differing_settings(evidence.reference(), evidence.candidate(), evidence.reference().keys(Kind::grad)))
+      coverage.notes.push_back(text + "; the moves do not show it");
+  }
   discount_residue(evidence, coverage);
   pass_on_warnings(evidence.candidate(), "candidate", coverage.notes);
   pass_on_warnings(evidence.reference(), "reference", coverage.notes);

@@ -113,7 +113,8 @@ Balance balance_beside_reference(const Evidence& evidence) {
 std::vector<Finding> with_imbalance(std::vector<Finding> compared, const Evidence& evidence, const Balance& balance) {
   const auto stage = compared.empty() ? kStages.end() : std::ranges::find(kStages, compared[0].stage);
   const auto gradients = kStages.begin() + static_cast<int>(Stage::gradients);
-  if (stage < gradients) return compared;
+  // A module's gradient that merely differs says less than microbatches with the wrong weights.
+  if (stage < gradients && compared[0].cause != "backward_divergence") return compared;
   std::vector<Finding> found = find_imbalance(evidence.candidate(), evidence.history.previous.get(), balance);
   if (found.empty()) return compared;
   const bool says_more = stage > gradients || found[0].cause == "wrong_accumulation" ||

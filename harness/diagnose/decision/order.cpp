@@ -12,9 +12,11 @@ std::span<const Row> order_of_rules() {
   static const std::vector<Row> kOrder{
       {structure, rules::structure},
 
+      {state, rules::no_master_weights},
       {state, rules::cast_mismatch},
       {state, rules::non_finite},
       {state, rules::initial_state},
+      {state, rules::buffer_divergence},
       {state, rules::unexplained},
 
       {data, rules::data_mismatch},
@@ -27,6 +29,7 @@ std::span<const Row> order_of_rules() {
       {forward, rules::routing_mismatch},
 
       // The loss, the backward pass and the gradients are read together, as one cause can show in all three.
+      {loss, rules::loss_scale_mismatch},
       {loss, rules::non_finite},
       {backward, rules::cast_mismatch},
       {backward, rules::non_finite, first},
@@ -34,11 +37,13 @@ std::span<const Row> order_of_rules() {
       {gradients, rules::non_finite},
       {gradients, rules::missing_gradient, unexplained, certain, incomplete},
       {gradients, rules::double_reduction, unexplained, certain, incomplete},
+      {gradients, rules::unsummed_input, differing, sole, unnamed},
       {gradients, rules::missing_sync, unexplained, certain, incomplete, 2},
       {gradients, rules::stale_gradient, unexplained, tentative, incomplete},
       {gradients, rules::rank_scale, unexplained, tentative, unnamed},
       {gradients, rules::wrong_scale, unexplained, tentative, incomplete, 2},
       {loss, rules::loss_weighting, differing, sole, unsettled},
+      {loss, rules::loss_computation, differing, sole, unsettled},
       {loss, rules::unexplained, unexplained, sole, incomplete},
       {backward, rules::missing_sync, first, sole, unsettled},
       {backward, rules::backward_divergence, first, sole, unsettled},
@@ -61,11 +66,13 @@ std::span<const Row> order_of_rules() {
       {clipping, rules::wrong_threshold},
       {clipping, rules::unexplained},
 
+      {update, rules::no_master_weights},
       {update, rules::cast_mismatch},
       {update, rules::non_finite},
       {update, rules::not_updated, unexplained, certain},
       {update, rules::wrong_update, unexplained, certain},
       {update, rules::not_in_optimizer, differing, sole, unnamed},
+      {update, rules::buffer_divergence, differing, sole, unnamed},
   };
   return kOrder;
 }

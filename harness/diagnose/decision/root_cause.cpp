@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/causes.h"
+#include "harness/diagnose/decision/lines.h"
 #include "harness/diagnose/decision/order.h"
 #include "harness/diagnose/decision/place.h"
 #include "harness/diagnose/ledger.h"
@@ -78,6 +79,7 @@ Finding complete(Finding finding, const Step& step, Stage stage) {
   if (finding.collectives.empty() && !finding.tensors.empty())
     finding.collectives = witnesses_of(step, finding.tensors[0]);
   place_in_model(finding, step);
+  point_at_line(finding, step);
   return finding;
 }
 

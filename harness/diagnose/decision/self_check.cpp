@@ -125,7 +125,7 @@ Leftovers check_open_keys(const Step& step, const Compared& compared, const Over
       in_lockstep = in_lockstep && (kind != Kind::grad || is_single(*tensor));
       if (overridden || !is_weight(kind) || is_single(*tensor)) continue;
     }
-    if (!capture::is_per_microbatch(kind) && !overrides.ignores(key)) open.push_back(key);
+    if (!capture::is_per_microbatch(kind) && kind != Kind::local_grad && !overrides.ignores(key)) open.push_back(key);
   }
   std::vector<Held> trained, others;
   for (const Held& held : held_in(step, open)) {
@@ -153,12 +153,14 @@ std::optional<Held> held_in(const Step& step, const std::string& key) {
 
 Alone check_alone(const Step& step, const Neighbours& neighbours, const Overrides& overrides) {
   Strings keys = step.keys();
-  std::erase_if(keys, [&](const std::string& key) { return overrides.ignores(key); });
+  std::erase_if(
+      keys, [&](const std::string& key) { return overrides.ignores(key) || capture::kind(key) == Kind::local_grad; });
   std::vector<Held> held, buffers;
   KnownGradients gradients;
   for (Held& one : held_in(step, keys)) {
     if (capture::kind(one.key) == Kind::grad) gradients[one.key] = {one.tensor, one.norm};
-    (capture::kind(one.key) == Kind::buffer && std::isfinite(one.norm) ? buffers : held).push_back(std::move(one));
+    const bool is_buffer = capture::kind(one.key) == Kind::buffer || capture::kind(one.key) == Kind::updated_buffer;
+    (is_buffer && std::isfinite(one.norm) ? buffers : held).push_back(std::move(one));
   }
   const bool in_lockstep =
       std::ranges::all_of(gradients, [](const auto& item) { return is_single(*item.second.tensor); });
@@ -172,7 +174,9 @@ Alone check_alone(const Step& step, const Neighbours& neighbours, const Override
   const bool stepped = std::ssize(step.skipped()) < step.ranks() && step.aborted().empty();
   if (auto rows = rules::same_rows(step, overrides)) findings.push_back(complete(*rows, step, Stage::data));
   if (auto odd = rules::mismatch_in_ledger(step)) findings.push_back(complete(*odd, step, Stage::backward));
-  if (finite) add_imbalance(step, neighbours.previous, found.balance, overrides, findings);
+  const auto scales = rules::unequal_loss_scales(step);
+  if (scales) findings = {complete(*scales, step, Stage::loss)};
+  if (finite && !scales) add_imbalance(step, neighbours.previous, found.balance, overrides, findings);
   // A cause takes the place of the replicas that disagree because of it.
   const auto sound_before = [&](Stage stage) {
     return stepped && std::ranges::all_of(findings, [&](const Finding& finding) {
@@ -198,6 +202,7 @@ Leftovers check_leftovers(const Evidence& evidence, const Coverage& coverage) {
     own[tensor->key] = {tensor->tensor.get(), tensor->overridden};
     theirs[tensor->key] = {tensor->reference.terms[0].tensor.get(), tensor->overridden};
   }
+  for (const Comparison& buffer : evidence.buffers) own[buffer.key] = {buffer.tensor.get(), buffer.overridden};
   Leftovers found = check_open_keys(evidence.candidate(), own, evidence.overrides);
   Findings in_reference = check_open_keys(evidence.reference(), theirs, evidence.overrides).findings;
   check_ledger(evidence.reference(), in_reference);

@@ -72,7 +72,9 @@ void Summary::add_norms(Index step, const ClipAudit& audit) {
 
 void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, const Balance* balance) {
   const Step& candidate = evidence.candidate();
-  for (const Comparison* tensor : coverage.admitted(evidence)) {
+  Selection tensors = coverage.admitted(evidence);
+  std::ranges::copy(evidence::all_of(evidence.buffers), std::back_inserter(tensors));
+  for (const Comparison* tensor : tensors) {
     const bool is_state = capture::is_state(tensor->kind());
     const bool ok = tensor->ok || (tensor->kind() == Kind::loss && !evidence.loss.differs());
     // Later weights are the earlier updates again, and copied ones prove nothing.

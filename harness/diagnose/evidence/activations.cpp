@@ -53,4 +53,21 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
   return found;
 }
 
+void allow_for_late_scaling(Activations& backward, const Evidence& so_far) {
+  const auto first = std::ranges::find_if_not(backward.tensors, &Comparison::negligible);
+  if (first == backward.tensors.end() || first->ok || first->overridden) return;
+  const double factor = first->direct.fit(), doubt = first->bound();
+  const bool in_gradients_too = std::abs(so_far.scale.common.factor / factor - 1) <= doubt;
+  if (!(factor > 0) || in_gradients_too || !first->explained_by(first->baseline() * factor, factor)) return;
+  backward.factor = factor;
+  for (Comparison& tensor : backward.tensors) {
+    Comparison scaled{.key = tensor.key, .tensor = tensor.tensor, .reference = tensor.reference * factor};
+    if (tensor.truth) scaled.truth = *tensor.truth * factor;
+    if (tensor.repeat) scaled.repeat = *tensor.repeat * factor;
+    tensor = std::move(scaled);
+  }
+  measure_all(backward.tensors);
+  bound_by_noise(backward.tensors, so_far.noise.with(typical_of(backward.tensors)), so_far.overrides);
+}
+
 }  // namespace gradparity::diagnose::evidence

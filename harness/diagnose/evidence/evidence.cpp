@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/diagnose/evidence/buffers.h"
 #include "harness/diagnose/evidence/gradients.h"
 #include "harness/diagnose/evidence/inputs.h"
 #include "harness/diagnose/evidence/state.h"
@@ -77,8 +78,12 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
       compare_losses({reference, candidate, found.baseline_truth(), found.sides.repeat.get()}, found.noise, overrides);
   found.doubtful = doubtful_among(found.gradients, found.noise, found.loss.expected_tokens);
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
+  allow_for_late_scaling(found.backward, found);
+  if (failing(found.gradients).empty()) found.loss.allow_for(found.backward.factor);
   found.clipping = compare_clipping(found);
   found.updates = compare_updates(found, next);
+  found.buffers = compare_updated_buffers(found);
+  std::ranges::move(sum_counters(found.buffers, found), std::back_inserter(found.counters));
   return found;
 }
 

@@ -40,6 +40,7 @@ struct Evidence {
   Scales scale;
   ClipEvidence clipping;
   Comparisons updates;
+  Comparisons buffers;  // after the step
 
   const Step& reference() const { return *sides.reference; }
   const Step& candidate() const { return *sides.candidate; }

@@ -94,6 +94,14 @@ std::string LossEvidence::describe_counts() const {
   return fmt::format("the ranks' losses have {} terms together, and the reference's has {}", *tokens, *expected_tokens);
 }
 
+void LossEvidence::allow_for(double factor) {
+  if (factor == 1 || !loss || loss->ok || !loss->replicas_agree()) return;
+  const double distance = std::abs(*combined / factor - *expected);
+  if (distance > margin::kCarried * loss->allowed) return;
+  loss->distance = std::min(distance, loss->allowed);
+  loss->ok = true;
+}
+
 std::optional<double> tokens_of(const Step& step) {
   const auto tokens = scalar(&step, Kind::tokens, false);
   return tokens ? std::optional(value_of(*tokens)) : std::nullopt;

@@ -26,6 +26,9 @@ struct LossEvidence {
   }
   std::string describe_counts() const;
 
+  // A loss that is this many times the reference's, as the backward pass is, was logged before a late division.
+  void allow_for(double factor);
+
   // A loss that differs only in how the ranks' values were combined for the log says nothing of the step.
   bool differs() const { return loss && !loss->ok && !reweighted; }
 };

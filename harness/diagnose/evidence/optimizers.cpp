@@ -1,7 +1,10 @@
 #include "harness/diagnose/evidence/optimizers.h"
 
 #include <algorithm>
+#include <fmt/format.h>
 #include <set>
+
+#include "harness/noise/margins.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -19,6 +22,8 @@ ParameterGroup read_group(const Json& entry) {
   ParameterGroup group{.optimizer = name.is_string() ? name.get<std::string>() : "",
                        .has_others = !names.is_array() || entry.contains("others"),
                        .lr = number(field(settings, "lr"))};
+  group.settings = settings;
+  if (field(entry, "at").is_string()) group.at = entry["at"];
   if (settings.contains("betas")) group.adaptive = number(field(settings, "eps"));
   for (const Json& pattern : names) {
     if (names.is_array() && pattern.is_string()) group.names.add(pattern);
@@ -47,6 +52,32 @@ const ParameterGroup* Optimizers::group_of(const std::string& name) const {
 bool Optimizers::all_named() const {
   return std::ranges::none_of(groups_, &ParameterGroup::has_others) &&
          std::ranges::any_of(groups_, [](const ParameterGroup& group) { return !group.names.empty(); });
+}
+
+Strings differing_settings(const capture::Step& reference, const capture::Step& candidate, const Strings& keys) {
+  // These choose a kernel, or only remember something.
+  static const std::set<std::string> kHarmless{"foreach",        "fused",      "capturable",
+                                               "differentiable", "initial_lr", "name"};
+  const Optimizers own(candidate), theirs(reference);
+  std::set<std::pair<const ParameterGroup*, const ParameterGroup*>> seen;
+  Strings texts;
+  for (const std::string& key : keys) {
+    const std::string name = capture::name_in(key);
+    const ParameterGroup *a = own.group_of(name), *b = theirs.group_of(name);
+    if (a == nullptr || b == nullptr || !seen.emplace(a, b).second || !a->settings.is_object()) continue;
+    for (const auto& [setting, value] : a->settings.items()) {
+      const Json& other = field(b->settings, setting.c_str());
+      const bool near = value.is_number() &&
+                        std::abs(number(value) - number(other)) <= noise::margin::kSameNumber * std::abs(number(other));
+      if (other.is_null() || other == value || near || kHarmless.contains(setting)) continue;
+      const auto shown = [](const Json& json) {
+        return json.is_number() ? fmt::format("{:.6g}", number(json)) : json.dump();
+      };
+      texts.push_back(fmt::format("{} is {}, and {} in the reference, for {}",
+                                  setting == "lr" ? "the learning rate" : setting, shown(value), shown(other), name));
+    }
+  }
+  return texts;
 }
 
 }  // namespace gradparity::diagnose::evidence

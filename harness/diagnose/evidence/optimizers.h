@@ -13,6 +13,8 @@ struct ParameterGroup {
   bool has_others = false;  // it holds tensors that it does not name, and may train parameters through those
   double lr = 0;
   std::optional<double> adaptive;  // the epsilon, if a step is about the learning rate, whatever the gradient's size
+  Json settings;
+  std::string at;  // the user's line that steps it
 };
 
 class Optimizers {
@@ -28,5 +30,8 @@ class Optimizers {
  private:
   std::vector<ParameterGroup> groups_;
 };
+
+// How the optimizers of these keys' parameters differ between the runs, as in "lr is 0.4, and 0.1 in the reference".
+Strings differing_settings(const capture::Step& reference, const capture::Step& candidate, const Strings& keys);
 
 }  // namespace gradparity::diagnose::evidence

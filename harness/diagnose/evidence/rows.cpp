@@ -241,7 +241,8 @@ Strings differing_keys(const Strings& keys, const Table& a, const Table& b) {
 
 RowMatch match_rows(const Step& reference, const Step& run, const Overrides& overrides) {
   RowMatch match{.keys = joint_keys(reference, run, overrides)};
-  if (match.keys.empty()) return {.reason = "the captures have no input/ key with rows in common"};
+  if (match.keys.empty())
+    return {.reason = "the captures have no input/ key with rows in common; record input/*, or log the batch"};
   Table expected = table_of(reference, match.keys), seen = table_of(run, match.keys);
   if (!expected.whole || !seen.whole) return {.reason = "the ranks' inputs do not fit together"};
   match.expected = std::ssize(expected.rows);
@@ -291,7 +292,9 @@ RowMatch match_rows(const Step& reference, const Step& run, const Overrides& ove
   // Rows that match on every rank show that any padding is at the end; without them it might be in front.
   const bool trailing = with_a_match.size() == seen.counts.size();
   if (padded && match.seen == match.expected && (paired ? !padding.no_padding() : !trailing)) {
-    return {.reason = "the ranks' rows have other lengths than the reference's, and padding cannot be told from data"};
+    return {.reason =
+                "the ranks' rows have other lengths than the reference's, and padding cannot be told from data; pad "
+                "both runs alike"};
   }
   match.state = RowMatch::State::different;
   match.order.clear();
@@ -305,7 +308,8 @@ std::optional<TensorView> view_rows(const Step& step, const std::string& key, co
   if (dim < 0) {
     TensorView view(step, key);
     const auto varies = [&](const std::string& axis) { return compare::tensor_of(view)->spread_along(axis) != 0; };
-    const bool own = capture::has_rows(capture::kind(key)) && std::ranges::any_of(step.axes(&Axis::splits_tokens), varies);
+    const bool own =
+        capture::has_rows(capture::kind(key)) && std::ranges::any_of(step.axes(&Axis::splits_tokens), varies);
     return own ? std::nullopt : std::optional(std::move(view));
   }
   std::vector<Share> shares = shares_of(step, key);

@@ -79,7 +79,8 @@ Strings sum_counters(Comparisons& state, const Evidence& so_far) {
   Strings keys;
   const AxisNames axes = so_far.candidate().axes(&Axis::splits_tokens);
   for (Comparison& buffer : state) {
-    if (buffer.kind() != Kind::buffer || so_far.step() == 0 || axes.empty() || buffer.distance == 0) continue;
+    const bool counted = buffer.kind() == Kind::updated_buffer || (buffer.kind() == Kind::buffer && so_far.step() > 0);
+    if (!counted || axes.empty() || buffer.distance == 0) continue;
     Comparison summed{.key = buffer.key, .tensor = buffer.tensor->summed_over(axes), .reference = buffer.reference};
     measure(summed);
     // Counts are whole numbers, and so add up exactly.

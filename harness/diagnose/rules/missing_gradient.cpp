@@ -70,9 +70,11 @@ Answer missing_gradient(const Question& asked) {
   const bool has_experts = std::ranges::any_of(candidate.mesh().axes, &Axis::experts);
   const bool with_weights = !shards_gradients_alone(candidate);
   for (const std::string& key : evidence.reference().keys(Kind::grad)) {
-    if (evidence.overrides.ignores(key)) continue;
+    if (evidence.overrides.ignores(key) || candidate.is_waiting(capture::name_in(key))) continue;
     // An expert that got no token has a gradient of zeros or none, as the kernel pleases.
-    if (!candidate.has(key) && has_experts && tensor_if_whole(&evidence.reference(), key, evidence.reference().shape(key))->norm(0, 2) == 0) continue;
+    if (!candidate.has(key) && has_experts &&
+        tensor_if_whole(&evidence.reference(), key, evidence.reference().shape(key))->norm(0, 2) == 0)
+      continue;
     std::set<int> lost = ranks_without(candidate, key, with_weights);
     if (lost.empty() && compared.contains(key) && compared[key]->tensor->layout().complete) {
       if (suspects.contains(key)) lost = ranks_with_zeros(*suspects[key]);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -41,6 +42,17 @@ Answer not_updated(const Question& asked) {
   finding.message = finding.tensors.empty() ? "the update was skipped"
                                             : counted(finding.tensors.size(), "parameter") + " did not move";
   finding.message += place_on(ranks, evidence.candidate(), finding);
+  const auto waits = [&](const std::string& key) { return evidence.candidate().is_waiting(capture::name_in(key)); };
+  if (!finding.tensors.empty() && std::ranges::all_of(finding.tensors, waits)) {
+    finding.notes.emplace_back("another optimizer took this step and theirs did not, as it does in the reference");
+    finding.help = "step every optimizer, in the same turns as the reference";
+    return finding;
+  }
+  if (const Strings settings = differing_settings(evidence.reference(), evidence.candidate(), finding.tensors);
+      !settings.empty()) {
+    finding.notes = settings;
+    finding.help = "give both runs the same settings, and step their schedules alike";
+  }
   finding.notes.push_back(
       some_skipped
           ? fmt::format("only {} skipped the step; a loss scaler's overflow flag must be shared", list_ranks(skipped))

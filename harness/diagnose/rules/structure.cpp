@@ -60,7 +60,8 @@ Answer structure(const Question& asked) {
       const auto twin = blamed.empty() ? twin_of(candidate, key) : std::nullopt;
       blame(key, twin ? fmt::format("is a copy of {}, where the reference has one tied weight", *twin)
                       : "is not in the reference");
-    } else if (kind == Kind::grad && !reference.has(key) && !reference.keys(Kind::grad).empty()) {
+    } else if (kind == Kind::grad && !reference.has(key) && !reference.keys(Kind::grad).empty() &&
+               !reference.is_waiting(name)) {
       // Wrappers fill in zeros for parameters that took no part.
       const auto values = whole_values(&candidate, key, candidate.shape(key));
       if (values && compare::moments(*values, {}).aa == 0) continue;

@@ -3,6 +3,24 @@
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
+namespace {
+
+// Empty where the cause's own help fits, which is to record modules.
+std::string next_step(const Evidence& evidence, Stage stage, const Comparison& worst) {
+  if (stage == Stage::state)
+    return "these differed before this step began; look at what changes them between the steps";
+  if (stage == Stage::clipping) return "look at what changes the gradients between the clip and the optimizer's step";
+  const Activations& forward = evidence.forward;
+  if (!forward.in_order || forward.tensors.empty() || !failing(forward.tensors).empty()) return "";
+  if (worst.distance <= margin::kNearBound * worst.allowed && evidence.compute != DType::fp64)
+    return "every captured module output matches, and the error is near its bound; repeat both runs in fp64 to tell "
+           "logic from rounding";
+  return fmt::format(
+      "every captured module output matches; record the modules {} to find the first that differs",
+      stage == Stage::loss ? "that follow them, and the model's own output," : "that hold these tensors");
+}
+
+}  // namespace
 
 Answer unexplained(const Question& asked) {
   const Evidence& evidence = asked.evidence;
@@ -29,8 +47,7 @@ Answer unexplained(const Question& asked) {
     finding.notes.push_back(fmt::format(
         "its replicas differ along {}, and neither their sum nor their mean is the reference", name_axes(axes)));
   }
-  if (evidence.forward.in_order && !evidence.forward.tensors.empty())
-    finding.help = "every captured module output matches; repeat both runs in fp64 to tell logic from rounding";
+  finding.help = next_step(evidence, asked.stage, worst);
   return finding;
 }
 

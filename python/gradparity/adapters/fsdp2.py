@@ -23,6 +23,9 @@ class GatheredParameter(Parameter):
 
 
 class Fsdp2Adapter(Adapter):
+    def is_mixed_in(self, kind: type) -> bool:
+        return issubclass(kind, FSDPModule)
+
     def claims(self, modules: list[Named]) -> Iterator[Claim]:
         units: dict[tuple[int, str], Any] = {}
         for unit in _units(modules):

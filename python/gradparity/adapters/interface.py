@@ -72,6 +72,10 @@ class Adapter:
         """Modules at or below its children that the whole model labels otherwise, as where a stage counts from 0."""
         return ()
 
+    def is_mixed_in(self, kind: type) -> bool:
+        """Whether the class is one that the framework put in front of a module's own."""
+        return False
+
     def is_compiled(self, module: nn.Module, parent: nn.Module | None) -> bool:
         """Whether compiled code begins here, so that no hook runs on the module or below it."""
         return False

@@ -18,9 +18,10 @@ LENGTH_BYTES = 8  # a safetensors file starts with the length of its header
 # The kinds of key, in the order in which a step produces them. Only a replay reads the second to the fourth.
 KINDS = (
     *("input", "argument", "microbatch", "routing", "param", "buffer", "state", "activation"),
-    *("tokens", "microbatch_tokens", "loss", "microbatch_loss", "activation_grad"),
-    *("grad", "grad_norm", "clipped", "updated"),
+    *("tokens", "microbatch_tokens", "loss", "microbatch_loss", "activation_grad", "input_grad", "local_grad"),
+    *("grad", "grad_norm", "clipped", "updated", "updated_buffer"),
 )
+WHOLE_MODEL = "(model)"  # stands in a key where a module's name would
 
 _FILE_NAME = re.compile(r"step(\d+)\.rank(\d+)\.safetensors")
 _distributed_runs = itertools.count()

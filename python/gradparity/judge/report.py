@@ -27,6 +27,8 @@ class Finding:
     ranks: list[int] = field(default_factory=list)
     pipeline_stage: int | None = None
     experts: list[int] = field(default_factory=list)
+    module_class: str | None = None
+    source: str | None = None  # the user's file and line, as "train.py:88"
 
 
 @dataclass(frozen=True)

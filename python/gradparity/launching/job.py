@@ -23,6 +23,7 @@ class Job:
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
     in_turn: bool = False  # the reference takes the ranks' microbatches one by one, and not together
+    finer: bool = False  # record every module, and not the blocks alone
     roles: tuple[tuple[str, str], ...] = ()  # by the name of the axis
 
     @staticmethod

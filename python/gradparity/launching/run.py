@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch import nn
 
+from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, InputError, brief
 from ..model import peers
@@ -96,7 +97,7 @@ class Run(Guide):
         options = Options(
             include=Patterns("include", "*").of_keys(),
             exclude=Patterns("exclude", ()).of_keys(),
-            activations=Patterns("activations", blocks),
+            activations=Patterns("activations", "*" if job.finer else [*blocks, WHOLE_MODEL]),
             placement=None,
             precision={},
             data_reduction=None,
@@ -104,6 +105,7 @@ class Run(Guide):
             launched=True,
             entry=next(named.name for named in modules if named.module is called),
             always_folds=job.feeds or job.candidate is not None,
+            input_gradients=job.finer,
             roles=tuple(dict(job.roles)),
         )
         steps = range(job.start, job.start + (job.steps or LEAST_STEPS))

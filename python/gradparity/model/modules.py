@@ -56,6 +56,17 @@ def walk(model: nn.Module) -> list[Named]:
     return list(visit("", model, None))
 
 
+def classes_of(modules: list[Named]) -> dict[str, list[str]]:
+    """The modules' names by their class, which for a wrapper is that of what it wraps."""
+    classes: dict[str, list[str]] = {}
+    adapters = active()
+    for name, module in {named.name: named.module for named in modules if named.name}.items():
+        # A wrapper may also swap a module's class for a subclass that it makes on the spot.
+        kinds = (kind for kind in type(module).__mro__ if not any(adapter.is_mixed_in(kind) for adapter in adapters))
+        classes.setdefault(next(kinds).__name__, []).append(name)
+    return classes
+
+
 def of_type(modules: list[Named], kind: type[_M]) -> list[_M]:
     return [named.module for named in modules if isinstance(named.module, kind)]
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
+from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
 from ..capture.precision import check_precision
 from ..errors import InputError, RecordingError
@@ -216,6 +217,6 @@ def record(
             if trained
             else "no parameter of the model requires a gradient"
         )
-    if unmatched := options.activations.unmatched(named.name for named in session.modules if named.name):
+    if unmatched := options.activations.unmatched(named.name or WHOLE_MODEL for named in session.modules):
         raise InputError(f"activations: no module is named like {unmatched[0]!r}; see model.named_modules()")
     return Recording(session, overwrite)

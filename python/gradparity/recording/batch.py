@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..adapters.registry import active, first
+from ..capture.files import WHOLE_MODEL
 from ..capture.layout import Layout
 from ..capture.sketch import Sketch, is_for_sketching, sketches_of
 from ..model.mesh import Mesh
@@ -117,7 +118,12 @@ class Batch:
             known = first(
                 adapter.output_layout(module, tensor, self._mesh) for adapter in active() if module is not None
             )
-            layout, own_dim = known or (self._output_layout(key, tensor), dim)
+            # A model's output is no term of a sum, and a shard's shape will tell. Its gradient may well be a term.
+            unplaced = name == WHOLE_MODEL and self._known_layout(key, tensor) is None
+            layout, own_dim = known or (
+                Layout.whole(tensor.shape) if unplaced else self._output_layout(key, tensor),
+                dim,
+            )
             # A later stage's inputs need not show the rows.
             rows = tensor.ndim > own_dim and local_of(tensor).shape[own_dim]
             if not rows or (rows != call.rows and not (known and call.stage > 0)):
@@ -130,19 +136,40 @@ class Batch:
             self._left_out[key] = str(error)
             return None
 
-        def keep(gradient: Tensor) -> None:
-            part = kept_as(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
-            kept = self._outputs.setdefault(f"activation_grad/{name}", {})
-            # Several backward passes may go through one forward pass.
-            earlier = kept.setdefault(forward, part)
-            if earlier is part:
-                return
-            if isinstance(part, Part) and isinstance(earlier, Part):
-                kept[forward] = replace(part, values=earlier.values + part.values)
-            else:
-                self._left_out[f"activation_grad/{name}"] = "several backward passes reach it, and it is sketched"
+        return None if unplaced else self._keeper(f"activation_grad/{name}", kept_as, layout)
 
-        return keep if self._wants(f"activation_grad/{name}") else None
+    def add_input_gradient(self, name: str, tensor: Tensor) -> Callable[[Tensor], None] | None:
+        """Returns the hook that keeps each term of the gradient which the module gives this input.
+
+        Under a tensor axis, a plain input's gradient may be a shard or a term of a sum. It is kept as it is.
+        """
+        call, dim = self.call, self._options.row_dim
+        if (
+            tensor.is_nested
+            or tensor.ndim <= dim
+            or local_of(tensor).shape[dim] != call.rows
+            or not self._options.wants(f"activation/{name}")
+        ):
+            return None
+        is_placed = is_distributed(tensor) or self._mesh.size("tensor") == 1
+        key = f"{'input_grad' if is_placed else 'local_grad'}/{name}"
+        kept_as = partial(self._kept_output, dim, self._positions, call.cut)
+        return self._keeper(key, kept_as, Layout.whole(tensor.shape))
+
+    def _keeper(self, key: str, kept_as: Callable[[Part], Output], layout: Layout) -> Callable[[Tensor], None] | None:
+        """A gradient may come in terms, as when several backward passes go through one forward pass."""
+        forward, self._stages[key] = self.call.number, self.call.stage
+
+        def keep(gradient: Tensor) -> None:
+            try:
+                part = kept_as(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
+                # Keys are listed in the order in which they are complete.
+                kept = self._outputs[key] = self._outputs.pop(key, {})
+                kept[forward] = _added(kept[forward], part) if forward in kept else part
+            except UnreadableError as error:
+                self._left_out[key] = str(error)
+
+        return keep if self._wants(key) else None
 
     def inputs(self) -> Iterator[Item]:
         dim = self._options.row_dim
@@ -172,26 +199,28 @@ class Batch:
         dim = self._options.row_dim
         for key, parts in self._outputs.items():
             kind, _, name = key.partition("/")
-            if {key, f"activation/{name}"} & self._left_out.keys() or (
-                kind == "activation_grad" and gradient_scale is None
-            ):
+            follows = f"activation/{name}" if kind == "activation_grad" else key
+            if {key, follows} & self._left_out.keys() or (kind != "activation" and gradient_scale is None):
                 continue
-            complete = len(parts) == self._passes[self._stages[f"activation/{name}"]]
+            complete = len(parts) == self._passes[self._stages[key]]
             joined = _join([parts[index] for index in sorted(parts)], dim) if complete else None
             if joined is None:
                 self._left_out[key] = "the microbatches differ in shape, or not all of them produced it"
                 continue
             fields: dict[str, Any] = {"row_dim": dim} if dim else {}
-            if kind == "activation_grad" and gradient_scale != 1:
+            if kind != "activation" and gradient_scale != 1:
                 fields["scale"] = gradient_scale
             yield key, joined, fields
 
-    def _output_layout(self, key: str, tensor: Tensor) -> Layout:
+    def _known_layout(self, key: str, tensor: Tensor) -> Layout | None:
         if is_distributed(tensor):
             return part_of(tensor, self._mesh).layout
         if self._mesh.size("tensor") == 1:
             return Layout.whole(tensor.shape)
-        layout = ask(self._options.placement, key, tensor, self._mesh) or traced_layout(tensor, self._mesh)
+        return ask(self._options.placement, key, tensor, self._mesh) or traced_layout(tensor, self._mesh)
+
+    def _output_layout(self, key: str, tensor: Tensor) -> Layout:
+        layout = self._known_layout(key, tensor)
         if layout is None:
             raise UnreadableError("nothing tells how it lies over the tensor axes")
         return layout
@@ -213,6 +242,12 @@ class Batch:
     def _kept(part: Part) -> Part:
         part = as_real(part)
         return replace(part, values=on_host(part.values, copy=True))
+
+
+def _added(first: Output, second: Output) -> Output:
+    if isinstance(first, Part) and isinstance(second, Part) and first.layout == second.layout:
+        return replace(first, values=first.values + second.values)
+    raise UnreadableError("it comes in several terms, which are sketched or lie differently")
 
 
 def _join(outputs: list[Output], row_dim: int) -> Output | None:

@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..adapters.interface import EngineUpdate
+from ..capture.files import WHOLE_MODEL
 from ..model.modules import Named, wrappers
 from ..model.optimizers import unwrap_optimizers
+from .input_gradients import Entrance
 from .operators import eager
 from .rows import named_inputs, named_tensors
 from .session import Session
+from .step import Step
 
 _P = ParamSpec("_P")
 
@@ -54,6 +57,11 @@ class Events:
     @property
     def microbatch(self) -> int | None:
         return self._session.microbatch
+
+    @property
+    def is_in_model(self) -> bool:
+        """Whether a forward pass of a recorded step is under way."""
+        return self._forwards > 0 and self._session.step is not None
 
     def report(self, function: Callable[_P, None], /, *args: _P.args, **kwargs: _P.kwargs) -> None:
         self._session.guarded(function)(*args, **kwargs)
@@ -98,12 +106,20 @@ class Events:
         self._forwards -= 1
         if self._forwards or (step := self._session.step) is None:
             return
+        if not step.is_staged and self._session.options.activations.match(WHOLE_MODEL):
+            self._keep_model_output(step, output)
         step.end_forward()
         self._session.guide.end_forward()
         number = step.batch.call.number
         for _, tensor in named_tensors("", output) if step.is_staged else ():
             if tensor.grad_fn is not None:
                 tensor.register_hook(eager(lambda _: self._resume(number)))
+
+    def _keep_model_output(self, step: Step, output: Any) -> None:
+        """Its first that is no scalar, as a loss that the model computes itself is."""
+        tensor = next((each for _, each in named_tensors("", output) if each.ndim and each.requires_grad), None)
+        if tensor is not None and (keep := step.batch.add_output(WHOLE_MODEL, tensor)):
+            tensor.register_hook(eager(self._session.guarded(keep)))
 
     @_guarded
     def _resume(self, microbatch: int) -> None:
@@ -136,6 +152,15 @@ class Events:
         step = self._session.step
         if keep := step.batch.add_output(name, output, module) if step and self._forwards else None:
             on_gradient(self._session.guarded(lambda gradient: None if self._in_weights else keep(gradient)))
+
+    @_guarded
+    def module_input(self, name: str, entrance: Entrance, output: Any, hold: Callable[[Any], None]) -> None:
+        """Called as the module returns. `hold` is given the handles of the hooks."""
+        step = self._session.step
+        if keep := step.batch.add_input_gradient(name, entrance.tensor) if step and self._forwards else None:
+            on_term = self._session.guarded(lambda term: None if self._in_weights else keep(term))
+            for handle in entrance.listen((tensor for _, tensor in named_tensors("", output)), eager(on_term)):
+                hold(handle)
 
     # The backward pass.
 
@@ -213,7 +238,7 @@ class Events:
     def loss_scaled(self, scale: Callable[[], float]) -> None:
         self._session.ensure_step(forward_has_run=True)
         if step := self._session.step:
-            step.loss_scale = scale()
+            step.loss_scale, step.has_scaler = scale(), True
 
     @_guarded
     def unscaled(self, optimizer: Optimizer) -> None:

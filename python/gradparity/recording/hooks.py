@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..adapters.registry import active
 from .events import Events
+from .input_gradients import Entrance
 from .losses import backward_root, root_tensor
 from .operators import eager
 from .patches import Patches
@@ -34,6 +35,8 @@ class Hooks:
     def __init__(self, session: Session) -> None:
         self._events, self._activations = Events(session), session.options.activations
         self._entry = session.options.entry
+        self._input_gradients = session.options.input_gradients
+        self._entrances: dict[str, Entrance | None] = {}
         self._patches = Patches()
 
     def install(self) -> None:
@@ -61,6 +64,12 @@ class Hooks:
             if name and name not in watched and self._activations.match(name):
                 watched.add(name)  # the outermost wrapper of that name
                 hold(module.register_forward_hook(hook(partial(self._output, name))))
+                if self._input_gradients:
+                    hold(
+                        module.register_forward_pre_hook(
+                            hook(partial(self._input, name)), prepend=True, with_kwargs=True
+                        )
+                    )
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._events.enter_model(args, kwargs, module)
@@ -71,6 +80,12 @@ class Hooks:
     def _observe(self, name: str, module: nn.Module, _: Any) -> None:
         self._events.enter_module(name, module)
 
+    def _input(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def note() -> None:
+            self._entrances[name] = Entrance.of(args, kwargs) if self._events.is_in_model else None
+
+        self._events.report(note)
+
     def _output(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
         def on_gradient(keep: Callable[[Tensor], None]) -> None:
             tensor = next(tensor for _, tensor in named_tensors("", output))
@@ -78,6 +93,8 @@ class Hooks:
                 self._patches.hold(tensor.register_hook(eager(keep)))
 
         self._events.module_output(name, output, on_gradient, module)
+        if entrance := self._entrances.pop(name, None):
+            self._events.module_input(name, entrance, output, self._patches.hold)
 
     def _backward(
         self, backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *a: Any, **k: Any

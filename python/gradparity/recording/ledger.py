@@ -13,6 +13,7 @@ from ..model.mesh import Mesh
 from ..model.parameters import Parameter
 from ..model.tensors import byte_range
 from .lifecycle import LifeCycle, Phase
+from .lines import user_line
 from .operators import Observer
 
 # Functional collectives and the process groups' own methods all end in one of these. For each: its name in the
@@ -42,12 +43,52 @@ _TRANSFERS = {"send": ("send", "dst"), "recv_": ("receive", "src"), "recv_any_so
 _REDUCTIONS = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min"}
 
 
+_OnCall = Callable[[dict[str, Any], dist.ProcessGroup, list[Tensor]], None]
+
+
+def _observers(on_call: _OnCall) -> dict[str, Observer]:
+    def observe(op: str, source: str | None, other_end: str | None, arguments: dict[str, Any]) -> None:
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if group.size() == 1:
+            return
+        call: dict[str, Any] = {"op": op}
+        if "reduce_op" in arguments:
+            kind = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
+            if kind in _REDUCTIONS:
+                call["reduce"] = _REDUCTIONS[kind]
+        tensors = list(_flatten(arguments[source])) if source else []
+        if tensors:
+            dtype = tensors[0].dtype
+            call["dtype"] = PRECISIONS.get(dtype, str(dtype).removeprefix("torch."))
+            call["elements"] = sum(tensor.numel() for tensor in tensors)
+        if other_end is not None:
+            call["peer"] = dist.get_global_rank(group, arguments[other_end])
+        if line := user_line():
+            call["at"] = line
+        on_call(call, group, tensors)
+
+    transfers = {name: partial(observe, op, "tensors", peer) for name, (op, peer) in _TRANSFERS.items()}
+    return {**transfers, **{name: partial(observe, op, source, None) for name, (op, source) in _OPERATORS.items()}}
+
+
+class EarlyCalls:
+    """Those between one step's update and the next one's forward pass, at which the mesh may first be known."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[dict[str, Any], dist.ProcessGroup]] = []
+
+    def observers(self) -> dict[str, Observer]:
+        return _observers(lambda call, group, _: self.calls.append((call, group)))
+
+
 class Ledger:
     """`on_gradients` is called before a collective that works on the gradients' own storage."""
 
     def __init__(
         self, life: LifeCycle, mesh: Mesh, parameters: list[Parameter], on_gradients: Callable[[], None]
     ) -> None:
+        self.after_model = False  # a forward pass has returned, so what follows is the loss's
+        self.backward_line = ""  # for the calls that autograd makes on a thread of its own
         self.calls: list[dict[str, Any]] = []
         self.is_open = True  # transfers may have come before it began
         self.clip_scalar: Tensor | None = None  # where the last one-element all-reduce of a clip leaves its result
@@ -60,8 +101,10 @@ class Ledger:
         self._reduced: set[tuple[str, str, int | None]] = set()
 
     def observers(self) -> dict[str, Observer]:
-        transfers = {name: partial(self._add_transfer, op, peer) for name, (op, peer) in _TRANSFERS.items()}
-        return {**transfers, **{name: partial(self._add, op, source) for name, (op, source) in _OPERATORS.items()}}
+        return _observers(self._add)
+
+    def adopt(self, early: "EarlyCalls") -> None:
+        self.calls += [self._placed(call, group) | {"phase": "before"} for call, group in early.calls]
 
     @contextmanager
     def carrying(self, units: list[Any]) -> Iterator[None]:
@@ -72,37 +115,23 @@ class Ledger:
         finally:
             self._carried = None
 
-    def _add_transfer(self, op: str, other_end: str | None, arguments: dict[str, Any]) -> None:
-        group = dist.ProcessGroup.unbox(arguments["process_group"])
-        call = self._call(op, self._mesh.axes_of(group), list(_flatten(arguments["tensors"])))
-        if other_end is not None:
-            peer = dist.get_global_rank(group, arguments[other_end])
-            call |= {"peer": peer, "axes": self._mesh.axes_to(peer)}
-        self.calls.append(call)
+    def _placed(self, call: dict[str, Any], group: dist.ProcessGroup) -> dict[str, Any]:
+        if "peer" in call:
+            return call | {"axes": self._mesh.axes_to(call["peer"])}
+        axes = self._mesh.axes_of(group)
+        return call | ({"axes": axes} if axes or call["op"] == "receive" else {"axes": [], "group": group.size()})
 
-    def _call(self, op: str, axes: list[str], tensors: list[Tensor]) -> dict[str, Any]:
-        call: dict[str, Any] = {"op": op, "axes": axes, "phase": self._life.ledger_phase}
-        if tensors:
-            dtype = tensors[0].dtype
-            call["dtype"] = PRECISIONS.get(dtype, str(dtype).removeprefix("torch."))
-            call["elements"] = sum(tensor.numel() for tensor in tensors)
+    def _add(self, call: dict[str, Any], group: dist.ProcessGroup, tensors: list[Tensor]) -> None:
+        phase = self._life.phase
+        call = self._placed(call, group)
+        call["phase"] = "loss" if phase is Phase.FORWARD and self.after_model else self._life.ledger_phase
+        if "at" not in call and phase is Phase.BACKWARD and self.backward_line:
+            call["at"] = self.backward_line
         if self._life.microbatch is not None:
             call["microbatch"] = self._life.microbatch
-        return call
-
-    def _add(self, op: str, source: str | None, arguments: dict[str, Any]) -> None:
-        group = dist.ProcessGroup.unbox(arguments["process_group"])
-        if group.size() == 1:
-            return
-        tensors = list(_flatten(arguments[source])) if source else []
-        call = self._call(op, self._mesh.axes_of(group), tensors)
-        if "reduce_op" in arguments:
-            kind = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
-            if kind in _REDUCTIONS:
-                call["reduce"] = _REDUCTIONS[kind]
-        if self._life.phase is Phase.CLIP and op == "all_reduce" and call["elements"] == 1:
+        if phase is Phase.CLIP and call["op"] == "all_reduce" and call["elements"] == 1:
             self.clip_scalar = tensors[0]
-        if keys := self._keys(op, call["axes"], tensors):
+        if keys := self._keys(call["op"], call["axes"], tensors):
             call["keys"] = keys
         self.calls.append(call)
 

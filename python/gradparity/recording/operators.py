@@ -49,6 +49,17 @@ class Intercept:
         self._library._destroy()
 
 
+def together(*all_observers: Mapping[str, Observer]) -> dict[str, Observer]:
+    """An operator takes one kernel, which calls these in turn."""
+
+    def call(name: str, arguments: dict[str, Any]) -> None:
+        for observers in all_observers:
+            if name in observers:
+                observers[name](arguments)
+
+    return {name: partial(call, name) for observers in all_observers for name in observers}
+
+
 def find_operator(namespace: str, name: str) -> Any:
     packet, _, overload = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet, None), overload or "default", None)

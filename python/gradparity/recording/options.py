@@ -10,6 +10,14 @@ from ..capture.patterns import Patterns
 from ..model.parameters import Placement
 from ..routing.choices import Source
 
+_REVEALS = {
+    "clipped": "grad",
+    "updated_buffer": "buffer",
+    "input_grad": "activation_grad",
+    "local_grad": "activation_grad",
+    "routing": "input",
+}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -28,10 +36,11 @@ class Options:
     always_folds: bool = False  # outputs' positions, also where no mask marks the padding
     positions: str | None = None  # the order in which a context axis cuts them
     roles: Collection[str] = ()  # the axes whose roles were declared
+    input_gradients: bool = True  # of the modules whose outputs are recorded
 
     def wants(self, key: str) -> bool:
         kind, _, name = key.partition("/")
-        if kind == "clipped" and self.exclude.match(f"grad/{name}"):
+        if kind in _REVEALS and self.exclude.match(f"{_REVEALS[kind]}/{name}"):
             return False  # it would reveal what was to stay private
         return self.include.match(key) and not self.exclude.match(key)
 

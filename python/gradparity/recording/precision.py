@@ -62,6 +62,12 @@ class Precision:
             del header["tf32"]  # it changes nothing there, and would only widen the bounds
         return header
 
+    def weights_in_use(self) -> str | None:
+        """The dtype in which the forward pass gets most weights."""
+        policies = self._policies()
+        votes = Counter(PRECISIONS.get(self._weight_dtype(parameter, policies)) for parameter in self._parameters)
+        return votes.most_common(1)[0][0] if votes else None
+
     def replay_hints(self) -> dict[str, Any]:
         """What a replay needs to round as this step did."""
         hints: dict[str, Any] = {"autocast": self.autocast(), "casts": self._casts()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,6 +14,7 @@ from ..adapters.registry import active
 from ..capture.files import claim_folder, file_name, new_run_id
 from ..capture.writer import amend_header
 from ..errors import InputError, RecordingError, brief, say
+from ..model.instances import instances_of
 from ..model.mesh import Mesh
 from ..model.modules import walk
 from ..model.optimizers import among, held_tensors, is_container
@@ -21,9 +23,10 @@ from ..model.stages import stage_of
 from ..model.tensors import byte_range
 from .context import find_context_axes
 from .guide import Guide, Plan
+from .ledger import EarlyCalls
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
-from .operators import Intercept, Observer, Watch
+from .operators import Intercept, Observer, Watch, together
 from .options import Options, Replayed
 from .step import Step
 
@@ -54,6 +57,7 @@ class Session:
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
         self._stepped: list[Optimizer] = []
         self._watches: dict[str, Watch | Intercept] = {}
+        self._early = EarlyCalls()
         self._roles: dict[str, str] | None = None  # that the first forward pass showed
         self._run = ""
         self._overwrite, self._claimed_for = False, 0  # ranks
@@ -83,6 +87,7 @@ class Session:
         self._overwrite = overwrite
         if self._replayed is None:
             self._claim(announce=not any(adapter.joins_late(self.modules) for adapter in active()))
+            self._watch_early()
 
     def end_with(self, index: int) -> None:
         """Makes that step the last."""
@@ -127,6 +132,7 @@ class Session:
         self._life.move(Phase.CLOSED)
         self._life.move(Phase.FORWARD)
         self._stepped, self._logged_early = [], set()
+        early, self._early = self._early, EarlyCalls()
         if self._life.index >= self._steps.stop:
             self._stop()
         elif self._life.index not in self._steps:
@@ -144,6 +150,7 @@ class Session:
                 self.step.batch.fix_inputs(self._replayed.inputs)
                 self.step.warnings += self._replayed.warnings
             if self.mesh.world_size > 1:
+                self.step.ledger.adopt(early)
                 self._watch("c10d", self.step.ledger.observers())
             self._watches["aten:topk"] = Intercept(["topk"], self._top_k)
             if self.step.found_loss:
@@ -245,6 +252,7 @@ class Session:
         self._enter(Phase.UPDATED)
         if len(self._stepped) >= len(self.optimizers):
             self._unwatch("c10d")
+            self._watch_early()
 
     def finish(self, error: BaseException | None) -> None:
         """Publishes the open step. Raises what went wrong with the recording, unless the loop has its own error."""
@@ -280,9 +288,22 @@ class Session:
             self.guarded(pin)()
         return values, indices
 
+    def _watch_early(self) -> None:
+        if self._life.index + 1 in self._steps and dist.is_available():
+            self._watch("c10d", self._early.observers())
+
     def _waiting(self) -> list[Tensor]:
         """The tensors of the optimizers that have yet to step."""
-        return [tensor for other in self.optimizers if other not in self._stepped for tensor in held_tensors(other)]
+        stepped = {id(tensor) for own in self._stepped for tensor in held_tensors(own)}
+        others = [tensor for other in self.optimizers or self._others(stepped) for tensor in held_tensors(other)]
+        return [tensor for tensor in others if id(tensor) not in stepped]
+
+    def _others(self, stepped: set[int]) -> list[Optimizer]:
+        """Where no optimizer was given, those that hold other parameters than the ones that have been updated."""
+        if not stepped or all(id(p.held) in stepped for p in self.parameters if p.tensor.requires_grad):
+            return []
+        every = (each for each in instances_of(Optimizer) if "param_groups" in vars(each) and not is_container(each))
+        return [each for each in every if stepped.isdisjoint(map(id, held_tensors(each)))]
 
     def _enter(self, phase: Phase) -> None:
         """Events before the first step and after the last belong to none."""
@@ -293,7 +314,7 @@ class Session:
     def _watch_gradients(self) -> None:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self._life.phase is Phase.SYNC:
-            self._watch("aten", self.step.clips.by_hand.observers())
+            self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
         else:
             self._unwatch("aten")
 
@@ -331,11 +352,10 @@ class Session:
             step.file.discard()
             self.step = None
             return
+        if self._life.updated:
+            step.leave_for_later(self._waiting())
         if aborted is None:
             step.take_gradients()
-        if self._life.updated:
-            # Optimizers that take turns leave each other's gradients half made.
-            step.contributions.forget(parameter.name for parameter in among(self.parameters, self._waiting()))
         header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
         header |= {"mesh": self.mesh.header(), "run": self._run, "last_step": self._steps[-1]}
         header |= self.guide.header()

@@ -18,7 +18,7 @@ from ..capture.sketch import is_for_sketching, sketches_of
 from ..capture.writer import StepFile
 from ..errors import RecordingError
 from ..model.mesh import TOKENS, Mesh
-from ..model.modules import Named, Stages, layout_dependent
+from ..model.modules import Named, Stages, classes_of, layout_dependent
 from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
 from ..model.parameters import Parameter, ask, find_buffers
 from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of, readable
@@ -26,12 +26,15 @@ from ..routing import stored
 from ..routing.choices import Share
 from ..routing.routers import Routers
 from .batch import Batch
+from .buffers import BufferWatch
+from .changes import Changes
 from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
 from .found_loss import FoundLoss
 from .guide import Call, Plan
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
+from .lines import user_line
 from .losses import Losses, scalar
 from .options import Options
 from .precision import Precision, casts_buffers
@@ -40,6 +43,7 @@ _HEADER_ROOM = 1 << 14
 _KEY_ROOM = 160  # for one key's entry and table row, beside the name
 _KEYS_PER_PARAMETER = 10  # with the optimizer's state and the ledger
 _CONTRIBUTIONS_ROOM = 1 << 13  # for one parameter's, at most
+_WITH_ROWS = ("activation", "activation_grad", "input_grad", "local_grad")
 
 
 class Step:
@@ -62,8 +66,12 @@ class Step:
         self.found_loss = FoundLoss(life) if options.launched else None
         self.precision = Precision(modules, parameters)
         self.ledger = Ledger(life, mesh, parameters, self._reduced_by_hand)
-        self.clips = Clips(HandClip(parameters, mesh.world_size, self.take_gradients))
+        self.clips = Clips(HandClip(parameters, mesh.world_size, self._begin_hand_clip))
+        self.changes = Changes(parameters)
         self.routers = Routers()
+        self.has_scaler = False
+        self._buffers = BufferWatch(modules, options.launched)
+        self._left_for_later: list[str] = []
         self.loss_scale = 1.0
         self.late_divisor = 1.0
         self.loss_partial: dict[str, str] = {}
@@ -99,6 +107,7 @@ class Step:
     def begin_forward(self, call: Call, plan: Plan) -> None:
         if self.is_staged:
             self._life.name_microbatch(call.number)
+        self.ledger.after_model = False
         self.batch.begin_call(call, plan)
         self.routers.begin_forward(plan.sources, call.length)
         if self.found_loss:
@@ -111,6 +120,7 @@ class Step:
 
     def end_forward(self) -> None:
         self.routers.end_forward()
+        self.ledger.after_model = not self.is_staged
         call = self.batch.call
         if call.rows and not (self._options.launched or self._options.sketch) and self._options.wants("routing/"):
             share = Share(self.routers.choices, call.length, call.cut.positions if call.cut else None)
@@ -123,6 +133,7 @@ class Step:
     def begin_backward(self, root: float, tensor: Tensor | None = None) -> None:
         self._forget_gradients()
         self._unscaled.clear()
+        self.ledger.backward_line, self.ledger.after_model = user_line(), False
         if tensor is None and self.is_staged:
             return  # it begins with what the next stage sent
         self.losses.backward.append(root / self.loss_scale)
@@ -152,11 +163,22 @@ class Step:
         """Those of these tensors, or all, unless they have been taken already."""
         self._take_gradients("grad", self.parameters if tensors is None else among(self.parameters, tensors))
 
+    def leave_for_later(self, tensors: list[Tensor]) -> None:
+        """Optimizers that take turns leave each other's gradients half made, so each one's count at its own step."""
+        self._left_for_later = [p.name for p in among(self.parameters, tensors) if p.tensor.requires_grad]
+        self.contributions.forget(self._left_for_later)
+        for name in self._left_for_later:
+            self.file.drop(f"grad/{name}")
+            self._trained.discard(name)
+        self._taken["grad"].update(self._left_for_later)
+
     def before_own_clip(self) -> None:
+        self.changes.add_clip()
         self.clips.marked = True
         self.take_gradients()
 
     def before_value_clip(self, tensors: list[Tensor]) -> None:
+        self.changes.add_clip()
         self.clips.by_value = True
         self.take_gradients(tensors)
 
@@ -166,6 +188,7 @@ class Step:
     def begin_clip(self, tensors: list[Tensor], max_norm: float = 0, norm_type: float = 2) -> None:
         if self._only_measures(tensors, max_norm, norm_type):
             return
+        self.changes.add_clip()
         if self.clips.by_hand.started and not self.clips.by_norm:
             self._forget_gradients()  # a real clip follows, so that scaling was part of the gradient
         self.take_gradients(tensors)
@@ -212,6 +235,7 @@ class Step:
     def end_engine_update(self, outcome: EngineUpdate) -> None:
         self.skipped = outcome.skipped
         if not self.clips.by_norm and not outcome.skipped:
+            self.changes.add_clip()
             norm = None if outcome.norm is None else scalar(outcome.norm)
             self.clips.add(Clip([p.name for p in self.parameters], outcome.max_norm or math.inf, 2.0, norm))
 
@@ -219,7 +243,9 @@ class Step:
         return not self.skipped and any(entry["settings"].get("lr") != 0 for entry in self._optimizers)
 
     def _describe(self, optimizer: Optimizer) -> None:
-        entries = list(describe_optimizer(optimizer, self.parameters))
+        entries: list[dict[str, Any]] = [
+            entry | {"at": user_line()} for entry in describe_optimizer(optimizer, self.parameters)
+        ]
         self._optimizers += entries
         if others := sum(entry.get("others", 0) for entry in entries):
             self.warnings.append(
@@ -244,6 +270,8 @@ class Step:
             self._wait_for_devices()
             for parameter in self.parameters:
                 self._put(f"updated/{parameter.name}", parameter.value)
+            for name, buffer in self._buffers.updated():
+                self._put_buffer("updated_buffer", name, buffer)
 
         # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
         complete = aborted is None or bool(self._taken["grad"])
@@ -290,6 +318,11 @@ class Step:
             "collectives": self.ledger.calls,
             "open_ledger": self.ledger.is_open and self._mesh.world_size > 1,
             "routing": self.routers.header(),
+            "loss_scale": self.has_scaler and self.loss_scale,
+            "weights_in_use": self.precision.weights_in_use(),
+            "waiting": self._left_for_later,
+            "changes": self.changes.header(),
+            "classes": self._mesh.is_first_holder() and classes_of(self.modules),
             "skipped": self.skipped,
             "aborted": aborted,
             "warnings": self.warnings,
@@ -328,6 +361,10 @@ class Step:
 
     def _found_reduction(self) -> str:
         return first(adapter.data_reduction(self.modules) for adapter in active()) or "avg"
+
+    def _begin_hand_clip(self) -> None:
+        self.changes.add_clip()
+        self.take_gradients()
 
     def _reduced_by_hand(self) -> None:
         if self._life.phase is Phase.SYNC and not self.clips.by_norm:
@@ -374,8 +411,11 @@ class Step:
             key = f"buffer/{name}"
             if due(key, buffer):
                 self.file.drop(key)
-                outer = ask(self._options.placement, name, buffer, self._mesh)
-                self._put(key, partial(part_of, buffer, self._mesh, outer))
+                self._put_buffer("buffer", name, buffer)
+
+    def _put_buffer(self, kind: str, name: str, buffer: Tensor) -> None:
+        outer = ask(self._options.placement, name, buffer, self._mesh)
+        self._put(f"{kind}/{name}", partial(part_of, buffer, self._mesh, outer))
 
     def _wants(self, key: str) -> bool:
         self.offered.add(key)
@@ -394,7 +434,7 @@ class Step:
     def _store(self, key: str, part: Part, fields: dict[str, Any], absent: bool = False) -> None:
         self.offered.add(key)
         kind = key.partition("/")[0]
-        row_dim = fields.get("row_dim", 0) if kind.startswith("activation") else None
+        row_dim = fields.get("row_dim", 0) if kind in _WITH_ROWS else None
         if self._options.sketch and not absent and is_for_sketching(kind, part.layout, row_dim):
             sketches = list(sketches_of(readable(part.values), part.layout, row_dim))
             self.file.expect(key)

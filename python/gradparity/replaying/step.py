@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ..adapters.interface import ReplayStep
 from ..adapters.registry import active
+from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
 from ..capture.precision import DTYPES, short_name
 from ..capture.reader import RankFile, keys_of
@@ -75,7 +76,7 @@ def replay_step(
 def _recording(
     run: ReplayRun, files: list[RankFile], step: ReplayStep, batch: WholeBatch, optimizers: list[Optimizer], clips: bool
 ) -> Recording:
-    modules = {named.name for named in walk(step.model)}
+    modules = {named.name or WHOLE_MODEL for named in walk(step.model)}
     excluded = [f"grad/{name}" for name in step.candidate.get("replay", {}).get("excluded", ())]
     recording = record(
         run.folder,

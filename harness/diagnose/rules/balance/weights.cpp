@@ -64,6 +64,19 @@ std::optional<double> common_ratio(const std::vector<double>& weights) {
   return is_lost(ratio) ? std::nullopt : std::optional(ratio);
 }
 
+// How many microbatches share each weight, if they come in rounds of one length.
+std::size_t round_length(const std::vector<double>& weights) {
+  const auto alike = [&](std::size_t i, std::size_t length) {
+    return std::abs(weights[i] - weights[i - i % length]) <= margin::kLostWeight * std::abs(weights[i]);
+  };
+  for (std::size_t length = weights.size() / 3; length > 1; --length) {
+    bool fits = weights.size() % length == 0;
+    for (std::size_t i = 0; i < weights.size(); ++i) fits = fits && alike(i, length);
+    if (fits) return length;
+  }
+  return 1;
+}
+
 Answer wrong_accumulation(const Imbalance& found, bool by_ranks) {
   const auto explained = weigh_each(found, by_ranks, true);
   if (explained.empty()) return std::nullopt;
@@ -84,11 +97,15 @@ Answer wrong_accumulation(const Imbalance& found, bool by_ranks) {
 
   Finding finding{.cause = "wrong_accumulation", .tensors = keys_of(explained)};
   const std::string where = place_on(ranks, found.step, finding), gradients = counted(explained.size(), "gradient");
-  const auto ratio = common_ratio(series);
+  const std::size_t length = round_length(series);
+  std::vector<double> rounds;
+  for (std::size_t i = 0; i < series.size(); i += length) rounds.push_back(series[i]);
+  const auto ratio = common_ratio(rounds);
   if (ratio) {
     finding.factor = ratio;
-    finding.message = fmt::format("what had accumulated in {} was multiplied by {:.4g} at each microbatch{}", gradients,
-                                  *ratio, where);
+    finding.message =
+        fmt::format("what had accumulated in {} was multiplied by {:.4g} {}{}", gradients, *ratio,
+                    length == 1 ? "at each microbatch" : fmt::format("after every {} microbatches", length), where);
   } else if (all_lost(odd)) {
     finding.message = fmt::format("microbatch{} {}{} never reached {}", numbers.size() == 1 ? "" : "es",
                                   in_words(numbers), where, gradients);

@@ -14,6 +14,10 @@ DType Meant::operator()(const std::string& key) const {
   const auto [pattern, compute, reduce, master] = candidate_.of(key);
   if (capture::has_rows(kind)) {
     if (compute != reference_.of(key).compute) allow(compute);
+    // Autocast leaves some outputs wide that are narrow where the weights themselves are cast.
+    if (const auto cast = candidate.first().weights_in_use;
+        reference.first().weights_in_use && cast != reference.first().weights_in_use)
+      allow(cast);
     return type;
   }
   allow(master);

@@ -26,4 +26,7 @@ Answer wrong_norm_or_coefficient(const Step& step, const std::vector<NormAudit>&
 // An infinity that `expected` has too does not count.
 Answer first_non_finite(const std::string& key, const Tensor& tensor, const Values* expected);
 
+// The ranks multiplied their losses by different scales.
+Answer unequal_loss_scales(const Step& step);
+
 }  // namespace gradparity::diagnose::rules

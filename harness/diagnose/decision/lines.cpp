@@ -1,0 +1,117 @@
+#include "harness/diagnose/decision/lines.h"
+
+#include <algorithm>
+#include <fmt/format.h>
+#include <set>
+
+#include "harness/diagnose/evidence/optimizers.h"
+#include "harness/diagnose/ledger.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+using capture::Kind;
+using capture::Step;
+
+struct Line {
+  std::string at, does;
+};
+using Found = std::optional<Line>;
+
+std::string verb_of(const Collective& call) {
+  static const std::map<std::string, std::string> kVerbs{
+      {"all_reduce", "all-reduces"}, {"reduce_scatter", "reduce-scatters"}, {"all_gather", "all-gathers"}};
+  return kVerbs.contains(call.op) ? kVerbs.at(call.op) : "calls " + call.op + " on";
+}
+
+// The rank to read: one at fault, or else one that holds the first tensor.
+const capture::Record& witness_of(const Finding& finding, const Step& step) {
+  if (finding.rank || !finding.ranks.empty())
+    return step.records()[finding.rank.value_or(finding.ranks.empty() ? 0 : finding.ranks[0])];
+  const bool held = !finding.tensors.empty() && !step.pieces(finding.tensors[0]).empty();
+  return step.records()[held ? step.pieces(finding.tensors[0])[0].rank : 0];
+}
+
+// The last call outside the backward pass that reduced the first of the gradients, or else the last of any.
+const Collective* last_reduction(const Finding& finding, const Step& step, bool by_hand) {
+  const capture::Record& record = witness_of(finding, step);
+  if (!record.collectives || finding.tensors.empty()) return nullptr;
+  const Collective* last = nullptr;
+  for (const Collective& call : *record.collectives) {
+    if (call.at.empty() || !reduces_gradients(call, step.mesh()) || (by_hand && call.phase != "sync")) continue;
+    if (std::ranges::count(call.keys, finding.tensors[0]) > 0) last = &call;
+  }
+  return last;
+}
+
+Found reduced_again(const Finding& finding, const Step& step) {
+  const Collective* call = last_reduction(finding, step, false);
+  return call == nullptr ? Found() : Line{call->at, verb_of(*call) + " these gradients again"};
+}
+
+// Of several lines that change them, none is more to blame than another, so the others are named too.
+Found changed(const Finding& finding, const Step& step) {
+  if (finding.tensors.empty() || capture::kind(finding.tensors[0]) != Kind::grad) return std::nullopt;
+  Found found;
+  std::set<std::string> seen;
+  for (const auto& [op, at, keys] : witness_of(finding, step).changes) {
+    if (op == "clip" || std::ranges::count(keys, finding.tensors[0]) == 0 || !seen.insert(at).second) continue;
+    if (found) found->does += fmt::format(", and {} with {}", at, op);
+    if (!found) found = Line{at, "changes these gradients in place with " + op};
+  }
+  const Collective* call = found ? nullptr : last_reduction(finding, step, true);
+  if (call == nullptr) return found;
+  return Line{call->at, fmt::format("{} these gradients{}", verb_of(*call),
+                                    call->reduce.empty()
+                                        ? ""
+                                        : " to their " + std::string(call->reduce == "avg" ? "mean" : call->reduce))};
+}
+
+Found clipped(const Finding& finding, const Step& step) {
+  const std::vector<capture::Change>& changes = witness_of(finding, step).changes;
+  const auto clip = std::ranges::find(changes, "clip", &capture::Change::op);
+  return clip == changes.end() ? Found() : Line{clip->at, "clips the gradients"};
+}
+
+Found stepped(const Finding& finding, const Step& step) {
+  const evidence::Optimizers optimizers(step);
+  const auto* group = finding.tensors.empty() ? nullptr : optimizers.group_of(capture::name_in(finding.tensors[0]));
+  return group == nullptr || group->at.empty() ? Found()
+                                               : Line{group->at, "steps their optimizer, " + group->optimizer};
+}
+
+// The finding's own calls are the evidence.
+Found called(const Finding& finding, const Step& /*step*/) {
+  const auto is_blamed = [&](const Witness& one) {
+    return one.call.group || (finding.rank && one.ranks == std::vector{*finding.rank});
+  };
+  auto witness = std::ranges::find_if(finding.collectives, is_blamed);
+  if (witness == finding.collectives.end()) witness = finding.collectives.begin();
+  if (witness == finding.collectives.end() || witness->call.at.empty()) return std::nullopt;
+  if (const auto ranks = witness->call.group)
+    return Line{witness->call.at, fmt::format("calls {} over only {} ranks", witness->call.op, *ranks)};
+  if (finding.cause == "loss_computation")
+    return Line{witness->call.at, "makes a collective that the loss may depend on"};
+  return Line{witness->call.at, fmt::format("calls {} on {}", witness->call.op, list_ranks(witness->ranks))};
+}
+
+}  // namespace
+
+void point_at_line(Finding& finding, const Step& step) {
+  static const std::map<std::string, Found (*)(const Finding&, const Step&)> kByCause{
+      {"double_reduction", reduced_again}, {"wrong_scale", changed},    {"wrong_accumulation", changed},
+      {"missing_gradient", changed},       {"unexplained", changed},    {"non_finite", changed},
+      {"wrong_clip_norm", clipped},        {"wrong_update", stepped},   {"not_updated", stepped},
+      {"collective_mismatch", called},     {"loss_computation", called}};
+  for (const capture::Record& record : step.records()) {
+    if (finding.module && record.classes.contains(*finding.module))
+      finding.module_class = record.classes.at(*finding.module);
+  }
+  const auto finder = kByCause.find(finding.cause);
+  const Found line = finder == kByCause.end() || !finding.source.empty() ? Found() : finder->second(finding, step);
+  if (!line) return;
+  finding.source = line->at;
+  finding.notes.insert(finding.notes.begin(), line->at + " " + line->does);
+}
+
+}  // namespace gradparity::diagnose::decision
