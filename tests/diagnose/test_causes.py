@@ -95,8 +95,9 @@ def test_backward_divergence(bench):
     bench.judge(bench.run("ddp=2").scale("activation_grad/embed", 2)).fails("backward_divergence", module="embed")
 
 
-def test_module_gradients_that_all_lack_their_scale_go_unchecked(bench):
-    bench.judge(bench.run("ddp=4").scale("activation_grad/*", 4)).passes(unchecked="backward")
+def test_module_gradients_that_all_lack_their_scale_are_compared_at_that_factor(bench):
+    result = bench.judge(bench.run("ddp=4").scale("activation_grad/*", 4)).passes(unchecked="")
+    assert "the backward pass was compared at" in " ".join(result.notes)
 
 
 @pytest.mark.parametrize(("layout", "accumulation", "part"), [("fsdp=3", 1, "rank"), ("", 4, "microbatch")])
