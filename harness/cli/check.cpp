@@ -76,7 +76,8 @@ class Check {
     report::Run& better = narrowed ? finer : result;
     better.judgement.notes.emplace_back(
         narrowed ? "the first runs left the difference unexplained, so these recorded every module"
-                 : "a second pair of runs, which recorded every module, did not narrow it down");
+                 : "a second pair of runs, which recorded every module, did not narrow it down" +
+                       (finer.judgement.reason.empty() ? "" : ": " + finer.judgement.reason));
     return std::move(better);
   }
 

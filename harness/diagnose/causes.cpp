@@ -104,7 +104,9 @@ const std::vector<Cause>& causes() {
        "The gradient is in main_grad, not grad; a parameter was added after the gradient buffers were built.",
        "ZeRO frees param.grad after the reduction, so it must be read with safe_get_full_grad.",
        "Put a tensor hook on the module's output to see whether the backward pass reaches it."},
-      {"missing_sync", "Replicas differ along an axis, and their sum or mean is the reference.",
+      {"missing_sync",
+       "Replicas of a gradient, a weight's or an input's, differ along an axis, and their sum or mean is the "
+       "reference.",
        "reduce these gradients over that axis before clipping; check no_sync, the process group, and calls that bypass "
        "the wrapper",
        "The forward pass calls model.module; no_sync covers the last microbatch; parameters are added after wrapping "
@@ -156,7 +158,8 @@ const std::vector<Cause>& causes() {
        "The loop clips by itself, on gradients that ZeRO has partitioned, instead of setting gradient_clipping.",
        "Print the norm on every rank: all must be equal, and equal to the single-device run's."},
       {"cast_mismatch",
-       "A tensor or a reduction has a narrower dtype than meant; or values that should be wide carry only a narrow "
+       "A tensor, an input, the master weights or a reduction has a narrower dtype than meant; or values that should "
+       "be wide carry only a narrow "
        "type's bits; or they lie on fp16's underflow grid of 2^-24.",
        "check the mixed-precision policy's reduce, buffer and output dtypes, and any cast of the whole model",
        "reduce_dtype is left out and so follows param_dtype; model.to(torch.bfloat16) rounds buffers such as rotary "

@@ -104,8 +104,8 @@ class Trial {
       history_.previous = step_of(candidate_.has(number - 1) ? &candidate_ : &reference_, number - 1);
       compute_is_coarse_ = noise::compute_dtype(*sides.reference) != DType::fp64;
     }
-    const Evidence evidence =
-        gather(sides, sides.record_updates() ? Sides{} : sides_of(number + 1), history_, overrides_);
+    const bool needs_next = !sides.record_updates() && !sides.copy_weights();
+    const Evidence evidence = gather(sides, needs_next ? sides_of(number + 1) : Sides{}, history_, overrides_);
     check_repeat(evidence);
     const Coverage coverage = coverage_of(evidence);
     if (history_.lone_skips > 0 && !failing(evidence.state).empty() && !history_.failed) {

@@ -36,9 +36,9 @@ void complete_gradients_summed(Seams& seams, const Scope& scope) {
 }
 
 void mean_of_means(Seams& seams, const Scope& scope) {
-  const double parts = scope.facts().size(kData) * scope.job().scenario.train.accumulation;
+  const double parts = scope.facts().size(parallel::kTokens) * scope.job().scenario.train.accumulation;
   seams.weighting += [scope, parts](Weighting& weighting) {
-    if (scope.now()) weighting.loss = 1 / (parts * static_cast<double>(weighting.own_terms));
+    if (scope.now()) weighting.loss = 1 / (parts * static_cast<double>(std::max<Index>(weighting.own_terms, 1)));
   };
 }
 

@@ -171,7 +171,6 @@ Launcher::Launcher(const Path& parent) : startup_(find_startup()) {
                      error ? error.message() : std::generic_category().message(errno));
   }
   work_ = name;
-  fs::create_directory(work_ / "feed");
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
     if (std::signal(number, [](int) { interrupted = true; }) == SIG_IGN && number == SIGHUP)
       std::signal(number, SIG_IGN);
@@ -185,7 +184,9 @@ Launcher::~Launcher() {
 
 Outcome Launcher::run(const Job& job) const {
   fs::remove_all(work_ / "status");
-  for (const char* folder : {"status", "kept"}) fs::create_directory(work_ / folder);
+  if (!job.settings.contains("candidate"))
+    fs::remove_all(work_ / "feed");  // which is for the last candidate's reference
+  for (const char* folder : {"status", "kept", "feed"}) fs::create_directory(work_ / folder);
   Json settings = job.settings;
   settings.update({{"work", work_.string()}, {"launcher", getpid()}});
   write_file(work_ / "job.json", {dump(settings)});

@@ -55,6 +55,14 @@ std::string check_stages(const Step& step, std::size_t axis) {
   return "";
 }
 
+std::string unplaced_experts(const std::string& axis) {
+  return fmt::format(
+      "the ranks of axis {} exchange tokens and hold different weights under one name, as experts would; give it the "
+      "role expert, and each expert its name in the whole model, as a ModuleDict does, or its place, as a DTensor or "
+      "the recorder's placement= does",
+      axis);
+}
+
 std::string check_data(const Step& step, std::size_t axis) {
   const std::string& name = step.mesh().axes[axis].name;
   if (carries(step, "send", name)) {
@@ -67,11 +75,27 @@ std::string check_data(const Step& step, std::size_t axis) {
           name);
     }
   }
-  if (!carries(step, "all_to_all", name) || count_disagreeing(step, name) == 0) return "";
-  return fmt::format(
-      "the ranks of axis {0} exchange tokens and hold different weights under one name, as experts would; record it "
-      "with the role expert, and say where each lies with placement=",
-      name);
+  return carries(step, "all_to_all", name) && count_disagreeing(step, name) > 0 ? unplaced_experts(name) : "";
+}
+
+// Experts that each rank numbers from 0 look like replicas that disagree, but the other weights' replicas agree.
+std::string check_experts(const Step& step, std::size_t axis) {
+  const std::string& name = step.mesh().axes[axis].name;
+  const auto is_dealt_out = [&](const std::string& key) {
+    const std::vector<capture::Piece>& pieces = step.pieces(key);
+    std::set<int> places;
+    for (const capture::Piece& piece : pieces) {
+      const auto leader = std::ranges::find(pieces, step.leader(piece.rank, {name}), &capture::Piece::rank);
+      if (leader == pieces.end() || leader->entry->box != piece.entry->box || leader->entry->flat != piece.entry->flat)
+        return true;
+      places.insert(step.place(piece.rank)[axis]);
+    }
+    return places.size() == 1;
+  };
+  const Strings& keys = step.keys(Kind::param);
+  if (std::ranges::any_of(keys, is_dealt_out) || !carries(step, "all_to_all", name)) return "";
+  const std::size_t apart = count_disagreeing(step, name);
+  return apart == 0 || apart == keys.size() ? "" : unplaced_experts(name);
 }
 
 }  // namespace
@@ -80,9 +104,10 @@ std::string misread_axis(const Step& step) {
   for (const std::string& name : step.aborted().empty() ? step.axes() : AxisNames{}) {
     const std::size_t index = *step.mesh().find(name);
     const Axis& axis = step.mesh().axes[index];
-    std::string doubt = axis.splits_layers()                       ? check_stages(step, index)
-                        : axis.role == Role::data && !axis.experts ? check_data(step, index)
-                                                                   : "";
+    std::string doubt = axis.splits_layers()      ? check_stages(step, index)
+                        : axis.role != Role::data ? ""
+                        : axis.experts            ? check_experts(step, index)
+                                                  : check_data(step, index);
     if (!doubt.empty()) return doubt;
   }
   return "";

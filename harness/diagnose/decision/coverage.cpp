@@ -54,9 +54,9 @@ void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
     gap = std::max(gap, router.gap);
   }
   if (tokens == 0 || gap > routing.bound) return;
-  coverage.notes.push_back(
-      fmt::format("the reference took the candidate's choice of experts; {}",
-                  flips == 0 ? "its own was the same" : "its own differed only within rounding of a tie"));
+  coverage.notes.emplace_back("the reference took the candidate's choice of experts");
+  if (flips > 0)
+    coverage.notes.emplace_back("the reference's own choice differed for some tokens, within rounding of a tie");
 }
 
 void cover_gradients(const Evidence& evidence, Coverage& coverage) {
@@ -204,7 +204,7 @@ Coverage coverage_of(const Evidence& evidence) {
   if (evidence.truth == Truth::far) {
     coverage.notes.emplace_back("the truth is far from both runs, which are near each other, so it was set aside");
   }
-  if (evidence.state.empty())
+  if (std::ranges::count(evidence.state, Kind::param, &Comparison::kind) == 0)
     coverage.unchecked[Stage::state] = "the captures have no param/ key in common; record param/*";
   const RowMatch& rows = evidence.rows.candidate;
   if (rows.state == RowMatch::State::unknown) coverage.unchecked[Stage::data] = rows.reason;

@@ -61,6 +61,21 @@ Findings check_values(const Step& step, const std::vector<Held>& held, bool in_l
   return findings;
 }
 
+// Where all before it is known to be sound, replicas that come apart in the update have only the optimizer to blame.
+void blame_optimizer(const Step& step, Findings& findings) {
+  if (findings.size() != 1 || findings[0].cause != "unexplained" || findings[0].stage != stage_name(Stage::update))
+    return;
+  const std::string axis = findings[0].axis.value_or("");
+  findings[0] = complete(
+      {.cause = "wrong_update",
+       .tensors = findings[0].tensors,
+       .axis = axis,
+       .message = fmt::format("the replicas of {} moved differently along axis {}, from the same gradients",
+                              counted(findings[0].tensors.size(), "parameter"), axis),
+       .help = "look for what the optimizer has of its own on each rank: its settings, its state, or random numbers"},
+      step, Stage::update);
+}
+
 void check_ledger(const Step& step, Findings& findings) {
   if (auto found = rules::mismatch_in_ledger(step)) findings.push_back(complete(*found, step, Stage::backward));
   if (auto found = rules::twice_in_ledger(step, false)) findings.push_back(complete(*found, step, Stage::gradients));
@@ -135,6 +150,7 @@ Leftovers check_open_keys(const Step& step, const Compared& compared, const Over
   }
   if (!in_lockstep) std::erase_if(trained, [&](const Held& held) { return compared.contains(held.key); });
   Leftovers found{check_values(step, trained, in_lockstep)};
+  if (in_lockstep && !compared.empty() && !step.keys(Kind::clipped).empty()) blame_optimizer(step, found.findings);
   for (const Finding& finding : check_values(step, others, in_lockstep))
     found.notes.push_back(as_note("candidate", finding));
   return found;
@@ -190,6 +206,7 @@ Alone check_alone(const Step& step, const Neighbours& neighbours, const Override
   if (sound_before(Stage::update)) {
     if (auto still = rules::unmoved_weights(step, neighbours.next, overrides))
       findings = {complete(*still, step, Stage::update)};
+    if (in_lockstep && !step.keys(Kind::clipped).empty()) blame_optimizer(step, findings);
   }
   std::ranges::stable_sort(findings, {}, place_of);
   return found;

@@ -1,6 +1,7 @@
 // What the evidence of a step is gathered from: the captures' steps, and what the earlier steps left.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <set>
@@ -16,6 +17,13 @@ struct Sides {
   // Whether both runs hold their weights after the step. If not, the next step's weights stand in.
   bool record_updates() const {
     return !reference->keys(capture::Kind::updated).empty() && !candidate->keys(capture::Kind::updated).empty();
+  }
+
+  // Whether one run takes its weights from the other before each step, so that they say nothing of an update.
+  bool copy_weights() const {
+    return std::ranges::count(reference->first().copied, "param") +
+               std::ranges::count(candidate->first().copied, "param") >
+           0;
   }
 };
 

@@ -52,6 +52,26 @@ void bound_later_weights(const Evidence& evidence, Comparisons& state) {
   }
 }
 
+// By the optimizers' own count, the steps that were taken before the captures' step 0.
+double steps_before(const Comparisons& state) {
+  double steps = 0;
+  for (const Comparison& slot : state) {
+    if (slot.kind() == Kind::state && slot.key.ends_with("/step") && slot.tensor->size() == 1)
+      steps = std::max(steps, slot.observed.size);
+  }
+  return steps;
+}
+
+// Each run may have taken those steps itself, or both have loaded one checkpoint. So that a lossy checkpoint still
+// shows, only fp32's rounding is allowed for, whatever the runs compute in.
+double earlier_rounding(const Evidence& evidence, const Comparison& tensor, double steps, std::size_t tensors) {
+  if (steps == 0 || tensor.tensor->size() == 1 || tensor.distance == 0) return 0;
+  const double roundoff = std::min(unit_roundoff(DType::fp32), evidence.noise.rounding().compute);
+  const double limit = NoiseModel::assumed(roundoff, tensors).limit;
+  if (tensor.kind() == Kind::state) return limit * tensor.observed.size;
+  return tensor.kind() == Kind::param ? limit * std::min(tensor.observed.size, steps * move_of(evidence, tensor)) : 0;
+}
+
 }  // namespace
 
 Comparisons compare_state(const Evidence& so_far) {
@@ -68,9 +88,10 @@ Comparisons compare_state(const Evidence& so_far) {
     bound_later_weights(so_far, state);
     return state;
   }
+  const double steps = steps_before(state);
   for (Comparison& tensor : state) {
-    const double length = storage_error(so_far, tensor);
-    allow(tensor, length, length, so_far.overrides);
+    const double stored = storage_error(so_far, tensor);
+    allow(tensor, stored + earlier_rounding(so_far, tensor, steps, state.size()), stored, so_far.overrides);
   }
   return state;
 }

@@ -5,7 +5,8 @@
 namespace gradparity::diagnose::rules {
 
 Answer cast_mismatch(const Question& asked) {
-  for (Rule detector : {cast::in_storage, cast::in_reduction, cast::in_transfer, cast::by_underflow, cast::by_bits}) {
+  for (Rule detector :
+       {cast::in_storage, cast::in_inputs, cast::in_reduction, cast::in_transfer, cast::by_underflow, cast::by_bits}) {
     if (Answer finding = detector(asked)) return finding;
   }
   return std::nullopt;

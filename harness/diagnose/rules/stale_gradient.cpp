@@ -1,8 +1,34 @@
 // The gradient is this step's plus the previous step's.
 
+#include <algorithm>
+
+#include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
+namespace {
+
+// A step holds no gradients of an optimizer that did not take it, so only the balance can show that they stayed.
+Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects, const Step& previous) {
+  const auto waited = [&](const Comparison* tensor) { return previous.is_waiting(capture::name_in(tensor->key)); };
+  if (!std::ranges::all_of(suspects, waited)) return std::nullopt;
+  const evidence::Balance balance = evidence::balance_of(evidence.candidate(), evidence.overrides);
+  Finding finding{.cause = "stale_gradient"};
+  for (const Comparison* tensor : suspects) {
+    const auto account = std::ranges::find(balance.accounts, tensor->key, &evidence::Account::key);
+    if (account == balance.accounts.end() || account->copies.empty() || !tensor->replicas_agree()) continue;
+    if (!account->is_proportional(account->copies[account->worst])) finding.tensors.push_back(tensor->key);
+  }
+  if (finding.tensors.size() < suspects.size()) return std::nullopt;
+  finding.message =
+      with_verb(suspects.size(), "gradient", "holds", "hold") + " more than this step's backward passes gave";
+  finding.notes = {
+      fmt::format("another optimizer took step {}, whose backward pass may have reached them too", previous.number())};
+  finding.help = "an optimizer clears only its own gradients; clear these just before their own backward pass";
+  return finding;
+}
+
+}  // namespace
 
 Answer stale_gradient(const Question& asked) {
   const Evidence& evidence = asked.evidence;
@@ -32,7 +58,7 @@ Answer stale_gradient(const Question& asked) {
   for (const Comparison* tensor : suspects) {
     if (stale(tensor)) finding.tensors.push_back(tensor->key);
   }
-  if (finding.tensors.empty()) return std::nullopt;
+  if (finding.tensors.empty()) return left_by_another_turn(evidence, suspects, *previous);
   finding.message = with_verb(finding.tensors.size(), "gradient", "still holds", "still hold") + " the previous step's";
   finding.notes.push_back(
       fmt::format("each matches the reference's plus what step {} left behind", previous->number()));

@@ -14,7 +14,10 @@ from .precision import STORED_DTYPES
 
 SAMPLES, HEAD = 256, 16
 HEADER = {"size": BUCKETS, "samples": SAMPLES, "seed": 0}
-KINDS = ("param", "buffer", "state", "activation", "activation_grad", "grad", "clipped", "updated")
+KINDS = (
+    *("param", "buffer", "state", "grad", "clipped", "updated", "updated_buffer"),
+    *("activation", "activation_grad", "input_grad", "local_grad"),
+)
 _FP32_RANGE = (1e-24, 1e24)  # sums of such values stay far from the ends of fp32's range
 
 

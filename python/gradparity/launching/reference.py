@@ -24,7 +24,7 @@ from .imports import replace
 from .job import Job
 from .loaders import Loaders, Source
 from .passes import whole_of
-from .rows import Match, Origin, as_in_the_candidate, as_numbered, match_rows, positions_of, with_rows
+from .rows import Match, Origin, as_in_the_candidate, as_numbered, gains_terms, match_rows, positions_of, with_rows
 from .run import Run
 from .weights import WeightsIn, optimizer_state, saved_buffers
 
@@ -88,6 +88,8 @@ class Reference(Run):
                 "passed on, and no other data. If an axis cuts the rows by position, name it with --role AXIS=context"
             )
             return Plan(folds=folds)
+        if gains_terms(own, self._matches):
+            self.doubt("its further padding on the left may add a term to a row's loss; ignore each row's first label")
         recorded, numbers = as_in_the_candidate(own, self._matches), self._matches[0].origin.whole.numbers
         if numbers is not None:
             recorded = as_numbered(recorded, numbers)

@@ -73,6 +73,16 @@ def _same(own: dict[str, Tensor], origin: Origin, left: bool) -> bool:
     return bool(pairs)
 
 
+def gains_terms(inputs: dict[str, Tensor], matches: list[Match]) -> bool:
+    """Whether padding in front gives a position to a row's first label, which a loss that shifts them then counts."""
+    for name in (name for name, values in inputs.items() if name.endswith("labels") and values.ndim == 2):
+        for match in matches:
+            theirs = match.origin.whole.inputs.get(name)
+            if match.left and theirs is not None and theirs[match.origin.row, 0] >= 0:
+                return True
+    return False
+
+
 def as_in_the_candidate(inputs: dict[str, Tensor], matches: list[Match]) -> dict[str, Tensor]:
     """The rows as the judge can pair them: bit for bit the candidate's, with any further padding at the end."""
     aligned = {name: values.clone() for name, values in inputs.items()}

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
@@ -29,6 +30,7 @@ from .loaders import Loaders
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
 MOST_STEPS = 10
 MOST_WHOLE_BYTES = 1 << 30
+_PATIENCE = 10  # seconds
 _LONG_WAIT = timedelta(days=1)
 
 
@@ -61,6 +63,8 @@ class Run(Guide):
 
     def begin_step(self, index: int) -> None:
         self.index = index
+        if self.session.mesh.size("pipeline") > 1:
+            peers.post(self.session.run, "step", str(index))
         self.job.tell("recording", step=index, mesh=self.session.mesh.describe(), waiting=not self.is_recorded)
 
     def after_update(self) -> None:
@@ -151,8 +155,20 @@ class Run(Guide):
     def _finish(self) -> NoReturn:
         fields = self._publish()
         if self.session.mesh.world_size > 1:
-            _wait_for_all(self.session)
+            _wait_for_all(self.session, self._expect_no_stage_behind)
         self.job.stop("done", **fields)
+
+    def _expect_no_stage_behind(self) -> None:
+        """This stage's last step needed every other's, so one that is in an earlier step has missed its update."""
+        mesh = self.session.mesh
+        for rank in range(mesh.world_size if mesh.size("pipeline") > 1 else 0):
+            step = peers.read(self.session.run, "step", rank, 1)
+            if step is not None and int(step) < self.session.written[-1]:
+                self.job.stop(
+                    "failed",
+                    text=f"rank {rank} has not updated its weights since step {step} began, while rank {mesh.rank} has "
+                    f"finished step {self.session.written[-1]}; see that every stage steps its optimizer",
+                )
 
     def _at_exit(self) -> None:
         if self._over:
@@ -178,11 +194,16 @@ def _whole_bytes(session: Session) -> int:
     return int(peers.read("", topic, 0, _LONG_WAIT.total_seconds()) or MOST_WHOLE_BYTES + 1)
 
 
-def _wait_for_all(session: Session) -> None:
+def _wait_for_all(session: Session, when_late: Callable[[], None]) -> None:
     """Another node's launcher may end the store once all have written, which is then no error."""
     key = f"gradparity/{session.run}/written"
     with contextlib.suppress(RuntimeError, ValueError):
         store = dist.distributed_c10d._get_default_store()
         if store.add(key, 1) == session.mesh.world_size:
             store.set(f"{key}/all", "")
-        store.wait([f"{key}/all"], _LONG_WAIT)
+        late = time.monotonic() + _PATIENCE
+        while not store.check([f"{key}/all"]):
+            if time.monotonic() > late:
+                when_late()
+                store.wait([f"{key}/all"], _LONG_WAIT)
+            time.sleep(0.02)

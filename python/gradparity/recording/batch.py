@@ -160,7 +160,9 @@ class Batch:
         """A gradient may come in terms, as when several backward passes go through one forward pass."""
         forward, self._stages[key] = self.call.number, self.call.stage
 
-        def keep(gradient: Tensor) -> None:
+        def keep(gradient: Tensor | None) -> None:
+            if gradient is None:  # as a wrapper gives an output that the loss does not use
+                return
             try:
                 part = kept_as(Part(local_of(gradient), gradient_layout(gradient, layout, self._mesh)))
                 # Keys are listed in the order in which they are complete.

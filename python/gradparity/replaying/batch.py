@@ -36,7 +36,7 @@ def whole_batch(files: list[RankFile], pad: Mapping[str, float]) -> WholeBatch:
             raise InputError(f"{group[0].path} holds no inputs; record with input/* included")
         ranks.append({})
         for key, name in keys:
-            row_dim = group[0].entries[key][0].get("row_dim", 0)
+            row_dim = next(file for file in group if key in file.entries).entries[key][0].get("row_dim", 0)
             ranks[-1].setdefault(name, []).append(assemble(group, key, rows=True))
         for name in keys_of(group, "argument"):
             arguments.setdefault(name, []).append(assemble(group, f"argument/{name}"))

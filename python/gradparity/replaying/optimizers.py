@@ -58,7 +58,9 @@ def restore_settings(groups: list[dict[str, Any]], captured: list[list[Mapping[s
         for group, members in zip(groups, captured, strict=True):
             values = [_hashable(settings.get(key)) for settings in members if key in group]
             if numbers := [value for value in values if _may_be_scheduled(key, value)]:
-                pairs.append((group, mode(numbers)))
+                # Where the candidate's differ among themselves, those that agree with the replay's are right.
+                value = _hashable(plain_setting(group[key]))
+                pairs.append((group, value if value in numbers else mode(numbers)))
         own = [_hashable(plain_setting(group[key])) for group, _ in pairs]
         # No scheduler makes groups alike that were made to differ, as those with and without weight decay are.
         if key != "lr" and any(value != own[0] for value in own) and all(value == pairs[0][1] for _, value in pairs):

@@ -36,14 +36,17 @@ def pin(scores: Tensor, own: Tensor, tables: Iterable[Tensor], flips: Flips) -> 
     unit = spread if in_logs else float(finite.square().nanmean().sqrt())
     rounding = _ROUNDINGS * torch.finfo(scores.dtype).eps
 
-    def misfit(table: Tensor) -> float:
+    def misfits(table: Tensor) -> Tensor:
         known = ~table[:, 0].isnan()
         theirs = _levels(table[known, k:].double(), in_logs)
-        return float((levels[known].gather(1, table[known, :k].long()) - theirs).abs().nan_to_num(0).median())
+        return (levels[known].gather(1, table[known, :k].long()) - theirs).abs().nan_to_num(0, spread)
 
-    fitting = [(misfit(table), table) for table in tables if table.shape[1] == 2 * k and _is_within(table, k, values)]
-    error, table = min(fitting, key=lambda item: item[0], default=(torch.inf, own))
-    if not error <= _SAME_SCORES * spread + rounding:
+    fitting = [(misfits(table), table) for table in tables if table.shape[1] == 2 * k and _is_within(table, k, values)]
+    if not fitting:
+        return None
+    # A wrong reading may be right for most tokens, as for the padding, so it is the mean that tells them apart.
+    errors, table = min(fitting, key=lambda item: float(item[0].mean()))
+    if not errors.median() <= _SAME_SCORES * spread + rounding:
         return None
     chosen = own.cpu()
     taken = table[:, :k].nan_to_num(0).long().where(~table[:, :k].isnan(), chosen)

@@ -1,4 +1,4 @@
-// The five ways in which a narrow type shows, and what they all need to know.
+// The ways in which a narrow type shows, and what they all need to know.
 #pragma once
 
 #include "harness/diagnose/evidence/declared.h"
@@ -7,6 +7,7 @@
 namespace gradparity::diagnose::rules::cast {
 
 Answer in_storage(const Question& asked);
+Answer in_inputs(const Question& asked);
 Answer in_reduction(const Question& asked);
 Answer in_transfer(const Question& asked);
 Answer by_underflow(const Question& asked);
