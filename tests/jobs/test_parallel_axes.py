@@ -94,11 +94,34 @@ def test_an_axis_that_is_not_understood_gets_no_verdict(tmp_path, script, bug, w
 
 
 def test_routing_is_replayed_also_when_a_layer_is_recomputed(tmp_path):
-    assert "only within rounding of a tie" in check(tmp_path, "mixtral.py tp --checkpointing").passes(ALL).notes
+    assert "within rounding of a tie" in check(tmp_path, "mixtral.py tp --checkpointing").passes(ALL).notes
 
 
 def test_an_auxiliary_loss_over_each_rank_passes_with_a_note(tmp_path):
     assert "taken over each rank's own rows" in check(tmp_path, "mixtral.py fsdp", "--sketch").passes(ALL).notes
+
+
+def test_padded_rows_keep_their_own_routing_in_the_auxiliary_loss(tmp_path):
+    check(tmp_path, "mixtral_trainer.py right").passes(ALL)
+
+
+def test_padding_that_adds_a_term_to_the_reference_gets_no_verdict(tmp_path):
+    check(tmp_path, "mixtral_trainer.py left").has_no_verdict("padding on the left")
+
+
+def test_experts_that_are_dealt_out_by_hand(tmp_path):
+    script, flags = "experts_by_hand.py", "--role dp=expert"
+    check(tmp_path, script, flags).passes("data loss gradients update")
+    assert check(tmp_path, script, flags, "own_load").fails("buffer_divergence")["tensors"] == ["updated_buffer/bias"]
+    check(tmp_path, script, flags, "renumbered").has_no_verdict("each expert its name in the whole model")
+
+
+def test_a_stage_that_never_steps_is_named_and_not_waited_for(tmp_path):
+    check(tmp_path, "pipeline.py 1F1B", bug="stage_never_steps").has_no_verdict("rank 1 has not updated its weights")
+
+
+def test_the_stage_whose_rate_is_not_the_references_is_blamed(tmp_path):
+    assert check(tmp_path, "pipeline.py 1F1B", bug="stage_rate").fails("wrong_update")["pipeline_stage"] == 1
 
 
 def test_a_flip_far_from_a_tie_is_a_finding(tmp_path):

@@ -125,6 +125,11 @@ def replayed_with(folder, own, replays, schedule=None):
     return gradparity.replay(folder / "run", toy.Model(), toy.replay_loss, folder, optimizer=replays)
 
 
+def test_weights_that_are_copied_for_the_next_step_do_not_stand_in_for_an_update(tmp_path):
+    uphill = replayed_with(tmp_path, lambda model: sgd(model, maximize=True), None).diff().runs[0]
+    assert "gradients" in uphill.checked and "update" not in uphill.checked
+
+
 def sgd(model, **settings):
     return torch.optim.SGD(model.parameters(), lr=0.1, **settings)
 

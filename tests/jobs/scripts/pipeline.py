@@ -85,7 +85,7 @@ if depth > 1:
     ]
     schedule = kind(stages if len(own) > 1 else stages[0], MICROBATCHES, loss_of, scale_grads=BUG != "unscaled")
 weights = [weight for part in parts for weight in part.parameters()]
-optimizer = torch.optim.AdamW(weights, lr=1e-3)
+optimizer = torch.optim.AdamW(weights, lr=1e-2 if BUG == "stage_rate" and place == 1 else 1e-3)
 
 
 def train(rows):
@@ -103,7 +103,8 @@ def train(rows):
     if BUG == "stage_scaled" and place == 1:
         for weight in weights:
             weight.grad.mul_(3)
-    optimizer.step()
+    if not (BUG == "stage_never_steps" and place == 1):
+        optimizer.step()
     optimizer.zero_grad()
 
 
