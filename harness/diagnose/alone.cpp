@@ -53,7 +53,7 @@ Strings describe_other_checks(const capture::Capture& capture) {
   const auto step = capture.step(capture.steps().front());
   const bool has_moves =
       !step->keys(Kind::param).empty() && (!step->keys(Kind::updated).empty() || capture.steps().size() > 1);
-  Strings ruled_out{"disagreeing replicas", "NaNs"}, open;
+  Strings ruled_out{"disagreeing replicas of weights or gradients", "NaNs"}, open;
   (step->keys(Kind::input).empty() ? open : ruled_out).emplace_back("data ranks with the same rows");
   (has_moves && step->first().optimizers.is_array() ? ruled_out : open)
       .emplace_back("weights that should have moved and did not");
@@ -122,6 +122,7 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
   if (result.reason.empty() && !result.power && !unbalanced.empty())
     result.reason = "no step has a balance: " + unbalanced;
   if (result.reason.empty() && result.power) result.reason = cut_short(capture);
+  if (result.reason.empty() && result.power) result.reason = idle_optimizer(capture, given);
   result.verdict = !result.findings.empty() ? Verdict::fail
                    : result.reason.empty()  ? Verdict::pass
                                             : Verdict::inconclusive;

@@ -163,7 +163,8 @@ class Trial {
     LoneSkips skips = lone_skips(reference_, candidate_, steps);
     judge_uncompared();
     if (skips.finding) result_.findings = {std::move(*skips.finding)};
-    for (const std::string& doubt : {cut_short(reference_, candidate_), skips.doubt, doubt_, unseen_clip_.doubt()}) {
+    for (const std::string& doubt : {cut_short(reference_, candidate_), skips.doubt, doubt_, unseen_clip_.doubt(),
+                                     idle_optimizer(candidate_, overrides_)}) {
       if (result_.reason.empty()) result_.reason = doubt;
     }
     result_.withheld = result_.findings.empty() && !result_.reason.empty();

@@ -369,7 +369,7 @@ def test_the_recorders_warnings_are_notes():
 def test_what_inspect_finds_is_in_the_verdict():
     apart = simulate("ddp=2", "bf16").perturb("updated/head*", 1e-5, ranks=[1])
     assert inspect(apart)[0] == 1
-    diff(simulate("", "bf16"), apart).fails("unexplained", "disagree along axis ddp", stage="update")
+    diff(simulate("", "bf16"), apart).fails("wrong_update", "differently along axis ddp", stage="update")
     diff(simulate("", "bf16"), apart, "--ignore", "updated/head*").passes()
     diff(simulate().keep("grad/*"), simulate("ddp=2").poke("updated/head*", np.nan)).fails("non_finite")
     notes = diff(simulate().keep("grad/*"), simulate("ddp=2").scale("buffer/*", 2, ranks=[1])).passes().notes

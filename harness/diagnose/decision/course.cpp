@@ -79,6 +79,22 @@ std::string cut_short(const Capture& reference, const Capture& candidate) {
 
 std::string cut_short(const Capture& alone) { return died(alone, "run", alone); }
 
+std::string idle_optimizer(const Capture& run, const Overrides& overrides) {
+  std::set<std::string> idle;
+  const auto first = run.step(run.steps().front());
+  for (const capture::Record& record : first->records()) idle.insert(record.waiting.begin(), record.waiting.end());
+  std::erase_if(idle, [&](const std::string& name) { return overrides.ignores(key_of(Kind::grad, name)); });
+  for (Index number : idle.empty() ? std::vector<Index>{} : run.steps()) {
+    const auto step = run.step(number);
+    std::erase_if(idle, [&](const std::string& name) { return !step->is_waiting(name); });
+  }
+  if (idle.empty()) return "";
+  return fmt::format(
+      "the optimizer of {}, such as {}, did not step in {}; record more steps or later ones, or --ignore their "
+      "gradients",
+      counted(idle.size(), "parameter"), *idle.begin(), span_of_steps(run));
+}
+
 LoneSkips lone_skips(const Capture& reference, const Capture& candidate, const std::vector<Index>& steps) {
   Index all = 0;
   std::vector<Index> since_last_update;

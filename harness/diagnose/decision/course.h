@@ -19,6 +19,9 @@ std::string aborted(const Step& step);
 std::string cut_short(const capture::Capture& reference, const capture::Capture& candidate);
 std::string cut_short(const capture::Capture& alone);
 
+// Why a run with an optimizer that took none of its steps allows no pass; empty if each took one.
+std::string idle_optimizer(const capture::Capture& run, const Overrides& overrides);
+
 // Steps that the candidate's loss scaler skipped and the reference's took.
 struct LoneSkips {
   std::optional<Finding> finding;  // there are more than sharding explains, and it never trained again

@@ -142,7 +142,9 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
             : "the reference's weights did not move, as under a learning rate of zero; record more steps";
   } else if (moves_are_lost(evidence.updates)) {
     coverage.unchecked[Stage::update] =
-        "most of the weights' moves are lost in the rounding of weights or gradients; raise the learning rate";
+        failing(evidence.gradients).empty()
+            ? "most of the weights' moves are lost in the rounding of weights or gradients; raise the learning rate"
+            : "the gradients that it starts from differ; mend those first";
   }
 }
 
@@ -232,6 +234,7 @@ Coverage coverage_of(const Evidence& evidence) {
 
 void remember(const Evidence& evidence, const Coverage& coverage, History& history) {
   ++history.steps;
+  history.counters.insert(evidence.counters.begin(), evidence.counters.end());
   history.previous = evidence.sides.candidate;
   for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
     const std::string name = capture::name_in(tensor->key);

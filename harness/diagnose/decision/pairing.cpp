@@ -29,7 +29,8 @@ Judgement without_reference(Judgement alone, const std::string& why) {
 Judgement with_reference(Judgement alone, Judgement compared, const Strings& doubts) {
   if (compared.verdict == Verdict::pass) {
     compared.notes.emplace_back(
-        "the reference was given the job's weights, samples and random draws; the job's own replicas agree, and its "
+        "the reference was given the job's weights, samples and random draws; the replicas of its weights agree, and "
+        "its "
         "data ranks' rows differ");
     return compared;
   }

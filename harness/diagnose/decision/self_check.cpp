@@ -111,6 +111,15 @@ void add_imbalance(const Step& step, const Step* previous, const Balance& balanc
   std::ranges::move(found, std::back_inserter(findings));
 }
 
+// An optimizer that let a step pass may be meant to get that step's gradients too, which no capture holds.
+void leave_out_earlier_turns(const Step* previous, Balance& balance) {
+  std::erase_if(balance.accounts, [&](const Account& account) {
+    if (account.ok || previous == nullptr || !previous->is_waiting(capture::name_in(account.key))) return false;
+    balance.left_out["it may hold the passes of a step that its optimizer did not take"].push_back(account.key);
+    return true;
+  });
+}
+
 std::vector<Held> held_in(const Step& step, const Strings& keys) {
   std::vector<std::optional<Held>> read(keys.size());
   parallel_for(keys.size(), [&](std::size_t i) { read[i] = decision::held_in(step, keys[i]); });
@@ -181,6 +190,7 @@ Alone check_alone(const Step& step, const Neighbours& neighbours, const Override
   const bool in_lockstep =
       std::ranges::all_of(gradients, [](const auto& item) { return is_single(*item.second.tensor); });
   Alone found{.findings = check_values(step, held, in_lockstep), .balance = balance_of(step, overrides)};
+  leave_out_earlier_turns(neighbours.previous, found.balance);
   Findings& findings = found.findings;
   for (const Finding& finding : check_values(step, buffers, in_lockstep)) {
     found.coverage.notes.push_back(fmt::format("{}, such as {}; statistics of a rank's own rows do that by right",

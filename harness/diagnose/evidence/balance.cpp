@@ -87,8 +87,7 @@ class Accountant {
     const DType gradient = step_.has(account.key) ? step_.dtype(account.key) : first.stored.dtype;
     const DType reduce = declared_.of(account.key).reduce.value_or(gradient);
     seen.ranks = step_.mesh().size(&Axis::splits_tokens) * account.terms.parts;
-    seen.axes =
-        static_cast<double>(step_.axes(&Axis::splits_tokens).size() + (account.terms.parts > 1 ? 1 : 0));
+    seen.axes = static_cast<double>(step_.axes(&Axis::splits_tokens).size() + (account.terms.parts > 1 ? 1 : 0));
     seen.reductions = std::min(reductions_, seen.microbatches);
     // Each term goes straight into a reduction. A wrapper that puts that off keeps them in the dtype of either end.
     const auto scattered = scatters_.find(account.key);
@@ -138,10 +137,12 @@ double usual_factor(const Step& step) {
   return factor;
 }
 
-// The run's usual factor where enough gradients have it; else that of the median gradient. Zero is never the factor.
-double common_factor(const Balance& balance) {
+// The run's usual factor where enough gradients have it, or that over the microbatches, as a schedule leaves it; else
+// that of the median gradient. Zero is never the factor.
+double common_factor(const Balance& balance, double microbatches) {
   std::vector<double> clear, all;
-  double usual = 0;
+  const double mean = balance.usual / std::max(microbatches, 1.0);
+  double usual = 0, averaged = 0;
   for (const Account& account : balance.accounts) {
     if (account.size <= account.limit) continue;
     for (const Proportion& copy : account.copies) {
@@ -150,9 +151,11 @@ double common_factor(const Balance& balance) {
       const bool telling = account.elements() >= margin::kLeastForFactor && account.terms.or_times == 1;
       if (telling && account.is_proportional(copy)) clear.push_back(copy.factor);
       usual += account.distance_of(copy, balance.usual) <= balance.usual * account.limit ? 1 : 0;
+      averaged += account.distance_of(copy, mean) <= mean * account.limit ? 1 : 0;
     }
   }
   if (all.empty() || usual >= margin::kUsualShare * static_cast<double>(all.size())) return balance.usual;
+  if (averaged >= margin::kUsualShare * static_cast<double>(all.size())) return mean;
   // A mean of two middle values would be the factor of no gradient.
   std::vector<double>& factors = clear.empty() ? all : clear;
   const auto middle = factors.begin() + (std::ssize(factors) - 1) / 2;
@@ -272,7 +275,7 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
       roundings.push_back((estimate.expected + account.seen.resolution * account.seen.partial) / account.size);
     balance.accounts.push_back(std::move(account));
   }
-  balance.factor = common_factor(balance);
+  balance.factor = common_factor(balance, static_cast<double>(step.microbatches()));
   const double doubt = balance.factor == balance.usual ? 0 : margin::kFittedFactor * noise::median(roundings);
   int exponent = 0;
   const bool divides_exactly = balance.factor == balance.usual && std::frexp(balance.factor, &exponent) == 0.5;

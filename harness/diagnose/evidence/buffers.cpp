@@ -10,10 +10,13 @@ Comparisons compare_updated_buffers(const Evidence& so_far) {
   for (const std::string& key : reference.keys(Kind::updated_buffer)) {
     const std::string before_key = sibling(Kind::buffer, key);
     if (so_far.overrides.ignores(key) || so_far.overrides.ignores(before_key)) continue;
+    // The reference went on from one rank's count, so the ranks' sum is no longer its own.
+    if (so_far.sides.copy_weights() && so_far.history.counters.contains(key)) continue;
     auto pair = pair_up(reference, candidate, key);
-    // One whole number counts passes or steps, of which two runs may make different numbers.
-    if (!pair || !pair->tensor->layout().complete || (!is_float(reference.dtype(key)) && pair->tensor->size() == 1))
-      continue;
+    if (!pair || !pair->tensor->layout().complete) continue;
+    // One whole number that all ranks share counts passes or steps, of which two runs may make different numbers.
+    const bool is_shared = pair->tensor->layout().distinct.size() == 1;
+    if (is_shared && !is_float(reference.dtype(key)) && pair->tensor->size() == 1) continue;
     measure(*pair);
     const auto before = whole_values(&reference, before_key, pair->tensor->shape());
     const double change = before ? compare::moments(pair->reference, *before).distance() : pair->observed.size;

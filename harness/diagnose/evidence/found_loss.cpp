@@ -1,6 +1,7 @@
 #include "harness/diagnose/evidence/found_loss.h"
 
 #include "harness/diagnose/evidence/balance.h"
+#include "harness/diagnose/stage.h"
 
 namespace gradparity::diagnose::evidence {
 
@@ -13,7 +14,7 @@ std::shared_ptr<const Step> at_final_scale(const std::shared_ptr<const Step>& st
   for (capture::Record& record : records) {
     for (capture::Entry& entry : record.entries) {
       const Kind kind = capture::kind(entry.key);
-      if (kind == Kind::loss || kind == Kind::microbatch_loss || kind == Kind::activation_grad)
+      if (kind == Kind::loss || kind == Kind::microbatch_loss || stage_of(kind) == Stage::backward)
         entry.scale *= balance.factor / balance.usual;
     }
   }

@@ -31,6 +31,27 @@ ParameterGroup read_group(const Json& entry) {
   return group;
 }
 
+void add_differences(const ParameterGroup& own, const ParameterGroup& expected, const std::string& name,
+                     Strings& texts) {
+  // These choose a kernel, or only remember something.
+  static const std::set<std::string> kHarmless{"foreach",        "fused",      "capturable",
+                                               "differentiable", "initial_lr", "name"};
+  if (!own.settings.is_object()) return;
+  const auto shown = [](const Json& json) {
+    return json.is_number() ? fmt::format("{:.6g}", number(json)) : json.dump();
+  };
+  for (const auto& [setting, value] : own.settings.items()) {
+    const Json& other = field(expected.settings, setting.c_str());
+    const bool near = value.is_number() &&
+                      std::abs(number(value) - number(other)) <= noise::margin::kSameNumber * std::abs(number(other));
+    if (other.is_null() || other == value || near || kHarmless.contains(setting)) continue;
+    const std::string text =
+        fmt::format("{} is {}, and {} in the reference, for {}", setting == "lr" ? "the learning rate" : setting,
+                    shown(value), shown(other), name);
+    if (std::ranges::count(texts, text) == 0) texts.push_back(text);
+  }
+}
+
 }  // namespace
 
 Optimizers::Optimizers(const capture::Step& step) {
@@ -55,26 +76,17 @@ bool Optimizers::all_named() const {
 }
 
 Strings differing_settings(const capture::Step& reference, const capture::Step& candidate, const Strings& keys) {
-  // These choose a kernel, or only remember something.
-  static const std::set<std::string> kHarmless{"foreach",        "fused",      "capturable",
-                                               "differentiable", "initial_lr", "name"};
   const Optimizers own(candidate), theirs(reference);
   std::set<std::pair<const ParameterGroup*, const ParameterGroup*>> seen;
   Strings texts;
   for (const std::string& key : keys) {
     const std::string name = capture::name_in(key);
-    const ParameterGroup *a = own.group_of(name), *b = theirs.group_of(name);
-    if (a == nullptr || b == nullptr || !seen.emplace(a, b).second || !a->settings.is_object()) continue;
-    for (const auto& [setting, value] : a->settings.items()) {
-      const Json& other = field(b->settings, setting.c_str());
-      const bool near = value.is_number() &&
-                        std::abs(number(value) - number(other)) <= noise::margin::kSameNumber * std::abs(number(other));
-      if (other.is_null() || other == value || near || kHarmless.contains(setting)) continue;
-      const auto shown = [](const Json& json) {
-        return json.is_number() ? fmt::format("{:.6g}", number(json)) : json.dump();
-      };
-      texts.push_back(fmt::format("{} is {}, and {} in the reference, for {}",
-                                  setting == "lr" ? "the learning rate" : setting, shown(value), shown(other), name));
+    const ParameterGroup* expected = theirs.group_of(name);
+    if (expected == nullptr) continue;
+    // Ranks whose settings differ each have a group of their own.
+    for (const ParameterGroup& group : own.groups()) {
+      if (group.names.matches(name) && seen.emplace(&group, expected).second)
+        add_differences(group, *expected, name, texts);
     }
   }
   return texts;

@@ -21,9 +21,10 @@ struct Sides {
 
   // Whether one run takes its weights from the other before each step, so that they say nothing of an update.
   bool copy_weights() const {
-    return std::ranges::count(reference->first().copied, "param") +
-               std::ranges::count(candidate->first().copied, "param") >
-           0;
+    const auto copies = [](const capture::Step& step) {
+      return std::ranges::count(step.first().copied, capture::key_of(capture::Kind::param)) > 0;
+    };
+    return copies(*reference) || copies(*candidate);
   }
 };
 
@@ -42,6 +43,7 @@ struct History {
   bool truth_ahead = false;                       // the truth took a step that a loss scaler made the reference skip
   std::string updates_unknown;                    // why optimizer states cannot be taken to match
   Index lone_skips = 0;                           // steps that a loss scaler skipped in one of the two runs alone
+  std::set<std::string> counters;                 // keys of buffers that count each rank's own tokens
 };
 
 }  // namespace gradparity::diagnose::evidence

@@ -12,14 +12,18 @@ namespace {
 Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects, const Step& previous) {
   const auto waited = [&](const Comparison* tensor) { return previous.is_waiting(capture::name_in(tensor->key)); };
   if (!std::ranges::all_of(suspects, waited)) return std::nullopt;
-  const evidence::Balance balance = evidence::balance_of(evidence.candidate(), evidence.overrides);
-  Finding finding{.cause = "stale_gradient"};
-  for (const Comparison* tensor : suspects) {
-    const auto account = std::ranges::find(balance.accounts, tensor->key, &evidence::Account::key);
-    if (account == balance.accounts.end() || account->copies.empty() || !tensor->replicas_agree()) continue;
-    if (!account->is_proportional(account->copies[account->worst])) finding.tensors.push_back(tensor->key);
-  }
-  if (finding.tensors.size() < suspects.size()) return std::nullopt;
+  const evidence::Balance own = evidence::balance_of(evidence.candidate(), evidence.overrides),
+                          theirs = evidence::balance_of(evidence.reference(), evidence.overrides);
+  const auto holds_more = [](const evidence::Balance& balance, const std::string& key) {
+    const auto account = std::ranges::find(balance.accounts, key, &evidence::Account::key);
+    return account != balance.accounts.end() && !account->copies.empty() &&
+           !account->is_proportional(account->copies[account->worst]);
+  };
+  const auto is_stale = [&](const Comparison* tensor) {
+    return tensor->replicas_agree() && holds_more(own, tensor->key) && !holds_more(theirs, tensor->key);
+  };
+  if (!std::ranges::all_of(suspects, is_stale)) return std::nullopt;
+  Finding finding{.cause = "stale_gradient", .tensors = keys_of(suspects)};
   finding.message =
       with_verb(suspects.size(), "gradient", "holds", "hold") + " more than this step's backward passes gave";
   finding.notes = {

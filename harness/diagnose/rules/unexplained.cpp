@@ -1,5 +1,6 @@
 // A real difference that no rule fits: its place and its numbers, and no guess.
 
+#include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -20,6 +21,14 @@ std::string next_step(const Evidence& evidence, Stage stage, const Comparison& w
       stage == Stage::loss ? "that follow them, and the model's own output," : "that hold these tensors");
 }
 
+// A loss that nobody logged is taken at the gradients' final scale, and so has any factor that they were given later.
+bool follows_gradients(const Evidence& evidence, const Comparison& loss) {
+  if (!evidence.candidate().first().found_loss || failing(evidence.gradients).empty()) return false;
+  const evidence::Balance balance = evidence::balance_of(evidence.candidate(), {});
+  const double as_computed = *evidence.loss.combined * balance.usual / balance.factor;
+  return std::abs(as_computed - *evidence.loss.expected) <= loss.allowed;
+}
+
 }  // namespace
 
 Answer unexplained(const Question& asked) {
@@ -27,6 +36,7 @@ Answer unexplained(const Question& asked) {
   const Selection& suspects = asked.suspects;
   if (suspects.empty()) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
+  if (worst.kind() == Kind::loss && follows_gradients(evidence, worst)) return std::nullopt;
   Finding finding{.cause = "unexplained",
                   .tensors = keys_of(suspects),
                   .rank = lone_rank(suspects, evidence.candidate()),

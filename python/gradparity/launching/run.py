@@ -46,6 +46,7 @@ class Run(Guide):
         self.index = -1  # of the step under way
         self.doubts: list[str] = []
         self._notes: list[str] = []
+        self._stepped: set[int] = set()  # the optimizers that took a recorded step
         self._moved = self._over = False
 
     @property
@@ -70,9 +71,9 @@ class Run(Guide):
     def after_update(self) -> None:
         session, count = self.session, self.index + 1 - self.job.start
         self._moved |= session.step is not None and session.step.has_moved_weights()
-        enough = (
-            count >= self.job.steps if self.job.steps else count >= MOST_STEPS or (count >= LEAST_STEPS and self._moved)
-        )
+        self._stepped.update(map(id, session.stepped if session.step else ()))
+        shown = count >= LEAST_STEPS and self._moved and self._stepped.issuperset(map(id, session.optimizers))
+        enough = count >= self.job.steps if self.job.steps else count >= MOST_STEPS or shown
         if not self.job.steps:
             session.end_with(self.index if enough else self.index + 1)
         # Otherwise the next forward pass ends it.

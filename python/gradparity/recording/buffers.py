@@ -18,19 +18,28 @@ class BufferWatch:
     def __init__(self, modules: list[Named], own_rows_meant: bool) -> None:
         apart = set(batch_norms(modules)) if own_rows_meant else set()
         self._modules = [named for named in modules if named.name not in apart]
-        self._before = {name: (id(buffer), buffer._version) for name, buffer in self._saved()}
+        self._before = {name: _mark(buffer) for saved in (True, False) for name, buffer in self._find(saved)}
 
     def updated(self) -> Iterator[tuple[str, Tensor]]:
-        for name, buffer in self._saved():
-            if buffer.numel() <= _SMALL or self._before.get(name) != (id(buffer), buffer._version):
+        for name, buffer in self._find(saved=True):
+            if buffer.numel() <= _SMALL or self._before.get(name) != _mark(buffer):
                 yield name, buffer
 
-    def _saved(self) -> Iterator[tuple[str, Tensor]]:
+    def changed_unsaved(self) -> list[str]:
+        """These may be caches, or a rank's own measures."""
+        return [name for name, buffer in self._find(saved=False) if self._before.get(name) != _mark(buffer)]
+
+    def _find(self, saved: bool) -> Iterator[tuple[str, Tensor]]:
         seen: set[int] = set()
         for named in self._modules:
             module: nn.Module = named.module
             for label, buffer in module._buffers.items():
-                if buffer is not None and label not in module._non_persistent_buffers_set and id(buffer) not in seen:
+                is_saved = label not in module._non_persistent_buffers_set
+                if buffer is not None and is_saved == saved and id(buffer) not in seen:
                     seen.add(id(buffer))
                     if not buffer.is_inference():  # which nothing can change
                         yield join(named.name, label), buffer
+
+
+def _mark(buffer: Tensor) -> tuple[int, int]:
+    return id(buffer), buffer._version

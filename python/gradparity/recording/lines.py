@@ -11,7 +11,6 @@ import torch
 
 _OWN = tuple(os.path.join(folder, "") for folder in (os.path.dirname(torch.__file__), Path(__file__).parents[1]))
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
-_START = Path.cwd()
 _PACKAGES = ("site-packages", "dist-packages")
 
 
@@ -33,12 +32,15 @@ def _shown(file: str) -> tuple[str, bool]:
     """The path without what is particular to a machine, and whether it is a package's. Empty for PyTorch and Python."""
     if file.startswith(("<", *_OWN)):
         return "", True
-    path = Path(os.path.normpath(_START / file))
+    path = Path(os.path.abspath(file))
     if inside := [index for index, part in enumerate(path.parts) if part in _PACKAGES]:
         return "/".join(path.parts[inside[-1] + 1 :]), True
     if file.startswith(_STANDARD):
         return "", True
     # From above the home folder, the way down would name the user.
-    home = Path(os.path.expanduser("~"))
-    base = home if home.is_relative_to(_START) and path.is_relative_to(home) else _START
+    try:
+        here, home = Path.cwd(), Path(os.path.expanduser("~"))
+    except FileNotFoundError:  # the working directory is gone
+        return path.name, False
+    base = home if home.is_relative_to(here) and path.is_relative_to(home) else here
     return str(path.relative_to(base)) if path.is_relative_to(base) else path.name, False

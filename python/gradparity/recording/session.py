@@ -76,6 +76,11 @@ class Session:
         return self.step is not None and self._life.updated
 
     @property
+    def stepped(self) -> list[Optimizer]:
+        """The optimizers that have taken the step under way."""
+        return self._stepped
+
+    @property
     def run(self) -> str:
         return self._run
 
@@ -315,6 +320,8 @@ class Session:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self._life.phase is Phase.SYNC:
             self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
+        elif self.step and self._life.phase is Phase.UPDATED and len(self._stepped) < len(self.optimizers):
+            self._watch("aten", self.step.changes.observers())
         else:
             self._unwatch("aten")
 

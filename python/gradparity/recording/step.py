@@ -272,6 +272,9 @@ class Step:
                 self._put(f"updated/{parameter.name}", parameter.value)
             for name, buffer in self._buffers.updated():
                 self._put_buffer("updated_buffer", name, buffer)
+            for name in self._buffers.changed_unsaved() if self._mesh.world_size > 1 else ():
+                if self._options.wants(key := f"updated_buffer/{name}"):
+                    self.left_out[key] = "it changed, but no checkpoint holds it, so it may be a rank's own"
 
         # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
         complete = aborted is None or bool(self._taken["grad"])
