@@ -15,15 +15,16 @@ void declare_by_name(const Record& part, Precision& whole) {
   const Precision& own = part.precision;
   if (own.compute == whole.compute && own.reduce == whole.reduce && own.master == whole.master) return;
   for (const Entry& entry : part.entries) {
-    if (kind(entry.key) == Kind::grad) whole.overrides.push_back({name_in(entry.key), own.compute, own.reduce, own.master});
+    if (kind(entry.key) == Kind::grad)
+      whole.overrides.push_back({name_in(entry.key), own.compute, own.reduce, own.master});
   }
 }
 
 Precision joined_precision(const std::vector<const Record*>& parts) {
   Precision whole;
   for (const Record* part : parts) {
-    for (auto type : {&Precision::compute, &Precision::reduce, &Precision::master, &Precision::floor,
-                      &Precision::accumulate})
+    for (auto type :
+         {&Precision::compute, &Precision::reduce, &Precision::master, &Precision::floor, &Precision::accumulate})
       take_narrower(whole.*type, part->precision.*type);
     whole.tf32 = whole.tf32 || part->precision.tf32;
     whole.float8 = whole.float8 || part->precision.float8;

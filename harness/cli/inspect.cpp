@@ -26,7 +26,8 @@ std::string describe_precision(const capture::Step& step) {
 std::string describe_mesh(const Mesh& mesh) {
   Strings axes;
   for (const Axis& axis : mesh.axes) {
-    axes.push_back(fmt::format("{}={} ({}{})", axis.name, axis.size, name_of(axis.role), axis.experts ? ", experts" : ""));
+    axes.push_back(
+        fmt::format("{}={} ({}{})", axis.name, axis.size, name_of(axis.role), axis.experts ? ", experts" : ""));
   }
   return axes.empty() ? "none: one device" : fmt::format("{}", fmt::join(axes, ", "));
 }

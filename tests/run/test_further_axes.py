@@ -127,7 +127,7 @@ def test_a_finding_says_where_the_fault_is(gradparity, scenario, fault, layout, 
 
 def test_a_router_in_bf16_has_the_power_of_any_other_tensor(gradparity):
     (run,) = report_of(gradparity, "run", AXES, "--layout", "tp=2", "--precision", "bf16", code=0)["runs"]
-    assert any("only within rounding of a tie" in note for note in run["notes"])
+    assert any("within rounding of a tie" in note for note in run["notes"])
     assert run["power"]["weakest"] < 0.3
 
 

@@ -20,7 +20,8 @@ Comparisons compare_fixed_inputs(const Evidence& so_far) {
     if (!pair || !view_rows(candidate, key, {})) continue;
     measure(*pair);
     // Equal shares of a count, such as the batch's size, are the ranks' own too.
-    const double share = 1.0 * reference.mesh().size(&Axis::splits_tokens) / candidate.mesh().size(&Axis::splits_tokens);
+    const double share =
+        1.0 * reference.mesh().size(&Axis::splits_tokens) / candidate.mesh().size(&Axis::splits_tokens);
     const bool is_share = share != 1 && std::abs(pair->direct.fit() / share - 1) < margin::kSameNumber;
     if (pair->tensor->size() == 1 && is_share) continue;
     const double length =

@@ -72,7 +72,8 @@ Terms terms_of(const Step& step, const std::string& key, double alike) {
 
   // Ranks that deal out experts compute different ones by right, and each expert's terms hold all of its tokens.
   AxisNames alike_in_shape = data;
-  std::erase_if(alike_in_shape, [&](const std::string& axis) { return step.mesh().axes[*step.mesh().find(axis)].experts; });
+  std::erase_if(alike_in_shape,
+                [&](const std::string& axis) { return step.mesh().axes[*step.mesh().find(axis)].experts; });
   std::map<Region, Holders> regions;
   std::map<int, std::set<const Holders*>> of_rank, of_holder;
   Index covered = 0;
@@ -84,7 +85,9 @@ Terms terms_of(const Step& step, const std::string& key, double alike) {
     of_rank[term.rank].insert(&holders);
     of_holder[step.leader(term.rank, alike_in_shape)].insert(&holders);
   }
-  const auto own_elements = [&](const auto& item) { return item.second != of_holder[step.leader(item.first, alike_in_shape)]; };
+  const auto own_elements = [&](const auto& item) {
+    return item.second != of_holder[step.leader(item.first, alike_in_shape)];
+  };
   if (std::ranges::any_of(of_rank, own_elements))
     terms.unclear = "the ranks of a data axis compute different elements of it";
   if (covered > elements(terms.all[0].source->entry.shape)) terms.unclear = "the ranks' blocks of it overlap in part";

@@ -45,10 +45,13 @@ std::optional<Repair> find_repair(const Comparison& tensor, const Step& step) {
 // Empty where the cause's own help fits.
 std::string sync_help(const Axis& axis, bool gradient) {
   if (axis.splits_layers()) return "a weight that is tied across stages needs an all-reduce (sum) over " + axis.name;
-  if (axis.role == Role::context) return "ranks with different positions each have a term of every gradient; reduce over " + axis.name;
+  if (axis.role == Role::context)
+    return "ranks with different positions each have a term of every gradient; reduce over " + axis.name;
   if (axis.role == Role::data) return "";
-  return (gradient ? "a replicated weight that sees only local heads or positions needs an all-reduce (sum) over "
-                   : "a row-parallel output, and the gradient of a column-parallel input, need an all-reduce (sum) over ") + axis.name;
+  return (gradient
+              ? "a replicated weight that sees only local heads or positions needs an all-reduce (sum) over "
+              : "a row-parallel output, and the gradient of a column-parallel input, need an all-reduce (sum) over ") +
+         axis.name;
 }
 
 }  // namespace

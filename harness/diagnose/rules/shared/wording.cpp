@@ -99,8 +99,9 @@ Finding scale_finding(const Step& step, double fitted, double doubt) {
     finding.factor = known.value;
     meanings.push_back(known.meaning);
   }
-  finding.notes.push_back(meanings.empty() ? "the factor is no size of the mesh, and not the number of microbatches or tokens"
-                                           : fmt::format("the factor is {}", fmt::join(meanings, ", and ")));
+  finding.notes.push_back(meanings.empty()
+                              ? "the factor is no size of the mesh, and not the number of microbatches or tokens"
+                              : fmt::format("the factor is {}", fmt::join(meanings, ", and ")));
   if (*finding.factor > 1 && !meanings.empty() && !step.first().collectives) {
     finding.notes.emplace_back("without a ledger, a second all-reduce of replicas looks the same");
   }
