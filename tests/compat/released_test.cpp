@@ -34,12 +34,13 @@ TEST_CASE("the released steps of a judgement reach the judge's own") {
   for (const char* kind :
        {"buffer", "input", "activation", "activation_grad", "grad", "loss", "grad_norm", "updated"}) {
     CAPTURE(kind);
-    Gathered step(kind, 3);
+    const double factor = std::string_view(kind) == "activation_grad" ? -3 : 3;  // 3 may be divided out later
+    Gathered step(kind, factor);
     Judgement judgement{.findings = find_causes(*step.evidence)};
     Summary summary(judgement);
     summary.add(*step.evidence);
     summary.finish();
-    const Judgement whole = judge(tests::single(), spoiled(kind, 3, 0));
+    const Judgement whole = judge(tests::single(), spoiled(kind, factor, 0));
     CHECK(judgement.findings.at(0).message == whole.findings.at(0).message);
     CHECK(judgement.tensors.size() == whole.tensors.size());
     CHECK(judgement.checked == whole.checked);
@@ -50,7 +51,7 @@ TEST_CASE("the released steps of a judgement reach the judge's own") {
 }
 
 TEST_CASE("evidence that a program changes is judged as changed") {
-  Gathered step("activation_grad", 3);
+  Gathered step("activation_grad", -3);
   CHECK(find_causes(*step.evidence).at(0).cause == "backward_divergence");
   step.evidence->backward.clear();
   CHECK(find_causes(*step.evidence).empty());
@@ -69,7 +70,7 @@ TEST_CASE("each released rule speaks to its own fault, and is silent on a correc
   for (const Case& one :
        {Case{rules::initial_state, "buffer", 2, &Evidence::state, "initial_state"},
         Case{rules::forward_divergence, "activation", 2, &Evidence::forward, "forward_divergence"},
-        Case{rules::backward_divergence, "activation_grad", 3, &Evidence::backward, "backward_divergence"},
+        Case{rules::backward_divergence, "activation_grad", -3, &Evidence::backward, "backward_divergence"},
         Case{rules::missing_gradient, "grad", 0, &Evidence::gradients, "missing_gradient"},
         Case{rules::wrong_scale, "grad", 2, &Evidence::gradients, "wrong_scale"},
         Case{rules::non_finite, "grad", NAN, &Evidence::gradients, "non_finite"},

@@ -21,7 +21,7 @@ TEST_CASE("a capture in memory is judged as one on disk is") {
       {"buffer", 2, 2, "initial_state"},
       {"input", 2, 2, "data_mismatch"},
       {"activation", 2, 0, "forward_divergence"},
-      {"activation_grad", 3, 0, "backward_divergence"},
+      {"activation_grad", -3, 0, "backward_divergence"},  // a positive factor may be divided out later
       {"grad", 0, 0, "missing_gradient"},
       {"grad", 2, 0, "wrong_scale"},
       {"grad", NAN, 3, "non_finite"},
