@@ -45,6 +45,18 @@ void cover_activations(const Activations& found, Stage stage, Kind kind, Coverag
   }
 }
 
+// Only the launcher finds the loss by itself. It also chooses what to record, so the user cannot be told to.
+void advise_launched(const Evidence& evidence, Coverage& coverage) {
+  if (!evidence.candidate().first().found_loss) return;
+  if (evidence.sides.copy_weights())
+    coverage.unchecked[Stage::state] =
+        "the reference was given the job's weights; to check them, record both runs and diff";
+  if (!evidence.candidate().keys(Kind::input).empty() || !evidence.candidate().keys(Kind::activation).empty()) return;
+  for (Stage stage : {Stage::data, Stage::forward, Stage::backward})
+    coverage.unchecked[stage] =
+        "the step did not call the model that was found; record the loop with gradparity.record";
+}
+
 void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
   Index tokens = 0, flips = 0;
   double gap = 0;
@@ -218,6 +230,7 @@ Coverage coverage_of(const Evidence& evidence) {
   if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
   if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss; log loss=";
   cover_activations(evidence.backward, Stage::backward, Kind::activation_grad, coverage);
+  advise_launched(evidence, coverage);
   cover_gradients(evidence, coverage);
   cover_clipping(evidence, coverage);
   cover_update(evidence, coverage);

@@ -12,6 +12,7 @@ Answer clipped_scale(const Question& asked) {
                  .factor = scale.factor,
                  .message = fmt::format("the clipped gradients are {:.4g} times the reference's", scale.factor),
                  .notes = {"the gradients match before the clip"},
+                 .help = "give both runs the same threshold; if the clip is by a norm, see that it is over all shards",
                  .evidence = {{"fitted_factor", scale.factor}, {"bound", scale.bound}}};
 }
 
