@@ -134,6 +134,10 @@ class Trial {
     result_.reason = unsound(evidence, coverage);
     if (!result_.reason.empty()) return;
     result_.findings = with_imbalance(find_causes(evidence, coverage), evidence, balance);
+    if (std::string doubt = near_miss(evidence, coverage, result_.findings); !doubt.empty()) {
+      result_.findings.clear();
+      doubt_ = std::move(doubt);
+    }
     result_.reason = distrust(evidence, coverage);
     if (!result_.findings.empty()) return;
     take(check_leftovers(evidence, coverage));

@@ -186,6 +186,8 @@ constexpr Index kLeastAnonymous = 16;
 constexpr Index kLeastExact = 2, kLeastExactWithinBound = 12;
 // The same for a sum of narrow terms, which often fits. Most sums of two bf16 values fit fp16.
 constexpr Index kLeastExactSums = 256, kLeastExactSumsInFp16 = 2048;
+// In 16 bits and after a step, one ill-conditioned token can take one gradient this far past its bound.
+constexpr double kNearMiss = 1.5;
 // A tensor is dense if this share of its sampled values is not zero.
 constexpr double kDense = 0.99;
 // Rounded values are within this many roundings of the reference's; gradients, which round many times, within this.

@@ -54,6 +54,14 @@ def test_an_element_that_is_ill_conditioned_in_the_reference_too_raises_no_alarm
     gradparity("selftest", "--random", "1", "--seed", "966", code=0)
 
 
+def test_a_position_embedding_under_a_context_axis_is_no_narrow_sum(gradparity):
+    gradparity("selftest", "--random", "1", "--seed", "600462", code=0)
+
+
+def test_one_later_gradient_just_past_its_bound_is_neither_a_finding_nor_a_pass(gradparity):
+    assert "falsely flagged 0/1, no verdict 1" in gradparity("selftest", "--random", "1", "--seed", "600720").stdout
+
+
 @pytest.mark.parametrize("seed", [1180, 2166, 100618], ids=["ill-conditioned", "few-rows", "one-row"])
 def test_a_factor_that_rounding_might_explain_is_no_finding(gradparity, seed):
     assert "falsely flagged 0/1" in gradparity("selftest", "--random", "1", "--seed", seed).stdout

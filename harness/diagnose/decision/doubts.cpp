@@ -61,6 +61,21 @@ std::string unsound(const Evidence& evidence, const Coverage& coverage) {
   return "";
 }
 
+std::string near_miss(const Evidence& evidence, const Coverage& coverage, const std::vector<Finding>& findings) {
+  if (findings.size() != 1 || findings[0].cause != "unexplained") return "";
+  if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return "";
+  const Selection suspects = failing(coverage.admitted(evidence, Stage::gradients));
+  if (suspects.size() != 1 || findings[0].tensors != Strings{suspects[0]->key}) return "";
+  const Comparison& gradient = *suspects[0];
+  if (!gradient.replicas_agree() || gradient.distance <= gradient.allowed ||
+      !(gradient.distance <= margin::kNearMiss * gradient.allowed))
+    return "";
+  return fmt::format(
+      "in step {} {} alone is just past its bound ({} against {}), after steps in which it matched, and no rule fits; "
+      "repeat it in a wider type",
+      evidence.step(), gradient.key, scientific(gradient.error()), scientific(gradient.bound()));
+}
+
 std::string distrust(const Evidence& evidence, const Coverage& coverage) {
   const noise::Typical& typical = evidence.noise.typical();
   const double most = evidence.noise.most_credible(evidence.step());

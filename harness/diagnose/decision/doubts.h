@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/diagnose/decision/coverage.h"
+#include "harness/diagnose/judgement.h"
 
 namespace gradparity::diagnose::decision {
 
@@ -10,6 +11,9 @@ std::string unusable(const Step& reference, const Step& candidate);
 
 // A difference in this step would say nothing of the candidate.
 std::string unsound(const Evidence& evidence, const Coverage& coverage);
+
+// The only finding is one that rounding has been seen to make.
+std::string near_miss(const Evidence& evidence, const Coverage& coverage, const std::vector<Finding>& findings);
 
 // The truth or the repeat is of other weights, data or code, and would pass anything.
 std::string distrust(const Evidence& evidence, const Coverage& coverage);

@@ -82,7 +82,8 @@ Selection narrow_sums(const Evidence& evidence, const std::vector<Bits>& all, DT
                : Selection{};
   }
   if (dense && values >= margin::kLeastExactSums && exact == values && 2 * pooled.size() > all.size()) return pooled;
-  return step.mesh().size(Role::tensor) == 1 && several ? single : Selection{};
+  // Ranks with their own positions may each have all of a row, as of a position's embedding.
+  return step.mesh().size(Role::tensor) * step.mesh().size(Role::context) == 1 && several ? single : Selection{};
 }
 
 // A weight that stayed as it was says nothing of the type in which the update was made.
