@@ -37,6 +37,8 @@ std::optional<Seen> look_at(const Evidence& evidence, const std::string& key) {
   const double limit = evidence.noise.assumed().limit + evidence.noise.drift(), error = error_of(*tensor);
   if (error <= limit) return Seen{Seen::As::right};
   for (const AxisNames& axes : subsets_of(candidate.axes(Role::tensor))) {
+    // Equal replicas are no terms, even where they are too small by the number of ranks.
+    if (std::ranges::any_of(axes, [&](const std::string& axis) { return tensor->spread_along(axis) == 0; })) continue;
     const double left = error_of(*tensor->summed_over(axes));
     if (left <= limit && left < margin::kExplained * error) return Seen{Seen::As::terms, own_key, axes, left};
   }
