@@ -4,6 +4,7 @@
 
 #include "harness/capture/capture.h"
 #include "harness/core/error.h"
+#include "harness/scenario/layout.h"
 #include "reference/checkpoint_files.h"
 
 namespace gradparity::run {
@@ -15,7 +16,7 @@ bool names_own_run(const capture::Record& record) {
   std::string layout, precision, label;
   Index seed = 0;
   if (!(words >> layout >> precision >> label >> seed) || !words.eof() || label != "seed") return false;
-  return layout == record.mesh.describe() || layout == record.mesh.describe() + ",sp";
+  return scenario::Layout::parse(layout).mesh().describe() == record.mesh.describe();
 }
 
 bool is_own(const Path& file) {

@@ -136,3 +136,9 @@ def test_bisect_finds_the_axis_that_a_fault_needs(gradparity, scenario, tmp_path
     found = report_of(gradparity, "bisect", path, "--out", tmp_path / "out.json", code=1)["bisection"]
     assert {"pp", "cp"} <= set(found["irrelevant"]) and found["after"]["ranks"] == 2
     gradparity("run", tmp_path / "out.json", "--expect", code=0)
+
+
+@pytest.mark.parametrize("layout", ["ddp=2,tp=2,sp,ep=2", "pp=2,cp=2,tp=2,sp"])
+def test_a_kept_capture_is_known_as_the_engines_own_and_replaced(gradparity, tmp_path, layout):
+    for _ in range(2):
+        gradparity("run", AXES, "--layout", layout, "--precision", "fp32", "--capture", tmp_path, code=0)
