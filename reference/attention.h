@@ -13,6 +13,10 @@ struct Attention {
   bool causal = true;
   double dropout = 0;
   std::optional<double> scale;  // by default 1 / sqrt(head_dim)
+  Index window = 0;             // under a causal mask, a query sees this many positions, its own among them; 0 for all
+
+  // [queries, keys], from the places of both: true where the causal mask hides the key.
+  Tensor hidden(const Tensor& queries, const Tensor& keys) const;
 };
 
 // [rows, sequence, heads * head_dim] -> [rows, heads, sequence, head_dim]

@@ -5,7 +5,8 @@
 
 #include "harness/capture/packed.h"
 #include "harness/core/error.h"
-#include "reference/checkpoint_files.h"
+#include "harness/core/suggestions.h"
+#include "harness/scenario/sources.h"
 
 namespace gradparity::reference {
 namespace {
@@ -22,7 +23,7 @@ const Strings kInertOptions{
     "is_decoder", "chunk_size_feed_forward", "use_bfloat16", "tf_legacy_loss", "tie_encoder_decoder", "do_sample",
     "early_stopping", "max_length", "min_length", "num_beams", "num_beam_groups", "num_return_sequences", "temperature",
     "top_k", "top_p", "typical_p", "*no_repeat_ngram_size", "bad_words_ids", "*suppress_tokens", "prefix",
-    "remove_invalid_values"};
+    "remove_invalid_values", "unsloth_*"};
 // clang-format on
 
 bool present(const Path& path) {
@@ -38,12 +39,52 @@ Tensor to_float(const capture::Stored& stored) {
   return copy.to(at::kFloat);
 }
 
+// In any format: seeded weights must not stand in for ones that we cannot read.
+bool holds_weights(const Path& folder) {
+  const Strings kinds{"*.safetensors*", "*model*.bin*", "*.pt",   "*.pth",  "*.ckpt",
+                      "*.h5",           "*.msgpack",    "*.gguf", "*.onnx", "*.distcp"};
+  std::error_code error;
+  return std::ranges::any_of(std::filesystem::directory_iterator(folder, error),
+                             [&](const auto& item) { return matches_any(kinds, item.path().filename().string()); });
+}
+
+using StoredTensors = std::map<std::string, capture::Stored>;
+
+// Matrix `index` of a stack that is cut into matrices of this many rows.
+capture::Stored matrix_of(capture::Stored stack, Index index, Index rows) {
+  stack.shape = {rows, stack.shape[2]};
+  stack.data += index * stack.bytes();
+  return stack;
+}
+
+// The stacks are X.mlp.experts.gate_up_proj [experts, 2 * ffn, dim] and X.mlp.experts.down_proj [experts, dim, ffn].
+StoredTensors unstack_experts(const StoredTensors& given, const Checkpoint::ExpertNames& names) {
+  StoredTensors tensors;
+  for (const auto& [name, stored] : given) {
+    const std::string mixture = name.substr(0, name.find(".mlp.")) + "." + names.mixture;
+    const bool fused = name.ends_with(".mlp.experts.gate_up_proj");
+    if (stored.shape.size() != 3 || !(fused || name.ends_with(".mlp.experts.down_proj"))) {
+      tensors[name.ends_with(".mlp.gate.weight") ? mixture + ".gate.weight" : name] = stored;
+      continue;
+    }
+    const Strings parts = fused ? Strings{names.gate, names.up} : Strings{names.down};
+    const Index each = std::ssize(parts), count = stored.size() == 0 ? 0 : stored.shape[0] * each;
+    for (Index i = 0; i < count; ++i) {
+      tensors[fmt::format("{}.experts.{}.{}.weight", mixture, i / each, parts[i % each])] =
+          matrix_of(stored, i, stored.shape[1] / each);
+    }
+  }
+  return tensors;
+}
+
 std::set<std::string> weight_files(const Path& folder) {
   if (present(folder / "model.safetensors")) return {"model.safetensors"};
   const Path path = folder / kIndex;
   if (!present(path)) {
-    throw InputError("{}: there is no model.safetensors and no {}; save the weights as safetensors", folder.string(),
-                     kIndex);
+    throw InputError(
+        "{}: there is no model.safetensors and no {}; save the weights as safetensors, or give its config.json alone "
+        "for seeded ones",
+        folder.string(), kIndex);
   }
   const Json index = read_json(path);
   const Value map = Value(index, path.string())["weight_map"];
@@ -59,30 +100,41 @@ std::set<std::string> weight_files(const Path& folder) {
 
 }  // namespace
 
-std::vector<Path> checkpoint_files(const Path& folder) {
-  std::vector<Path> files{folder / "config.json", folder / kIndex};
-  for (const std::string& name : weight_files(folder)) files.push_back(folder / name);
-  return files;
+Checkpoint::Checkpoint(const Value& model, const scenario::Scenario& scenario) : name_(model["checkpoint"].string()) {
+  const auto local = scenario::find_input(scenario, name_, "config.json");
+  const auto found = local ? local : scenario::cached_model(name_);
+  if (!found) {
+    const std::string remedy =
+        scenario::is_hub_id(name_)
+            ? ", nor in the Hugging Face cache; check the path, or " + scenario::how_to_fetch(name_)
+            : "; give a Hugging Face model's folder, config.json or hub id";
+    model["checkpoint"].refuse(fmt::format("\"{}\" is not a folder with a config.json{}", name_, remedy));
+  }
+  const bool is_folder = std::filesystem::is_directory(*found);
+  folder_ = is_folder ? *found : found->parent_path();
+  config_file_ = is_folder ? folder_ / "config.json" : *found;
+  config_ = read_json(config_file_);
+  has_weights_ = is_folder && holds_weights(folder_);
+  if (!has_weights_) {
+    notes_.push_back(fmt::format("the weights are seeded, since {}",
+                                 !is_folder ? "a config was given alone; give its folder to load them"
+                                 : local    ? "the folder holds none"
+                                            : "the cache holds none; " + scenario::how_to_fetch(name_)));
+  }
+  if (local) name_ = local->string();
 }
 
-Checkpoint::Checkpoint(const Value& model, const scenario::Scenario& scenario) : folder_(model["checkpoint"].string()) {
-  const Path beside = scenario.source.parent_path() / folder_;
-  if (folder_.is_relative() && present(beside / "config.json")) {
-    // Relative to the working folder, where a report's command repeats the run.
-    folder_ = beside.is_absolute() ? std::filesystem::proximate(beside) : beside.lexically_normal();
-    if (!present(folder_ / "config.json")) folder_ = beside;  // ".." led through a link
-  }
-  if (!present(folder_ / "config.json")) {
-    model["checkpoint"].refuse(fmt::format(
-        "\"{}\" is not a folder with a config.json; give a downloaded Hugging Face model's folder", folder_.string()));
-  }
-  config_ = read_json(folder_ / "config.json");
+std::vector<Path> Checkpoint::files() const {
+  if (!has_weights_) return {config_file_};
+  std::vector<Path> files{config_file_, folder_ / kIndex};
+  for (const std::string& name : weight_files(folder_)) files.push_back(folder_ / name);
+  return files;
 }
 
 void Checkpoint::require(const std::string& key, const Json& value) const {
   const Value option = config()[key];
   if (option && option.json() != value) {
-    option.refuse(fmt::format("only {} is implemented; use a checkpoint without this option", dump(value)));
+    option.refuse(fmt::format("only {} is implemented; for this model, {}", dump(value), kUseCheck));
   }
 }
 
@@ -92,7 +144,9 @@ void Checkpoint::allow(const Strings& known) const {
     if (fixed.contains(key)) {
       require(key, fixed[key]);
     } else if (config()[key] && !matches_any(known, key) && !matches_any(kInertOptions, key)) {
-      config()[key].refuse("this option is not implemented; if it leaves the model as it is, remove it from the file");
+      config()[key].refuse(fmt::format(
+          "this option is not implemented; if it leaves the model as it is, remove it from the file, and if not, {}",
+          kUseCheck));
     }
   }
 }
@@ -111,10 +165,11 @@ std::map<std::string, capture::Stored> Checkpoint::read_tensors() const {
                        part.unsupported.begin()->first, part.unsupported.begin()->second);
     }
   }
-  return tensors;
+  return experts_ ? unstack_experts(tensors, *experts_) : tensors;
 }
 
 void Checkpoint::bind(const Blueprint& blueprint, const std::string& prefix, const Strings& leftovers) {
+  if (!has_weights_) return;
   auto tensors = read_tensors();
   const auto refusal = [&](const std::string& name, const std::string& problem) {
     return InputError("{}: the weight {} {}", folder_.string(), name, problem);

@@ -3,12 +3,17 @@
 namespace gradparity::reference {
 
 Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert) {
-  const std::string router = name + ".router";
+  return mix(context, name, x, top_k, expert, {});
+}
+
+Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert,
+            const Mixture& mixture) {
+  const std::string router = name + "." + mixture.router;
   const Tensor logits = widen(context.linear(router, x)), probabilities = logits.softmax(-1);
   const Index experts = logits.size(-1);
   const Tensor chosen = context.choose(router, logits, top_k);  // [rows, positions, top_k]
   const Tensor picked = probabilities.gather(-1, chosen);
-  const Tensor gates = context.gates(name, picked / picked.sum(-1, true), chosen);
+  const Tensor gates = context.gates(name, mixture.normalised ? picked / picked.sum(-1, true) : picked, chosen);
 
   const Tensor counts = at::one_hot(chosen, experts).sum({1, 2});  // [rows, experts]
   const Tensor order = chosen.flatten().argsort(/*stable=*/true, 0);

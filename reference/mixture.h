@@ -10,6 +10,14 @@ namespace gradparity::reference {
 // tokens chose each expert. Tallies add up over layers.
 Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert);
 
+// Where other mixtures differ from that one.
+struct Mixture {
+  std::string router = "router";
+  bool normalised = true;  // the chosen experts' weights add up to 1
+};
+Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert,
+            const Mixture& mixture);
+
 // Mixtral's load-balancing loss over these layers, of each row by itself so that no layout changes it. The rows' losses
 // are summed, each times its number of positions.
 Tensor balancing_loss(Context& context, const Tensor& tally, Index layers, Index sequence);

@@ -1,5 +1,8 @@
 #include "reference/model.h"
 
+#include "harness/core/error.h"
+#include "reference/token_file.h"
+
 namespace gradparity::reference {
 
 Batch select_rows(const Batch& batch, Range rows, at::Device device) {
@@ -28,9 +31,24 @@ Tensor Model::counted_positions(int step) const {
 
 Batch Model::batch(int step) const {
   TORCH_CHECK(vocab_ > 0, "a model without a vocabulary must define its own batch");
-  const Tensor text = random(step, "text").integers({data_.batch, data_.sequence + 1}, vocab_);
-  return {{"input_ids", text.narrow(1, 0, data_.sequence).contiguous()},
+  const Tensor text =
+      text_.defined() ? text_[step] : random(step, "text").integers({data_.batch, data_.sequence + 1}, vocab_);
+  return {{"input_ids", text.narrow(1, 0, data_.sequence).clone(at::MemoryFormat::Contiguous)},
           {"labels", text.narrow(1, 1, data_.sequence).masked_fill(~counted_positions(step), kIgnoredLabel)}};
+}
+
+void Model::read_text(const scenario::Scenario& scenario) {
+  const auto reads_none = [&] {
+    return InputError("{}: data.file: this model does not train on token ids; remove it", scenario.where());
+  };
+  if (vocab_ == 0) throw reads_none();
+  const TokenRows read = read_token_rows(scenario, vocab_);
+  text_ = read.rows;
+  data_.file = read.file.string();
+  if (!read.note.empty()) notes_.push_back(read.note);
+  // A family may have a vocabulary, and yet a batch of its own.
+  const Batch first = batch(0);
+  if (!first.contains("input_ids") || !first.at("input_ids").equal(Model::batch(0).at("input_ids"))) throw reads_none();
 }
 
 Index Model::terms(const Batch& batch) const { return (batch.at("labels") != kIgnoredLabel).sum().item<Index>(); }

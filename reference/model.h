@@ -30,7 +30,8 @@ class Model {
   virtual ~Model() = default;
 
   const Blueprint& blueprint() const { return blueprint_; }
-  const Strings& notes() const { return notes_; }  // for the report
+  const Strings& notes() const { return notes_; }       // for the report
+  const scenario::Data& data() const { return data_; }  // with the path at which its file was found
 
   // A whole parameter or buffer: a new fp32 tensor on the CPU, which depends on the seed and the name alone.
   virtual Tensor initial(const std::string& name) const;
@@ -58,7 +59,10 @@ class Model {
 
  private:
   friend std::unique_ptr<Model> make_model(const scenario::Scenario& scenario);
+  void read_text(const scenario::Scenario& scenario);
+
   Random random_;
+  Tensor text_;  // [steps, rows, sequence + 1], from the scenario's file
 };
 
 // Reads a family's options, and notes each with its default filled in.

@@ -60,10 +60,10 @@ Tensor Optimizer::update(const Parameter& parameter, const Tensor& weight, const
   }
 
   const Blocks blocks = blocks_of(scenario_, parameter);
-  const Tensor squares = blocks.per_element ? grad * grad : block_means(grad * grad, blocks);
+  Tensor squares = blocks.per_element ? grad * grad : block_means(grad * grad, blocks);
   if (state.steps == 1) state.second = at::zeros_like(squares);
   state.first.lerp_(grad, 1 - settings.beta1);
-  state.second.mul_(settings.beta2).add_(squares, 1 - settings.beta2);
+  state.second.mul_(settings.beta2).add_(std::exchange(squares, {}), 1 - settings.beta2);
   Tensor divisor = state.second.sqrt().div_(std::sqrt(1 - std::pow(settings.beta2, state.steps))).add_(settings.eps);
   if (!blocks.per_element) divisor = spread(divisor, blocks, weight.dim());
   const double rate = settings.lr / (1 - std::pow(settings.beta1, state.steps));

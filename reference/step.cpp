@@ -41,38 +41,45 @@ void PlainStep::load_weights(const NamedTensors& weights) {
   }
 }
 
-void PlainStep::record(const std::string& prefix, const NamedTensors& tensors, std::vector<Record>& records) const {
+void PlainStep::record(const std::string& prefix, const NamedTensors& tensors, const Keep& keep) const {
   for (const Parameter& parameter : model_.blueprint().parameters()) {
     const auto found = tensors.find(parameter.name);
-    if (found != tensors.end()) records.push_back({prefix + parameter.name, found->second});
+    if (found != tensors.end()) keep({prefix + parameter.name, found->second});
   }
 }
 
 // The gradient of the mean loss over all of the step's terms, unscaled and in the master dtype.
-NamedTensors PlainStep::backward(int number, StepResult& result) {
-  std::vector<Record>& records = result.records;
+NamedTensors PlainStep::backward(int number, StepResult& result, const Keep& keep) {
   const at::AutoGradMode tracking(true);
   const Batch batch = model_.batch(number);
-  for (const auto& [name, input] : batch) records.push_back({"input/" + name, input});
-  record("param/", weights_, records);
-  for (const auto& [name, buffer] : buffers_) records.push_back({"buffer/" + name, buffer});
+  for (const auto& [name, input] : batch) keep({"input/" + name, input});
+  record("param/", weights_, keep);
+  for (const auto& [name, buffer] : buffers_) keep({"buffer/" + name, buffer});
 
   PlainContext context(model_.blueprint(), scenario_, precision_, device_);
   context.watcher().enabled = activations_;
   context.buffers = buffers_;
   context.routing().pinned = std::exchange(pinned_, {});
-  Strings names;
+  NamedTensors grads;
   Tensors leaves;
   for (const Parameter& parameter : model_.blueprint().parameters()) {
     const Tensor copy = weights_.at(parameter.name).to(context.compute_type(parameter.name)).detach();
     context.parameters[parameter.name] = copy;
     if (!parameter.trainable) continue;
-    names.push_back(parameter.name);
     leaves.push_back(copy.requires_grad_());
+    // Each gradient is added up as it comes, and autograd is left a view of one zero, so that it holds no second set.
+    copy.register_hook([this, &grads, &name = parameter.name](const Tensor& grad) {
+      if (!grad.defined()) return grad;
+      // There is no wire here, but the bounds must allow for one that the scenario makes narrow on purpose.
+      const Tensor sent = grad.to(scalar_type(precision_.policy(name).reduce));
+      const at::ScalarType sum = scalar_type(precision_.accumulate);
+      Tensor& total = grads[name];
+      total = total.defined() ? total.add_(sent.to(sum)) : sent.to(sum, false, /*copy=*/true);
+      return grad.new_zeros({}).expand_as(grad);
+    });
   }
 
   const Index terms = model_.terms(batch);
-  NamedTensors grads;
   Tensors sums;
   Shape counts;
   for (int index = 0; index < scenario_.train.accumulation; ++index) {
@@ -82,62 +89,61 @@ NamedTensors PlainStep::backward(int number, StepResult& result) {
     const Tensor sum = model_.forward(context, part) * scenario_.train.loss_weight;
     sums.push_back(sum.detach());
     counts.push_back(model_.terms(part));
-    Tensors parts = torch::autograd::grad({sum / terms * loss_scale_}, leaves, {}, false, false, /*allow_unused=*/true);
-    for (std::size_t i = 0; i < names.size(); ++i) {
-      if (!parts[i].defined()) continue;
-      // There is no wire here, but the bounds must allow for one that the scenario makes narrow on purpose.
-      const Tensor sent = std::exchange(parts[i], {}).to(scalar_type(precision_.policy(names[i]).reduce));
-      const Tensor term = sent.to(scalar_type(precision_.accumulate));
-      Tensor& total = grads[names[i]];
-      total = total.defined() ? total + term : term;
-    }
+    torch::autograd::grad({sum / terms * loss_scale_}, leaves, {}, false, false, /*allow_unused=*/true);
   }
 
-  std::ranges::move(context.watcher().take_activations(), std::back_inserter(records));
+  std::ranges::for_each(context.watcher().take_activations(), keep);
   result.flips = context.routing().flips();
   const Tensor losses = at::stack(sums), tokens = at::tensor(counts, at::kLong);
-  records.push_back({"tokens", tokens.sum()});
-  records.push_back({"loss", losses.sum() / terms});
-  records.push_back({"microbatch_tokens", tokens});
-  records.push_back({"microbatch_loss", losses / tokens.to(device_)});
+  keep({"tokens", tokens.sum()});
+  keep({"loss", losses.sum() / terms});
+  keep({"microbatch_tokens", tokens});
+  keep({"microbatch_loss", losses / tokens.to(device_)});
   for (const Record& gradient : context.watcher().take_gradients()) {
-    records.push_back({gradient.key, gradient.tensor, 1 / loss_scale_});
+    keep({gradient.key, gradient.tensor, 1 / loss_scale_});
   }
   for (auto& [name, grad] : grads) {
     grad = grad.to(scalar_type(precision_.master)).contiguous();
     if (loss_scale_ != 1) grad = grad / loss_scale_;
   }
-  record("grad/", grads, records);
+  record("grad/", grads, keep);
   return grads;
 }
 
-void PlainStep::clip(NamedTensors& grads, std::vector<Record>& records) const {
+void PlainStep::clip(NamedTensors& grads, const Keep& keep) const {
   // In fp64, since an fp32 norm of millions of elements is far from exact on a CPU.
   Tensor squares = at::zeros({}, at::device(device_).dtype(at::kDouble));
   for (const auto& [name, grad] : grads) squares += at::linalg_vector_norm(grad, 2, {}, false, at::kDouble).square();
   const Tensor norm = squares.sqrt().to(scalar_type(precision_.master));
-  records.push_back({"grad_norm", norm});
+  keep({"grad_norm", norm});
   if (scenario_.train.max_norm > 0) {
     const Tensor coefficient = (scenario_.train.max_norm / (norm + 1e-6)).clamp_max(1);
     for (auto& [name, grad] : grads) grad = grad * coefficient;
   }
-  record("clipped/", grads, records);
+  record("clipped/", grads, keep);
 }
 
 StepResult PlainStep::step(int number) {
+  std::vector<Record> records;
+  StepResult result = step(number, [&](const Record& record) { records.push_back(record); });
+  result.records = std::move(records);
+  return result;
+}
+
+StepResult PlainStep::step(int number, const Keep& keep) {
   StepResult result;
-  NamedTensors grads = backward(number, result);
+  NamedTensors grads = backward(number, result, keep);
   const auto overflowed = [](const auto& entry) { return !entry.second.isfinite().all().template item<bool>(); };
   result.skipped = precision_.loss_scale > 0 && std::ranges::any_of(grads, overflowed);
   if (result.skipped) {
     loss_scale_ /= 2;
   } else {
-    clip(grads, result.records);
-    for (const auto& [name, grad] : grads) {
-      weights_[name] = optimizer_.update(model_.blueprint().parameter(name), weights_[name], grad);
+    clip(grads, keep);
+    for (auto& [name, grad] : grads) {
+      weights_[name] = optimizer_.update(model_.blueprint().parameter(name), weights_[name], std::exchange(grad, {}));
     }
   }
-  record("updated/", weights_, result.records);
+  record("updated/", weights_, keep);
   return result;
 }
 

@@ -1,6 +1,7 @@
 // The training step on one device: what every sharded run is judged against.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "harness/scenario/scenario.h"
@@ -28,6 +29,10 @@ class PlainStep {
   // Runs step `number`. Microbatch m takes the m-th run of batch / accumulation consecutive rows.
   StepResult step(int number);
 
+  // The same, but each record goes to `keep` as it is made, so that the step need not hold what `keep` lets go.
+  using Keep = std::function<void(const Record&)>;
+  StepResult step(int number, const Keep& keep);
+
   // The next step's routers take these experts: see Routing.
   void pin(NamedTensors experts) { pinned_ = std::move(experts); }
 
@@ -38,9 +43,9 @@ class PlainStep {
   void load_weights(const NamedTensors& weights);
 
  private:
-  NamedTensors backward(int number, StepResult& result);
-  void clip(NamedTensors& grads, std::vector<Record>& records) const;
-  void record(const std::string& prefix, const NamedTensors& tensors, std::vector<Record>& records) const;
+  NamedTensors backward(int number, StepResult& result, const Keep& keep);
+  void clip(NamedTensors& grads, const Keep& keep) const;
+  void record(const std::string& prefix, const NamedTensors& tensors, const Keep& keep) const;
 
   const Model& model_;
   const scenario::Scenario& scenario_;

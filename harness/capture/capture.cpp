@@ -85,13 +85,17 @@ Capture Capture::open(const Path& folder) {
       throw InputError("{}: missing: steps must be consecutive; copy that step's files, or remove the later ones",
                        (folder / file_name(capture.steps_.rbegin()->first + 1, 0)).string());
     }
-    Slot& slot = capture.steps_[number];
-    for (const auto& [rank, file] : by_rank) slot.files.push_back(file);
-    const auto step = load_step(number, slot.files);
+    std::vector<Path> files;
+    for (const auto& [rank, file] : by_rank) files.push_back(file);
+    const auto step = load_step(number, files);
     if (!first) first = step;
     check_same_run(first->first(), step->first());
-    if (kept < kMostKeptFiles) slot.loaded = step;
-    kept += slot.files.size();
+    if (kept < kMostKeptFiles) {
+      capture.add(step);
+    } else {
+      capture.add(number, [number, files] { return load_step(number, files); });
+    }
+    kept += files.size();
   }
   return capture;
 }
@@ -110,22 +114,23 @@ Capture Capture::of(std::vector<Record> records) {
       if (ranks[rank].rank != rank)
         throw InputError("step {} lacks rank {}; give each rank's record once", number, rank);
     }
-    capture.steps_[number].loaded = std::make_shared<const Step>(std::move(ranks));
+    capture.add(std::make_shared<const Step>(std::move(ranks)));
   }
   return capture;
+}
+
+void Capture::add(const std::shared_ptr<const Step>& step) {
+  add(step->number(), [step] { return step; });
 }
 
 std::vector<Index> Capture::steps() const {
   std::vector<Index> numbers;
   numbers.reserve(steps_.size());
-  for (const auto& [number, slot] : steps_) numbers.push_back(number);
+  for (const auto& [number, load] : steps_) numbers.push_back(number);
   return numbers;
 }
 
-std::shared_ptr<const Step> Capture::step(Index number) const {
-  const Slot& slot = steps_.at(number);
-  return slot.loaded ? slot.loaded : load_step(number, slot.files);
-}
+std::shared_ptr<const Step> Capture::step(Index number) const { return steps_.at(number)(); }
 
 void check_replaceable(const Path& folder) {
   std::error_code error;

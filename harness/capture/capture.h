@@ -1,6 +1,7 @@
 // A capture: consecutive steps of one run, on disk or in memory.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -17,6 +18,11 @@ class Capture {
   // Takes every rank's record of each step, in any order.
   static Capture of(std::vector<Record> records);
 
+  // Adds a step, or replaces it. `load` is called each time that the step is asked for, so it need not be in memory.
+  using Loader = std::function<std::shared_ptr<const Step>()>;
+  void add(Index number, Loader load) { steps_[number] = std::move(load); }
+  void add(const std::shared_ptr<const Step>& step);
+
   std::vector<Index> steps() const;
   bool has(Index step) const { return steps_.contains(step); }
   std::shared_ptr<const Step> step(Index number) const;
@@ -26,11 +32,7 @@ class Capture {
   void write(const Path& folder) const;
 
  private:
-  struct Slot {
-    std::vector<Path> files;
-    std::shared_ptr<const Step> loaded;
-  };
-  std::map<Index, Slot> steps_;
+  std::map<Index, Loader> steps_;
 };
 
 // Throws InputError unless `folder` is missing or holds capture files alone, so that replacing it loses nothing else.

@@ -86,6 +86,9 @@ void add_scenario_flags(CLI::App& command, ScenarioOptions& scenario) {
   add_repeated(command, "--fault", scenario.faults, "Inject one of `gradparity faults`; may be repeated")
       ->type_name("NAME");
   add_count(command, "--seed", [&scenario](Index seed) { scenario.seed = seed; }, "Seed of the weights and the data");
+  add_count(
+      command, "--layers", [&scenario](Index layers) { scenario.layers = layers; }, "Keep the model's first N layers");
+  add_path(command, "--data", scenario.data, "Token ids to train on, in place of random ones");
 }
 
 void add_launch_flags(CLI::App& command, LaunchOptions& launch) {

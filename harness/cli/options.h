@@ -16,6 +16,8 @@ struct ScenarioOptions {
   std::string path;
   Strings layouts, precisions, faults;
   std::optional<Index> seed;
+  std::optional<Index> layers;
+  std::string data;
 };
 
 struct LaunchOptions {
@@ -29,6 +31,7 @@ struct EvidenceOptions {
   bool sketch = false;
   bool no_reference = false;
   bool recorder_grade = false;  // only what the recorder can know of a user's run
+  bool whole = false;           // never sketches; with neither this nor `sketch`, the run's size decides
 };
 
 struct RunOptions {

@@ -1,6 +1,8 @@
 #include "harness/core/json.h"
 
 #include <algorithm>
+#include <cctype>
+#include <optional>
 #include <set>
 
 #include "harness/core/error.h"
@@ -13,6 +15,32 @@ namespace {
 std::size_t closing_quote(std::string_view text, std::size_t i) {
   for (++i; i < text.size() && text[i] != '"'; ++i) i += text[i] == '\\' ? 1 : 0;
   return i;
+}
+
+// The last character of the comment that opens at `i`.
+std::size_t end_of_comment(std::string_view text, std::size_t i) {
+  const bool block = text[i + 1] == '*';
+  return std::min(block ? text.find("*/", i + 2) : text.find_first_of("\r\n", i), text.size()) + (block ? 1 : 0);
+}
+
+// Where the comma stands, if a bracket at `error` closes right after one.
+std::optional<std::size_t> trailing_comma(std::string_view text, std::size_t error) {
+  if (error >= text.size() || (text[error] != '}' && text[error] != ']')) return std::nullopt;
+  std::size_t last = error;
+  for (std::size_t i = 0; i < error; ++i) {
+    if (text[i] == '/') {
+      i = end_of_comment(text, i);
+    } else if (std::isspace(static_cast<unsigned char>(text[i])) == 0) {
+      last = i;
+      if (text[i] == '"') i = closing_quote(text, i);
+    }
+  }
+  return text[last] == ',' ? std::optional(last) : std::nullopt;
+}
+
+std::string place_of(std::string_view text, std::size_t at) {
+  const std::string_view before = text.substr(0, at);
+  return fmt::format("line {}, column {}", std::ranges::count(before, '\n') + 1, before.size() - before.rfind('\n'));
 }
 
 std::string quote_non_finite(std::string_view text) {
@@ -37,8 +65,7 @@ void check_nesting(std::string_view text, const std::string& source) {
     if (letter == '"') {
       i = closing_quote(text, i);
     } else if (letter == '/' && i + 1 < text.size()) {
-      const bool block = text[i + 1] == '*';
-      i = std::min(block ? text.find("*/", i + 2) : text.find_first_of("\r\n", i), text.size()) + (block ? 1 : 0);
+      i = end_of_comment(text, i);
     } else if (letter == ']' || letter == '}') {
       --depth;
     } else if ((letter == '[' || letter == '{') && ++depth > kMostNesting) {
@@ -54,9 +81,12 @@ Json parse(std::string_view text, const std::string& source, const Json::parser_
     return Json::parse(text, watch, true, comments);
   } catch (const Json::parse_error& error) {
     const std::string_view before = text.substr(0, std::max<std::size_t>(error.byte, 1) - 1);
-    const std::size_t line = std::ranges::count(before, '\n') + 1, column = before.size() - before.rfind('\n');
     const std::string_view what = error.what();
-    throw InputError("{}: line {}, column {}: malformed JSON: {}; correct the text there", source, line, column,
+    if (const auto comma = trailing_comma(text, before.size())) {
+      throw InputError("{}: {}: malformed JSON: a trailing comma before {}; remove the comma", source,
+                       place_of(text, *comma), text[before.size()]);
+    }
+    throw InputError("{}: {}: malformed JSON: {}; correct the text there", source, place_of(text, before.size()),
                      what.substr(what.find(": ") + 2, 200));
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();

@@ -15,20 +15,6 @@
 namespace gradparity::inline core {
 namespace {
 
-std::size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<std::size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (char letter : a) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t j = 1; j <= b.size(); ++j) {
-      const std::size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter == b[j - 1] ? 0 : 1)});
-      diagonal = row[j];
-      row[j] = best;
-    }
-  }
-  return row.back();
-}
-
 // Neither a control character, nor one of the two that XML forbids.
 bool is_printable(char32_t code) {
   return code >= 0x20 && (code < 0x7f || code >= 0xa0) && code != 0xfffe && code != 0xffff;
@@ -70,14 +56,6 @@ bool covers(std::string_view pattern, std::string_view name) {
 
 bool covers_any(const Strings& patterns, std::string_view name) {
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return covers(pattern, name); });
-}
-
-std::string suggest(std::string_view word, const Strings& valid) {
-  if (valid.empty()) return "remove it";
-  const std::string typed = squeeze(word.substr(0, 200));
-  const auto nearest = std::ranges::min_element(valid, {}, [&](const auto& v) { return edit_distance(typed, v); });
-  const std::string guess = fmt::format("did you mean \"{}\"?", *nearest);
-  return valid.size() > 20 ? guess : fmt::format("{} Valid: {}", guess, fmt::join(valid, ", "));
 }
 
 std::string squeeze(std::string_view text) {

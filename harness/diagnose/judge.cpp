@@ -46,18 +46,28 @@ class Trial {
     result_.overrides = overrides_.list();
   }
 
-  Judgement run() {
+  std::vector<Index> common_steps() const {
     std::vector<Index> steps;
     std::ranges::set_intersection(reference_.steps(), candidate_.steps(), std::back_inserter(steps));
+    return steps;
+  }
+
+  // Takes each of those in turn.
+  void add(Index number) {
+    // Skips count for as long as a pass is open.
+    if (stopped_ && (history_.failed || !result_.reason.empty())) return;
+    skips_.add(*reference_.step(number), candidate_.step(number));
+    stopped_ = stopped_ || !judge_step(number);
+  }
+
+  Judgement finish() {
+    const std::vector<Index> steps = common_steps();
     const std::string spans =
         fmt::format("the reference has {} and the candidate {}", span_of_steps(reference_), span_of_steps(candidate_));
     if (steps.empty()) result_.reason = "the captures have no step in common: " + spans;
     if (!steps.empty() && reference_.steps() != candidate_.steps())
-      result_.notes.push_back(spans + "; only the common steps were compared");
-    for (Index number : steps) {
-      if (!judge_step(number)) break;
-    }
-    if (!steps.empty() && result_.findings.empty() && result_.reason.empty()) judge_course(steps);
+      result_.notes.insert(result_.notes.begin(), spans + "; only the common steps were compared");
+    if (!steps.empty() && result_.findings.empty() && result_.reason.empty()) judge_course();
     summary_.finish();
     if (!result_.findings.empty()) {
       result_.verdict = Verdict::fail;
@@ -163,11 +173,10 @@ class Trial {
   }
 
   // Call where no step has a finding.
-  void judge_course(const std::vector<Index>& steps) {
-    LoneSkips skips = lone_skips(reference_, candidate_, steps);
+  void judge_course() {
     judge_uncompared();
-    if (skips.finding) result_.findings = {std::move(*skips.finding)};
-    for (const std::string& doubt : {cut_short(reference_, candidate_), skips.doubt, doubt_, unseen_clip_.doubt(),
+    if (auto finding = skips_.finding()) result_.findings = {std::move(*finding)};
+    for (const std::string& doubt : {cut_short(reference_, candidate_), skips_.doubt(), doubt_, unseen_clip_.doubt(),
                                      idle_optimizer(candidate_, overrides_)}) {
       if (result_.reason.empty()) result_.reason = doubt;
     }
@@ -182,14 +191,50 @@ class Trial {
   Summary summary_{result_};
   History history_;
   UnseenClip unseen_clip_;
+  LoneSkips skips_;
   std::string doubt_;
-  bool compute_is_coarse_ = false, far_truth_ = false, noted_ = false;
+  bool compute_is_coarse_ = false, far_truth_ = false, noted_ = false, stopped_ = false;
 };
+
+// The headers, which are all that the verdict on a run's course asks of a step that has been judged.
+std::shared_ptr<const Step> outline_of(const Step& step) {
+  std::vector<capture::Record> records = step.records();
+  for (capture::Record& record : records) {
+    record.entries = std::vector<capture::Entry>();
+    record.contributions.reset();
+    record.collectives.reset();
+  }
+  return std::make_shared<const Step>(std::move(records));
+}
 
 }  // namespace
 
 Judgement judge(const Capture& reference, const Capture& candidate, const JudgeOptions& options) {
-  return Trial(reference, candidate, options).run();
+  Trial trial(reference, candidate, options);
+  for (Index number : trial.common_steps()) trial.add(number);
+  return trial.finish();
 }
+
+struct StepwiseJudge::State {
+  State(const Capture& reference, const Capture* truth)
+      : options{.truth = truth}, trial(reference, candidate, options) {}
+
+  Capture candidate;
+  JudgeOptions options;
+  Trial trial;
+};
+
+StepwiseJudge::StepwiseJudge(const Capture& reference, const Capture* truth)
+    : state_(std::make_unique<State>(reference, truth)) {}
+
+StepwiseJudge::~StepwiseJudge() = default;
+
+void StepwiseJudge::add(const std::shared_ptr<const Step>& step) {
+  state_->candidate.add(step);
+  state_->trial.add(step->number());
+  state_->candidate.add(outline_of(*step));
+}
+
+Judgement StepwiseJudge::finish() { return state_->trial.finish(); }
 
 }  // namespace gradparity::diagnose

@@ -17,6 +17,22 @@ struct JudgeOptions {
 // Throws InputError for an override that matches nothing, and for a truth or repeat that has nothing to compare.
 Judgement judge(const capture::Capture& reference, const capture::Capture& candidate, const JudgeOptions& options = {});
 
+// The same verdict, on a candidate whose steps come one by one and hold their updated weights. It keeps the tensors of
+// the latest step alone.
+class StepwiseJudge {
+ public:
+  // Both must outlive it. The truth may be null.
+  StepwiseJudge(const capture::Capture& reference, const capture::Capture* truth);
+  ~StepwiseJudge();
+
+  void add(const std::shared_ptr<const capture::Step>& step);  // in order, and only those that the reference has
+  Judgement finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
 // The verdict with no reference: the balance, the clip, and what the ranks' own records contradict.
 Judgement judge_alone(const capture::Capture& capture, const std::vector<Override>& overrides = {});
 

@@ -42,7 +42,8 @@ void local_routing(Seams& seams, const Scope& scope) {
 
 void detached_tally(Seams& seams, const Scope& scope) {
   seams.module_output += [scope](const std::string& module, reference::Tensors& outputs) {
-    if (scope.hits(module) && module.ends_with(".mlp")) outputs.at(1) = outputs.at(1).detach();
+    const bool mixture = outputs.size() > 1 && std::ranges::count(scope.facts().blueprint().blocks, module) == 0;
+    if (mixture && scope.hits(module)) outputs[1] = outputs[1].detach();
   };
 }
 

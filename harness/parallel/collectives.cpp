@@ -29,14 +29,14 @@ comm::Call Collectives::call(const AxisNames& axes, const std::vector<std::strin
 }
 
 Tensor Collectives::staged(const Tensor& tensor) const {
-  return communicator_.takes_device_memory() ? tensor : tensor.cpu();
+  return communicator_->takes_device_memory() ? tensor : tensor.cpu();
 }
 
 void Collectives::all_reduce(const Tensor& values, const AxisNames& axes, Reduce how,
                              const std::vector<std::string>& keys) {
   if (size(axes) == 1) return;
   const Tensor wire = staged(values);
-  communicator_.all_reduce(buffer_of(wire), how, call(axes, keys));
+  communicator_->all_reduce(buffer_of(wire), how, call(axes, keys));
   if (!wire.is_same(values)) values.copy_(wire);
 }
 
@@ -46,7 +46,7 @@ Tensor Collectives::all_gather(const Tensor& part, const AxisNames& axes, const 
   Shape shape = part.sizes().vec();
   shape.insert(shape.begin(), size(axes));
   const Tensor parts = at::empty(shape, wire.options());
-  communicator_.all_gather(buffer_of(wire), buffer_of(parts), call(axes, keys));
+  communicator_->all_gather(buffer_of(wire), buffer_of(parts), call(axes, keys));
   return parts.to(part.device());
 }
 
@@ -54,7 +54,7 @@ Tensor Collectives::reduce_scatter(const Tensor& parts, const AxisNames& axes, c
   if (size(axes) == 1) return parts[0];
   const Tensor wire = staged(parts.contiguous());
   const Tensor part = at::empty(parts.sizes().slice(1), wire.options());
-  communicator_.reduce_scatter(buffer_of(wire), buffer_of(part), Reduce::sum, call(axes, keys));
+  communicator_->reduce_scatter(buffer_of(wire), buffer_of(part), Reduce::sum, call(axes, keys));
   return part.to(parts.device());
 }
 
@@ -69,8 +69,8 @@ Tensor Collectives::all_to_all(const Tensor& rows, const Shape& sent, const Shap
   Shape shape = rows.sizes().vec();
   shape[0] = std::accumulate(received.begin(), received.end(), Index{0});
   const Tensor arrived = at::empty(shape, wire.options());
-  communicator_.all_to_all(buffer_of(wire), in_elements(sent), buffer_of(arrived), in_elements(received),
-                           call(axes, {}));
+  communicator_->all_to_all(buffer_of(wire), in_elements(sent), buffer_of(arrived), in_elements(received),
+                            call(axes, {}));
   return arrived.to(rows.device());
 }
 
@@ -79,11 +79,11 @@ void Collectives::transfer(const Tensor& outgoing, int to, const Tensor& incomin
   const Tensor sent = outgoing.defined() ? staged(outgoing.detach().contiguous()) : outgoing;
   const Tensor wire = incoming.defined() ? staged(incoming) : incoming;
   if (sent.defined() && wire.defined()) {
-    communicator_.send_receive(buffer_of(sent), to, buffer_of(wire), from, call(axes, keys));
+    communicator_->send_receive(buffer_of(sent), to, buffer_of(wire), from, call(axes, keys));
   } else if (sent.defined()) {
-    communicator_.send(buffer_of(sent), to, call(axes, keys));
+    communicator_->send(buffer_of(sent), to, call(axes, keys));
   } else if (wire.defined()) {
-    communicator_.receive(buffer_of(wire), from, call(axes, keys));
+    communicator_->receive(buffer_of(wire), from, call(axes, keys));
   }
   if (!wire.is_same(incoming)) incoming.copy_(wire);
 }

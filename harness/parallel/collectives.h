@@ -19,13 +19,16 @@ AxisNames without(AxisNames axes, const AxisNames& removed);
 
 class Collectives {
  public:
-  explicit Collectives(comm::Communicator& communicator) : communicator_(communicator) {}
+  explicit Collectives(comm::Communicator& communicator) : communicator_(&communicator) {}
+
+  // For a rank that goes on in a later World::run, in the same place of the same mesh.
+  void reconnect(comm::Communicator& communicator) { communicator_ = &communicator; }
 
   std::string phase = "forward";
   int microbatch = 0;
 
-  int rank() const { return communicator_.rank(); }
-  const Mesh& mesh() const { return communicator_.mesh(); }
+  int rank() const { return communicator_->rank(); }
+  const Mesh& mesh() const { return communicator_->mesh(); }
   int size(const AxisNames& axes) const { return mesh().size(axes); }
   int index(const AxisNames& axes) const;  // within the group
 
@@ -50,7 +53,7 @@ class Collectives {
   comm::Call call(const AxisNames& axes, const std::vector<std::string>& keys) const;
   Tensor staged(const Tensor& tensor) const;
 
-  comm::Communicator& communicator_;
+  comm::Communicator* communicator_;
 };
 
 }  // namespace gradparity::parallel

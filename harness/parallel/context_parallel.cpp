@@ -63,7 +63,7 @@ Tensor ContextParallel::scores(const reference::Attention& settings, const Tenso
   if (!settings.causal) return all;
   Tensor queries = places(), keys = block.places;
   workspace_.seams.mask_places(queries, keys);
-  return all.masked_fill((keys.unsqueeze(0) > queries.unsqueeze(1)).to(q.device()), -HUGE_VAL);
+  return all.masked_fill(settings.hidden(queries, keys).to(q.device()), -HUGE_VAL);
 }
 
 // The softmax is taken block by block, with sums that are rescaled whenever a larger score comes. The first block holds

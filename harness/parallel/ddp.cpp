@@ -55,6 +55,7 @@ void Ddp::end_step() {
 void Ddp::begin_pass(bool sync) {
   sync_ = sync;
   next_ = 0;
+  latest_ = nullptr;
   awaited_.clear();
   for (const GradientBuffer& bucket : buckets_) awaited_.push_back(bucket.shards().size());
 }
@@ -64,6 +65,8 @@ void Ddp::arrive(std::size_t bucket, std::size_t position, const Tensor& grad) {
   Shard& shard = *buckets_[bucket].shards()[position];
   buckets_[bucket].of(position).view(shard.local_shape).add_(grad);
   shard.used = true;
+  // Autograd keeps a gradient once this hook returns, so each is dropped when the next arrives.
+  if (Shard* before = std::exchange(latest_, &shard)) before->in_use.mutable_grad() = Tensor();
   // A tied weight can arrive in parts, when one of its uses is recomputed.
   if (!overlap_ || shard.placement.parameter->shared) return;
   --awaited_[bucket];

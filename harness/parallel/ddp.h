@@ -33,6 +33,7 @@ class Ddp {
   std::deque<GradientBuffer> buckets_;
   std::vector<std::size_t> awaited_;  // by bucket: gradients still to come
   std::size_t next_ = 0;              // all ranks reduce the buckets in one order
+  Shard* latest_ = nullptr;           // to get a gradient in this pass
 };
 
 }  // namespace gradparity::parallel

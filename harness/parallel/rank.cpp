@@ -33,8 +33,6 @@ Rank::Rank(Job job, comm::Communicator& communicator, const Seams& seams)
       context_(workspace_, blueprint_, job_.layout, shards_, buffers_, fsdp_),
       optimizer_(workspace_),
       loss_scale_(job_.precision.loss_scale > 0 ? job_.precision.loss_scale : 1) {
-  // On a GPU, autograd would run all ranks' backward passes on one thread, where the first collective blocks the rest.
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   context_.watcher().enabled = job_.activations;
   // One whole parameter at a time, so that a rank never holds the model.
   for (Shard& shard : shards_) shard.weight.copy_(shard.cut(initial(shard.name())));
@@ -255,6 +253,8 @@ void Rank::clip(Observer& observer) {
 
 bool Rank::step(int number, Observer& observer) {
   const at::NoGradGuard untracked;
+  // On a GPU, autograd would run all ranks' backward passes on one thread, where the first collective blocks the rest.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   collectives_.phase = "forward";
   collectives_.microbatch = 0;
   seams_.before_step(*this);

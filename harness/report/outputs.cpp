@@ -29,6 +29,12 @@ constexpr std::array<Format, 4> kFormats{{{"--json", &Outputs::json, to_json},
 // /dev/stdout must not be replaced by a rename where it leads to a file, as it does in a CI log.
 bool is_standard_output(const std::string& file) { return file == "-" || file == "/dev/stdout"; }
 
+// Writing to a terminal or a pipe replaces nothing, even where the input comes from the same one.
+bool is_replaceable(const std::string& file) {
+  std::error_code error;
+  return !is_standard_output(file) && !fs::is_other(file, error);
+}
+
 std::map<std::string, std::string> by_flag(const Outputs& outputs, std::map<std::string, std::string> files) {
   for (const Format& format : kFormats) files[format.flag] = outputs.*format.file;
   std::erase_if(files, [](const auto& item) { return item.second.empty() || item.second == "/dev/null"; });
@@ -48,11 +54,7 @@ bool holds_tensors(const Path& file) { return file.filename().string().ends_with
 
 Targets::Targets(const Outputs& outputs, std::map<std::string, std::string> others)
     : files_(by_flag(outputs, std::move(others))) {
-  // Writing to a terminal or a pipe replaces nothing, even where the input comes from the same one.
-  std::erase_if(files_, [](const auto& item) {
-    std::error_code error;
-    return is_standard_output(item.second) || fs::is_other(item.second, error);
-  });
+  std::erase_if(files_, [](const auto& item) { return !is_replaceable(item.second); });
 }
 
 void Targets::spare(const Path& input, std::string_view role) const {
@@ -109,6 +111,20 @@ void print(std::string_view text) {
   std::clearerr(stdout);
   throw InputError("cannot write to standard output: {}; {}", std::generic_category().message(error),
                    error == EPIPE ? "its reader closed the pipe before the end" : "send it somewhere else");
+}
+
+void save_draft(const Report& report, const Outputs& outputs) {
+  std::optional<Report> shared;
+  for (const Format& format : kFormats) {
+    const std::string& file = outputs.*format.file;
+    if (file.empty() || !is_replaceable(file)) continue;
+    if (!shared) shared = anonymous(report);
+    try {
+      write_file(file, {format.render(*shared)});
+    } catch (const InputError&) {
+      continue;
+    }
+  }
 }
 
 void publish(const Report& report, const Outputs& outputs) {

@@ -22,6 +22,10 @@ void check(const Outputs& outputs, std::map<std::string, std::string> others = {
 // written, after it has tried everything. The user's name and home folder are taken out of all but the terminal's.
 void publish(const Report& report, const Outputs& outputs);
 
+// Writes those of the files that can be replaced later, for a command that may yet be killed. What cannot be written is
+// left for `publish` to report.
+void save_draft(const Report& report, const Outputs& outputs);
+
 // Writes to standard output and flushes. Throws InputError if the pipe is closed or the disk is full.
 void print(std::string_view text);
 

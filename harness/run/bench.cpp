@@ -1,61 +1,18 @@
 #include "harness/run/bench.h"
 
-#include <c10/core/DeviceGuard.h>
-#include <mutex>
-
-#include "harness/capture/sketch.h"
 #include "harness/diagnose/decision/sweep.h"
 #include "harness/diagnose/judge.h"
 #include "harness/faults/catalogue.h"
-#include "harness/run/footprint.h"
 #include "harness/run/inputs.h"
 #include "harness/run/outcome.h"
-#include "harness/run/recording.h"
+#include "harness/run/sharded_run.h"
 #include "harness/scenario/defaults.h"
-#include "reference/step.h"
 
 namespace gradparity::run {
 namespace {
 
 using scenario::Layout;
 using scenario::Precision;
-
-// From this many parameters on, kernels use several cores, and module outputs are captured only when asked for.
-constexpr Index kLargeModel = 2'000'000;
-
-// Byte strings one after another, each behind its length.
-void append_part(std::string& bytes, const std::string& part) {
-  const std::uint64_t length = part.size();
-  bytes.append(reinterpret_cast<const char*>(&length), sizeof length).append(part);
-}
-
-std::vector<std::string_view> parts_of(std::string_view bytes) {
-  std::vector<std::string_view> parts;
-  for (std::uint64_t length = 0; !bytes.empty(); bytes.remove_prefix(sizeof length + length)) {
-    std::memcpy(&length, bytes.data(), sizeof length);
-    parts.push_back(bytes.substr(sizeof length, length));
-  }
-  return parts;
-}
-
-std::string to_bytes(const reference::NamedTensors& tensors) {
-  capture::Safetensors file;
-  for (const auto& [name, tensor] : tensors) file.tensors[name] = stored(tensor);
-  return capture::serialize(file);
-}
-
-reference::NamedTensors from_bytes(std::string_view bytes, const std::string& source) {
-  reference::NamedTensors tensors;
-  for (const auto& [name, values] : capture::parse_safetensors(bytes, nullptr, source).tensors)
-    tensors[name] = tensor_of(values).clone();
-  return tensors;
-}
-
-void share_weights(comm::World& world, reference::NamedTensors& weights) {
-  std::string bytes = world.process() == 0 ? to_bytes(weights) : "";
-  world.share(bytes);
-  if (world.process() > 0) weights = from_bytes(bytes, "weights");
-}
 
 std::string run_name(const Layout& layout, const Precision& precision) { return layout.name() + "-" + precision.name; }
 
@@ -88,11 +45,7 @@ std::vector<Layout> choose_layouts(const scenario::Scenario& scenario, const ref
 }  // namespace
 
 Bench::Bench(scenario::Scenario scenario, const Machine& machine, cli::EvidenceOptions evidence)
-    : scenario_(std::move(scenario)),
-      machine_(machine),
-      evidence_(evidence),
-      model_(reference::make_model(scenario_)),
-      large_(parameter_count(model_->blueprint()) >= kLargeModel) {
+    : scenario_(std::move(scenario)), machine_(machine), evidence_(evidence), model_(reference::make_model(scenario_)) {
   const reference::Blueprint& blueprint = model_->blueprint();
   const int processes = machine.world().processes();
   if (scenario_.layouts.empty()) scenario_.layouts = choose_layouts(scenario_, blueprint, machine);
@@ -104,31 +57,24 @@ Bench::Bench(scenario::Scenario scenario, const Machine& machine, cli::EvidenceO
         processes == 1 ? "1 process was" : fmt::format("{} processes were", processes), layout.ranks());
   }
   scenario_.model = blueprint.options;
-  scenario_.capture.activations = scenario_.capture.activations.value_or(!large_);
+  scenario_.data.file = model_->data().file;
+  scenario_.capture.activations = scenario_.capture.activations.value_or(!is_large(blueprint));
   faults::check_faults(scenario_, blueprint);
-  if (machine.leads()) check_room();
+  prepare_keeping();
 }
 
-void Bench::check_room() const {
-  std::optional<parallel::Job> largest;
-  double most = -1;
-  for (const Layout& layout : scenario_.layouts) {
-    for (const Precision& precision : scenario_.precisions) {
-      const double bytes = footprint(job(layout, precision), !machine_.threaded(), evidence_.sketch);
-      if (bytes > most) largest.emplace(job(layout, precision));
-      most = std::max(most, bytes);
-    }
-  }
-  if (largest) check_footprint(*largest, !machine_.threaded(), evidence_.sketch);
+Bench::~Bench() = default;
+
+// The other processes learn what matters to them as each step begins.
+void Bench::prepare_keeping() {
+  keeping_ = std::make_unique<Keeping>(machine_.leads()
+                                           ? choose_keeping(*model_, scenario_, machine_, evidence_, !captures_.empty())
+                                           : Keeping{.recorder_grade = evidence_.recorder_grade});
+  baselines_ = std::make_unique<Baselines>(*model_, scenario_, machine_, *keeping_);
 }
 
 parallel::Job Bench::job(const Layout& layout, const Precision& precision) const {
   return {*model_, scenario_, layout, precision, machine_.device(), *scenario_.capture.activations};
-}
-
-capture::Record Bench::as_evidence(capture::Record record) const {
-  if (evidence_.recorder_grade) record = as_a_recorder_would(std::move(record));
-  return evidence_.sketch ? capture::sketched(std::move(record)) : std::move(record);
 }
 
 Path Bench::folder_of(const std::string& name) const { return captures_ / name; }
@@ -154,6 +100,7 @@ std::vector<Path> Bench::capture_folders() const {
 
 void Bench::keep_captures_in(const Path& folder) {
   captures_ = folder;
+  prepare_keeping();
   if (!machine_.leads()) return;
   std::error_code error;
   std::filesystem::create_directories(folder, error);
@@ -170,6 +117,7 @@ std::optional<std::string> Bench::obstacle(const Layout& layout, const Precision
 
 report::Report Bench::plan() const {
   report::Report report{.name = scenario_.name, .scenario = scenario::to_json(scenario_), .notes = model_->notes()};
+  report.notes.insert(report.notes.end(), keeping_->notes.begin(), keeping_->notes.end());
   machine_.describe(report);
   for (const Layout& layout : scenario_.layouts) {
     for (const Precision& precision : scenario_.precisions) {
@@ -188,157 +136,60 @@ report::Report Bench::plan() const {
   return report;
 }
 
-// Note [Common weights]
-// Adam turns a rounding error in a tiny gradient into a whole step, so runs that are all correct drift apart, and the
-// bounds of later steps would have to allow for it. Instead every run starts each step from the truth's weights,
-// rounded to fp32. Optimizer state is never touched, so a fault in it still shows.
-capture::Capture Bench::run_unsharded(const Precision& precision, bool is_truth,
-                                      const std::vector<reference::NamedTensors>& routing) {
-  machine_.use_cores(1, large_);
-  const c10::DeviceGuard on_device(machine_.device());
-  reference::PlainStep plain(*model_, scenario_, precision, machine_.device(), *scenario_.capture.activations);
-  const bool serves_as_reference = std::ranges::count(scenario_.precisions, precision) > 0;
-  std::vector<capture::Record> records;
-  for (int step = 0; step < scenario_.train.steps; ++step) {
-    if (is_truth && step > 0 && scenario_.train.common_weights) {
-      for (const auto& [name, weight] : plain.weights()) {
-        if (model_->blueprint().parameter(name).trainable) common_[step][name] = weight.to(at::kCPU, at::kFloat);
-      }
-    }
-    plain.load_weights(common_[step]);
-    if (!routing.empty()) plain.pin(routing[step]);
-    const reference::StepResult result = plain.step(step);
-    capture::Record& record = records.emplace_back(blank_record(job({}, precision), 0, step));
-    record.skipped = result.skipped;
-    record.routing = result.flips;
-    for (const reference::Record& tensor : result.records) {
-      // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
-      if (!serves_as_reference && captures_.empty() && tensor.key.starts_with("clipped/")) continue;
-      record.entries.push_back(whole_entry(tensor));
-    }
-    record = as_evidence(std::move(record));
-  }
-  return capture::Capture::of(std::move(records));
-}
-
 void Bench::prepare_baselines(const Precision& precision) {
-  const Precision exact = Precision::of(DType::fp64);
-  common_.resize(scenario_.train.steps);
-  if (evidence_.no_reference) return;
-  if (!std::exchange(prepared_, true)) {
-    if (machine_.leads()) truth_ = run_unsharded(exact, true);
-    if (truth_ && !captures_.empty() && !routes()) save(*truth_, folder_of("truth"));
-    for (std::size_t step = 1; step < common_.size() && !machine_.threaded(); ++step)
-      share_weights(machine_.world(), common_[step]);
-  }
-  if (reference_precision_ == precision || routes()) return;
-  reference_.reset();
-  if (machine_.leads()) reference_ = precision == exact ? *truth_ : run_unsharded(precision, false);
-  if (reference_ && !captures_.empty()) save(*reference_, folder_of("reference-" + precision.name));
-  reference_precision_ = precision;
+  if (evidence_.no_reference || !machine_.leads()) return;
+  const bool saves = !captures_.empty() && !routes();
+  if (baselines_->make_truth() && saves) save(baselines_->truth(), folder_of("truth"));
+  if (!routes() && baselines_->make_reference(precision) && saves)
+    save(baselines_->reference(), folder_of("reference-" + precision.name));
 }
 
-// Rounding decides between experts that nearly tie, so each run has baselines of its own, which take its choices.
-void Bench::replay_routing(const Precision& precision, const Sharded& sharded) {
-  const Precision exact = Precision::of(DType::fp64);
-  truth_.reset();
-  reference_.reset();
-  truth_ = run_unsharded(exact, false, sharded.routing);
-  reference_ = precision == exact ? *truth_ : run_unsharded(precision, false, sharded.routing);
-}
-
-Bench::Sharded Bench::run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const {
-  const int ranks = job.layout.ranks();
-  std::vector<std::vector<capture::Record>> records(ranks);
-  Sharded result{.bytes = {name_of(scenario_.train.optimizer.kind), Shape(ranks), Shape(ranks)}};
-  result.routing.resize(scenario_.train.steps);
-  std::mutex routing;
-  // The others wait here while the leader runs the reference or judges, so that the run's clock starts for all at once.
-  std::string go;
-  machine_.world().share(go);
-  result.failure = machine_.world().run(job.layout.mesh(), [&](comm::Communicator& communicator) {
-    machine_.use_cores(ranks, large_);
-    const c10::DeviceGuard on_device(machine_.device());
-    const int index = communicator.rank();
-    int step = 0;
-    const parallel::Seams seams = faults::attach(faults, job, index, step);
-    parallel::Rank rank(job, communicator, seams);
-    for (; step < scenario_.train.steps; ++step) {
-      rank.load_weights(common_[step]);
-      capture::Record record = blank_record(job, index, step);
-      Recorder recorder(record);
-      record.skipped = !rank.step(step, recorder);
-      record.collectives = communicator.take_ledger();
-      recorder.finish();
-      records[index].push_back(as_evidence(std::move(record)));
-      const std::scoped_lock lock(routing);
-      reference::join_choices(result.routing[step], recorder.routing());
-    }
-    result.bytes.by_rank[index] = rank.optimizer().bytes();
-    result.bytes.adamw_by_rank[index] = rank.optimizer().adamw_bytes();
-  });
-  for (auto& own : records) std::ranges::move(own, std::back_inserter(result.records));
-  if (!machine_.threaded()) gather(result);
-  return result;
-}
-
-// Ranks on other nodes share no files with the leader, so their records travel as the bytes of those files.
-void Bench::gather(Sharded& result) const {
-  const int process = machine_.world().process();
-  std::string bytes;
-  if (process > 0 && process < std::ssize(result.bytes.by_rank)) {
-    append_part(bytes, dump({result.bytes.by_rank[process], result.bytes.adamw_by_rank[process]}));
-    for (const reference::NamedTensors& chosen : result.routing) append_part(bytes, to_bytes(chosen));
-    for (capture::Record& record : result.records)
-      append_part(bytes, capture::serialize(to_safetensors(std::exchange(record, {}))));
-  }
-  std::vector<std::string> all = machine_.world().collect(std::move(bytes));
-  for (std::size_t rank = 1; rank < std::min(all.size(), result.bytes.by_rank.size()); ++rank) {
-    const auto owner = std::make_shared<const std::string>(std::move(all[rank]));
-    const std::string source = fmt::format("rank {}", rank);
-    const auto parts = parts_of(*owner);
-    const Json counts = parse_json(parts.at(0), source);
-    result.bytes.by_rank[rank] = counts[0];
-    result.bytes.adamw_by_rank[rank] = counts[1];
-    for (std::size_t step = 0; step < result.routing.size(); ++step)
-      reference::join_choices(result.routing[step], from_bytes(parts.at(1 + step), source));
-    for (std::size_t i = 1 + result.routing.size(); i < parts.size(); ++i) {
-      result.records.push_back(read_record(capture::parse_safetensors(parts[i], owner, source), source));
-    }
-  }
+void Bench::save_run(const Layout& layout, const Precision& precision, const capture::Capture& candidate,
+                     report::Run& result) const {
+  result.captures = {{"truth", folder_of(baseline_name("truth", layout, precision))},
+                     {"reference", folder_of(baseline_name("reference", layout, precision))},
+                     {"candidate", folder_of(run_name(layout, precision))}};
+  save(candidate, result.captures["candidate"]);
+  if (!routes() || evidence_.no_reference) return;
+  save(baselines_->truth(), result.captures["truth"]);
+  save(baselines_->reference(), result.captures["reference"]);
 }
 
 report::Run Bench::run(const Layout& layout, const Precision& precision, const std::vector<scenario::Fault>& faults) {
   prepare_baselines(precision);
-  Sharded sharded = run_sharded(job(layout, precision), faults);
+  // Each step is judged as it ends. It waits only to be saved, or for baselines that take its routing.
+  std::optional<diagnose::StepwiseJudge> judge;
+  if (machine_.leads() && !routes() && !evidence_.no_reference)
+    judge.emplace(baselines_->reference(), &baselines_->truth());
+  ShardedRun sharded(job(layout, precision), faults, machine_, *keeping_);
+  Shelf shelf(scenario_.train.steps);
+  capture::Capture kept;
+  int finished = 0;
+  for (; finished < scenario_.train.steps; ++finished) {
+    const auto step = sharded.step(baselines_->weights(finished));
+    if (sharded.failure()) break;
+    if (judge) judge->add(step);
+    if (step && (!judge || !captures_.empty())) shelf.put(step, kept);
+  }
   report::Run result{.layout = layout.name(), .precision = precision.name};
   if (!machine_.leads()) return result;
 
-  // The steps that every rank finished are judged even if a later one failed: they may hold the root cause.
-  std::vector<int> finished(scenario_.train.steps);
-  for (const capture::Record& record : sharded.records) ++finished[record.step];
-  std::erase_if(sharded.records, [&](const capture::Record& record) { return finished[record.step] < layout.ranks(); });
-  const auto candidate = capture::Capture::of(std::move(sharded.records));
-  if (!candidate.steps().empty()) {
-    if (routes() && !evidence_.no_reference) replay_routing(precision, sharded);
-    result.judgement = evidence_.no_reference ? diagnose::judge_alone(candidate)
-                                              : diagnose::judge(*reference_, candidate, {.truth = &*truth_});
-  }
-  if (sharded.failure) {
-    add_failure(*sharded.failure, std::ssize(candidate.steps()), layout.mesh(), result.judgement);
-  } else {
-    result.optimizer_bytes = std::move(sharded.bytes);
-  }
-
-  if (!captures_.empty() && !candidate.steps().empty()) {
-    result.captures = {{"truth", folder_of(baseline_name("truth", layout, precision))},
-                       {"reference", folder_of(baseline_name("reference", layout, precision))},
-                       {"candidate", folder_of(run_name(layout, precision))}};
-    save(candidate, result.captures["candidate"]);
-    if (routes() && reference_) {
-      save(*truth_, result.captures["truth"]);
-      save(*reference_, result.captures["reference"]);
+  // The steps that finished count even if a later one failed: they may hold the root cause.
+  if (finished > 0) {
+    if (judge) {
+      result.judgement = judge->finish();
+    } else if (evidence_.no_reference) {
+      result.judgement = diagnose::judge_alone(kept);
+    } else {
+      baselines_->replay(precision, sharded.routing());
+      result.judgement = diagnose::judge(baselines_->reference(), kept, {.truth = &baselines_->truth()});
     }
+    if (!captures_.empty()) save_run(layout, precision, kept, result);
+  }
+  if (const auto& failure = sharded.failure()) {
+    add_failure(*failure, finished, layout.mesh(), result.judgement);
+  } else {
+    result.optimizer_bytes = sharded.optimizer_bytes();
   }
   return result;
 }

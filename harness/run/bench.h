@@ -7,6 +7,9 @@
 
 namespace gradparity::run {
 
+struct Keeping;
+class Baselines;
+
 // Every process of the job makes one, and calls the same methods in the same order. Only the leader's results count.
 class Bench {
  public:
@@ -14,6 +17,7 @@ class Bench {
   Bench(scenario::Scenario scenario, const Machine& machine, cli::EvidenceOptions evidence = {});
   Bench(const Bench&) = delete;
   Bench& operator=(const Bench&) = delete;
+  ~Bench();
 
   // With every default filled in.
   const scenario::Scenario& scenario() const { return scenario_; }
@@ -41,37 +45,23 @@ class Bench {
                          const std::function<void(std::size_t, report::Run&)>& after = {});
 
  private:
-  struct Sharded {
-    std::vector<capture::Record> records;
-    std::optional<comm::Failure> failure;
-    report::OptimizerBytes bytes;
-    std::vector<reference::NamedTensors> routing;  // by step: the experts that the ranks chose
-  };
-
   parallel::Job job(const scenario::Layout& layout, const scenario::Precision& precision) const;
-  void check_room() const;
-  capture::Record as_evidence(capture::Record record) const;
-  capture::Capture run_unsharded(const scenario::Precision& precision, bool is_truth,
-                                 const std::vector<reference::NamedTensors>& routing = {});
-  void replay_routing(const scenario::Precision& precision, const Sharded& sharded);
+  void prepare_keeping();
   bool routes() const { return model_->blueprint().experts > 0; }
   std::string baseline_name(const char* which, const scenario::Layout& layout,
                             const scenario::Precision& precision) const;
   void prepare_baselines(const scenario::Precision& precision);
-  Sharded run_sharded(const parallel::Job& job, const std::vector<scenario::Fault>& faults) const;
-  void gather(Sharded& result) const;
+  void save_run(const scenario::Layout& layout, const scenario::Precision& precision, const capture::Capture& candidate,
+                report::Run& result) const;
   Path folder_of(const std::string& name) const;
 
   scenario::Scenario scenario_;
   const Machine& machine_;
   cli::EvidenceOptions evidence_;
   std::unique_ptr<reference::Model> model_;
-  bool large_;
   Path captures_;
-  bool prepared_ = false;
-  std::vector<reference::NamedTensors> common_;  // by step: the weights that all runs start it from; none for the first
-  std::optional<capture::Capture> truth_, reference_;
-  std::optional<scenario::Precision> reference_precision_;
+  std::unique_ptr<Keeping> keeping_;
+  std::unique_ptr<Baselines> baselines_;
 };
 
 }  // namespace gradparity::run

@@ -85,8 +85,10 @@ int bisect_command(const cli::BisectOptions& options) {
   };
   bisect::Subject subject{plan.scenario, [&](const Json& one) { return lead(machine, one, broken); }, measure, keep};
   // The smallest case may be written to another folder.
-  if (Json& model = subject.scenario["model"]; model.contains("checkpoint")) {
-    model["checkpoint"] = std::filesystem::absolute(model["checkpoint"].get<std::string>()).lexically_normal().string();
+  for (const char* field : {"/model/checkpoint", "/data/file"}) {
+    const Json::json_pointer pointer(field);
+    if (const Path path = subject.scenario.value(pointer, ""); std::filesystem::exists(path))  // and no hub id
+      subject.scenario[pointer] = std::filesystem::absolute(path).lexically_normal().string();
   }
   const report::Report report = signed_off(bisect::bisect_scenario(subject, control));
   if (!broken) send(machine, "");

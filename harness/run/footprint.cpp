@@ -1,21 +1,22 @@
 #include "harness/run/footprint.h"
 
+#include <ranges>
+
 #include "harness/comm/memory.h"
 #include "harness/core/error.h"
+#include "harness/run/shelf.h"
 
 namespace gradparity::run {
 namespace {
-
-struct Parts {
-  double weights = 0, activations = 0;
-};
 
 // Elements that a forward pass keeps for one position of one row.
 double kept_per_position(const parallel::Job& job) {
   const reference::Blueprint& blueprint = job.model.blueprint();
   double kept = 0;
   for (const auto& [name, linear] : blueprint.linears()) {
-    kept += static_cast<double>(linear.in + 2 * linear.out);
+    // A token passes through few of the experts: seldom more than eight.
+    kept +=
+        static_cast<double>(linear.in + 2 * linear.out) * (linear.expert ? std::min(1.0, 8.0 / blueprint.experts) : 1);
     if (linear.head_dim > 0)
       kept +=
           static_cast<double>(linear.out) / linear.head_dim * job.scenario.data.sequence / 2;  // attention's weights
@@ -27,38 +28,68 @@ double kept_per_position(const parallel::Job& job) {
   return kept + 3 * tokens;
 }
 
-Parts parts_of(const parallel::Job& job, bool in_processes, bool sketched) {
-  const scenario::Scenario& scenario = job.scenario;
-  const reference::Blueprint& blueprint = job.model.blueprint();
+// Elements of the parameters.
+struct Counts {
+  double all = 0, trained = 0;
+  double held = 0, held_trained = 0;  // by all ranks together
+  double unsharded = 0;               // of `held`, those that FSDP does not cut
+  double largest = 0, width = 0;
+  double gathered = 0;  // by one FSDP rank at a time: its root unit and its largest other
+};
+
+Counts counts_of(const parallel::Job& job) {
   const Mesh mesh = job.layout.mesh();
-  double all = 0, trained = 0, held = 0, held_trained = 0, width = 0;
-  for (const parallel::Placement& placement : parallel::place_parameters(blueprint, job.layout, scenario.sharding)) {
+  Counts counts;
+  std::map<std::string, double> units;
+  for (const parallel::Placement& placement :
+       parallel::place_parameters(job.model.blueprint(), job.layout, job.scenario.sharding)) {
     double count = 1;
     for (Index size : placement.parameter->shape) count *= static_cast<double>(size);
-    const double copies = 1.0 * mesh.size(placement.replica_axes) * static_cast<double>(placement.stages.size()) *
-                          (placement.dim ? 1 : job.layout.tensor_ranks());
-    all += count;
-    held += count * copies;
-    trained += placement.parameter->trainable ? count : 0;
-    held_trained += placement.parameter->trainable ? count * copies : 0;
-    if (placement.parameter->shape.size() == 1 && width == 0) width = count;
+    const double held = count * mesh.size(placement.replica_axes) * static_cast<double>(placement.stages.size()) *
+                        (placement.dim ? 1 : job.layout.tensor_ranks());
+    counts.all += count;
+    counts.held += held;
+    counts.trained += placement.parameter->trainable ? count : 0;
+    counts.held_trained += placement.parameter->trainable ? held : 0;
+    counts.largest = std::max(counts.largest, count);
+    if (placement.keeper == parallel::Keeper::fsdp) {
+      units[placement.unit] += count;
+    } else {
+      counts.unsharded += held;
+    }
+    if (placement.parameter->shape.size() == 1 && counts.width == 0) counts.width = count;
   }
-  const double steps = scenario.train.steps, master = size_of(job.precision.master);
-  // A step's capture has the weights twice and the gradients twice. The unsharded ones share the weights that all
-  // runs start from, and the truth's clipped gradients are let go.
-  const double truth = 8 * steps * (all + 2 * trained), reference = master * steps * (all + 3 * trained);
-  // A rank sketches each step as it ends.
-  const double candidate = master * (sketched ? 1 : steps) * 2 * (held + held_trained);
-  const double working = master * (held + 4 * held_trained);
-  // Captures from other processes are copied once on their way.
-  const double weights = truth + (job.precision == scenario::Precision::of(DType::fp64) ? 0 : reference) + candidate +
-                         std::max(working, in_processes && !sketched ? candidate : 0);
-  const double positions = 1.0 * scenario.data.batch * scenario.data.sequence;
-  const double watched =
-      job.activations ? 3 * steps * width * blueprint.watched.size() * (12 + master * job.layout.tensor_ranks()) : 0;
-  // A pipeline's stages keep several microbatches at a time.
-  const double kept = std::max(8.0 / scenario.train.accumulation, job.layout.pp > 1 ? master : 0);
-  return {weights, positions * (kept * kept_per_position(job) + watched)};
+  const double root = std::exchange(units[""], 0);
+  counts.gathered = (root + std::ranges::max(units | std::views::values)) / job.layout.tensor_ranks();
+  return counts;
+}
+
+// Bytes of an element.
+struct Sizes {
+  Sizes(const scenario::Precision& precision, const scenario::Train& train)
+      : master(size_of(precision.master)),
+        compute(size_of(precision.compute)),
+        reduce(size_of(precision.reduce)),
+        copy(precision.compute == precision.master ? 0 : compute),
+        trained(size_of(precision.accumulate) + (precision.accumulate == precision.master ? 0 : master) +
+                master * (train.optimizer.kind == scenario::Optimizer::Kind::adamw ? 2 : 1)) {}
+
+  double master, compute, reduce;
+  double copy;     // of a weight, for the passes
+  double trained;  // its gradient and the optimizer's state
+};
+
+// A gradient of the largest weight may come in two parts before it is added, and its update has two temporaries.
+double unsharded_step(const Counts& counts, const Sizes& sizes) {
+  return (sizes.master + sizes.copy) * counts.all + sizes.trained * counts.trained + 2 * sizes.master * counts.largest;
+}
+
+double all_ranks(const parallel::Job& job, const Counts& counts, const Sizes& sizes) {
+  const double passing =
+      std::max(3 * sizes.compute * counts.largest / job.layout.tensor_ranks(),
+               counts.gathered * (sizes.compute + std::max(2 * sizes.compute, sizes.reduce + sizes.compute)));
+  return sizes.master * counts.held + sizes.trained * counts.held_trained + sizes.copy * counts.unsharded +
+         job.layout.ranks() * passing;
 }
 
 }  // namespace
@@ -69,21 +100,55 @@ Index parameter_count(const reference::Blueprint& blueprint) {
   return count;
 }
 
+Footprint footprint_of(const parallel::Job& job, const Economy& economy, int processes, bool saved) {
+  constexpr double kSketchBytes = 4096, kSlack = 1.05;
+  const scenario::Scenario& scenario = job.scenario;
+  const reference::Blueprint& blueprint = job.model.blueprint();
+  const Counts counts = counts_of(job);
+  const scenario::Precision exact = scenario::Precision::of(economy.truth);
+  const Sizes sizes(job.precision, scenario.train), truth(exact, scenario.train);
+  const double ranks = job.layout.ranks(), here = processes == 0 ? 1 : std::min(1.0, processes / ranks);
+  const double positions = 1.0 * scenario.data.batch * scenario.data.sequence;
+
+  // A step's capture has the weights twice and the gradients twice. The truth's clipped gradients are let go.
+  const auto captured = [&](double whole, double blocks) { return economy.sketch ? kSketchBytes * blocks : whole; };
+  const double keys = 4.0 * std::ssize(blueprint.parameters());
+  const double baselines = captured(
+      truth.master * (counts.all + 2 * counts.trained) + sizes.master * (counts.all + 3 * counts.trained), 2 * keys);
+  const double candidate = captured(sizes.master * 2 * (counts.held + counts.held_trained), ranks * keys);
+  const double outputs = job.activations ? 3.0 * std::ssize(blueprint.watched) : 0;
+  const double watched =
+      outputs * positions * counts.width * (truth.master + sizes.master * (1 + job.layout.tensor_ranks()));
+  const double common = scenario.train.steps > 1 && scenario.train.common_weights ? 4 * counts.trained : 0;
+
+  const double resident = std::min(scenario.train.steps, kStepsInMemory);
+  // Captures from other processes are copied once on their way.
+  const double sharded = here * all_ranks(job, counts, sizes) + candidate * (processes == 0 ? resident : resident + 1);
+  // A run with experts has its baselines made after it, while its own steps wait.
+  const bool routes = blueprint.experts > 0;
+  const double unsharded =
+      std::max(unsharded_step(counts, truth), unsharded_step(counts, sizes)) + (routes ? resident * candidate : 0);
+  // A pipeline's stages keep several microbatches at a time.
+  const double kept = std::max(truth.master / scenario.train.accumulation, job.layout.pp > 1 ? sizes.master : 0);
+  const double waiting = common + baselines + (routes || saved ? candidate : 0) +
+                         captured(watched, outputs * scenario.data.batch * (2 + job.layout.tensor_ranks()));
+  return {.weights = kSlack * (std::max(sharded, unsharded) + common + resident * baselines),
+          .activations = positions * kept * kept_per_position(job) + watched * (economy.sketch ? 1 : resident),
+          .disk = scenario.train.steps > kStepsInMemory ? scenario.train.steps * waiting : 0};
+}
+
 double footprint(const parallel::Job& job, bool in_processes, bool sketched) {
-  const Parts parts = parts_of(job, in_processes, sketched);
-  return parts.weights + parts.activations;
+  return footprint_of(job, {.sketch = sketched}, in_processes ? job.layout.ranks() : 0).memory();
 }
 
 void check_footprint(const parallel::Job& job, bool in_processes, bool sketched) {
-  const Parts parts = parts_of(job, in_processes, sketched);
+  const double bytes = footprint(job, in_processes, sketched);
   const comm::MemoryRoom room = comm::available_memory();
-  if (parts.weights + parts.activations <= static_cast<double>(room.bytes)) return;
-  throw InputError("{}: {} in {} needs about {} of memory, and {} leaves {}; {}", job.scenario.where(),
-                   job.layout.name(), job.precision.name, in_bytes(parts.weights + parts.activations), room.limit,
-                   in_bytes(static_cast<double>(room.bytes)),
-                   parts.weights > parts.activations
-                       ? "shrink train.steps, the model's layers or dim, or the number of replicas"
-                       : "shrink data.sequence or data.batch, or raise train.accumulation");
+  if (bytes <= static_cast<double>(room.bytes)) return;
+  throw InputError(
+      "{}: {} in {} needs about {} of memory, and {} leaves {}; shrink the model, the data or the number of replicas",
+      job.scenario.where(), job.layout.name(), job.precision.name, in_bytes(bytes), room.limit,
+      in_bytes(static_cast<double>(room.bytes)));
 }
 
 }  // namespace gradparity::run

@@ -7,7 +7,25 @@ namespace gradparity::run {
 
 Index parameter_count(const reference::Blueprint& blueprint);
 
-// An estimate of the peak, in bytes, of all of the job's ranks with their captures, the reference and the truth.
+// The ways in which a run can do with less.
+struct Economy {
+  bool sketch = false;
+  DType truth = DType::fp64;
+};
+
+// Estimates, in bytes.
+struct Footprint {
+  double weights = 0, activations = 0;  // the two parts of the peak of memory, each with what follows its size
+  double disk = 0;                      // for steps that wait
+
+  double memory() const { return weights + activations; }
+};
+
+// Of the leader's node: the truth, the reference, the ranks there, and what is kept of them all. That node has this
+// many `processes`, or with 0 every rank as a thread. `saved` says that the captures are written to folders.
+Footprint footprint_of(const parallel::Job& job, const Economy& economy, int processes, bool saved = false);
+
+// The memory, with an fp64 truth and all ranks on one node.
 double footprint(const parallel::Job& job, bool in_processes, bool sketched = false);
 
 // Throws InputError, with the estimate and what to shrink, if that is more than there is.

@@ -5,7 +5,7 @@
 #include "harness/capture/capture.h"
 #include "harness/core/error.h"
 #include "harness/scenario/layout.h"
-#include "reference/checkpoint_files.h"
+#include "reference/checkpoint.h"
 
 namespace gradparity::run {
 namespace {
@@ -31,8 +31,9 @@ bool is_own(const Path& file) {
 
 void spare_inputs(const report::Targets& targets, const scenario::Scenario& scenario) {
   targets.spare(scenario.source, "the scenario");
+  targets.spare(scenario.data.file, "the token ids");
   if (!scenario.model.contains("checkpoint")) return;
-  for (const Path& file : reference::checkpoint_files(scenario.model["checkpoint"].get<std::string>())) {
+  for (const Path& file : reference::Checkpoint({scenario.model, scenario.where()}, {}).files()) {
     targets.spare(file, "a file of the checkpoint");
   }
 }

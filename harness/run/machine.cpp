@@ -8,6 +8,7 @@
 #include "harness/comm/launcher.h"
 #include "harness/report/privacy.h"
 #include "harness/scenario/defaults.h"
+#include "harness/scenario/sources.h"
 
 namespace gradparity::run {
 namespace {
@@ -66,15 +67,18 @@ Machine::Machine(const cli::LaunchOptions& options, std::function<int(const comm
 scenario::Scenario Machine::read_scenario(const cli::ScenarioOptions& options) const {
   std::optional<scenario::Scenario> read;
   if (leads()) {
-    read = scenario::read_scenario_for(world_->processes(), options.path,
-                                       {options.layouts, options.precisions, options.faults, options.seed});
+    read = scenario::read_scenario_for(
+        world_->processes(), options.path,
+        {options.layouts, options.precisions, options.faults, options.seed, options.layers, options.data});
   }
   // A report has the user's home folder taken out of its paths.
   if (read && read->model.contains("checkpoint") && read->model["checkpoint"].is_string())
     read->model["checkpoint"] = report::restore_path(read->model["checkpoint"]);
+  if (read) read->data.file = report::restore_path(read->data.file);
   std::string bytes = read ? dump(scenario::to_json(*read)) : "";
   world_->share(bytes);
-  return read ? std::move(*read) : scenario::parse_scenario(parse_json(bytes, options.path), options.path);
+  return read ? std::move(*read)
+              : scenario::parse_scenario(parse_json(bytes, options.path), scenario::source_of(options.path));
 }
 
 void Machine::use_cores(int ranks, bool large) const {

@@ -57,6 +57,16 @@ at::Tensor tensor_of(const capture::Stored& values) {
   return at::from_blob(const_cast<std::byte*>(values.data), values.shape, reference::scalar_type(values.dtype));
 }
 
+reference::NamedTensors tensors_of(const capture::Safetensors& file) {
+  reference::NamedTensors tensors;
+  for (const auto& [name, values] : file.tensors) {
+    tensors[name] = at::from_blob(
+        const_cast<std::byte*>(values.data), values.shape, [owner = values.owner](void*) {},
+        reference::scalar_type(values.dtype));
+  }
+  return tensors;
+}
+
 capture::Record blank_record(const parallel::Job& job, int rank, int step) {
   const Mesh mesh = job.layout.mesh();
   capture::Record record{.step = step,
@@ -79,6 +89,11 @@ capture::Entry whole_entry(const reference::Record& record) {
   return entry;
 }
 
+void add_sketched(std::vector<capture::Entry> entries, capture::Record& record) {
+  capture::Record made = capture::sketched(capture::Record{.entries = std::move(entries)});
+  std::ranges::move(made.entries, std::back_inserter(record.entries));
+}
+
 capture::Record as_a_recorder_would(capture::Record record) {
   std::erase_if(record.entries,
                 [](const capture::Entry& entry) { return capture::kind(entry.key) == capture::Kind::input_grad; });
@@ -93,12 +108,14 @@ capture::Record as_a_recorder_would(capture::Record record) {
   return record;
 }
 
-Recorder::Recorder(capture::Record& record)
-    : record_(record), contributions_(std::make_shared<capture::ContributionLog>()) {}
+Recorder::Recorder(capture::Record& record, bool sketches)
+    : record_(record), sketches_(sketches), contributions_(std::make_shared<capture::ContributionLog>()) {}
 
 void Recorder::finish() { record_.contributions = contributions_->take(); }
 
 void Recorder::on_shard(const std::string& kind, const parallel::Shard& shard, const at::Tensor& values) {
+  if (sketches_ && elements(shard.placement.parameter->shape) > capture::kBuckets)
+    return add_sketched(entries_of(kind, shard, shard.locate(values.cpu())), record_);
   std::ranges::move(entries_of(kind, shard, shard.locate(values.to(at::kCPU, false, /*copy=*/true))),
                     std::back_inserter(record_.entries));
 }

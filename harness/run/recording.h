@@ -16,10 +16,16 @@ capture::Stored stored(const at::Tensor& tensor);
 // A tensor that shares the stored values, which must outlive it.
 at::Tensor tensor_of(const capture::Stored& values);
 
+// Tensors that share the file's values, and keep them alive. The values must be aligned.
+reference::NamedTensors tensors_of(const capture::Safetensors& file);
+
 // A record with its header filled in, and no entries.
 capture::Record blank_record(const parallel::Job& job, int rank, int step);
 
 capture::Entry whole_entry(const reference::Record& record);
+
+// Adds the entries, with sketches in place of those that are for sketching.
+void add_sketched(std::vector<capture::Entry> entries, capture::Record& record);
 
 // The record without what only the engine can know: the gradients of modules' inputs, and whose values DDP's buckets
 // and the all-gathers carry.
@@ -28,7 +34,8 @@ capture::Record as_a_recorder_would(capture::Record record);
 // Writes what one rank shows of one step into a record.
 class Recorder final : public parallel::Observer {
  public:
-  explicit Recorder(capture::Record& record);
+  // With `sketches`, a shard is sketched as it is shown, and never copied.
+  explicit Recorder(capture::Record& record, bool sketches = false);
 
   // Call when the step has ended, to add the contributions.
   void finish();
@@ -44,6 +51,7 @@ class Recorder final : public parallel::Observer {
 
  private:
   capture::Record& record_;
+  bool sketches_;
   std::shared_ptr<capture::ContributionLog> contributions_;
   reference::NamedTensors routing_;
 };

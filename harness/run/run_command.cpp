@@ -55,8 +55,11 @@ int run_command(const cli::RunOptions& options) {
   if (machine.leads()) report::check(options.outputs);
   Bench bench(std::move(scenario), machine, options.evidence);
   report::Report plan = bench.plan();
+  if (!options.capture.empty()) {
+    bench.keep_captures_in(options.capture);
+    plan = bench.plan();  // saved captures stay whole where they can, which the notes tell
+  }
   plan.command = options.command;
-  if (!options.capture.empty()) bench.keep_captures_in(options.capture);
   if (machine.leads()) {
     const report::Targets targets(options.outputs);
     spare_inputs(targets, bench.scenario());

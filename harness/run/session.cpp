@@ -23,12 +23,22 @@ std::atomic<int> code_without_verdict = kNoVerdict;
 // Unlike fmt::print, it does not throw where standard error is closed too.
 void complain(std::string_view message) { std::fputs(("gradparity: " + printable(message) + "\n").c_str(), stderr); }
 
+bool leads() { return comm::launched_process().value_or(0) == 0; }
+
+// It may fail, but never passes.
+report::Report unfinished(report::Report report, const std::string& note) {
+  report.notes.push_back(note);
+  const bool failed = diagnose::decision::overall_verdict(report.runs) == diagnose::Verdict::fail;
+  report.verdict = failed ? diagnose::Verdict::fail : diagnose::Verdict::inconclusive;
+  return report;
+}
+
 void watch_signals() {
   sem_init(&signalled, 0, 0);
   std::thread([] {
     while (sem_wait(&signalled) != 0) {
     }
-    if (comm::launched_process().value_or(0) != 0) {
+    if (!leads()) {
       // A launcher kills the job as soon as one process ends, so the others give the first time to write.
       std::this_thread::sleep_for(std::chrono::seconds(1));
       std::_Exit(code_without_verdict);
@@ -76,6 +86,11 @@ void Session::finished(std::size_t index, const report::Run& run) {
   const std::scoped_lock lock(mutex_);
   partial_->runs[index] = run;
   current_.reset();
+  const Clock::time_point start = Clock::now();
+  if (published_ || !leads() || start < next_draft_) return;
+  report::save_draft(unfinished(*partial_, "this report was written before all runs had finished"), outputs_);
+  // A sweep of many short runs spends at most a fifth of its time on drafts.
+  next_draft_ = start + 5 * (Clock::now() - start);
 }
 
 void Session::publish(const report::Report& report) {
@@ -86,16 +101,13 @@ void Session::publish(const report::Report& report) {
 
 int Session::end_early(const comm::Failure& failure) {
   const std::scoped_lock lock(mutex_);
-  const bool leads = comm::launched_process().value_or(0) == 0;
   int code = kNoVerdict;
   if (report::is_terminal(STDERR_FILENO)) std::fputs("\n", stderr);  // ends the line of progress
-  if (!published_ && partial_ && leads) {
+  if (!published_ && partial_ && leads()) {
     report::Report& report = *partial_;
     if (current_)
       add_failure(failure, 0, Mesh(report.runs[*current_].judgement.mesh), report.runs[*current_].judgement);
-    report.notes.push_back("ended early: " + failure.message);
-    const bool failed = diagnose::decision::overall_verdict(report.runs) == diagnose::Verdict::fail;
-    report.verdict = failed ? diagnose::Verdict::fail : diagnose::Verdict::inconclusive;
+    report = unfinished(std::move(report), "ended early: " + failure.message);
     code = *(published_ = report::exit_code(report.verdict));
     try {
       report::publish(report, outputs_);

@@ -1,6 +1,7 @@
 // Saves what a command has finished if it must end at once: on a signal, or when a rank is frozen.
 #pragma once
 
+#include <chrono>
 #include <mutex>
 
 #include "harness/cli/options.h"
@@ -16,7 +17,8 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session();
 
-  // The report so far: the plan, then each run as it starts and ends.
+  // The report so far: the plan, then each run as it starts and ends. A finished run reaches the files at once, since
+  // nothing can be saved on SIGKILL.
   void begin(report::Report plan);
   void starting(std::size_t index);
   void finished(std::size_t index, const report::Run& run);
@@ -28,11 +30,14 @@ class Session {
   int end_early(const comm::Failure& failure);
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   report::Outputs outputs_;
   bool git_bisect_;
   std::mutex mutex_;
   std::optional<report::Report> partial_;
   std::optional<std::size_t> current_;
+  Clock::time_point next_draft_;
   std::optional<int> published_;  // the exit code
 };
 

@@ -24,6 +24,12 @@ constexpr std::array<Sized, 6> kSized{{{"pp", &Layout::pp},
                                        {"tp", &Layout::tp},
                                        {"ep", &Layout::ep}}};
 
+// Other frameworks' names for the data axes.
+std::string axis_called(const std::string& name) {
+  if (name == "dp" || name == "dp_replicate") return "ddp";
+  return name == "dp_shard" ? "fsdp" : name;
+}
+
 // From ddp, and from fsdp.
 std::pair<int, int> taken_by_ep(const Layout& layout) {
   const int of_fsdp = std::gcd(layout.ep.value_or(1), layout.fsdp.value_or(1));
@@ -60,7 +66,7 @@ Layout Layout::parse(std::string_view text, const std::string& where) {
   if (terms == Strings{"single"}) return layout;
   for (const std::string& term : terms) {
     const std::size_t equals = term.find('=');
-    const std::string axis = term.substr(0, equals);
+    const std::string axis = axis_called(term.substr(0, equals));
     if (axis == "single") throw refusal("\"single\" stands alone; remove it or the rest");
     if (axis == "sp") {
       if (term != axis) throw refusal("sp has no size, since it uses tp's ranks; write it as in \"tp=2,sp\"");
@@ -74,7 +80,7 @@ Layout Layout::parse(std::string_view text, const std::string& where) {
     }
     std::optional<int>* size = &(layout.*known->size);
     if (*size) throw refusal(axis + " is given twice; keep one");
-    const char *end = term.data() + term.size(), *begin = term == axis ? end : term.data() + equals + 1;
+    const char *end = term.data() + term.size(), *begin = equals == std::string::npos ? end : term.data() + equals + 1;
     int value = 0;
     if (std::from_chars(begin, end, value).ptr != end || value < 1 || value > kMostRanks) {
       throw refusal(fmt::format("give {} a size from 1 to {}, as in \"{}=2\"", axis, kMostRanks, axis));

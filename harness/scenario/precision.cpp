@@ -21,6 +21,10 @@ std::optional<DType> float_named(std::string_view text) {
 std::optional<DType> read_dtype(const Value& value) {
   if (!value) return std::nullopt;
   if (const auto type = float_named(value.string())) return type;
+  // PyTorch's short names, which a scenario may also give to precisions of its own.
+  for (const auto& [name, type] : {std::pair{"half", DType::fp16}, {"float", DType::fp32}, {"double", DType::fp64}}) {
+    if (matches_any({name, fmt::format("torch.{}", name)}, squeeze(value.string()))) return type;
+  }
   return parse_dtype(value.choice({"fp64", "fp32", "bf16", "fp16"}));
 }
 

@@ -5,11 +5,11 @@
 #include "harness/core/fields.h"
 #include "harness/scenario/defaults.h"
 #include "harness/scenario/scenario.h"
+#include "harness/scenario/sources.h"
 
 namespace gradparity::scenario {
 namespace {
 
-constexpr std::size_t kMostBytes = std::size_t{1} << 30;  // a report of a large sweep is a scenario too
 constexpr Index kMostRows = Index{1} << 20, kMostSteps = 1000, kLeastDefaultBatch = 8;
 
 // "Adam-mini" reads as "adam_mini".
@@ -188,9 +188,14 @@ std::vector<Layout> read_layouts(const Value& value, const Strings& flags) {
 }
 
 // Needs the scenario's layouts and accumulation.
-void read_data(const Value& value, Scenario& scenario, int ranks) {
-  value.allow({"batch", "sequence", "ragged"});
+void read_data(const Value& given, Scenario& scenario, int ranks) {
+  const bool file_alone = given.json().is_string();
+  const Json none;
+  const Value value = file_alone ? Value(none, given.where()) : given, file = file_alone ? given : given["file"];
+  value.allow({"batch", "sequence", "ragged", "file"});
   Data& data = scenario.data;
+  data.file = file.string_or("");
+  if (file && data.file.empty()) file.refuse("it is empty; name a file of token ids, or remove it for random ones");
   data.sequence = value["sequence"].integer_or(data.sequence, 1, kMostRows);
   data.ragged = value["ragged"].boolean_or(data.ragged);
 
@@ -211,6 +216,16 @@ void read_data(const Value& value, Scenario& scenario, int ranks) {
         "{} rows don't divide among the {} of layout {} times a train.accumulation of {}; give {}, or leave it out",
         data.batch, counted(layout.data_ranks(), "data rank"), layout.name(), accumulation, round_up(data.batch)));
   }
+}
+
+Capture read_capture(const Value& value, const std::vector<Precision>& precisions) {
+  value.allow({"activations", "truth"});
+  Capture capture;
+  if (value["activations"]) capture.activations = value["activations"].boolean();
+  if (value["truth"]) capture.truth = parse_dtype(value["truth"].choice({"fp64", "fp32"}));
+  if (capture.truth == DType::fp32 && !std::ranges::all_of(precisions, allows_fp32_truth))
+    value["truth"].refuse("a precision has fp64, which is finer than this; remove one of the two");
+  return capture;
 }
 
 void check_format(const Value& format) {
@@ -237,13 +252,15 @@ Scenario parse_for(int ranks, const Json& json, const Path& source, const Flags&
   if (!scenario.model.is_object()) {
     root["model"].refuse(R"(give an object such as {"family": "llama"} or {"checkpoint": "DIR"})");
   }
+  if (flags.layers) scenario.model["layers"] = *flags.layers;
   scenario.train = read_train(root["train"]);
   scenario.sharding = read_sharding(root["sharding"]);
-  root["capture"].allow({"activations"});
-  if (const Value wanted = root["capture"]["activations"]) scenario.capture.activations = wanted.boolean();
   scenario.precisions = read_precisions(root["precisions"], flags.precisions);
+  scenario.capture = read_capture(root["capture"], scenario.precisions);
   scenario.layouts = read_layouts(root["layouts"], flags.layouts);
   read_data(root["data"], scenario, ranks);
+  // A flag's path starts in the working folder, and a scenario's beside it.
+  if (!flags.data.empty()) scenario.data.file = std::filesystem::absolute(flags.data).string();
   for (const std::string& name : flags.faults) scenario.faults.push_back({.name = squeeze(name)});
   if (flags.faults.empty()) {
     for (const Value& item : one_or_many(root["faults"])) scenario.faults.push_back(read_fault(item, scenario.train));
@@ -256,12 +273,17 @@ Scenario parse_for(int ranks, const Json& json, const Path& source, const Flags&
 
 }  // namespace
 
+bool allows_fp32_truth(const Precision& precision) {
+  const auto in_fp64 = [](const Override& rule) { return rule.compute == DType::fp64; };
+  return precision.master == DType::fp32 && std::ranges::none_of(precision.overrides, in_fp64);
+}
+
 Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags) {
   return parse_for(kDefaultRanks, json, source, flags);
 }
 
 Scenario read_scenario_for(int ranks, const Path& path, const Flags& flags) {
-  return parse_for(ranks, parse_written_json(read_file(path, kMostBytes), path.string()), path, flags);
+  return parse_for(ranks, scenario_at(path), source_of(path), flags);
 }
 
 Scenario read_scenario(const Path& path, const Flags& flags) { return read_scenario_for(kDefaultRanks, path, flags); }

@@ -23,6 +23,7 @@ struct Data {
   Index batch = 8;  // rows in a step, over all ranks and microbatches
   Index sequence = 32;
   bool ragged = true;  // rows have different numbers of loss terms
+  std::string file;    // of token ids; empty for random ones
 };
 
 // Which elements share one of Adam-mini's second moments.
@@ -69,6 +70,7 @@ struct Sharding {
 
 struct Capture {
   std::optional<bool> activations;  // unset: the engine decides
+  std::optional<DType> truth;       // fp64 or fp32; likewise
 };
 
 // What is empty or unset does not limit the fault.
@@ -116,11 +118,17 @@ struct Scenario {
 struct Flags {
   Strings layouts, precisions, faults;  // a precision may also be the name of one that the scenario defines
   std::optional<Index> seed;
+  std::optional<Index> layers;
+  std::string data;  // a file of token ids
 };
 
-// Both take a scenario, or a saved report, which stands for its scenario. They throw InputError.
+// Both take a scenario, or a saved report, which stands for its scenario. A path may also be a Hugging Face model's
+// config.json, folder or hub id, which stands for the default scenario of that model. They throw InputError.
 Scenario read_scenario(const Path& path, const Flags& flags = {});
 Scenario parse_scenario(const Json& json, const Path& source = {}, const Flags& flags = {});
+
+// Whether nothing in this precision is finer than fp32.
+bool allows_fp32_truth(const Precision& precision);
 
 // With every default filled in. Parsing it gives the same scenario.
 Json to_json(const Scenario& scenario);

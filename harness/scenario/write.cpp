@@ -88,10 +88,12 @@ Json to_json(const Scenario& scenario) {
               {"sharding", json_of(scenario.sharding, scenario.layouts)},
               {"faults", Json::array()},
               {"seed", scenario.seed}};
+  put(object["data"], "file", data.file);
   put(object, "name", scenario.name);
   put(object, "description", scenario.description);
   put(object, "origin", scenario.origin);
   if (scenario.capture.activations) object["capture"]["activations"] = *scenario.capture.activations;
+  if (scenario.capture.truth) object["capture"]["truth"] = name_of(*scenario.capture.truth);
   for (const Precision& precision : scenario.precisions) object["precisions"].push_back(precision.to_json());
   for (const Layout& layout : scenario.layouts) object["layouts"].push_back(layout.name());
   for (const Fault& fault : scenario.faults) object["faults"].push_back(json_of(fault));

@@ -4,6 +4,9 @@
 #include <cmath>
 
 #include "harness/core/error.h"
+#include "harness/core/suggestions.h"
+#include "harness/core/words.h"
+#include "reference/families/llama_config.h"
 #include "reference/optimizer.h"
 
 namespace gradparity::reference {
@@ -64,6 +67,17 @@ void apply_common_options(const Value& model, Blueprint& blueprint) {
   }
 }
 
+std::string type_of(const Checkpoint& checkpoint) {
+  const Value type = checkpoint.config()["model_type"];
+  Strings known = llama_types();
+  known.emplace_back("gpt2");
+  if (std::ranges::count(known, squeeze(type.string())) == 0) {
+    type.refuse(fmt::format("unknown value \"{}\": the engine has {}; for any other model, {}",
+                            type.string().substr(0, 60), in_words(known), kUseCheck));
+  }
+  return squeeze(type.string());
+}
+
 void check_fit(const Blueprint& blueprint, const Scenario& scenario) {
   const auto at = [&](std::string_view field) { return fmt::format("{}: {}", scenario.where(), field); };
   Strings parameters;
@@ -115,6 +129,15 @@ double Loadable::checkpoint_dropout(const Value& model, const std::string& key, 
   return used;
 }
 
+Index Loadable::checkpoint_layers(const Value& model, const std::string& key, const std::string& list,
+                                  Strings& leftovers) {
+  const Index all = checkpoint_->config()[key].integer(1, Options::kMostLayers);
+  const Index kept = blueprint_.options["layers"] = model["layers"].integer_or(all, 1, all);
+  for (Index layer = kept; layer < all; ++layer) leftovers.push_back(fmt::format("*{}.{}.*", list, layer));
+  if (kept < all) notes_.push_back(fmt::format("the model is cut to the first {} of its {} layers", kept, all));
+  return kept;
+}
+
 void register_family(const std::string& name, Family family) { families()[squeeze(name)] = std::move(family); }
 
 std::unique_ptr<Model> make_model(const Scenario& scenario) {
@@ -123,19 +146,22 @@ std::unique_ptr<Model> make_model(const Scenario& scenario) {
   std::unique_ptr<Model> model;
   std::string family;
   if (options["checkpoint"]) {
-    options.allow({"checkpoint", "family", "dropout", "lora", "float8"});
+    options.allow({"checkpoint", "family", "layers", "dropout", "lora", "float8"});
     Checkpoint checkpoint(options, scenario);
-    const std::string folder = checkpoint.folder().string();
-    family = checkpoint.config()["model_type"].choice({"llama", "gpt2"});
+    const std::string name = checkpoint.name();
+    const Strings notes = checkpoint.notes();
+    family = type_of(checkpoint);
     if (squeeze(options["family"].string_or(family)) != family) {
       options["family"].refuse(fmt::format("the checkpoint is a {}; remove this key", family));
     }
-    model = (family == "llama" ? load_llama : load_gpt2)(std::move(checkpoint), options, scenario);
-    model->blueprint_.options["checkpoint"] = folder;
+    model = (family == "gpt2" ? load_gpt2 : load_llama)(std::move(checkpoint), options, scenario);
+    model->blueprint_.options["checkpoint"] = name;
+    model->notes_.insert(model->notes_.begin(), notes.begin(), notes.end());
   } else {
     // A misspelt "family" or "checkpoint" is best reported as that.
     for (const std::string& key : options["family"] ? Strings{} : options.keys()) {
-      if (!matches_any({"fam*", "*mily", "check*", "*point"}, squeeze(key)) || !options[key]) continue;
+      const Strings meant{"fam*", "*mily", "check*", "*point", "config*", "*path", "*type", "hub*", "repo*"};
+      if (!matches_any(meant, squeeze(key)) || !options[key]) continue;
       options[key].refuse("unknown key; " + suggest(key, {"family", "checkpoint"}));
     }
     family = options["family"].choice(keys_of(families()));
@@ -146,6 +172,7 @@ std::unique_ptr<Model> make_model(const Scenario& scenario) {
   apply_common_options(options, blueprint);
   blueprint.freeze(scenario.train.freeze);
   check_fit(blueprint, scenario);
+  if (!scenario.data.file.empty()) model->read_text(scenario);
   return model;
 }
 

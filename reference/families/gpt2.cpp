@@ -42,7 +42,8 @@ class Gpt2 final : public Loadable {
     checkpoint_->require("n_special", 0);
     const Value config = checkpoint_->config();
     dim_ = config["n_embd"].integer(1, Options::kMostSize);
-    layers_ = config["n_layer"].integer(1, Options::kMostLayers);
+    Strings leftovers{"*.attn.bias", "*.attn.masked_bias"};
+    layers_ = checkpoint_layers(model, "n_layer", "h", leftovers);
     heads_ = config["n_head"].integer(1, dim_);
     ffn_ = config["n_inner"].integer_or(4 * dim_, 1, 4 * Options::kMostSize);
     vocab_ = config["vocab_size"].integer_or(50257, 1, Options::kMostTokens);
@@ -62,7 +63,7 @@ class Gpt2 final : public Loadable {
                               {"the checkpoint's n_inner", ffn_, false},
                               {"the checkpoint's vocab_size", vocab_, false}};
     describe(scenario);
-    checkpoint_->bind(blueprint_, "transformer.", {"*.attn.bias", "*.attn.masked_bias"});
+    checkpoint_->bind(blueprint_, "transformer.", leftovers);
   }
 
   Tensor forward(Context& context, const Batch& batch) const override {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
 #include "reference/context.h"
+#include "reference/mixture.h"
 #include "reference/model.h"
 
 namespace gradparity::reference {
@@ -13,6 +15,7 @@ struct LlamaNames {
   std::string embed = "embed", layers = "layers", norm = "norm", head = "head";
   std::string attn_norm = "attn_norm", attn = "attn", q = "wq", k = "wk", v = "wv", o = "wo";
   std::string mlp_norm = "mlp_norm", gate = "gate", up = "up", down = "down";
+  std::string mlp = "mlp";
 
   static LlamaNames under(const std::string& module);
 };
@@ -27,6 +30,11 @@ struct Llama {
   std::optional<Index> padding;  // the token whose embedding gets no gradient
   Index experts = 0, top_k = 0;  // with experts, each feed-forward layer is a mixture
   double aux_loss = 0;           // the weight of its balancing loss
+  Mixture mixture;
+  Index expert_ffn = 0;             // where it differs from `ffn`
+  std::set<Index> dense_layers;     // that have no experts, though others do
+  std::optional<bool> output_bias;  // of attention, where it differs from the projections'
+  Shape windows;                    // by layer, as in Attention; empty for none
 
   // Reads a scenario's options, and lets `extra` keys pass.
   static Llama read(const Value& model, const Strings& extra, Blueprint& blueprint);
@@ -43,11 +51,12 @@ struct Llama {
   Tensor chain(Context& context, const Tensor& ids, const Tensor& labels) const;
 
  private:
+  bool is_mixture(Index layer) const { return experts > 0 && !dense_layers.contains(layer); }
   void describe_feed_forward(Blueprint& blueprint, const std::string& name, std::optional<Index> expert) const;
   Tensors block(Context& context, Index layer, const Tensors& inputs, Index sequence) const;  // the second is a tally
   Tensor swiglu(Context& context, const std::string& name, const Tensor& x) const;
-  Tensor attention(Context& context, const std::string& name, const Tensor& x) const;
-  Tensors feed_forward(Context& context, const std::string& name, const Tensor& x) const;
+  Tensor attention(Context& context, Index layer, const std::string& name, const Tensor& x) const;
+  Tensors feed_forward(Context& context, Index layer, const std::string& name, const Tensor& x) const;
 };
 
 }  // namespace gradparity::reference

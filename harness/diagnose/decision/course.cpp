@@ -95,29 +95,31 @@ std::string idle_optimizer(const Capture& run, const Overrides& overrides) {
       counted(idle.size(), "parameter"), *idle.begin(), span_of_steps(run));
 }
 
-LoneSkips lone_skips(const Capture& reference, const Capture& candidate, const std::vector<Index>& steps) {
-  Index all = 0;
-  std::vector<Index> since_last_update;
-  double terms = 1;
-  for (Index number : steps) {
-    const auto step = candidate.step(number);
-    terms = std::max(terms, 1.0 * step->mesh().size(&Axis::splits_tokens) * std::max<double>(step->microbatches(), 1));
-    if (step->skipped().empty()) {
-      since_last_update.clear();
-    } else if (reference.step(number)->skipped().empty()) {
-      since_last_update.push_back(number);
-      ++all;
-    }
+void LoneSkips::add(const Step& reference, const std::shared_ptr<const Step>& candidate) {
+  terms_ =
+      std::max(terms_, candidate->mesh().size(&Axis::splits_tokens) * std::max<double>(candidate->microbatches(), 1));
+  if (candidate->skipped().empty()) {
+    since_last_update_ = 0;
+    first_.reset();
+  } else if (reference.skipped().empty()) {
+    if (since_last_update_++ == 0) first_ = candidate;
+    ++all_;
   }
-  const auto explicable = static_cast<Index>(std::ceil(std::log2(terms)) + margin::kSpareSkips);
-  if (std::ssize(since_last_update) > explicable) {
-    return {never_trained_again(*candidate.step(since_last_update[0]), std::ssize(since_last_update))};
-  }
-  if (all <= explicable && since_last_update.empty()) return {};
-  return {.doubt = fmt::format("the candidate's loss scaler skipped {} that the reference took{}", counted(all, "step"),
-                               since_last_update.empty()
-                                   ? ", which is more than sharding explains; start both at a lower loss scale"
-                                   : ", and the capture ends before it steps again; record more steps")};
+}
+
+Index LoneSkips::explicable() const { return static_cast<Index>(std::ceil(std::log2(terms_)) + margin::kSpareSkips); }
+
+std::optional<Finding> LoneSkips::finding() const {
+  if (since_last_update_ <= explicable()) return std::nullopt;
+  return never_trained_again(*first_, since_last_update_);
+}
+
+std::string LoneSkips::doubt() const {
+  if (all_ <= explicable() && since_last_update_ == 0) return "";
+  return fmt::format("the candidate's loss scaler skipped {} that the reference took{}", counted(all_, "step"),
+                     since_last_update_ == 0
+                         ? ", which is more than sharding explains; start both at a lower loss scale"
+                         : ", and the capture ends before it steps again; record more steps");
 }
 
 void UnseenClip::add(const Evidence& evidence, const Coverage& coverage) {

@@ -23,12 +23,19 @@ std::string cut_short(const capture::Capture& alone);
 std::string idle_optimizer(const capture::Capture& run, const Overrides& overrides);
 
 // Steps that the candidate's loss scaler skipped and the reference's took.
-struct LoneSkips {
-  std::optional<Finding> finding;  // there are more than sharding explains, and it never trained again
-  std::string doubt;
+class LoneSkips {
+ public:
+  void add(const Step& reference, const std::shared_ptr<const Step>& candidate);
+  std::optional<Finding> finding() const;  // there are more than sharding explains, and it never trained again
+  std::string doubt() const;
+
+ private:
+  Index explicable() const;
+
+  Index all_ = 0, since_last_update_ = 0;
+  std::shared_ptr<const Step> first_;  // of those since the last update
+  double terms_ = 1;
 };
-LoneSkips lone_skips(const capture::Capture& reference, const capture::Capture& candidate,
-                     const std::vector<Index>& steps);
 
 // A clip gives any gradients the same norm, so where it came before they were read it hides a common factor.
 class UnseenClip {

@@ -1,0 +1,49 @@
+// A scenario's unsharded runs: the truth, the reference, and the weights that all runs start their steps from. Only the
+// leader makes them. Private: it is not installed.
+#pragma once
+
+#include "harness/run/keeping.h"
+#include "harness/run/shelf.h"
+
+namespace gradparity::run {
+
+// One step's weights, in parts that are small enough to send to every process.
+using WeightParts = std::vector<Shelf::Item>;
+
+class Baselines {
+ public:
+  // All must outlive it.
+  Baselines(const reference::Model& model, const scenario::Scenario& scenario, const Machine& machine,
+            const Keeping& keeping);
+
+  // Makes the truth, unless it is there. Returns whether it made one.
+  bool make_truth();
+  // Likewise. Only the latest reference is kept.
+  bool make_reference(const scenario::Precision& precision);
+
+  // Rounding decides between experts that nearly tie, so a run with experts has baselines of its own, which take its
+  // choices. These are by step.
+  void replay(const scenario::Precision& precision, const std::vector<reference::NamedTensors>& routing);
+
+  const capture::Capture& truth() const { return truth_; }
+  const capture::Capture& reference() const { return reference_; }
+  const WeightParts& weights(int step) const { return common_[step]; }  // none for the first
+
+ private:
+  capture::Capture run(const scenario::Precision& precision, bool sets_weights,
+                       const std::vector<reference::NamedTensors>& routing = {});
+  WeightParts put_aside(const reference::NamedTensors& weights);
+
+  const reference::Model& model_;
+  const scenario::Scenario& scenario_;
+  const Machine& machine_;
+  const Keeping& keeping_;
+  scenario::Precision exact_;
+  Shelf weights_shelf_;
+  std::vector<WeightParts> common_;
+  bool has_truth_ = false;
+  capture::Capture truth_, reference_;
+  std::optional<scenario::Precision> reference_precision_;
+};
+
+}  // namespace gradparity::run

@@ -1,0 +1,182 @@
+#include "harness/run/keeping.h"
+
+#include <malloc.h>
+
+#include "harness/capture/sketch.h"
+#include "harness/comm/memory.h"
+#include "harness/core/error.h"
+#include "harness/core/suggestions.h"
+#include "harness/run/recording.h"
+#include "harness/run/shelf.h"
+#include "reference/checkpoint.h"
+
+namespace gradparity::run {
+namespace {
+
+using scenario::Scenario;
+
+// A run that needs more economises even where the machine has the memory, so that most machines choose alike.
+constexpr double kComfortable = 4.0 * (1U << 30U);
+
+struct Largest {
+  Footprint needs;
+  std::string run;
+};
+
+class Budget {
+ public:
+  Budget(const Machine& machine, const cli::EvidenceOptions& evidence, bool saved)
+      : machine_(machine), evidence_(evidence), saved_(saved), room_(comm::available_memory()) {}
+
+  const comm::MemoryRoom& room() const { return room_; }
+  bool fits(const Largest& largest) const { return largest.needs.memory() <= static_cast<double>(room_.bytes); }
+
+  Largest largest(const reference::Model& model, const Scenario& scenario, const Economy& economy) const {
+    Largest found;
+    double disk = 0;
+    for (const scenario::Layout& layout : scenario.layouts) {
+      for (const scenario::Precision& precision : scenario.precisions) {
+        const parallel::Job job{model, scenario, layout, precision, machine_.device(), *scenario.capture.activations};
+        const Footprint needs =
+            footprint_of(job, economy, machine_.threaded() ? 0 : machine_.world().local_processes(), saved_);
+        disk = std::max(disk, needs.disk);
+        if (needs.memory() > found.needs.memory())
+          found = {needs, fmt::format("{} in {}", layout.name(), precision.name)};
+      }
+    }
+    found.needs.disk = disk;
+    return found;
+  }
+
+  // Whole tensors give way first, and then the truth's precision. The result need not fit.
+  Economy choose(const reference::Model& model, const Scenario& scenario) const {
+    Economy economy{.sketch = evidence_.sketch, .truth = scenario.capture.truth.value_or(DType::fp64)};
+    const Largest full = largest(model, scenario, economy);
+    if (!evidence_.whole && (!fits(full) || (!saved_ && full.needs.memory() > kComfortable))) economy.sketch = true;
+
+    const auto all = [&](auto test) { return std::ranges::all_of(scenario.precisions, test); };
+    if (scenario.capture.truth || !all(scenario::allows_fp32_truth)) return economy;
+    const Economy lean{.sketch = economy.sketch, .truth = DType::fp32};
+    const Largest exact = largest(model, scenario, economy), rough = largest(model, scenario, lean);
+    // For 16 bits it measures as well as fp64 does. For fp32 it measures nothing, and is the last resort.
+    const bool as_good =
+        all([](const auto& precision) { return size_of(precision.autocast.value_or(precision.compute)) == 2; });
+    const bool saves = exact.needs.memory() > std::max(kComfortable, rough.needs.memory());
+    return !fits(exact) || (as_good && saves && !saved_) ? lean : economy;
+  }
+
+  bool fits(const reference::Model& model, const Scenario& scenario) const {
+    return fits(largest(model, scenario, choose(model, scenario)));
+  }
+
+ private:
+  const Machine& machine_;
+  cli::EvidenceOptions evidence_;
+  bool saved_;
+  comm::MemoryRoom room_;
+};
+
+// The most layers with which the scenario fits; 0 if there is no such number.
+Index layers_that_fit(const Budget& budget, const Scenario& scenario) {
+  Index low = 0, high = scenario.model.value("layers", 0), found = 0;  // `high` is too many
+  Scenario cut = scenario;
+  // The sizes alone count, so the weights are not read again.
+  if (cut.model.contains("checkpoint"))
+    cut.model["checkpoint"] = reference::Checkpoint({cut.model, cut.where()}, {}).config().where();
+  while (high - low > 1) {
+    const Index layers = cut.model["layers"] = (low + high) / 2;
+    try {
+      const bool fits = budget.fits(*reference::make_model(cut), cut);
+      (fits ? low : high) = layers;
+      if (fits) found = layers;
+    } catch (const InputError&) {
+      low = layers;  // too few for a pipeline or a pattern
+    }
+  }
+  return found;
+}
+
+// The run of the most ranks that fits by itself, as flags; empty if no sharded one does.
+std::string run_that_fits(const Budget& budget, const reference::Model& model, const Scenario& scenario) {
+  Scenario one = scenario;
+  std::string flags;
+  int most = 1;
+  for (const scenario::Layout& layout : scenario.layouts) {
+    for (const scenario::Precision& precision : scenario.precisions) {
+      std::tie(one.layouts, one.precisions) = std::pair(std::vector{layout}, std::vector{precision});
+      if (layout.ranks() <= most || !budget.fits(model, one)) continue;
+      most = layout.ranks();
+      flags = fmt::format("--layout {} --precision {}", layout.name(), precision.name);
+    }
+  }
+  return flags;
+}
+
+std::string remedy(const Budget& budget, const reference::Model& model, const Scenario& scenario,
+                   const Footprint& needs) {
+  Strings ways;
+  if (const Index layers = layers_that_fit(budget, scenario))
+    ways.push_back(
+        fmt::format("it fits with {}: give --layers {}, or set model.layers", counted(layers, "layer"), layers));
+  if (const std::string flags = run_that_fits(budget, model, scenario); !flags.empty())
+    ways.push_back(fmt::format("some runs fit as they are, such as {}", flags));
+  if (needs.activations > needs.weights) {
+    ways.emplace_back("shrink data.sequence or data.batch, or raise train.accumulation");
+  } else if (ways.empty()) {
+    ways.push_back(fmt::format(
+        "shrink the model's layers, dim or vocab, or the number of replicas; or, where the model does train, {}",
+        kUseCheck));
+  }
+  return fmt::format("{}", fmt::join(ways, "; or "));
+}
+
+void check_disk(const Scenario& scenario, double bytes) {
+  if (bytes == 0) return;
+  std::error_code error;
+  const auto free = static_cast<double>(std::filesystem::space(shelf_folder(), error).available);
+  if (bytes <= free) return;
+  throw InputError(
+      "{}: train.steps: {} steps need about {} in {}, which has {} free; set TMPDIR to a larger disk, or take fewer",
+      scenario.where(), scenario.train.steps, in_bytes(bytes), shelf_folder().string(), in_bytes(free));
+}
+
+}  // namespace
+
+capture::Record Keeping::as_evidence(capture::Record record) const {
+  if (recorder_grade) record = as_a_recorder_would(std::move(record));
+  return economy.sketch ? capture::sketched(std::move(record)) : std::move(record);
+}
+
+Keeping choose_keeping(const reference::Model& model, const Scenario& scenario, const Machine& machine,
+                       const cli::EvidenceOptions& evidence, bool saved) {
+  const Budget budget(machine, evidence, saved);
+  Keeping keeping{budget.choose(model, scenario), evidence.recorder_grade, saved};
+  const Economy& economy = keeping.economy;
+  const Largest largest = budget.largest(model, scenario, economy);
+  if (!budget.fits(largest)) {
+    throw InputError("{}: {} needs about {} of memory, and {} leaves {}; {}", scenario.where(), largest.run,
+                     in_bytes(largest.needs.memory()), budget.room().limit,
+                     in_bytes(static_cast<double>(budget.room().bytes)),
+                     remedy(budget, model, scenario, largest.needs));
+  }
+  check_disk(scenario, largest.needs.disk);
+  const auto would_take = [&](const Economy& other) {
+    return in_bytes(budget.largest(model, scenario, other).needs.memory());
+  };
+  if (economy.sketch && !evidence.sketch) {
+    keeping.notes.push_back(
+        fmt::format("sketches are judged, since whole captures would take about {}; --no-sketch keeps them whole",
+                    would_take({false, economy.truth})));
+  }
+  if (economy.truth != scenario.capture.truth.value_or(DType::fp64)) {
+    keeping.notes.push_back(fmt::format("the truth is in fp32, since fp64 would take about {}; capture.truth sets it",
+                                        would_take({economy.sketch, DType::fp64})));
+  }
+  return keeping;
+}
+
+bool is_large(const reference::Blueprint& blueprint) { return parameter_count(blueprint) >= 2'000'000; }
+
+void release_memory() { malloc_trim(0); }
+
+}  // namespace gradparity::run

@@ -1,0 +1,31 @@
+// How much of a scenario's runs is kept, chosen so that they fit the machine. Private: it is not installed.
+#pragma once
+
+#include "harness/capture/record.h"
+#include "harness/parallel/rank.h"
+#include "harness/run/footprint.h"
+#include "harness/run/machine.h"
+
+namespace gradparity::run {
+
+struct Keeping {
+  Economy economy;
+  bool recorder_grade = false;
+  bool saved = false;  // the captures are written to folders
+  Strings notes;       // for the report, on what was chosen and not asked for
+
+  // The record as the judge is to see it.
+  capture::Record as_evidence(capture::Record record) const;
+};
+
+// The scenario has its layouts. Throws InputError, with what would fit, if it cannot.
+Keeping choose_keeping(const reference::Model& model, const scenario::Scenario& scenario, const Machine& machine,
+                       const cli::EvidenceOptions& evidence, bool saved);
+
+// Whether kernels use several cores, and module outputs are captured only when asked for.
+bool is_large(const reference::Blueprint& blueprint);
+
+// Gives freed memory back to the system. Each thread has a heap of its own, which would otherwise stay at its peak.
+void release_memory();
+
+}  // namespace gradparity::run
