@@ -4,6 +4,7 @@
 #include <span>
 
 #include "reference/model.h"
+#include "reference/narrow_product.h"
 #include "reference/random.h"
 
 namespace gradparity::reference {
@@ -47,10 +48,7 @@ Tensors Context::run_module(const std::string& /*name*/, const Tensors& inputs, 
 
 Tensor Context::matmul(const std::string& module, const Tensor& x, const Tensor& weight) const {
   const at::ScalarType type = product_type(module);
-  if (type == at::kHalf && x.is_cpu()) {
-    // A CPU's fp16 products are many times slower. GPUs also sum in fp32 and round once.
-    return at::linear(widen(x.to(type)), widen(weight.to(type))).to(type);
-  }
+  if (at::elementSize(type) == 2 && x.is_cpu()) return narrow_linear(x.to(type), weight.to(type));
   return at::linear(x.to(type), weight.to(type));
 }
 

@@ -23,6 +23,16 @@ std::string load_problems(const Path& program) {
   return problems.empty() ? ending.problem : fmt::format("{}", fmt::join(problems, "; "));
 }
 
+// MPI's libraries take a quarter of a second to load, so a command that cannot need them gets the engine without.
+bool may_need_mpi(const Strings& arguments) {
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (matches_any({"OMPI_COMM_WORLD_*", "PMI_*", "PMIX_RANK=*", "MV2_COMM_WORLD_*", "SLURM_*"}, *variable))
+      return true;
+  }
+  return std::ranges::any_of(arguments,
+                             [](const std::string& word) { return matches_any({"--backend*", "--version"}, word); });
+}
+
 }  // namespace
 
 const Engine& engine_of(const Invocation& invocation) {
@@ -31,10 +41,12 @@ const Engine& engine_of(const Invocation& invocation) {
       "To get the engine, run scripts/gradparity in a checkout of gradparity's source: it installs LibTorch and MPI "
       "and builds it. check, record, diff, inspect, explain, report and bisect --vary work without it";
   std::error_code error;
-  const Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
+  Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
   if (!std::filesystem::exists(program, error)) {
     throw Unavailable("the sharding engine is not installed: there is no {}. {}", program.string(), kRemedy);
   }
+  const Path lighter = program.string() + "-threads";
+  if (!may_need_mpi(invocation.arguments) && std::filesystem::exists(lighter, error)) program = lighter;
   std::string problem;
   try {
     problem = load_problems(program);

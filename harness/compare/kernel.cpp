@@ -1,6 +1,6 @@
 #include "harness/compare/kernel.h"
 
-// The newest instruction sets add nothing for fp64 sums, and each one costs build time.
+// The newest instruction sets add nothing for these sums, and each one costs build time.
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | ((HWY_AVX3 - 1) & ~HWY_AVX3))
 
 // clang-format off
@@ -75,6 +75,53 @@ Moments sum_moments(const double* a, const double* b, std::size_t count) {
           hn::ReduceSum(d, dd), hn::ReduceMax(d, peak_d), hn::ReduceMax(d, peak_b)};
 }
 
+#if HWY_TARGET == HWY_SCALAR
+// Without vectors there is nothing to gain, and sums that are not finite make the caller widen the values.
+Moments sum_bf16_moments(const std::byte* /*a*/, const std::byte* /*b*/, std::size_t /*count*/) { return {NAN}; }
+#else
+HWY_INLINE hn::Vec<Doubles> add_widened(hn::Vec<Doubles> sum, hn::Vec<hn::ScalableTag<float> > terms) {
+  return hn::Add(sum, hn::Add(hn::PromoteLowerTo(Doubles(), terms), hn::PromoteUpperTo(Doubles(), terms)));
+}
+
+// Two bf16 values share 32 bits, so a mask gives one of them as a float and a shift the other. The order is no matter.
+Moments sum_bf16_moments(const std::byte* a, const std::byte* b, std::size_t count) {
+  constexpr std::size_t kTurns = 32;  // between widenings; each adds two terms to a lane
+  const hn::ScalableTag<float> f;
+  const hn::RebindToUnsigned<decltype(f)> words;
+  const hn::Repartition<std::uint8_t, decltype(f)> bytes;
+  const Doubles d;
+  const std::size_t width = hn::Lanes(bytes), size = 2 * count;
+  const auto upper = hn::Set(words, 0xffff0000U);
+  auto all_aa = hn::Zero(d), all_bb = all_aa, all_ab = all_aa, all_dd = all_aa;
+  auto peak_d = hn::Zero(f), peak_b = peak_d;
+  for (std::size_t i = 0; i < size;) {
+    auto aa = hn::Zero(f), bb = aa, ab = aa, dd = aa;
+    for (const std::size_t end = std::min(size, i + kTurns * width); i < end; i += width) {
+      const auto *from_a = reinterpret_cast<const std::uint8_t*>(a) + i,
+                 *from_b = reinterpret_cast<const std::uint8_t*>(b) + i;
+      const bool full = HWY_LIKELY(i + width <= size);
+      const auto xs = hn::BitCast(words, full ? hn::LoadU(bytes, from_a) : hn::LoadN(bytes, from_a, size - i));
+      const auto ys = hn::BitCast(words, full ? hn::LoadU(bytes, from_b) : hn::LoadN(bytes, from_b, size - i));
+      const auto x = hn::BitCast(f, hn::And(xs, upper)), x2 = hn::BitCast(f, hn::ShiftLeft<16>(xs));
+      const auto y = hn::BitCast(f, hn::And(ys, upper)), y2 = hn::BitCast(f, hn::ShiftLeft<16>(ys));
+      const auto gap = hn::Sub(x, y), gap2 = hn::Sub(x2, y2);
+      aa = hn::MulAdd(x, x, hn::MulAdd(x2, x2, aa));
+      bb = hn::MulAdd(y, y, hn::MulAdd(y2, y2, bb));
+      ab = hn::MulAdd(x, y, hn::MulAdd(x2, y2, ab));
+      dd = hn::MulAdd(gap, gap, hn::MulAdd(gap2, gap2, dd));
+      peak_d = hn::Max(peak_d, hn::Max(hn::Abs(gap), hn::Abs(gap2)));
+      peak_b = hn::Max(peak_b, hn::Max(hn::Abs(y), hn::Abs(y2)));
+    }
+    all_aa = add_widened(all_aa, aa);
+    all_bb = add_widened(all_bb, bb);
+    all_ab = add_widened(all_ab, ab);
+    all_dd = add_widened(all_dd, dd);
+  }
+  return {hn::ReduceSum(d, all_aa), hn::ReduceSum(d, all_bb), hn::ReduceSum(d, all_ab),
+          hn::ReduceSum(d, all_dd), hn::ReduceMax(f, peak_d), hn::ReduceMax(f, peak_b)};
+}
+#endif
+
 }  // namespace gradparity::compare::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -83,6 +130,7 @@ namespace gradparity::compare {
 
 HWY_EXPORT(widen_values);
 HWY_EXPORT(sum_moments);
+HWY_EXPORT(sum_bf16_moments);
 
 void widen(const std::byte* data, DType dtype, std::size_t count, double scale, bool add, double* out) {
   HWY_DYNAMIC_DISPATCH(widen_values)(data, dtype, count, scale, add, out);
@@ -90,6 +138,10 @@ void widen(const std::byte* data, DType dtype, std::size_t count, double scale, 
 
 Moments moments_of(const double* a, const double* b, std::size_t count) {
   return HWY_DYNAMIC_DISPATCH(sum_moments)(a, b, count);
+}
+
+Moments moments_of_bf16(const std::byte* a, const std::byte* b, std::size_t count) {
+  return HWY_DYNAMIC_DISPATCH(sum_bf16_moments)(a, b, count);
 }
 
 }  // namespace gradparity::compare

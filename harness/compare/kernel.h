@@ -37,4 +37,8 @@ void widen(const std::byte* data, DType dtype, std::size_t count, double scale, 
 
 Moments moments_of(const double* a, const double* b, std::size_t count);
 
+// The same of bf16 values, which need not be aligned. Their products are exact in fp32, and no more than 64 are summed
+// in it, so each sum is within 4e-6 at worst, unless squares leave fp32's range.
+Moments moments_of_bf16(const std::byte* a, const std::byte* b, std::size_t count);
+
 }  // namespace gradparity::compare

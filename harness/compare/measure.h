@@ -27,21 +27,27 @@ constexpr Index kTaskElements = Index{1} << 18;
 // Reads one range of fields of one shape, window by window.
 void read_windows(const Fields& fields, Range range, const std::function<void(const Window&)>& visit);
 
-// Folds `visit(window, sums)` over the fields. Tasks are fixed ranges whose sums are added in order.
+// Folds `visit(range, sums)` over this many elements. Tasks are fixed ranges whose sums are added in order.
 template <class Sums, class Visit>
-Sums fold(const Fields& fields, const Visit& visit) {
-  const Index size = fields.front()->size();
+Sums fold_ranges(Index size, const Visit& visit) {
   std::vector<Sums> parts((size + kTaskElements - 1) / kTaskElements);
   parallel_for(parts.size(), [&](std::size_t task) {
     const Index begin = static_cast<Index>(task) * kTaskElements;
     Sums sums{};
-    read_windows(fields, {begin, std::min(size, begin + kTaskElements)},
-                 [&](const Window& window) { visit(window, sums); });
+    visit(Range{begin, std::min(size, begin + kTaskElements)}, sums);
     parts[task] = sums;
   });
   Sums total{};
   for (const Sums& part : parts) total += part;
   return total;
+}
+
+// Likewise `visit(window, sums)` over the fields.
+template <class Sums, class Visit>
+Sums fold(const Fields& fields, const Visit& visit) {
+  return fold_ranges<Sums>(fields.front()->size(), [&](Range range, Sums& sums) {
+    read_windows(fields, range, [&](const Window& window) { visit(window, sums); });
+  });
 }
 
 // The moments of one window. Where both hold the same infinity, as masks do, that element is left out.

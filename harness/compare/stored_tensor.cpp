@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "harness/compare/narrow.h"
+
 namespace gradparity::compare {
 namespace {
 
@@ -14,20 +16,23 @@ Tensor::Layout layout_of(const TensorView& view) {
   return layout;
 }
 
-template <class Sums, class Visit>
-Sums fold_over(const std::vector<Field>& fields, const Visit& visit) {
+Fields pointers_to(const std::vector<Field>& fields) {
   Fields pointers;
   for (const Field& field : fields) pointers.push_back(&field);
-  return fold<Sums>(pointers, visit);
+  return pointers;
 }
 
-auto adder_of(const std::vector<Pair>& pairs, bool masks) {
-  return [&pairs, masks](const Window& window, Slots& sums) {
-    for (const auto& [slot, a, b] : pairs) {
-      sums.moments.at(slot) +=
-          masks ? moments_in(window, a, b) : moments_of(window.values[a], window.values[b], window.count);
-    }
-  };
+Slots measure_pairs(const Fields& fields, const std::vector<Pair>& pairs, bool masks) {
+  const bool narrow = all_plain_bf16(fields);
+  return fold_ranges<Slots>(fields.front()->size(), [&](Range range, Slots& sums) {
+    if (narrow && add_bf16_moments(fields, range, pairs, sums)) return;
+    read_windows(fields, range, [&](const Window& window) {
+      for (const auto& [slot, a, b] : pairs) {
+        sums.moments.at(slot) +=
+            masks ? moments_in(window, a, b) : moments_of(window.values[a], window.values[b], window.count);
+      }
+    });
+  });
 }
 
 class StoredTensor final : public Tensor {
@@ -47,12 +52,12 @@ class StoredTensor final : public Tensor {
   TensorPtr summed_over(const AxisNames& axes) const override { return stored_tensor(view()->summed_over(axes)); }
 
   Slots measure(const std::vector<Values>& operands, const std::vector<Pair>& pairs, bool masks) const override {
-    return fold_over<Slots>(fields_of(operands), adder_of(pairs, masks));
+    return measure_pairs(pointers_to(fields_of(operands)), pairs, masks);
   }
 
   std::vector<Part<Slots>> measure_parts(std::size_t copy, const std::vector<Values>& operands,
                                          const std::vector<Pair>& pairs, bool masks) const override {
-    return fold_parts<Slots>(copy, operands, adder_of(pairs, masks));
+    return fold_parts<Slots>(copy, operands, [&](const Fields& fields) { return measure_pairs(fields, pairs, masks); });
   }
 
   double spread_along(const std::string& axis) const override {
@@ -128,7 +133,7 @@ class StoredTensor final : public Tensor {
 
   std::vector<Part<Tally>> tally_parts(std::size_t copy, const std::vector<Values>& operands,
                                        const Tallier& add) const override {
-    return fold_parts<Tally>(copy, operands, add);
+    return fold_parts<Tally>(copy, operands, [&](const Fields& fields) { return fold<Tally>(fields, add); });
   }
 
   std::vector<Shard> shards() const override {
@@ -158,8 +163,8 @@ class StoredTensor final : public Tensor {
   }
 
   // Crops the operands to each cell, and sums there.
-  template <class Sums, class Visit>
-  std::vector<Part<Sums>> fold_parts(std::size_t copy, const std::vector<Values>& operands, const Visit& visit) const {
+  template <class Sums, class Sum>
+  std::vector<Part<Sums>> fold_parts(std::size_t copy, const std::vector<Values>& operands, const Sum& sum) const {
     const ViewPtr held = view();
     const std::vector<Field> fields = fields_of(operands, held.get());
     std::vector<Part<Sums>> parts(held->cells().size());
@@ -168,7 +173,7 @@ class StoredTensor final : public Tensor {
       std::vector<Field> cropped;
       cropped.reserve(fields.size());
       for (const Field& field : fields) cropped.push_back(field.crop(cell.box));
-      parts[i] = {holders(cell, copy, layout()), cell.box.size(), fold_over<Sums>(cropped, visit)};
+      parts[i] = {holders(cell, copy, layout()), cell.box.size(), sum(pointers_to(cropped))};
     });
     return parts;
   }

@@ -13,7 +13,7 @@ struct Backward : torch::CustomClassHolder {
   Body run;
 };
 
-// The engine's only autograd function, since each takes seconds to compile.
+// One autograd function serves all collectives, since each takes seconds to compile.
 struct Custom : torch::autograd::Function<Custom> {
   static Tensors forward(AutogradContext* context, at::TensorList inputs, const Body* forward, const Body* backward) {
     context->set_materialize_grads(false);
