@@ -17,8 +17,7 @@ constexpr std::array kDetectors{detect::absent,  detect::copied_shards, detect::
                                 detect::narrow};
 
 Finding in_balance(Finding finding, const Step& step) {
-  const std::set<std::string> named(finding.tensors.begin(), finding.tensors.end());
-  std::set<std::string> left = named;
+  std::set<std::string> left(finding.tensors.begin(), finding.tensors.end());
   finding.tensors.clear();
   for (const Strings* keys : {&step.keys(Kind::grad), &step.contributed()})
     std::ranges::copy_if(*keys, std::back_inserter(finding.tensors),

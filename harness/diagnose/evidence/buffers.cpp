@@ -21,7 +21,7 @@ Comparisons compare_updated_buffers(const Evidence& so_far) {
     const auto before = whole_values(&reference, before_key, pair->tensor->shape());
     const double change = before ? compare::moments(pair->reference, *before).distance() : pair->observed.size;
     const auto start = std::ranges::find(so_far.state, before_key, &Comparison::key);
-    const double stored = std::max(unit_roundoff(reference.dtype(key)), unit_roundoff(candidate.dtype(key)));
+    const double stored = stored_roundoff(reference, candidate, key);
     const double length = so_far.noise.statistic() * change + margin::kOneOperation * stored * pair->observed.size +
                           (start == so_far.state.end() ? 0 : margin::kCarried * start->distance);
     pair->peak = 0;

@@ -9,12 +9,16 @@ namespace {
 
 bool declares_clips(const Step& step) { return !step.first().clips.empty(); }
 
+// How far apart two runs' norms of the same gradients may be, relatively.
+double summing_errors(const NormAudit& a, const NormAudit& b) {
+  return std::max(a.limits.below + b.limits.above, a.limits.above + b.limits.below);
+}
+
 // Holds a logged norm to the reference's. It then has the gradients' own noise, and both runs' errors of summing.
 NormAudit against_reference(NormAudit norm, const NormAudit& theirs, const Evidence& evidence) {
   const double bound =
       evidence.overrides.bound(norm.clip.norm_key)
-          .value_or(std::max(norm.limits.below + theirs.limits.above, norm.limits.above + theirs.limits.below) +
-                    evidence.noise.assumed().limit + evidence.noise.drift());
+          .value_or(summing_errors(norm, theirs) + evidence.noise.assumed().limit + evidence.noise.drift());
   norm.own = *std::ranges::find_if(theirs.logged, [](double value) { return !std::isnan(value); });
   norm.limits = {bound, bound};
   norm.judge_logged();
@@ -90,7 +94,7 @@ ClipEvidence compare_clipping(const Evidence& so_far) {
   for (std::size_t i = 0; i < audit.norms.size(); ++i) {
     NormAudit& norm = audit.norms[i];
     const NormAudit& other = theirs.norms[i];
-    slack += std::max(norm.limits.below + other.limits.above, norm.limits.above + other.limits.below);
+    slack += summing_errors(norm, other);
     if (other.ok() || !has_finite(other.logged) || norm.logged.empty()) continue;
     NormAudit compared = against_reference(norm, other, so_far);
     if (norm.ok() && !compared.ok()) {

@@ -89,12 +89,8 @@ bool Comparison::explained_by(const Values& hypothesis, double growth) const {
   });
 }
 
-TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape) {
-  return compare::whole_tensor(step, key, shape);
-}
-
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape) {
-  const TensorPtr tensor = tensor_if_whole(step, key, shape);
+  const TensorPtr tensor = compare::whole_tensor(step, key, shape);
   return tensor ? std::optional(tensor->copy()) : std::nullopt;
 }
 
@@ -103,6 +99,10 @@ std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, 
   auto expected = whole_values(&reference, key, candidate.shape(key));
   if (!expected) return std::nullopt;
   return Comparison{.key = key, .tensor = compare::tensor_of(candidate, key), .reference = std::move(*expected)};
+}
+
+double stored_roundoff(const Step& a, const Step& b, const std::string& key) {
+  return std::max(unit_roundoff(a.dtype(key)), unit_roundoff(b.dtype(key)));
 }
 
 void measure(Comparison& tensor) {

@@ -77,8 +77,10 @@ using Selection = std::vector<const Comparison*>;
 std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, const std::string& key);
 
 // The key's first copy, if `step` has all of it in that shape.
-TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape);
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape);
+
+// The unit roundoff of the coarser of the dtypes in which the two steps store the key.
+double stored_roundoff(const Step& a, const Step& b, const std::string& key);
 
 // Fills in the measurements, in one pass over the data where replicas are identical.
 void measure(Comparison& tensor);

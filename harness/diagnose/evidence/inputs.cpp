@@ -24,8 +24,7 @@ Comparisons compare_fixed_inputs(const Evidence& so_far) {
         1.0 * reference.mesh().size(&Axis::splits_tokens) / candidate.mesh().size(&Axis::splits_tokens);
     const bool is_share = share != 1 && std::abs(pair->direct.fit() / share - 1) < margin::kSameNumber;
     if (pair->tensor->size() == 1 && is_share) continue;
-    const double length =
-        std::max(unit_roundoff(candidate.dtype(key)), unit_roundoff(reference.dtype(key))) * pair->observed.size;
+    const double length = stored_roundoff(candidate, reference, key) * pair->observed.size;
     allow(*pair, length, length, so_far.overrides);
     inputs.push_back(std::move(*pair));
   }

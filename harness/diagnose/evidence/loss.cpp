@@ -147,7 +147,7 @@ LossEvidence compare_losses(const LossInputs& in, const NoiseModel& model, const
   if (std::ranges::any_of(values, negative) && !std::ranges::all_of(values, negative)) {
     for (double value : values) size = std::max(size, std::abs(value));
   }
-  const double stored = std::max(unit_roundoff(in.candidate.dtype(key)), unit_roundoff(in.reference.dtype(key)));
+  const double stored = stored_roundoff(in.candidate, in.reference, key);
   const double length = model.loss({1, size, loss.observed.noise, loss.observed.repeat}, stored);
   allow(loss, length, length, overrides);
 

@@ -157,8 +157,7 @@ class UpdateJudge {
 
     Comparison result{.key = key_of(Kind::updated, name), .tensor = own->after, .reference = expected->after->copy()};
     const Mask mask = mask_of(name, own->after->size());
-    const double master =
-        std::max(unit_roundoff(after_.candidate->dtype(key)), unit_roundoff(after_.reference->dtype(key)));
+    const double master = stored_roundoff(*after_.candidate, *after_.reference, key);
     std::map<int, compare::Part<Tally>> by_rank;
     Tally worst;
     double worst_ratio = -1, length = 0, apart = 0;
