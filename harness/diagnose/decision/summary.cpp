@@ -173,11 +173,10 @@ void Summary::note_residue() {
     double most = 0;
     for (const auto& [key, error] : doubtful_)
       std::tie(keys.emplace_back(), most) = std::pair(key, std::max(most, error));
-    note(
-        fmt::format("{} up to {} from the reference's, which drift or cancelling terms can explain, and so can a "
-                    "fault; a truth would tell: {}",
-                    keys.size() == 1 ? "1 gradient is" : counted(keys.size(), "gradient") + " are", scientific(most),
-                    in_words(keys, "and", 6)));
+    note(fmt::format(
+        "{} up to {} from the reference's, which drift or cancelling terms can explain, and so can a "
+        "fault; a truth would tell: {}",
+        rules::with_verb(keys.size(), "gradient", "is", "are"), scientific(most), in_words(keys, "and", 6)));
   }
   if (!lost_moves_.empty()) {
     note(fmt::format("rounding hides the size of the move in {}, such as {}",

@@ -19,7 +19,7 @@ Answer buffer_divergence(const Question& asked) {
   finding.message =
       fmt::format("{} from the reference's {}", with_verb(suspects.size(), key_of(Kind::buffer), "differs", "differ"),
                   asked.stage == Stage::update ? "after the step" : "before the step, and did not at first");
-  finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
+  finding.notes.push_back(name_furthest(worst));
   if (const AxisNames axes = disagreeing_axes(*worst.tensor, evidence.candidate(), worst.allowed_spread);
       !axes.empty()) {
     finding.axis = axes[0];

@@ -21,7 +21,7 @@ Answer initial_state(const Question& asked) {
     finding.axis = axes[0];
     finding.message += fmt::format(" between the replicas of {} before the first step", name_axes(axes));
   }
-  finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
+  finding.notes.push_back(name_furthest(worst));
   if (evidence.step() > 0) {
     finding.notes.push_back(
         fmt::format("the captures start at step {}, and rounding in the steps before does not explain this much; "

@@ -87,10 +87,7 @@ Answer missing_gradient(const Question& asked) {
   }
   const std::size_t count = finding.tensors.size();
   if (count == 0) return std::nullopt;
-  finding.message = fmt::format("{} {}", with_verb(count, "gradient", "is", "are"),
-                                zeros == 0       ? "absent"
-                                : zeros == count ? "all zero"
-                                                 : "absent or all zero");
+  finding.message = fmt::format("{} {}", with_verb(count, "gradient", "is", "are"), how_missing(zeros, count));
   finding.message += place_on(ranks, candidate, finding);
   finding.notes.push_back(
       fmt::format("the reference has {}", counted(evidence.reference().keys(Kind::grad).size(), "gradient")));

@@ -28,8 +28,7 @@ Answer non_finite(const Question& asked) {
     Answer finding = first_non_finite(tensor->key, *tensor->tensor, masked ? &tensor->reference : nullptr);
     if (!finding) continue;
     if (const auto skipped = evidence.candidate().skipped(); !skipped.empty() && !evidence.skipped()) {
-      finding->notes.push_back(
-          fmt::format("only {} skipped the update; a loss scaler's overflow flag must be shared", list_ranks(skipped)));
+      finding->notes.push_back(skipped_alone(skipped, "update"));
     }
     if (!masked && !std::isfinite(compare::moments(tensor->reference, {}).aa))
       finding->notes.emplace_back("the reference is not finite there either");

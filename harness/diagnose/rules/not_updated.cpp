@@ -53,10 +53,8 @@ Answer not_updated(const Question& asked) {
     finding.notes = settings;
     finding.help = "give both runs the same settings, and step their schedules alike";
   }
-  finding.notes.push_back(
-      some_skipped
-          ? fmt::format("only {} skipped the step; a loss scaler's overflow flag must be shared", list_ranks(skipped))
-          : "their gradients match, and the reference's weights moved");
+  finding.notes.push_back(some_skipped ? skipped_alone(skipped, "step")
+                                       : "their gradients match, and the reference's weights moved");
   return finding;
 }
 

@@ -47,7 +47,7 @@ Answer unexplained(const Question& asked) {
   } else {
     finding.message = with_verb(suspects.size(), "tensor", "differs", "differ") + " in a way that no rule fits";
   }
-  finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
+  finding.notes.push_back(name_furthest(worst));
   if (worst.distance <= worst.allowed && worst.replicas_agree() && worst.failing_ranks().empty()) {
     finding.notes.push_back(fmt::format("one element is off by at least {} of the largest", scientific(worst.peak)));
   }

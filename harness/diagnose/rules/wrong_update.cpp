@@ -82,11 +82,10 @@ Answer wrong_update(const Question& asked) {
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};
   finding.message = counted(suspects.size(), "parameter") + " moved differently, from gradients that match";
   if (worst.distance > worst.allowed) {
-    finding.notes.push_back(
-        fmt::format("the furthest is {} ({}); along the reference's move it went {:.4g} times as far", worst.key,
-                    against_bound(worst), worst.direct.fit()));
+    finding.notes.push_back(fmt::format("{}; along the reference's move it went {:.4g} times as far",
+                                        name_furthest(worst), worst.direct.fit()));
   } else if (!worst.failing_ranks().empty()) {
-    finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
+    finding.notes.push_back(name_furthest(worst));
   } else {
     finding.notes.push_back(fmt::format("an element of {} moved far further than any of the reference's", worst.key));
   }

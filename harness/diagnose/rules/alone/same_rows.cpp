@@ -46,9 +46,7 @@ Answer same_rows(const Step& step, const Overrides& overrides) {
     if (own.size() > 1 && (ranks.empty() || own[0] < ranks[0])) ranks = own;
   }
   if (ranks.empty()) return std::nullopt;
-  const Place& first = step.place(ranks[0]);
-  const std::string axis =
-      step.mesh().axes[std::ranges::mismatch(first, step.place(ranks[1])).in1 - first.begin()].name;
+  const std::string axis = *axis_between(step, ranks[0], ranks[1]);
   return Finding{
       .cause = "data_mismatch",
       .tensors = keys,

@@ -30,9 +30,7 @@ Answer unequal_coefficients(const Step& step, const Comparisons& clipped) {
   const auto [low, high] = std::ranges::minmax_element(ranges, {}, [](const auto& item) { return item.second.first; });
   if (high->second.first <= low->second.second * (1 + allowed)) return std::nullopt;
 
-  const auto axis =
-      std::ranges::mismatch(step.place(low->first), step.place(high->first)).in1 - step.place(low->first).begin();
-  Finding finding{.cause = "wrong_clip_norm", .axis = step.mesh().axes[axis].name};
+  Finding finding{.cause = "wrong_clip_norm", .axis = axis_between(step, low->first, high->first)};
   for (const Comparison& tensor : clipped) finding.tensors.push_back(tensor.key);
   finding.message = fmt::format("the ranks of axis {} clipped by different coefficients, as by their own shards' norms",
                                 *finding.axis);

@@ -106,8 +106,7 @@ Answer unmoved_weights(const Step& step, const Step* next, const Overrides& over
     finding.notes.push_back(with_verb(unheld, "parameter", "is", "are") +
                             " in no optimizer; if that is meant, freeze or --ignore them");
   if (const auto skipped = step.skipped(); !skipped.empty()) {
-    finding.notes.push_back(
-        fmt::format("only {} skipped the step; a loss scaler's overflow flag must be shared", list_ranks(skipped)));
+    finding.notes.push_back(skipped_alone(skipped, "step"));
   }
   return finding;
 }

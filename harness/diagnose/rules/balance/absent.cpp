@@ -40,11 +40,7 @@ Answer absent(const Imbalance& found) {
     ranks.merge(own);
   }
   if (keys.empty()) return std::nullopt;
-  return lost(keys,
-              zeros == 0             ? "absent"
-              : zeros == keys.size() ? "all zero"
-                                     : "absent or all zero",
-              ranks, found.step);
+  return lost(keys, how_missing(zeros, keys.size()), ranks, found.step);
 }
 
 // What the other shards hold is right, so it is at right angles to what is missing.

@@ -47,9 +47,8 @@ Answer copied_shards(const Imbalance& found) {
   const auto explained = explain_each(found.suspects, find_twins);
   if (explained.empty()) return std::nullopt;
   const auto [first, second] = explained[0].second;
-  const Step& step = found.step;
-  const auto axis = std::ranges::mismatch(step.place(first), step.place(second)).in1 - step.place(first).begin();
-  Finding finding{.cause = "double_reduction", .tensors = keys_of(explained), .axis = step.mesh().axes[axis].name};
+  Finding finding{
+      .cause = "double_reduction", .tensors = keys_of(explained), .axis = axis_between(found.step, first, second)};
   finding.message = fmt::format("the shards of {} were reduced again over axis {}",
                                 counted(explained.size(), "gradient"), *finding.axis);
   finding.notes.push_back(fmt::format("different shards hold the same values, as on ranks {} and {}", first, second));

@@ -5,18 +5,13 @@
 #include <map>
 #include <set>
 
+#include "harness/diagnose/rules/shared/wording.h"
+
 namespace gradparity::diagnose::rules {
 namespace {
 
 bool fit(const Collective& a, const Collective& b) {
   return (!a.dtype || !b.dtype || a.dtype == b.dtype) && (!a.elements || !b.elements || a.elements == b.elements);
-}
-
-// The ledger need not give the axes, but the ranks' places do.
-std::optional<std::string> axis_between(const capture::Step& step, int a, int b) {
-  const auto differing = std::ranges::mismatch(step.place(a), step.place(b)).in1;
-  if (differing == step.place(a).end()) return std::nullopt;
-  return step.mesh().axes[differing - step.place(a).begin()].name;
 }
 
 }  // namespace
@@ -57,6 +52,7 @@ std::vector<Unpaired> find_unpaired(const capture::Step& step) {
 
 Finding finding_for(const Unpaired& transfer, const capture::Step& step) {
   const auto& [sender, receiver, position, send, receive] = transfer;
+  // The ledger need not give the axes, but the ranks' places do.
   Finding finding{.cause = "collective_mismatch",
                   .axis = axis_between(step, sender, receiver),
                   .rank = transfer.has_both_ends() ? receiver : transfer.absent()};

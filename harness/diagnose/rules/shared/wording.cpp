@@ -37,6 +37,10 @@ const Comparison& worst_of(const Selection& suspects) {
   });
 }
 
+std::string name_furthest(const Comparison& worst) {
+  return fmt::format("the furthest is {} ({})", worst.key, against_bound(worst));
+}
+
 std::optional<int> lone_rank(const Selection& suspects, const Step& step) {
   std::set<int> ranks;
   for (const Comparison* tensor : suspects) {
@@ -56,6 +60,20 @@ std::string place_on(const std::set<int>& ranks, const Step& step, Finding& find
 
 std::string with_verb(std::size_t count, std::string_view noun, std::string_view one, std::string_view many) {
   return fmt::format("{} {}", counted(count, noun), count == 1 ? one : many);
+}
+
+const char* how_missing(std::size_t zeros, std::size_t count) {
+  return zeros == 0 ? "absent" : zeros == count ? "all zero" : "absent or all zero";
+}
+
+std::string skipped_alone(const std::vector<int>& ranks, std::string_view what) {
+  return fmt::format("only {} skipped the {}; a loss scaler's overflow flag must be shared", list_ranks(ranks), what);
+}
+
+std::optional<std::string> axis_between(const Step& step, int a, int b) {
+  const auto differing = std::ranges::mismatch(step.place(a), step.place(b)).in1;
+  if (differing == step.place(a).end()) return std::nullopt;
+  return step.mesh().axes[differing - step.place(a).begin()].name;
 }
 
 std::string name_axes(const AxisNames& axes) {

@@ -21,6 +21,9 @@ std::string against_bound(const Comparison& tensor);
 // The suspect that is furthest past its bound.
 const Comparison& worst_of(const Selection& suspects);
 
+// "the furthest is grad/w (error 2.1e-2, bound 7.9e-3)"
+std::string name_furthest(const Comparison& worst);
+
 // The rank whose part is at fault, if the suspects agree on one and the run has others.
 std::optional<int> lone_rank(const Selection& suspects, const Step& step);
 
@@ -29,6 +32,15 @@ std::string place_on(const std::set<int>& ranks, const Step& step, Finding& find
 
 // "1 gradient was", "4 gradients were"
 std::string with_verb(std::size_t count, std::string_view noun, std::string_view one, std::string_view many);
+
+// How `count` gradients are missing, of which `zeros` are stored as zeros: "absent", "all zero", or either.
+const char* how_missing(std::size_t zeros, std::size_t count);
+
+// The note for ranks whose loss scalers skipped `what`, where the others' did not.
+std::string skipped_alone(const std::vector<int>& ranks, std::string_view what);
+
+// The first axis on which two ranks have different places. Nothing for a rank and itself.
+std::optional<std::string> axis_between(const Step& step, int a, int b);
 
 // "axis tp", "axes ddp and fsdp"
 std::string name_axes(const AxisNames& axes);
