@@ -135,6 +135,7 @@ Current::Current(const Evidence& from)
            .loss = loss_as<evidence::LossEvidence>(from.loss),
            .gradients = current(from.gradients),
            .scale = {{from.scale.factor, from.scale.bound, from.scale.ok}},
+           .balances = evidence::balances_of(from.reference(), from.candidate(), from.overrides),
            .clipping = {current(from.clipping, from.candidate())},
            .updates = current(from.updates)},
       coverage{.notes = from.notes} {

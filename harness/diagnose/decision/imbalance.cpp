@@ -78,9 +78,9 @@ std::vector<Finding> find_imbalance(const Step& step, const Step* previous, cons
 }
 
 Balance balance_beside_reference(const Evidence& evidence) {
-  Balance balance = balance_of(evidence.candidate(), evidence.overrides);
+  Balance balance = evidence.balances.candidate;
   if (balance.failing().empty()) return balance;
-  const Balance theirs = balance_of(evidence.reference(), evidence.overrides);
+  const Balance& theirs = evidence.balances.reference;
   std::map<std::string, const Account*> expected;
   for (const Account& account : theirs.accounts) expected[account.key] = &account;
   std::map<std::string, const Comparison*> compared;

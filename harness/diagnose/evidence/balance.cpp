@@ -289,4 +289,11 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
   return balance;
 }
 
+Balances balances_of(const Step& reference, const Step& candidate, const Overrides& overrides) {
+  Balances both{balance_of(candidate, overrides)};
+  const auto is_odd = [](const Account& account) { return !account.ok || account.holds_more(); };
+  if (std::ranges::any_of(both.candidate.accounts, is_odd)) both.reference = balance_of(reference, overrides);
+  return both;
+}
+
 }  // namespace gradparity::diagnose::evidence

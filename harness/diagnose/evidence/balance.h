@@ -37,6 +37,8 @@ struct Account {
   }
   double distance_at(double factor) const;  // of the furthest copy
   bool is_proportional(const Proportion& copy) const;
+  // Whether the worst copy holds something that no factor on the sum explains.
+  bool holds_more() const { return !copies.empty() && !is_proportional(copies[worst]); }
 
   // Terms that cancel leave a gradient that is no larger than their rounding.
   bool negligible() const { return length <= allowed; }
@@ -56,6 +58,13 @@ struct Balance {
 };
 
 Balance balance_of(const Step& step, const Overrides& overrides);
+
+// The reference's can only excuse the candidate's, so it is empty where that needs no excuse.
+struct Balances {
+  Balance candidate, reference;
+};
+
+Balances balances_of(const Step& reference, const Step& candidate, const Overrides& overrides);
 
 // "balance/w" for "grad/w": the key of an account in reports, and for --bound and --ignore.
 std::string balance_key(const std::string& gradient);

@@ -80,6 +80,7 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
   allow_for_late_scaling(found.backward, found);
   if (failing(found.gradients).empty()) found.loss.allow_for(found.backward.factor);
+  found.balances = balances_of(reference, candidate, overrides);
   found.clipping = compare_clipping(found);
   found.updates = compare_updates(found, next);
   found.buffers = compare_updated_buffers(found);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "harness/diagnose/evidence/activations.h"
+#include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/evidence/clipping.h"
 #include "harness/diagnose/evidence/loss.h"
 #include "harness/diagnose/evidence/routing.h"
@@ -38,6 +39,7 @@ struct Evidence {
   Comparisons gradients;
   Comparisons doubtful;  // gradients within their bounds that the dtype alone would not excuse, held to that
   Scales scale;
+  Balances balances;
   ClipEvidence clipping;
   Comparisons updates;
   Comparisons buffers;  // after the step

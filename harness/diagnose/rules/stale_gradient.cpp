@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -12,15 +11,13 @@ namespace {
 Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects, const Step& previous) {
   const auto waited = [&](const Comparison* tensor) { return previous.is_waiting(capture::name_in(tensor->key)); };
   if (!std::ranges::all_of(suspects, waited)) return std::nullopt;
-  const evidence::Balance own = evidence::balance_of(evidence.candidate(), evidence.overrides),
-                          theirs = evidence::balance_of(evidence.reference(), evidence.overrides);
-  const auto holds_more = [](const evidence::Balance& balance, const std::string& key) {
-    const auto account = std::ranges::find(balance.accounts, key, &evidence::Account::key);
-    return account != balance.accounts.end() && !account->copies.empty() &&
-           !account->is_proportional(account->copies[account->worst]);
+  const auto holds_more = [](const Balance& balance, const std::string& key) {
+    const auto account = std::ranges::find(balance.accounts, key, &Account::key);
+    return account != balance.accounts.end() && account->holds_more();
   };
   const auto is_stale = [&](const Comparison* tensor) {
-    return tensor->replicas_agree() && holds_more(own, tensor->key) && !holds_more(theirs, tensor->key);
+    return tensor->replicas_agree() && holds_more(evidence.balances.candidate, tensor->key) &&
+           !holds_more(evidence.balances.reference, tensor->key);
   };
   if (!std::ranges::all_of(suspects, is_stale)) return std::nullopt;
   Finding finding{.cause = "stale_gradient", .tensors = keys_of(suspects)};

@@ -1,6 +1,6 @@
 // A real difference that no rule fits: its place and its numbers, and no guess.
 
-#include "harness/diagnose/evidence/balance.h"
+#include "harness/diagnose/evidence/found_loss.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -24,8 +24,7 @@ std::string next_step(const Evidence& evidence, Stage stage, const Comparison& w
 // A loss that nobody logged is taken at the gradients' final scale, and so has any factor that they were given later.
 bool follows_gradients(const Evidence& evidence, const Comparison& loss) {
   if (!evidence.candidate().first().found_loss || failing(evidence.gradients).empty()) return false;
-  const evidence::Balance balance = evidence::balance_of(evidence.candidate(), {});
-  const double as_computed = *evidence.loss.combined * balance.usual / balance.factor;
+  const double as_computed = *evidence.loss.combined / late_factor(evidence.balances.candidate);
   return std::abs(as_computed - *evidence.loss.expected) <= loss.allowed;
 }
 
