@@ -14,12 +14,26 @@ void set_aside(Coverage& coverage, Stage stage, std::string why) {
   coverage.unchecked[stage] = std::move(why);
 }
 
+// No header says so, but only the launcher finds the loss by itself.
+bool is_launched(const Step& step) { return step.first().found_loss; }
+
+// The launcher chooses what to record, so its user cannot follow the `usual` advice.
+std::string why_unrecorded(const Step& candidate, const std::string& usual) {
+  const bool saw_no_call = candidate.keys(Kind::input).empty() && candidate.keys(Kind::activation).empty();
+  return is_launched(candidate) && saw_no_call
+             ? "the step did not call the model that was found; record the loop with gradparity.record"
+             : usual;
+}
+
 // A replay copies these from the candidate, so that they match proves nothing.
 void discount_copies(const Evidence& evidence, Coverage& coverage) {
   for (const Step* step : {&evidence.reference(), &evidence.candidate()}) {
     for (const std::string& name : step->first().copied) {
       const Kind kind = capture::kind(name);
-      if (kind == Kind::input || kind == Kind::param) {
+      if (kind == Kind::param && is_launched(evidence.candidate())) {
+        coverage.unchecked[Stage::state] =
+            "the reference was given the job's weights; to check them, record both runs and diff";
+      } else if (kind == Kind::input || kind == Kind::param) {
         coverage.unchecked[stage_of(kind)] =
             "one capture copied it from the other; record a second run that makes its own";
       } else if (kind == Kind::argument) {
@@ -29,13 +43,15 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
   }
 }
 
-void cover_activations(const Activations& found, Stage stage, Kind kind, Coverage& coverage) {
+void cover_activations(const Step& candidate, const Activations& found, Stage stage, Kind kind, Coverage& coverage) {
   if (found.tensors.empty()) {
     coverage.unchecked[stage] =
         found.unfit > 0
             ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they lie with "
               "placement="
-            : fmt::format("the captures have no {}/ key in common; record with activations=True", key_of(kind));
+            : why_unrecorded(
+                  candidate,
+                  fmt::format("the captures have no {}/ key in common; record with activations=True", key_of(kind)));
   } else if (!found.in_order) {
     set_aside(coverage, stage, "the order of the ranks' rows is not known; record input/*");
   } else if (found.unfit > 0) {
@@ -43,18 +59,6 @@ void cover_activations(const Activations& found, Stage stage, Kind kind, Coverag
         fmt::format("{} of the {} pass went unchecked: the ranks' parts do not make up the reference's",
                     counted(found.unfit, "tensor"), stage_name(stage)));
   }
-}
-
-// Only the launcher finds the loss by itself. It also chooses what to record, so the user cannot be told to.
-void advise_launched(const Evidence& evidence, Coverage& coverage) {
-  if (!evidence.candidate().first().found_loss) return;
-  if (evidence.sides.copy_weights())
-    coverage.unchecked[Stage::state] =
-        "the reference was given the job's weights; to check them, record both runs and diff";
-  if (!evidence.candidate().keys(Kind::input).empty() || !evidence.candidate().keys(Kind::activation).empty()) return;
-  for (Stage stage : {Stage::data, Stage::forward, Stage::backward})
-    coverage.unchecked[stage] =
-        "the step did not call the model that was found; record the loop with gradparity.record";
 }
 
 void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
@@ -221,16 +225,16 @@ Coverage coverage_of(const Evidence& evidence) {
   if (std::ranges::count(evidence.state, Kind::param, &Comparison::kind) == 0)
     coverage.unchecked[Stage::state] = "the captures have no param/ key in common; record param/*";
   const RowMatch& rows = evidence.rows.candidate;
-  if (rows.state == RowMatch::State::unknown) coverage.unchecked[Stage::data] = rows.reason;
+  if (rows.state == RowMatch::State::unknown)
+    coverage.unchecked[Stage::data] = why_unrecorded(evidence.candidate(), rows.reason);
   discount_copies(evidence, coverage);
-  cover_activations(evidence.forward, Stage::forward, Kind::activation, coverage);
+  cover_activations(evidence.candidate(), evidence.forward, Stage::forward, Kind::activation, coverage);
   note_routing(evidence.routing, coverage);
   for (const std::string& key : evidence.counters)
     coverage.notes.push_back(key + " counts each rank's own tokens, so the ranks' sum was compared");
   if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
   if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss; log loss=";
-  cover_activations(evidence.backward, Stage::backward, Kind::activation_grad, coverage);
-  advise_launched(evidence, coverage);
+  cover_activations(evidence.candidate(), evidence.backward, Stage::backward, Kind::activation_grad, coverage);
   cover_gradients(evidence, coverage);
   cover_clipping(evidence, coverage);
   cover_update(evidence, coverage);
