@@ -14,10 +14,8 @@ from .precision import STORED_DTYPES
 
 SAMPLES, HEAD = 256, 16
 HEADER = {"size": BUCKETS, "samples": SAMPLES, "seed": 0}
-KINDS = (
-    *("param", "buffer", "state", "grad", "clipped", "updated", "updated_buffer"),
-    *("activation", "activation_grad", "input_grad", "local_grad"),
-)
+KINDS_WITH_ROWS = ("activation", "activation_grad", "input_grad", "local_grad")
+KINDS = ("param", "buffer", "state", "grad", "clipped", "updated", "updated_buffer", *KINDS_WITH_ROWS)
 _FP32_RANGE = (1e-24, 1e24)  # sums of such values stay far from the ends of fp32's range
 
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ..model.mesh import Mesh
 from ..model.modules import Named
 from ..model.parameters import Parameter, find_buffers
+from .header import left_out_of, warnings_of
 from .options import Options
 from .step import Step
 
@@ -54,9 +55,10 @@ def announcement(folder: Path, steps: range, mesh: Mesh, rank_bytes: int, option
 
 def gaps(step: Step, options: Options) -> Iterator[str]:
     """A finished step's warnings, what it left out, and the patterns that selected nothing."""
-    yield from step.warnings
-    for reason, count in Counter(step.left_out.values()).items():
-        keys = [key for key, why in step.left_out.items() if why == reason]
+    yield from warnings_of(step)
+    left_out = left_out_of(step)
+    for reason, count in Counter(left_out.values()).items():
+        keys = [key for key, why in left_out.items() if why == reason]
         more = f" and {count - _SHOWN} more" if count > _SHOWN else ""
         yield f"left out {', '.join(keys[:_SHOWN])}{more}: {reason}"
     for patterns in (options.include, options.exclude):

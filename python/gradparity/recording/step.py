@@ -13,15 +13,12 @@ from torch.optim import Optimizer
 
 from ..adapters.interface import EngineUpdate
 from ..adapters.registry import active, first
-from ..capture.layout import Layout
-from ..capture.sketch import is_for_sketching, sketches_of
-from ..capture.writer import StepFile
 from ..errors import RecordingError
 from ..model.mesh import TOKENS, Mesh
-from ..model.modules import Named, Stages, classes_of, layout_dependent
+from ..model.modules import Named, Stages, layout_dependent
 from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
 from ..model.parameters import Parameter, ask, find_buffers
-from ..model.tensors import Part, UnreadableError, as_real, is_pending, on_host, part_of, readable
+from ..model.tensors import Part, UnreadableError, as_real, is_pending, part_of
 from ..routing import stored
 from ..routing.choices import Share
 from ..routing.routers import Routers
@@ -32,18 +29,14 @@ from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
 from .found_loss import FoundLoss
 from .guide import Call, Plan
+from .header import header_of
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
 from .lines import user_line
 from .losses import Losses, scalar
 from .options import Options
 from .precision import Precision, casts_buffers
-
-_HEADER_ROOM = 1 << 14
-_KEY_ROOM = 160  # for one key's entry and table row, beside the name
-_KEYS_PER_PARAMETER = 10  # with the optimizer's state and the ledger
-_CONTRIBUTIONS_ROOM = 1 << 13  # for one parameter's, at most
-_WITH_ROWS = ("activation", "activation_grad", "input_grad", "local_grad")
+from .store import Store
 
 
 class Step:
@@ -56,12 +49,12 @@ class Step:
         mesh: Mesh,
         options: Options,
     ) -> None:
-        self.modules, self.parameters, self._mesh, self._options = modules, parameters, mesh, options
+        self.modules, self.parameters, self.mesh, self.options = modules, parameters, mesh, options
         self._life = life
-        self.left_out: dict[str, str] = {}
+        self._store = Store(path, parameters, options)
+        self.file, self.left_out, self.offered = self._store.file, self._store.left_out, self._store.offered
         self.warnings = [] if options.launched else list(layout_dependent(modules, mesh.size("data")))
-        self.offered: set[str] = set()  # every key that the step produced, wanted or not
-        self.batch = Batch(mesh, options, self._wants, self.left_out)
+        self.batch = Batch(mesh, options, self._store.wants, self.left_out)
         self.losses = Losses()
         self.found_loss = FoundLoss(life) if options.launched else None
         self.precision = Precision(modules, parameters)
@@ -71,38 +64,34 @@ class Step:
         self.routers = Routers()
         self.has_scaler = False
         self._buffers = BufferWatch(modules, options.launched)
-        self._left_for_later: list[str] = []
+        self.left_for_later: list[str] = []
         self.loss_scale = 1.0
         self.late_divisor = 1.0
         self.loss_partial: dict[str, str] = {}
         self.skipped = False
         self.in_scaler = False  # a loss scaler is stepping the optimizer, which may then unscale for itself
-        self._optimizers: list[dict[str, Any]] = []
+        self.optimizers: list[dict[str, Any]] = []  # as the header describes them
         self._unscaled: set[str] = set()
         self._taken: dict[str, set[str]] = {"grad": set(), "clipped": set()}
         self._trained: set[str] = set()
-        self._devices: Counter[str] = Counter()  # the gradients' elements, by type of device
+        self.devices: Counter[str] = Counter()  # the gradients' elements, by type of device
         self._measured: MeasuredNorm | None = None
-        self._state_complete = True
+        self.state_complete = True
         self._buffers_due = casts_buffers(modules)
-        room = _HEADER_ROOM + _KEYS_PER_PARAMETER * sum(_KEY_ROOM + 2 * len(p.name) for p in parameters)
-        # Room saves copying the data, which is worth it only where there is much.
-        room += min(_CONTRIBUTIONS_ROOM * len(parameters), sum(p.value().values.nbytes for p in parameters) // 64)
-        self.file = StepFile(path, 0 if options.sketch else room)
         self.contributions = Contributions(self.file, mesh, "accumulate" in options.precision)
 
     def begin(self, forward_has_run: bool) -> None:
         self._wait_for_devices()
         for parameter in self.parameters:
-            self._put(f"param/{parameter.name}", parameter.value)
+            self._store.put(f"param/{parameter.name}", parameter.value)
         # Later buffers may hold statistics of a rank's own rows.
-        if not forward_has_run and not (self._options.launched and self._life.index > 0):
+        if not forward_has_run and not (self.options.launched and self._life.index > 0):
             self._take_buffers(lambda _, __: True)
 
     @property
     def is_staged(self) -> bool:
         """Whether forward and backward passes may come out of turn."""
-        return self._mesh.size("pipeline") > 1 or isinstance(self.modules[0].module, Stages)
+        return self.mesh.size("pipeline") > 1 or isinstance(self.modules[0].module, Stages)
 
     def begin_forward(self, call: Call, plan: Plan) -> None:
         if self.is_staged:
@@ -122,7 +111,7 @@ class Step:
         self.routers.end_forward()
         self.ledger.after_model = not self.is_staged
         call = self.batch.call
-        if call.rows and not (self._options.launched or self._options.sketch) and self._options.wants("routing/"):
+        if call.rows and not (self.options.launched or self.options.sketch) and self.options.wants("routing/"):
             share = Share(self.routers.choices, call.length, call.cut.positions if call.cut else None)
             for entry in stored.entries(call.stage, call.number, call.rows, share):
                 self.file.add(*entry)
@@ -140,16 +129,16 @@ class Step:
         if self.found_loss:
             self.found_loss.begin_backward(tensor, self.loss_scale)
             if tensor is not None and is_pending(tensor):
-                self.loss_partial = dict(part_of(tensor, self._mesh).layout.partial)
+                self.loss_partial = dict(part_of(tensor, self.mesh).layout.partial)
 
     def watch_contributions(self, guard: Guard, several_optimizers: bool) -> None:
-        if not self._options.balance:
+        if not self.options.balance:
             return
         microbatch = self._life.microbatch or 0
         self._wait_for_devices()
         self.contributions.write(before=microbatch)
         due = [
-            p for p in self.parameters if self._options.wants(f"grad/{p.name}") and p.name not in self._taken["clipped"]
+            p for p in self.parameters if self.options.wants(f"grad/{p.name}") and p.name not in self._taken["clipped"]
         ]
         if several_optimizers:
             # One loss's backward pass may reach another optimizer's parameters, whose gradients the loop then clears.
@@ -165,12 +154,12 @@ class Step:
 
     def leave_for_later(self, tensors: list[Tensor]) -> None:
         """Optimizers that take turns leave each other's gradients half made, so each one's count at its own step."""
-        self._left_for_later = [p.name for p in among(self.parameters, tensors) if p.tensor.requires_grad]
-        self.contributions.forget(self._left_for_later)
-        for name in self._left_for_later:
+        self.left_for_later = [p.name for p in among(self.parameters, tensors) if p.tensor.requires_grad]
+        self.contributions.forget(self.left_for_later)
+        for name in self.left_for_later:
             self.file.drop(f"grad/{name}")
             self._trained.discard(name)
-        self._taken["grad"].update(self._left_for_later)
+        self._taken["grad"].update(self.left_for_later)
 
     def before_own_clip(self) -> None:
         self.changes.add_clip()
@@ -240,13 +229,13 @@ class Step:
             self.clips.add(Clip([p.name for p in self.parameters], outcome.max_norm or math.inf, 2.0, norm))
 
     def has_moved_weights(self) -> bool:
-        return not self.skipped and any(entry["settings"].get("lr") != 0 for entry in self._optimizers)
+        return not self.skipped and any(entry["settings"].get("lr") != 0 for entry in self.optimizers)
 
     def _describe(self, optimizer: Optimizer) -> None:
         entries: list[dict[str, Any]] = [
             entry | {"at": user_line()} for entry in describe_optimizer(optimizer, self.parameters)
         ]
-        self._optimizers += entries
+        self.optimizers += entries
         if others := sum(entry.get("others", 0) for entry in entries):
             self.warnings.append(
                 f"{type(optimizer).__name__} holds {others} tensors that are not the model's parameters, "
@@ -260,35 +249,54 @@ class Step:
                 if values is None:
                     self.left_out[key] = "it is not a tensor or a number"
                 elif key not in self.file:
-                    self._put(key, partial(parameter.state, values), {"number": True} if number else {})
-                self._state_complete &= key in self.file
+                    self._store.put(key, partial(parameter.state, values), {"number": True} if number else {})
+                self.state_complete &= key in self.file
 
     def publish(self, header: dict[str, Any], updated: bool, aborted: str | None) -> None:
-        data_axes = self._mesh.names(*TOKENS)
-        reduction = self._options.data_reduction or self._found_reduction()
+        """`header` has the fields that place the step in its run."""
         if updated:
-            self._wait_for_devices()
-            for parameter in self.parameters:
-                self._put(f"updated/{parameter.name}", parameter.value)
-            for name, buffer in self._buffers.updated():
-                self._put_buffer("updated_buffer", name, buffer)
-            for name in self._buffers.changed_unsaved() if self._mesh.world_size > 1 else ():
-                if self._options.wants(key := f"updated_buffer/{name}"):
-                    self.left_out[key] = "it changed, but no checkpoint holds it, so it may be a rank's own"
+            self._take_updated()
+        self._take_passes(aborted)
+        # Here and not earlier, since the loop may log its threshold after the update.
+        for key, norm in self.described_clips()[1].items():
+            self._store.put_whole(key, norm, {})
+        self.file.publish(header | header_of(self, aborted), with_contributions=self.options.balance)
 
+    def excluded(self) -> list[str]:
+        """The trained parameters whose gradients were not wanted."""
+        return sorted(name for name in self._trained if not self.options.wants(f"grad/{name}"))
+
+    def described_clips(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The header's fields, and the norms by key. A norm cannot be checked against some of the gradients."""
+        return ({}, {}) if self.excluded() else self.clips.describe(self._trained)
+
+    def _take_updated(self) -> None:
+        self._wait_for_devices()
+        for parameter in self.parameters:
+            self._store.put(f"updated/{parameter.name}", parameter.value)
+        for name, buffer in self._buffers.updated():
+            self._put_buffer("updated_buffer", name, buffer)
+        for name in self._buffers.changed_unsaved() if self.mesh.world_size > 1 else ():
+            if self.options.wants(key := f"updated_buffer/{name}"):
+                self.left_out[key] = "it changed, but no checkpoint holds it, so it may be a rank's own"
+
+    def _take_passes(self, aborted: str | None) -> None:
+        """What the microbatches have left: rows, contributions and losses."""
+        data_axes = self.mesh.names(*TOKENS)
+        reduction = self.options.data_reduction or self._found_reduction()
         # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
         complete = aborted is None or bool(self._taken["grad"])
-        scale = 1 / self.loss_scale / (self._mesh.size(*TOKENS) if reduction == "avg" else 1)
+        scale = 1 / self.loss_scale / (self.mesh.size(*TOKENS) if reduction == "avg" else 1)
         if not self.found_loss:  # which the judge takes at the scale that the balance shows
             scale /= self.late_divisor
             self.losses.backward = [root / self.late_divisor for root in self.losses.backward]
         for key, part, fields in self.batch.inputs():
             if complete or not key.startswith("input/"):
-                self._store(key, part, fields)
+                self._store.add(key, part, fields)
         for key, output, fields in self.batch.outputs(scale) if complete else ():
             if isinstance(output, Part):
-                self._put(key, output, fields)
-            elif self._wants(key):
+                self._store.put(key, output, fields)
+            elif self._store.wants(key):
                 for sketch in output:
                     self.file.add(key, sketch.values, sketch.fields | fields)
         if aborted is None:
@@ -296,71 +304,10 @@ class Step:
             self.contributions.write()
         if self.found_loss:
             self.found_loss.log_into(self.losses)
-            header = {**header, "found_loss": True}
         partials = {"tokens": dict.fromkeys(data_axes, "sum"), "loss": dict.fromkeys(data_axes, reduction)}
         partials["loss"] |= self.loss_partial
         for key, values in self.losses.values().items() if complete else ():
-            self._put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
-
-        if self.routers.split:
-            self.warnings.append("the auxiliary routing loss was taken over each rank's own rows, as the run takes it")
-        if not self._options.balance:
-            self.left_out["contributions"] = "balance=False"
-        if excluded := self._excluded():
-            self.warnings.append(
-                f"include and exclude leave {len(excluded)} gradients unchecked, such as grad/{excluded[0]}"
-            )
-        header = {
-            **header,
-            "device": self._device(),
-            "precision": self.precision.header(self._options.precision),
-            **self._publish_clips(),
-        }
-        optional = {
-            "optimizers": self._optimizers,
-            "collectives": self.ledger.calls,
-            "open_ledger": self.ledger.is_open and self._mesh.world_size > 1,
-            "routing": self.routers.header(),
-            "loss_scale": self.has_scaler and self.loss_scale,
-            "weights_in_use": self.precision.weights_in_use(),
-            "waiting": self._left_for_later,
-            "changes": self.changes.header(),
-            "classes": self._mesh.is_first_holder() and classes_of(self.modules),
-            "skipped": self.skipped,
-            "aborted": aborted,
-            "warnings": self.warnings,
-            "left_out": self.left_out,
-            "replay": self._replay_hints(),
-        }
-        header |= {name: value for name, value in optional.items() if value}
-        self.file.publish(header, with_contributions=self._options.balance)
-
-    def _device(self) -> str:
-        return self._devices.most_common(1)[0][0] if self._devices else self.parameters[0].tensor.device.type
-
-    def _excluded(self) -> list[str]:
-        return sorted(name for name in self._trained if not self._options.wants(f"grad/{name}"))
-
-    def _replay_hints(self) -> dict[str, Any]:
-        known, excluded = self.clips.are_known(), self._excluded()
-        return {
-            **self.precision.replay_hints(),
-            "loss_scale": self.loss_scale,
-            "excluded": excluded,
-            "clip": known and not (excluded and self.clips.thresholds()),
-            "update": bool(self._optimizers) and self._state_complete and known and not excluded and not self.skipped,
-        }
-
-    def _publish_clips(self) -> dict[str, Any]:
-        # Here and not earlier, since the loop may log its threshold after the update.
-        if not self.clips.are_known():
-            self.warnings.append("the clip is not by a known norm; for a hand-written one, log max_norm=")
-        if self._excluded():
-            return {}  # a norm cannot be checked against some of the gradients
-        fields, norms = self.clips.describe(self._trained)
-        for key, norm in norms.items():
-            self._put_whole(key, norm, {})
-        return fields
+            self._store.put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
     def _found_reduction(self) -> str:
         return first(adapter.data_reduction(self.modules) for adapter in active()) or "avg"
@@ -400,14 +347,14 @@ class Step:
             if parameter.tensor.requires_grad or gradient is not None:
                 self._trained.add(name)
             if gradient is not None:
-                self._devices[gradient.values.device.type] += gradient.values.numel()
+                self.devices[gradient.values.device.type] += gradient.values.numel()
                 scaled = self.loss_scale != 1 and name not in self._unscaled
-                self._put(key, gradient, {"scale": 1 / self.loss_scale} if scaled else {})
+                self._store.put(key, gradient, {"scale": 1 / self.loss_scale} if scaled else {})
                 if key in self.left_out:
                     raise RecordingError(f"cannot record {key}: {self.left_out[key]}; exclude it to go on without")
-            elif kind == "grad" and parameter.tensor.requires_grad and self._wants(key):
+            elif kind == "grad" and parameter.tensor.requires_grad and self._store.wants(key):
                 value = as_real(parameter.value())
-                self._store(key, value, {}, absent=True)
+                self._store.add(key, value, {}, absent=True)
 
     def _take_buffers(self, due: Callable[[str, Tensor], bool]) -> None:
         for name, buffer in find_buffers(self.modules).items():
@@ -417,39 +364,8 @@ class Step:
                 self._put_buffer("buffer", name, buffer)
 
     def _put_buffer(self, kind: str, name: str, buffer: Tensor) -> None:
-        outer = ask(self._options.placement, name, buffer, self._mesh)
-        self._put(f"{kind}/{name}", partial(part_of, buffer, self._mesh, outer))
-
-    def _wants(self, key: str) -> bool:
-        self.offered.add(key)
-        return self._options.wants(key)
-
-    def _put(self, key: str, read: Part | Callable[[], Part], fields: dict[str, Any] | None = None) -> None:
-        if self._wants(key):
-            try:
-                self._store(key, as_real(read if isinstance(read, Part) else read()), fields or {})
-            except UnreadableError as error:
-                self.left_out[key] = str(error)
-
-    def _put_whole(self, key: str, values: Tensor, fields: dict[str, Any]) -> None:
-        self._put(key, Part(values, Layout.whole(values.shape)), fields)
-
-    def _store(self, key: str, part: Part, fields: dict[str, Any], absent: bool = False) -> None:
-        self.offered.add(key)
-        kind = key.partition("/")[0]
-        row_dim = fields.get("row_dim", 0) if kind in _WITH_ROWS else None
-        if self._options.sketch and not absent and is_for_sketching(kind, part.layout, row_dim):
-            sketches = list(sketches_of(readable(part.values), part.layout, row_dim))
-            self.file.expect(key)
-            for sketch in sketches:
-                self.file.add(key, sketch.values, sketch.fields | fields)
-            return
-        values = None if absent else on_host(part.values)
-        self.file.expect(key)
-        if part.values.numel() == 0 and not part.layout.is_whole:
-            return
-        for index, place in part.layout.blocks():
-            self.file.add(key, None if values is None else values[index].contiguous(), place | fields)
+        outer = ask(self.options.placement, name, buffer, self.mesh)
+        self._store.put(f"{kind}/{name}", partial(part_of, buffer, self.mesh, outer))
 
     def _wait_for_devices(self) -> None:
         """Wrappers finish their work on streams of their own."""
