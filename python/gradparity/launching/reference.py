@@ -137,7 +137,7 @@ class Reference(Run):
                 break
 
     def after_update(self) -> None:
-        if self._unused and self.session.has_updated_all():
+        if self._unused and self.session.turns.have_updated_all(self.session.parameters):
             self.doubt(f"its step lacks {len(self._unused)} of the run's rows; it must take the whole batch")
         super().after_update()
 

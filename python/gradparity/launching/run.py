@@ -71,13 +71,13 @@ class Run(Guide):
     def after_update(self) -> None:
         session, count = self.session, self.index + 1 - self.job.start
         self._moved |= session.step is not None and session.step.has_moved_weights()
-        self._stepped.update(map(id, session.stepped if session.step else ()))
+        self._stepped.update(map(id, session.turns.stepped if session.step else ()))
         shown = count >= LEAST_STEPS and self._moved and self._stepped.issuperset(map(id, session.optimizers))
         enough = count >= self.job.steps if self.job.steps else count >= MOST_STEPS or shown
         if not self.job.steps:
             session.end_with(self.index if enough else self.index + 1)
         # Otherwise the next forward pass ends it.
-        if enough and session.has_updated_all():
+        if enough and session.turns.have_updated_all(session.parameters):
             self._finish()
 
     def failed(self, error: Exception) -> NoReturn:

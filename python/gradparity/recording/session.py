@@ -14,10 +14,8 @@ from ..adapters.registry import active
 from ..capture.files import claim_folder, file_name, new_run_id
 from ..capture.writer import amend_header
 from ..errors import InputError, RecordingError, brief, say
-from ..model.instances import instances_of
 from ..model.mesh import Mesh
 from ..model.modules import walk
-from ..model.optimizers import among, held_tensors, is_container
 from ..model.parameters import Parameter, are_hidden, find_parameters
 from ..model.stages import stage_of
 from ..model.tensors import byte_range
@@ -29,6 +27,7 @@ from .messages import announcement, expected_bytes, gaps
 from .operators import Intercept, Observer, Watch, together
 from .options import Options, Replayed
 from .step import Step
+from .turns import Turns
 
 _P = ParamSpec("_P")
 
@@ -55,7 +54,7 @@ class Session:
         self.on_done: Callable[[], None] = lambda: None
         self._life = LifeCycle()
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
-        self._stepped: list[Optimizer] = []
+        self.turns = Turns(optimizers)
         self._watches: dict[str, Watch | Intercept] = {}
         self._early = EarlyCalls()
         self._roles: dict[str, str] | None = None  # that the first forward pass showed
@@ -74,11 +73,6 @@ class Session:
     def is_updated(self) -> bool:
         """Whether a step that is being recorded has had its update."""
         return self.step is not None and self._life.updated
-
-    @property
-    def stepped(self) -> list[Optimizer]:
-        """The optimizers that have taken the step under way."""
-        return self._stepped
 
     @property
     def run(self) -> str:
@@ -136,7 +130,7 @@ class Session:
         self._close(None)
         self._life.move(Phase.CLOSED)
         self._life.move(Phase.FORWARD)
-        self._stepped, self._logged_early = [], set()
+        self.turns, self._logged_early = Turns(self.optimizers), set()
         early, self._early = self._early, EarlyCalls()
         if self._life.index >= self._steps.stop:
             self._stop()
@@ -214,25 +208,22 @@ class Session:
             self._watch_gradients()
 
     def follows(self, optimizer: Optimizer) -> bool:
-        if self.optimizers:
-            return any(optimizer is given for given in self.optimizers)
-        return not is_container(optimizer) and bool(among(self.parameters, held_tensors(optimizer)))
+        return self.turns.follows(optimizer, self.parameters)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        again = any(optimizer is earlier for earlier in self._stepped)
-        if again or not self._life.is_open:
+        if self.turns.has_stepped(optimizer) or not self._life.is_open:
             self.ensure_step(forward_has_run=True)
         self._enter(Phase.UPDATE)
-        self._stepped.append(optimizer)
+        self.turns.stepped.append(optimizer)
         if self.step:
             self.guide.before_update(optimizer)
             self.step.take_state(optimizer)
-            self.step.before_update(optimizer, self._waiting())
+            self.step.before_update(optimizer, self.turns.waiting(self.parameters))
 
     def before_engine_update(self) -> None:
         self.ensure_step(forward_has_run=True)
         self._enter(Phase.UPDATE)
-        self._stepped += self.optimizers
+        self.turns.stepped += self.optimizers
         if self.step:
             self.step.take_gradients()
 
@@ -247,15 +238,9 @@ class Session:
             self.step.end_engine_update(outcome())
         self.after_update()
 
-    def has_updated_all(self) -> bool:
-        """Whether nothing is left for the loop to do to the weights, such as to share the ones that it updated."""
-        held = {p.name for p in among(self.parameters, [t for each in self._stepped for t in held_tensors(each)])}
-        by_engine = not self._stepped
-        return by_engine or all(p.name in held for p in self.parameters if p.tensor.requires_grad)
-
     def after_update(self) -> None:
         self._enter(Phase.UPDATED)
-        if len(self._stepped) >= len(self.optimizers):
+        if self.turns.are_all_taken:
             self._unwatch("c10d")
             self._watch_early()
 
@@ -297,19 +282,6 @@ class Session:
         if self._life.index + 1 in self._steps and dist.is_available():
             self._watch("c10d", self._early.observers())
 
-    def _waiting(self) -> list[Tensor]:
-        """The tensors of the optimizers that have yet to step."""
-        stepped = {id(tensor) for own in self._stepped for tensor in held_tensors(own)}
-        others = [tensor for other in self.optimizers or self._others(stepped) for tensor in held_tensors(other)]
-        return [tensor for tensor in others if id(tensor) not in stepped]
-
-    def _others(self, stepped: set[int]) -> list[Optimizer]:
-        """Where no optimizer was given, those that hold other parameters than the ones that have been updated."""
-        if not stepped or all(id(p.held) in stepped for p in self.parameters if p.tensor.requires_grad):
-            return []
-        every = (each for each in instances_of(Optimizer) if "param_groups" in vars(each) and not is_container(each))
-        return [each for each in every if stepped.isdisjoint(map(id, held_tensors(each)))]
-
     def _enter(self, phase: Phase) -> None:
         """Events before the first step and after the last belong to none."""
         if self._life.is_open:
@@ -320,7 +292,7 @@ class Session:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self._life.phase is Phase.SYNC:
             self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
-        elif self.step and self._life.phase is Phase.UPDATED and len(self._stepped) < len(self.optimizers):
+        elif self.step and self._life.phase is Phase.UPDATED and not self.turns.are_all_taken:
             self._watch("aten", self.step.changes.observers())
         else:
             self._unwatch("aten")
@@ -353,14 +325,14 @@ class Session:
             self._unwatch(namespace)
         if step is None:
             return
-        whole = self._life.updated and len(self._stepped) >= len(self.optimizers)
+        whole = self._life.updated and self.turns.are_all_taken
         aborted = None if whole or _ends_well(error) else brief(error)
         if aborted is None and not (self._life.differentiated or self._life.updated):
             step.file.discard()
             self.step = None
             return
         if self._life.updated:
-            step.leave_for_later(self._waiting())
+            step.leave_for_later(self.turns.waiting(self.parameters))
         if aborted is None:
             step.take_gradients()
         header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
