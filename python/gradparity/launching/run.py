@@ -1,28 +1,23 @@
 """One rank's recording under the launcher: begins it, chooses its steps, and stops the job after the last."""
 
 import atexit
-import contextlib
 import math
-import os
-import time
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, NoReturn
 
-import torch.distributed as dist
 from torch import nn
 
 from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, InputError, brief
-from ..model import peers
 from ..model.mesh import find_mesh
 from ..model.modules import walk
 from ..recording.api import Recording
 from ..recording.guide import Guide
 from ..recording.options import Options
 from ..recording.session import Session
+from . import ranks
 from .finder import Finder, find_blocks
 from .job import Job
 from .loaders import Loaders
@@ -30,8 +25,6 @@ from .loaders import Loaders
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
 MOST_STEPS = 10
 MOST_WHOLE_BYTES = 1 << 30
-_PATIENCE = 10  # seconds
-_LONG_WAIT = timedelta(days=1)
 
 
 class Run(Guide):
@@ -64,8 +57,7 @@ class Run(Guide):
 
     def begin_step(self, index: int) -> None:
         self.index = index
-        if self.session.mesh.size("pipeline") > 1:
-            peers.post(self.session.run, "step", str(index))
+        ranks.post_step(self.session.run, self.session.mesh, index)
         self.job.tell("recording", step=index, mesh=self.session.mesh.describe(), waiting=not self.is_recorded)
 
     def after_update(self) -> None:
@@ -155,21 +147,9 @@ class Run(Guide):
 
     def _finish(self) -> NoReturn:
         fields = self._publish()
-        if self.session.mesh.world_size > 1:
-            _wait_for_all(self.session, self._expect_no_stage_behind)
+        if problem := ranks.wait_for_all(self.session.run, self.session.mesh, self.session.written[-1]):
+            self.job.stop("failed", text=problem)
         self.job.stop("done", **fields)
-
-    def _expect_no_stage_behind(self) -> None:
-        """This stage's last step needed every other's, so one that is in an earlier step has missed its update."""
-        mesh = self.session.mesh
-        for rank in range(mesh.world_size if mesh.size("pipeline") > 1 else 0):
-            step = peers.read(self.session.run, "step", rank, 1)
-            if step is not None and int(step) < self.session.written[-1]:
-                self.job.stop(
-                    "failed",
-                    text=f"rank {rank} has not updated its weights since step {step} began, while rank {mesh.rank} has "
-                    f"finished step {self.session.written[-1]}; see that every stage steps its optimizer",
-                )
 
     def _at_exit(self) -> None:
         if self._over:
@@ -188,23 +168,6 @@ def _whole_bytes(session: Session) -> int:
     mesh = session.mesh
     if mesh.size("pipeline") == 1:
         return size
-    # Stages differ, so the first speaks for all. It waits for no other before its first forward pass.
-    topic = f"size/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    if mesh.rank == 0:
-        peers.post("", topic, str(size if copies > 1 else size * mesh.size("pipeline")))
-    return int(peers.read("", topic, 0, _LONG_WAIT.total_seconds()) or MOST_WHOLE_BYTES + 1)
-
-
-def _wait_for_all(session: Session, when_late: Callable[[], None]) -> None:
-    """Another node's launcher may end the store once all have written, which is then no error."""
-    key = f"gradparity/{session.run}/written"
-    with contextlib.suppress(RuntimeError, ValueError):
-        store = dist.distributed_c10d._get_default_store()
-        if store.add(key, 1) == session.mesh.world_size:
-            store.set(f"{key}/all", "")
-        late = time.monotonic() + _PATIENCE
-        while not store.check([f"{key}/all"]):
-            if time.monotonic() > late:
-                when_late()
-                store.wait([f"{key}/all"], _LONG_WAIT)
-            time.sleep(0.02)
+    # Stages differ, so the first speaks for all.
+    shared = ranks.size_of_first(mesh, size if copies > 1 else size * mesh.size("pipeline"))
+    return MOST_WHOLE_BYTES + 1 if shared is None else shared

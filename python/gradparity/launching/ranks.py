@@ -1,0 +1,61 @@
+"""What the ranks of a launched job tell each other, and where they wait for one another."""
+
+import contextlib
+import os
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ..model import peers
+from ..model.mesh import Mesh
+
+_PATIENCE = 10  # seconds
+_LONG_WAIT = timedelta(days=1)
+
+
+def size_of_first(mesh: Mesh, own: int) -> int | None:
+    """Rank 0's `own`; None if it cannot be had. That rank waits for no other before its first forward pass."""
+    topic = f"size/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    if mesh.rank == 0:
+        peers.post("", topic, str(own))
+    size = peers.read("", topic, 0, _LONG_WAIT.total_seconds())
+    return None if size is None else int(size)
+
+
+def post_step(run: str, mesh: Mesh, index: int) -> None:
+    """Of the step that begins, so that a stage which falls behind can be named."""
+    if mesh.size("pipeline") > 1:
+        peers.post(run, "step", str(index))
+
+
+def wait_for_all(run: str, mesh: Mesh, last_step: int) -> str | None:
+    """Returns once every rank has written its capture, or else with the reason why one never will."""
+    if mesh.world_size == 1:
+        return None
+    key = f"gradparity/{run}/written"
+    # Another node's launcher may end the store once all have written, which is then no error.
+    with contextlib.suppress(RuntimeError, ValueError):
+        store = dist.distributed_c10d._get_default_store()
+        if store.add(key, 1) == mesh.world_size:
+            store.set(f"{key}/all", "")
+        late = time.monotonic() + _PATIENCE
+        while not store.check([f"{key}/all"]):
+            if time.monotonic() > late:
+                if problem := _stage_behind(run, mesh, last_step):
+                    return problem
+                store.wait([f"{key}/all"], _LONG_WAIT)
+            time.sleep(0.02)
+    return None
+
+
+def _stage_behind(run: str, mesh: Mesh, last_step: int) -> str | None:
+    """This stage's last step needed every other's, so one that is in an earlier step has missed its update."""
+    for rank in range(mesh.world_size if mesh.size("pipeline") > 1 else 0):
+        step = peers.read(run, "step", rank, 1)
+        if step is not None and int(step) < last_step:
+            return (
+                f"rank {rank} has not updated its weights since step {step} began, while rank {mesh.rank} has "
+                f"finished step {last_step}; see that every stage steps its optimizer"
+            )
+    return None
