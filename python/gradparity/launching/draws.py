@@ -3,7 +3,6 @@
 A draw is kept as the state of its generator, from which it can be made again, so a mask takes no room.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..recording.lines import LIBRARIES
 from ..recording.operators import Intercept, find_operator
 from .imports import replace
 from .loaders import Loaders
@@ -43,7 +43,6 @@ _OTHERS = (
     "normal.Tensor_float",
     "normal.float_Tensor",
 )
-_LIBRARIES = tuple(os.path.join(os.path.dirname(path), "") for path in (torch.__file__, os.path.dirname(__file__)))
 
 
 def generator_state(device: torch.device) -> Tensor:
@@ -139,7 +138,7 @@ class Draws:
 def call_site() -> tuple[str, int]:
     """The innermost line that is the job's own."""
     frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

@@ -15,7 +15,7 @@ from ..errors import brief
 from ..model.optimizers import among
 from ..recording.context import ORDERS, names_positions
 from ..recording.guide import Call, Plan
-from ..replaying.optimizers import restore_settings
+from ..replaying.optimizers import restore_settings, settings_by_name
 from ..routing.choices import Source as Routed
 from . import stitching
 from .draws import Draw, Draws, call_site
@@ -118,9 +118,7 @@ class Reference(Run):
         if self._weights and self.index == self.job.start > 0:
             self._weights.load(optimizer_state(self.session, optimizer))
         files = sorted(list_files(Path(self.job.candidate or "")).items(), reverse=True)  # so that rank 0 prevails
-        paths = [path for (step, _), path in files if step == self.index]
-        entries = (entry for path in paths for entry in read_header(path)[0].get("optimizers", ()))
-        theirs = {name: entry["settings"] for entry in entries for name in entry["parameters"]}
+        theirs = settings_by_name(read_header(path)[0] for (step, _), path in files if step == self.index)
         groups = optimizer.param_groups
         rates = [float(group.get("lr") or 0) for group in groups]
         members = [among(self.session.parameters, group["params"]) for group in groups]

@@ -9,7 +9,8 @@ from types import FrameType
 
 import torch
 
-_OWN = tuple(os.path.join(folder, "") for folder in (os.path.dirname(torch.__file__), Path(__file__).parents[1]))
+# The folders of PyTorch and of this package.
+LIBRARIES = tuple(os.path.join(folder, "") for folder in (os.path.dirname(torch.__file__), Path(__file__).parents[1]))
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _PACKAGES = ("site-packages", "dist-packages")
 
@@ -30,7 +31,7 @@ def user_line() -> str:
 @functools.cache
 def _shown(file: str) -> tuple[str, bool]:
     """The path without what is particular to a machine, and whether it is a package's. Empty for PyTorch and Python."""
-    if file.startswith(("<", *_OWN)):
+    if file.startswith(("<", *LIBRARIES)):
         return "", True
     path = Path(os.path.abspath(file))
     if inside := [index for index, part in enumerate(path.parts) if part in _PACKAGES]:

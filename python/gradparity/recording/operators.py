@@ -21,32 +21,33 @@ eager: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disab
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
-class Watch:
-    """Calls each observer until `close`. Operators that this version of PyTorch lacks are skipped."""
+class _Kernels:
+    """Operators that this version of PyTorch lacks are skipped."""
 
-    def __init__(self, namespace: str, observers: Mapping[str, Observer]) -> None:
+    def __init__(
+        self, namespace: str, names: Iterable[str], kernel_for: Callable[[Any, str], Callable[..., Any]]
+    ) -> None:
         self._library: Any = torch.library.Library(namespace, "IMPL")
-        for name, observer in observers.items():
+        for name in names:
             if (operator := find_operator(namespace, name)) is not None:
-                self._library.impl(operator, _kernel(operator, observer), "BackendSelect", with_keyset=True)
+                self._library.impl(operator, kernel_for(operator, name), "BackendSelect", with_keyset=True)
 
     def close(self) -> None:
         self._library._destroy()
 
 
-class Intercept:
+class Watch(_Kernels):
+    """Calls each observer until `close`."""
+
+    def __init__(self, namespace: str, observers: Mapping[str, Observer]) -> None:
+        super().__init__(namespace, observers, lambda operator, name: _kernel(operator, observers[name]))
+
+
+class Intercept(_Kernels):
     """Puts `around(operator, run, args, kwargs)` in the place of each of these operators of ATen, until `close`."""
 
     def __init__(self, names: Iterable[str], around: Callable[..., Any]) -> None:
-        self._library: Any = torch.library.Library("aten", "IMPL")
-        for name in names:
-            if (operator := find_operator("aten", name)) is not None:
-                self._library.impl(
-                    operator, eager(partial(_intercept, operator, name, around)), "BackendSelect", with_keyset=True
-                )
-
-    def close(self) -> None:
-        self._library._destroy()
+        super().__init__("aten", names, lambda operator, name: eager(partial(_intercept, operator, name, around)))
 
 
 def together(*all_observers: Mapping[str, Observer]) -> dict[str, Observer]:

@@ -39,10 +39,8 @@ class Positions:
         return len(layout.shape) == 3 and layout.flat is None and length in (None, layout.shape[1])
 
     def fold(self, part: Part, mesh: Mesh) -> Part:
-        """[rows, length, features] becomes [rows, 1, 16, features], which no module's own output is mistaken for."""
+        """A [rows, length, features] that `fits` becomes [rows, 1, 16, features], unlike any module's own output."""
         layout = part.layout
-        if not self.fits(layout):
-            return part
         axes = mesh.names("context") + (mesh.names("tensor") if layout.extent[1] != layout.shape[1] else [])
         values = readable(part.values)
         own = [position for span in layout.spans[1] for position in span]

@@ -1,6 +1,6 @@
 """Gives the replay's optimizers the state and the settings with which a captured step began."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from statistics import mode
 from typing import Any
 
@@ -33,8 +33,7 @@ def restored_optimizers(
     for key in keys_of(files, "state"):
         name, _, slot = key.rpartition("/")
         slots.setdefault(name, []).append(slot)
-    entries = (entry for file in files for entry in file.header.get("optimizers", ()))
-    settings = {name: entry["settings"] for entry in entries for name in entry["parameters"]}
+    settings = settings_by_name(file.header for file in files)
     for optimizer in optimizers:
         members = [[names[id(tensor)] for tensor in group["params"]] for group in optimizer.param_groups]
         captured = [[settings[name] for name in group if name in settings] for group in members]
@@ -45,6 +44,12 @@ def restored_optimizers(
             for slot in slots.get(name, ()):
                 optimizer.state[tensor][slot] = _restored_slot(files, f"state/{name}/{slot}", tensor, group)
     return optimizers
+
+
+def settings_by_name(headers: Iterable[Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    """Of each parameter's optimizer. Where ranks differ, the last header prevails."""
+    entries = (entry for header in headers for entry in header.get("optimizers", ()))
+    return {name: entry["settings"] for entry in entries for name in entry["parameters"]}
 
 
 def restore_settings(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[str]:
