@@ -51,10 +51,7 @@ class Step:
     ) -> None:
         self.modules, self.parameters, self.mesh, self.options = modules, parameters, mesh, options
         self._life = life
-        self._store = Store(path, parameters, options)
-        self.file, self.left_out, self.offered = self._store.file, self._store.left_out, self._store.offered
         self.warnings = [] if options.launched else list(layout_dependent(modules, mesh.size("data")))
-        self.batch = Batch(mesh, options, self._store.wants, self.left_out)
         self.losses = Losses()
         self.found_loss = FoundLoss(life) if options.launched else None
         self.precision = Precision(modules, parameters)
@@ -78,6 +75,10 @@ class Step:
         self._measured: MeasuredNorm | None = None
         self.state_complete = True
         self._buffers_due = casts_buffers(modules)
+        # Last, since it opens the file, which nothing would remove if an adapter failed above.
+        self._store = Store(path, parameters, options)
+        self.file, self.left_out, self.offered = self._store.file, self._store.left_out, self._store.offered
+        self.batch = Batch(mesh, options, self._store.wants, self.left_out)
         self.contributions = Contributions(self.file, mesh, "accumulate" in options.precision)
 
     def begin(self, forward_has_run: bool) -> None:
