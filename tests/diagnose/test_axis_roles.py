@@ -74,6 +74,31 @@ def test_a_data_axis_that_acts_as_experts_gets_no_verdict():
     diff(whole(), split("data", "abcde", "abcde").scale("param/e", -1, ranks=[1])).fails("initial_state")
 
 
+def in_two_blocks(run: Capture, pattern: str) -> Capture:
+    """Stores these whole tensors as a fused weight's sections are stored."""
+    for entry in run.entries(pattern):
+        shape, half = list(entry.values.shape), len(entry.values) // 2
+        entry.file.add(entry.key, entry.values[half:], entry.dtype, shape=shape, offset=[half, 0])
+        entry.values, entry.fields = entry.values[:half], {"shape": shape}
+    return run
+
+
+def test_a_replica_in_several_blocks_is_no_placed_expert() -> None:
+    ledger = [call("all_to_all", ["x"], reduce=None, phase="forward")]
+    run = split("expert", "abcde", "abcde", collectives=ledger).scale("param/e", -1, ranks=[1])
+    diff(whole(), in_two_blocks(run, "param/a")).undecided("as experts would")
+
+
+def test_a_wrong_move_is_blamed_on_shards_and_not_on_a_replica_s_blocks() -> None:
+    optimizers = [{"name": "Adam", "parameters": ["*"], "settings": {"lr": 1e-3}}]
+
+    def run(layout: str) -> Capture:
+        return simulate(layout).set(optimizers=optimizers).perturb("updated/head.weight", 1e-2 if layout else 0)
+
+    diff(run(""), run("fsdp=2")).fails("wrong_update", "shard by shard", axis="fsdp")
+    diff(run(""), in_two_blocks(run("ddp=2"), "param/head.weight")).fails("wrong_update", axis=None)
+
+
 def test_an_idle_expert_may_have_no_gradient():
     diff(whole().scale("grad/e", 0), split("expert", "abcd", "abce").drop("grad/e")).passes()
     diff(whole(), split("expert", "abcd", "abce").drop("grad/e")).fails("missing_gradient")

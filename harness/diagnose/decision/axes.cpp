@@ -5,6 +5,7 @@
 #include <set>
 
 #include "harness/compare/viewed_tensor.h"
+#include "harness/diagnose/evidence/experts.h"
 #include "harness/diagnose/stage.h"
 
 namespace gradparity::diagnose::decision {
@@ -81,19 +82,13 @@ std::string check_data(const Step& step, std::size_t axis) {
 // Experts that each rank numbers from 0 look like replicas that disagree, but the other weights' replicas agree.
 std::string check_experts(const Step& step, std::size_t axis) {
   const std::string& name = step.mesh().axes[axis].name;
-  const auto is_dealt_out = [&](const std::string& key) {
-    const std::vector<capture::Piece>& pieces = step.pieces(key);
+  const auto has_its_place = [&](const std::string& key) {
     std::set<int> places;
-    for (const capture::Piece& piece : pieces) {
-      const auto leader = std::ranges::find(pieces, step.leader(piece.rank, {name}), &capture::Piece::rank);
-      if (leader == pieces.end() || leader->entry->box != piece.entry->box || leader->entry->flat != piece.entry->flat)
-        return true;
-      places.insert(step.place(piece.rank)[axis]);
-    }
-    return places.size() == 1;
+    for (const auto& [rank, entry] : step.pieces(key)) places.insert(step.place(rank)[axis]);
+    return std::ssize(places) < step.mesh().axes[axis].size || evidence::is_cut(step, key, name);
   };
   const Strings& keys = step.keys(Kind::param);
-  if (std::ranges::any_of(keys, is_dealt_out) || !carries(step, "all_to_all", name)) return "";
+  if (std::ranges::any_of(keys, has_its_place) || !carries(step, "all_to_all", name)) return "";
   const std::size_t apart = count_disagreeing(step, name);
   return apart == 0 || apart == keys.size() ? "" : unplaced_experts(name);
 }

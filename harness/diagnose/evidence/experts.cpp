@@ -5,6 +5,16 @@
 
 namespace gradparity::diagnose::evidence {
 
+// A rank has several blocks of a fused weight, so it takes all of them to tell a shard from a replica.
+bool is_cut(const capture::Step& step, const std::string& key, const std::string& axis) {
+  std::map<int, std::set<std::pair<Box, std::optional<Range>>>> blocks;  // by rank
+  for (const auto& [rank, entry] : step.pieces(key)) blocks[rank].emplace(entry->box, entry->flat);
+  return std::ranges::any_of(blocks, [&](const auto& own) {
+    const auto first = blocks.find(step.leader(own.first, {axis}));
+    return first != blocks.end() && first->second != own.second;
+  });
+}
+
 // Experts have a key each, or are stacked along the first dimension of one.
 bool is_dealt_out(const capture::Step& step, const std::string& key, std::size_t axis) {
   std::map<int, std::set<Index>> starts;  // by index on the axis

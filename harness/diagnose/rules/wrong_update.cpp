@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/diagnose/evidence/experts.h"
 #include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/rules/rule.h"
 
@@ -12,14 +13,8 @@ namespace {
 AxisNames cutting_axes(const Step& step, const Selection& suspects) {
   AxisNames axes = step.axes();
   std::erase_if(axes, [&](const std::string& axis) {
-    return std::ranges::any_of(suspects, [&](const Comparison* update) {
-      const std::vector<capture::Piece>& pieces = step.pieces(sibling(Kind::param, update->key));
-      return std::ranges::none_of(pieces, [&](const capture::Piece& piece) {
-        const auto leader = std::ranges::find(pieces, step.leader(piece.rank, {axis}), &capture::Piece::rank);
-        return leader != pieces.end() && leader->rank != piece.rank &&
-               (leader->entry->box != piece.entry->box || leader->entry->flat != piece.entry->flat);
-      });
-    });
+    return std::ranges::any_of(
+        suspects, [&](const Comparison* update) { return !is_cut(step, sibling(Kind::param, update->key), axis); });
   });
   return axes;
 }
