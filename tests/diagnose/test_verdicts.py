@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from diagnose.synthetic import call, diff, inspect, program, simulate
+from diagnose.synthetic import Capture, call, diff, inspect, program, simulate
 
 UP = "grad/block.up.weight"
 
@@ -123,3 +123,11 @@ def test_every_cause_is_explained_and_documented():
 def test_explain_suggests_the_nearest_cause():
     done = program("explain", "mising_sync")
     assert done.returncode == 2 and 'did you mean "missing_sync"' in done.stderr
+
+
+def test_an_ignored_nan_is_no_fault_of_a_norm_that_nobody_logged() -> None:
+    def run(layout: str = "") -> Capture:
+        return simulate(layout).keep("param/*|grad/*")
+
+    apart = run("ddp=2").poke("grad/head.weight", np.nan).scale("grad/embed.weight", 1 + 3e-7, ranks=[1])
+    diff(run(), apart, "--ignore", "grad/head.weight").passes()

@@ -20,7 +20,8 @@ struct NormAudit {
   bool ranks_agree = true;
   double coefficient = 1;  // from the logged norm, or from `own` where there is none
 
-  bool ok() const { return error <= bound && ranks_agree; }
+  // With no logged norm nothing can be wrong, even where a gradient's NaN leaves no bound.
+  bool ok() const { return logged.empty() || (error <= bound && ranks_agree); }
   bool admits(double norm) const { return norm >= own * (1 - limits.below) && norm <= own * (1 + limits.above); }
   bool bites() const { return coefficient < 1; }
 
