@@ -89,8 +89,12 @@ bool Comparison::explained_by(const Values& hypothesis, double growth) const {
   });
 }
 
+TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape) {
+  return compare::whole_tensor(step, key, shape);
+}
+
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape) {
-  const TensorPtr tensor = compare::whole_tensor(step, key, shape);
+  const TensorPtr tensor = tensor_if_whole(step, key, shape);
   return tensor ? std::optional(tensor->copy()) : std::nullopt;
 }
 

@@ -76,7 +76,8 @@ using Selection = std::vector<const Comparison*>;
 // The key in both steps, unmeasured; nothing unless the reference has all of it, and the candidate the same shape.
 std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, const std::string& key);
 
-// The key's first copy, if `step` has all of it in that shape.
+// The key, or its first copy, if `step` has all of it in that shape. Rules get tensors here, and never see a view.
+TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape);
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape);
 
 // The unit roundoff of the coarser of the dtypes in which the two steps store the key.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/rules/shared/alone.h"
 
 namespace gradparity::diagnose::rules {
@@ -12,7 +11,7 @@ Answer unequal_coefficients(const Step& step, const Comparisons& clipped) {
   std::map<int, std::pair<double, double>> ranges;  // of each rank's coefficients
   double allowed = 0;
   for (const Comparison& tensor : clipped) {
-    const TensorPtr gradient = compare::whole_tensor(&step, sibling(Kind::grad, tensor.key), tensor.tensor->shape());
+    const TensorPtr gradient = tensor_if_whole(&step, sibling(Kind::grad, tensor.key), tensor.tensor->shape());
     if (!gradient) continue;
     allowed =
         std::max(allowed, margin::kSameNumber + 2 * margin::kOneOperation * unit_roundoff(step.dtype(tensor.key)));

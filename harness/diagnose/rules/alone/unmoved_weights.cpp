@@ -35,8 +35,8 @@ Stay find_stay(const Step& step, const Step* later, Kind after_kind, const std::
                const Optimizers& optimizers) {
   Stay stay{sibling(Kind::updated, key), group_for(optimizers, capture::name_in(key))};
   const Shape& shape = step.shape(key);
-  const TensorPtr before = compare::whole_tensor(&step, sibling(Kind::param, key), shape),
-                  after = compare::whole_tensor(later, sibling(after_kind, key), shape);
+  const TensorPtr before = tensor_if_whole(&step, sibling(Kind::param, key), shape),
+                  after = tensor_if_whole(later, sibling(after_kind, key), shape);
   if (!before || !after || !compare::comparable(*before, *after) || (stay.group == nullptr && !optimizers.all_named()))
     return stay;
   // A sketch's sums are exact, and so show a move that its buckets and samples miss.

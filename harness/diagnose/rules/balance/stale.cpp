@@ -1,7 +1,6 @@
 // What is left beside the sum of the contributions is the previous step's gradient.
 
 #include "harness/compare/pursuit.h"
-#include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/rules/balance/detectors.h"
 
 namespace gradparity::diagnose::rules::balance {
@@ -10,7 +9,7 @@ namespace {
 // The multiple of it that stayed, which a clip or a sum over replicas makes other than 1.
 std::optional<double> share_kept(const Account& account, const Step& previous) {
   if (account.elements() < margin::kLeastInDoubt) return std::nullopt;
-  const TensorPtr old = compare::whole_tensor(&previous, account.key, account.gradient->shape());
+  const TensorPtr old = tensor_if_whole(&previous, account.key, account.gradient->shape());
   if (!old) return std::nullopt;
   const Buckets now = worst_copy(account), before = compare::sketch(*old, account.copies[account.worst].copy).buckets;
   const compare::Fitted fitted = compare::pursue(
