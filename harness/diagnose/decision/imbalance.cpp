@@ -17,8 +17,7 @@ constexpr std::array kDetectors{detect::absent,  detect::copied_shards, detect::
                                 detect::narrow};
 
 Finding in_balance(Finding finding, const Step& step) {
-  const std::set<std::string> named(finding.tensors.begin(), finding.tensors.end());
-  std::set<std::string> left = named;
+  std::set<std::string> left(finding.tensors.begin(), finding.tensors.end());
   finding.tensors.clear();
   for (const Strings* keys : {&step.keys(Kind::grad), &step.contributed()})
     std::ranges::copy_if(*keys, std::back_inserter(finding.tensors),
@@ -79,9 +78,9 @@ std::vector<Finding> find_imbalance(const Step& step, const Step* previous, cons
 }
 
 Balance balance_beside_reference(const Evidence& evidence) {
-  Balance balance = balance_of(evidence.candidate(), evidence.overrides);
+  Balance balance = evidence.balances.candidate;
   if (balance.failing().empty()) return balance;
-  const Balance theirs = balance_of(evidence.reference(), evidence.overrides);
+  const Balance& theirs = evidence.balances.reference;
   std::map<std::string, const Account*> expected;
   for (const Account& account : theirs.accounts) expected[account.key] = &account;
   std::map<std::string, const Comparison*> compared;

@@ -105,6 +105,10 @@ std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, 
   return Comparison{.key = key, .tensor = compare::tensor_of(candidate, key), .reference = std::move(*expected)};
 }
 
+double stored_roundoff(const Step& a, const Step& b, const std::string& key) {
+  return std::max(unit_roundoff(a.dtype(key)), unit_roundoff(b.dtype(key)));
+}
+
 void measure(Comparison& tensor) {
   std::map<int, compare::Part<Slots>> by_rank;
   const Slots first = measure_copy(tensor, 0, by_rank);

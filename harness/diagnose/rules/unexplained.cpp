@@ -1,6 +1,6 @@
 // A real difference that no rule fits: its place and its numbers, and no guess.
 
-#include "harness/diagnose/evidence/balance.h"
+#include "harness/diagnose/evidence/found_loss.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -24,8 +24,7 @@ std::string next_step(const Evidence& evidence, Stage stage, const Comparison& w
 // A loss that nobody logged is taken at the gradients' final scale, and so has any factor that they were given later.
 bool follows_gradients(const Evidence& evidence, const Comparison& loss) {
   if (!evidence.candidate().first().found_loss || failing(evidence.gradients).empty()) return false;
-  const evidence::Balance balance = evidence::balance_of(evidence.candidate(), {});
-  const double as_computed = *evidence.loss.combined * balance.usual / balance.factor;
+  const double as_computed = *evidence.loss.combined / late_factor(evidence.balances.candidate);
   return std::abs(as_computed - *evidence.loss.expected) <= loss.allowed;
 }
 
@@ -47,7 +46,7 @@ Answer unexplained(const Question& asked) {
   } else {
     finding.message = with_verb(suspects.size(), "tensor", "differs", "differ") + " in a way that no rule fits";
   }
-  finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
+  finding.notes.push_back(name_furthest(worst));
   if (worst.distance <= worst.allowed && worst.replicas_agree() && worst.failing_ranks().empty()) {
     finding.notes.push_back(fmt::format("one element is off by at least {} of the largest", scientific(worst.peak)));
   }

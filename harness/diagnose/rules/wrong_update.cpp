@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/diagnose/evidence/experts.h"
 #include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/rules/rule.h"
 
@@ -12,14 +13,8 @@ namespace {
 AxisNames cutting_axes(const Step& step, const Selection& suspects) {
   AxisNames axes = step.axes();
   std::erase_if(axes, [&](const std::string& axis) {
-    return std::ranges::any_of(suspects, [&](const Comparison* update) {
-      const std::vector<capture::Piece>& pieces = step.pieces(sibling(Kind::param, update->key));
-      return std::ranges::none_of(pieces, [&](const capture::Piece& piece) {
-        const auto leader = std::ranges::find(pieces, step.leader(piece.rank, {axis}), &capture::Piece::rank);
-        return leader != pieces.end() && leader->rank != piece.rank &&
-               (leader->entry->box != piece.entry->box || leader->entry->flat != piece.entry->flat);
-      });
-    });
+    return std::ranges::any_of(
+        suspects, [&](const Comparison* update) { return !is_cut(step, sibling(Kind::param, update->key), axis); });
   });
   return axes;
 }
@@ -82,11 +77,10 @@ Answer wrong_update(const Question& asked) {
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};
   finding.message = counted(suspects.size(), "parameter") + " moved differently, from gradients that match";
   if (worst.distance > worst.allowed) {
-    finding.notes.push_back(
-        fmt::format("the furthest is {} ({}); along the reference's move it went {:.4g} times as far", worst.key,
-                    against_bound(worst), worst.direct.fit()));
+    finding.notes.push_back(fmt::format("{}; along the reference's move it went {:.4g} times as far",
+                                        name_furthest(worst), worst.direct.fit()));
   } else if (!worst.failing_ranks().empty()) {
-    finding.notes.push_back(fmt::format("the furthest is {} ({})", worst.key, against_bound(worst)));
+    finding.notes.push_back(name_furthest(worst));
   } else {
     finding.notes.push_back(fmt::format("an element of {} moved far further than any of the reference's", worst.key));
   }
