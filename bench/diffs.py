@@ -67,7 +67,7 @@ def throughput(folder: Path) -> None:
             "15x",
             close >= 15 * ours,
         )
-        row(f"two 1 GiB captures, {name}", f"plain read {speeds[2]}; {plain / ours:.2f}x", "0.5x", 2 * plain >= ours)
+        row(f"two 1 GiB captures, {name}", f"plain read {speeds[2]}; {plain / ours:.2f}x", "0.6x", plain >= 0.6 * ours)
 
 
 def ten_times(folder: Path) -> None:

@@ -22,8 +22,10 @@ def quickstart(folder: Path) -> None:
     path = write(folder, precisions=["bf16"], layouts=QUICKSTART["layouts"][1:])
     ours, theirs = median_seconds(PROGRAM, "run", path), measure(*STOCK, "parity", path, 4).seconds
     row(
-        "six layouts in bf16", f"{ours:.2f} s; PyTorch {theirs:.1f} s; {theirs / ours:.1f}x", "15x", theirs >= 15 * ours
+        "six layouts in bf16", f"{ours:.2f} s; PyTorch {theirs:.1f} s; {theirs / ours:.1f}x", "20x", theirs >= 20 * ours
     )
+    start = median_seconds(PROGRAM, "faults")
+    row("  of which start-up", f"{start:.2f} s; 30x would leave {theirs / 30 - start:.2f} s for the rest")
 
 
 def warm_step(folder: Path) -> None:

@@ -10,6 +10,7 @@ import diffs
 import engine
 import large
 import launcher
+import memory
 import peers
 from timing import PROGRAM
 
@@ -29,6 +30,10 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "diff-large": diffs.ten_times,
     "startup": diffs.startup,
     "step": engine.warm_step,
+    "steps": memory.many_steps,
+    "distilgpt2": memory.distilgpt2,
+    "qwen": memory.half_billion,
+    "pretrained": memory.pretrained,
     "ranks": engine.many_ranks,
     "diff-ranks": diffs.many_ranks,
     "diff-tensors": diffs.many_tensors,

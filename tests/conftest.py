@@ -13,6 +13,8 @@ PROGRAM = os.environ.setdefault("GRADPARITY_PROGRAM", str(BUILD / "bin" / "gradp
 
 # Nothing here leaves the machine.
 os.environ.update(GLOO_SOCKET_IFNAME="lo", OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,sm", HF_HUB_OFFLINE="1")
+# PyTorch loads MPI, and with it UCX, whose hooks for a network cost each process 0.4 s.
+os.environ["UCX_MEM_EVENTS"] = "no"
 
 
 def command_line(*args, ranks=None):

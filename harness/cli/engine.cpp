@@ -23,14 +23,12 @@ std::string load_problems(const Path& program) {
   return problems.empty() ? ending.problem : fmt::format("{}", fmt::join(problems, "; "));
 }
 
-// MPI's libraries take a quarter of a second to load, so a command that cannot need them gets the engine without.
 bool may_need_mpi(const Strings& arguments) {
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (matches_any({"OMPI_COMM_WORLD_*", "PMI_*", "PMIX_RANK=*", "MV2_COMM_WORLD_*", "SLURM_*"}, *variable))
       return true;
   }
-  return std::ranges::any_of(arguments,
-                             [](const std::string& word) { return matches_any({"--backend*", "--version"}, word); });
+  return std::ranges::any_of(arguments, [](const std::string& word) { return word.starts_with("--backend"); });
 }
 
 }  // namespace
@@ -41,12 +39,13 @@ const Engine& engine_of(const Invocation& invocation) {
       "To get the engine, run scripts/gradparity in a checkout of gradparity's source: it installs LibTorch and MPI "
       "and builds it. check, record, diff, inspect, explain, report and bisect --vary work without it";
   std::error_code error;
-  Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
+  const Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
   if (!std::filesystem::exists(program, error)) {
     throw Unavailable("the sharding engine is not installed: there is no {}. {}", program.string(), kRemedy);
   }
-  const Path lighter = program.string() + "-threads";
-  if (!may_need_mpi(invocation.arguments) && std::filesystem::exists(lighter, error)) program = lighter;
+  // MPI's libraries bring UCX, which hooks the memory calls as it loads, and waits after each. That takes longer than a
+  // small run does, and serves only a network.
+  if (!may_need_mpi(invocation.arguments)) setenv("UCX_MEM_EVENTS", "no", 0);
   std::string problem;
   try {
     problem = load_problems(program);

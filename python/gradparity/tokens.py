@@ -17,7 +17,7 @@ def write_tokens(model: str | os.PathLike[str], text: str, out: str | os.PathLik
     if not text.strip():
         raise InputError("the text is empty; give a few pages")
     try:
-        from transformers import AutoTokenizer  # noqa: PLC0415 - optional, and slow to import
+        from transformers import AutoTokenizer
     except ImportError:
         raise InputError("the tokenizer needs the transformers package; pip install transformers") from None
     source = Path(model).parent if Path(model).is_file() else model

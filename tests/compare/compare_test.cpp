@@ -2,6 +2,7 @@
 
 #include "harness/compare/bits.h"
 #include "harness/compare/measure.h"
+#include "harness/compare/narrow.h"
 #include "tests/capture/records.h"
 
 using namespace gradparity;
@@ -10,8 +11,8 @@ using namespace tests;
 
 namespace {
 
-struct Tensor {
-  explicit Tensor(const std::vector<double>& values, DType dtype = DType::fp32)
+struct Vector {
+  explicit Vector(const std::vector<double>& values, DType dtype = DType::fp32)
       : entry(capture::Entry::whole("grad/w", stored({std::ssize(values)}, values, dtype))),
         field(entry.shape, capture::blocks_of(entry, 3), true) {}
 
@@ -36,7 +37,7 @@ TEST_CASE("the kernel agrees with long double, for every dtype and length") {
         dd += (x - y) * (x - y);
         peak = std::max(peak, std::abs(x - y));
       }
-      const Moments sums = measure(Tensor(a, dtype).field * -0.5, Tensor(b).field);
+      const Moments sums = measure(Vector(a, dtype).field * -0.5, Vector(b).field);
       CAPTURE(name_of(dtype), count);
       CHECK((near(sums.aa, aa, aa) && near(sums.bb, bb, bb) && near(sums.ab, ab, aa + bb)));
       CHECK((near(sums.dd, dd, dd) && near(sums.peak_d, peak, peak)));
@@ -46,20 +47,20 @@ TEST_CASE("the kernel agrees with long double, for every dtype and length") {
 
 TEST_CASE("one rounding is resolved in a long tensor") {
   std::vector<double> values(5000, 1.0);
-  const Tensor ones(values, DType::fp64);
+  const Vector ones(values, DType::fp64);
   values[4321] += 0x1p-52;
-  CHECK(measure(Tensor(values, DType::fp64).field, ones.field).distance() == 0x1p-52);
+  CHECK(measure(Vector(values, DType::fp64).field, ones.field).distance() == 0x1p-52);
 }
 
 TEST_CASE("norms, and sums of fields") {
-  const Tensor tensor({3, -4});
+  const Vector tensor({3, -4});
   CHECK(norm(tensor.field, 2) == 5);
   CHECK(norm(tensor.field, 1) == 7);
   CHECK(norm(tensor.field + tensor.field * 2, HUGE_VAL) == 12);
 }
 
 TEST_CASE("an infinity that both have is a mask") {
-  const Tensor masked({1, -HUGE_VAL, 2}), broken({1, -HUGE_VAL, NAN});
+  const Vector masked({1, -HUGE_VAL, 2}), broken({1, -HUGE_VAL, NAN});
   CHECK(measure(masked.field, masked.field).aa == 5);
   CHECK(find_non_finite(masked.field)->at == 1);
   CHECK_FALSE(find_non_finite(masked.field, &masked.field));
@@ -68,7 +69,7 @@ TEST_CASE("an infinity that both have is a mask") {
 }
 
 TEST_CASE("low bits tell which type values went through") {
-  CHECK(sample(Tensor({0, 1, 0, NAN}).field, true).values == std::vector{1.0});
+  CHECK(sample(Vector({0, 1, 0, NAN}).field, true).values == std::vector{1.0});
   std::vector<double> narrow = normal(500, 0, DType::bf16);
   CHECK(count_exact(narrow, DType::bf16) == 500);
   CHECK(count_exact(normal(500, 0), DType::bf16) == 0);
@@ -76,4 +77,28 @@ TEST_CASE("low bits tell which type values went through") {
   CHECK(count_exact(narrow, DType::bf16, 3, DType::fp32) == 500);
   const GridCount grid = count_on_fp16_grid({0x3p-24, 0x3p-25, 1}, DType::fp32);
   CHECK((grid.small == 2 && grid.on_grid == 1));
+}
+
+TEST_CASE("bf16 sums in fp32 agree with those in fp64, or are left to them") {
+  const auto sums_of = [](const std::vector<double>& a, const std::vector<double>& b) -> std::optional<Moments> {
+    const Vector x(a, DType::bf16), y(b, DType::bf16);
+    REQUIRE(all_plain_bf16({&x.field, &y.field}));
+    Slots sums;
+    if (!add_bf16_moments({&x.field, &y.field}, {0, x.field.size()}, {{0, 0, 1}}, sums)) return std::nullopt;
+    const Moments exact = measure(x.field, y.field);
+    for (const auto part : {&Moments::aa, &Moments::bb, &Moments::dd, &Moments::peak_d, &Moments::peak_b})
+      CHECK(std::abs(sums[0].*part - exact.*part) <= 1e-6 * exact.*part);
+    CHECK(std::abs(sums[0].ab - exact.ab) <= 1e-6 * exact.norm() * exact.baseline());
+    return sums[0];
+  };
+  for (Index count : {1, 2, 15, 17, 1025, 40001}) CHECK(sums_of(normal(count, 1), normal(count, 2)));
+  CHECK(sums_of({0, 0, 0}, {0, 0, 0}));
+  for (double odd : {1e-30, 1e30, HUGE_VAL, std::nan("")}) {
+    CHECK(!sums_of({odd, 0}, {0, 0}));
+    CHECK(!sums_of({0, 0}, {0, odd}));
+  }
+  CHECK(!sums_of({1, 1e-30}, {1, 0}));
+  const Vector plain({1}, DType::bf16);
+  const Field scaled = plain.field * 2;
+  CHECK(!all_plain_bf16({&plain.field, &scaled}));
 }

@@ -118,7 +118,9 @@ DAMAGE = {
     "model.norm.weight holds NaN": replace("model.norm.weight", torch.full((32,), torch.nan)),
     "not quantised": replace("model.norm.weight", torch.ones(32, dtype=torch.int8)),
     "model.safetensors": truncate,
-    "save the weights as safetensors": lambda folder: (folder / "model.safetensors").unlink(),
+    "save the weights as safetensors": lambda folder: (folder / "model.safetensors").rename(
+        folder / "pytorch_model.bin"
+    ),
     "not a folder with a config.json": lambda folder: (folder / "config.json").unlink(),
 }
 

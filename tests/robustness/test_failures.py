@@ -1,5 +1,6 @@
 """Whatever befalls a job, it ends, says why, leaves no process, and never reports a pass that it has not earned."""
 
+import contextlib
 import json
 import os
 import re
@@ -144,6 +145,19 @@ def test_an_interrupted_job_reports_its_finished_runs(bench, ranks, number):
     done = bench.disturb(ranks, lambda job: job.process.send_signal(number))
     assert done.returncode == 3 if ranks is None else done.returncode != 0
     bench.check_cut_short()
+
+
+@everywhere
+def test_a_job_that_is_killed_outright_has_written_its_finished_runs(bench, ranks):
+    def kill(job):
+        for pid in job.pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    assert bench.disturb(ranks, kill).returncode == -signal.SIGKILL
+    report = bench.report()
+    assert (report["verdict"], report["runs"][0]["verdict"]) == ("inconclusive", "pass")
+    assert report["runs"][-1]["reason"] == "it has not run"
 
 
 def test_a_job_that_is_suspended_whole_carries_on(bench):

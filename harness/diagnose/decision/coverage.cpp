@@ -49,9 +49,9 @@ void cover_activations(const Step& candidate, const Activations& found, Stage st
         found.unfit > 0
             ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they lie with "
               "placement="
-            : why_unrecorded(
-                  candidate,
-                  fmt::format("the captures have no {}/ key in common; record with activations=True", key_of(kind)));
+            : why_unrecorded(candidate, fmt::format("the captures have no {}/ key in common; record with "
+                                                    "activations=True, or in a scenario set capture.activations",
+                                                    key_of(kind)));
   } else if (!found.in_order) {
     set_aside(coverage, stage, "the order of the ranks' rows is not known; record input/*");
   } else if (found.unfit > 0) {

@@ -30,8 +30,11 @@ Judgement with_reference(Judgement alone, Judgement compared, const Strings& dou
   if (compared.verdict == Verdict::pass) {
     compared.notes.emplace_back(
         "the reference was given the job's weights, samples and random draws; the replicas of its weights agree, and "
-        "its "
-        "data ranks' rows differ");
+        "its data ranks' rows differ");
+    // Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.
+    if (!alone.findings.empty())
+      compared.notes.push_back("the job matches its reference, though by itself it shows this: " +
+                               alone.findings[0].message);
     return compared;
   }
   const bool other_rows = !compared.findings.empty() && compared.findings[0].cause == "data_mismatch";
