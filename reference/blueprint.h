@@ -86,6 +86,8 @@ class Blueprint {
   bool context_parallel = false;   // all that depends on a position goes through the context, as `attend` does
   Index experts = 0;               // in each mixture. A module's second output is then a tally: see mixture.h.
   Json options;                    // the scenario's "model", with the defaults filled in
+  Index top_k = 0;                 // the experts that a token takes
+  double aux_loss = 0;             // the weight of the loss that spreads the tokens over them
 
   const std::vector<Parameter>& parameters() const { return parameters_; }  // in order of first use
   const Parameter* find(const std::string& name) const;

@@ -40,6 +40,9 @@ void local_routing(Seams& seams, const Scope& scope) {
   };
 }
 
+// A family of the user's may tell it through its options alone.
+Index top_k_of(const Facts& facts) { return facts.blueprint().options.value("top_k", facts.blueprint().top_k); }
+
 void detached_tally(Seams& seams, const Scope& scope) {
   seams.module_output += [scope](const std::string& module, reference::Tensors& outputs) {
     const bool mixture = outputs.size() > 1 && std::ranges::count(scope.facts().blueprint().blocks, module) == 0;
@@ -54,13 +57,12 @@ Faults expert_faults() {
   const Need trained{"a trained expert under ep > 1", [](const Facts& facts) {
                        return facts.any([](const Placement& p) { return p.owner.has_value(); });
                      }};
-  const Need several{"model.top_k > 1",
-                     [](const Facts& facts) { return facts.blueprint().options.value("top_k", 0) > 1; }};
-  const Need balanced{"model.aux_loss > 0",
-                      [](const Facts& facts) { return facts.blueprint().options.value("aux_loss", 0.0) > 0; }};
-  const Need choice{"more experts than model.top_k", [](const Facts& facts) {
-                      return facts.blueprint().experts > facts.blueprint().options.value("top_k", 0);
-                    }};
+  const Need several{"model.top_k > 1", [](const Facts& facts) { return top_k_of(facts) > 1; }};
+  const Need balanced{"model.aux_loss > 0", [](const Facts& facts) {
+                        return facts.blueprint().options.value("aux_loss", facts.blueprint().aux_loss) > 0;
+                      }};
+  const Need choice{"more experts than model.top_k",
+                    [](const Facts& facts) { return facts.blueprint().experts > top_k_of(facts); }};
   return {
       {"experts_wrongly_divided",
        "wrong_scale",

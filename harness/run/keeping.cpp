@@ -177,6 +177,8 @@ Keeping choose_keeping(const reference::Model& model, const Scenario& scenario, 
 
 bool is_large(const reference::Blueprint& blueprint) { return parameter_count(blueprint) >= 2'000'000; }
 
+void share_heap() { mallopt(M_ARENA_MAX, 1); }
+
 void release_memory() { malloc_trim(0); }
 
 }  // namespace gradparity::run

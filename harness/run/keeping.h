@@ -25,7 +25,10 @@ Keeping choose_keeping(const reference::Model& model, const scenario::Scenario& 
 // Whether kernels use several cores, and module outputs are captured only when asked for.
 bool is_large(const reference::Blueprint& blueprint);
 
-// Gives freed memory back to the system. Each thread has a heap of its own, which would otherwise stay at its peak.
+// Makes threads that start from now on share one heap, so that the ranks reuse what the baselines have freed.
+void share_heap();
+
+// Gives freed memory back to the system, where the heap would keep it.
 void release_memory();
 
 }  // namespace gradparity::run

@@ -108,6 +108,8 @@ void Llama::describe(Blueprint& blueprint) const {
   blueprint.plan.insert(blueprint.plan.end(), {{names.embed, Style::vocabulary}, {names.head, Style::vocabulary}});
   blueprint.sequence_parallel = true;
   blueprint.experts = experts;
+  blueprint.top_k = top_k;
+  blueprint.aux_loss = aux_loss;
 }
 
 Tensor Llama::frequencies() const {

@@ -92,7 +92,8 @@ def test_from_a_checkpoint(gradparity, tmp_path, name, published):
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)
     model.save_pretrained(tmp_path / "model", save_original_format=published)
-    assert_same_step(our_step(gradparity, tmp_path), their_model(tmp_path / "model"), tmp_path / "gradients")
+    model.save_pretrained(tmp_path / "theirs")
+    assert_same_step(our_step(gradparity, tmp_path), their_model(tmp_path / "theirs"), tmp_path / "gradients")
 
 
 def test_layers_keeps_the_first_ones(gradparity, tmp_path):
@@ -125,7 +126,7 @@ def test_every_axis_agrees_with_one_device(gradparity, tmp_path, name, varied):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("auxiliary_loss_detached", "backward_divergence"), ("local_routing", "routing_mismatch")]
+    ("fault", "cause"), [("auxiliary_loss_detached", "backward_divergence"), ("routed_to_local_experts", "routing_mismatch")]
 )
 def test_a_fault_of_the_experts_finds_them_under_mixtrals_names(gradparity, tmp_path, fault, cause):
     folder = write_config(tmp_path / "model", "mixtral balanced")
