@@ -7,8 +7,8 @@ namespace {
 
 using torch::autograd::AutogradContext;
 
-// A weight is widened this many rows at a time, so that an embedding's is never there whole.
-Index rows_at_once(const Tensor& weight) { return std::max<Index>(64, (Index{1} << 20) / weight.size(1)); }
+// A weight is widened this many rows at a time, which stay in the cache.
+Index rows_at_once(const Tensor& weight) { return std::max<Index>(64, (Index{1} << 17) / weight.size(1)); }
 
 // [tokens, features], in fp32.
 Tensor as_matrix(const Tensor& x) { return widen(x.unsqueeze(0).flatten(0, -2)); }

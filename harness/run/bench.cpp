@@ -60,7 +60,7 @@ Bench::Bench(scenario::Scenario scenario, const Machine& machine, cli::EvidenceO
   scenario_.data.file = model_->data().file;
   scenario_.capture.activations = scenario_.capture.activations.value_or(!is_large(blueprint));
   faults::check_faults(scenario_, blueprint);
-  if (is_large(blueprint)) share_heap();
+  if (is_large(blueprint)) keep_heap_tight();
   prepare_keeping();
 }
 

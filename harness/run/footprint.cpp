@@ -101,7 +101,7 @@ Index parameter_count(const reference::Blueprint& blueprint) {
 }
 
 Footprint footprint_of(const parallel::Job& job, const Economy& economy, int processes, bool saved) {
-  constexpr double kSketchBytes = 4096, kSlack = 1.05;
+  constexpr double kSketchBytes = 4096, kSlack = 1.1;
   const scenario::Scenario& scenario = job.scenario;
   const reference::Blueprint& blueprint = job.model.blueprint();
   const Counts counts = counts_of(job);

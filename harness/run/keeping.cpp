@@ -177,7 +177,12 @@ Keeping choose_keeping(const reference::Model& model, const Scenario& scenario, 
 
 bool is_large(const reference::Blueprint& blueprint) { return parameter_count(blueprint) >= 2'000'000; }
 
-void share_heap() { mallopt(M_ARENA_MAX, 1); }
+void keep_heap_tight() {
+  // An aligned block does not fit the hole that one of its own size has left, so large ones are mapped apart.
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_ARENA_MAX, 1);  // the ranks' threads reuse what the baselines have freed
+}
 
 void release_memory() { malloc_trim(0); }
 

@@ -25,8 +25,8 @@ Keeping choose_keeping(const reference::Model& model, const scenario::Scenario& 
 // Whether kernels use several cores, and module outputs are captured only when asked for.
 bool is_large(const reference::Blueprint& blueprint);
 
-// Makes threads that start from now on share one heap, so that the ranks reuse what the baselines have freed.
-void share_heap();
+// Keeps the heap from growing far past what is in use, at some cost in page faults. It holds for the whole process.
+void keep_heap_tight();
 
 // Gives freed memory back to the system, where the heap would keep it.
 void release_memory();
