@@ -32,6 +32,7 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "step": engine.warm_step,
     "steps": memory.many_steps,
     "distilgpt2": memory.distilgpt2,
+    "processes": memory.by_process,
     "qwen": memory.half_billion,
     "pretrained": memory.pretrained,
     "ranks": engine.many_ranks,

@@ -1,6 +1,8 @@
 """The engine's peak memory: as the steps grow, and on models of real sizes."""
 
 import json
+import os
+import re
 import sys
 from pathlib import Path
 
@@ -51,6 +53,19 @@ def many_steps(folder: Path) -> None:
 def distilgpt2(_: Path) -> None:
     layouts = ("--layout", "ddp=2", "--layout", "fsdp=2", "--layout", "tp=2,sp")
     passes_within(5, "distilgpt2 in fp32", fetch("distilbert/distilgpt2"), "--precision", "fp32", *layouts)
+
+
+def by_process(_: Path) -> None:
+    """Each process starts the program and prints its peak."""
+    watch = (
+        "import os, resource, subprocess, sys; code = subprocess.call(sys.argv[1:], close_fds=False); "
+        "print('peak', os.environ['OMPI_COMM_WORLD_RANK'], resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); "
+        "sys.exit(code)"
+    )
+    launcher = ["mpirun", "--oversubscribe", "-n", 4, *(["--allow-run-as-root"] if os.geteuid() == 0 else [])]
+    run = [PROGRAM, "run", fetch("distilbert/distilgpt2"), "--precision", "fp32", "--layout", "fsdp=4"]
+    peaks = sorted(re.findall(r"peak (\d) (\d+)", measure(*launcher, sys.executable, "-c", watch, *run).output))
+    row("distilgpt2 under fsdp=4, by process", ", ".join(f"{int(kib) / 2**20:.1f}" for _, kib in peaks) + " GiB")
 
 
 def half_billion(folder: Path) -> None:

@@ -102,6 +102,7 @@ Index parameter_count(const reference::Blueprint& blueprint) {
 
 Footprint footprint_of(const parallel::Job& job, const Economy& economy, int processes, bool saved) {
   constexpr double kSketchBytes = 4096, kSlack = 1.1;
+  constexpr double kLibraries = 128 << 20;  // threads' stacks, and the buffers of matrix products
   const scenario::Scenario& scenario = job.scenario;
   const reference::Blueprint& blueprint = job.model.blueprint();
   const Counts counts = counts_of(job);
@@ -132,7 +133,7 @@ Footprint footprint_of(const parallel::Job& job, const Economy& economy, int pro
   const double kept = std::max(truth.master / scenario.train.accumulation, job.layout.pp > 1 ? sizes.master : 0);
   const double waiting = common + baselines + (routes || saved ? candidate : 0) +
                          captured(watched, outputs * scenario.data.batch * (2 + job.layout.tensor_ranks()));
-  return {.weights = kSlack * (std::max(sharded, unsharded) + common + resident * baselines),
+  return {.weights = kSlack * (std::max(sharded, unsharded) + common + resident * baselines) + kLibraries,
           .activations = positions * kept * kept_per_position(job) + watched * (economy.sketch ? 1 : resident),
           .disk = scenario.train.steps > kStepsInMemory ? scenario.train.steps * waiting : 0};
 }

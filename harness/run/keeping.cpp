@@ -52,7 +52,8 @@ class Budget {
   Economy choose(const reference::Model& model, const Scenario& scenario) const {
     Economy economy{.sketch = evidence_.sketch, .truth = scenario.capture.truth.value_or(DType::fp64)};
     const Largest full = largest(model, scenario, economy);
-    if (!evidence_.whole && (!fits(full) || (!saved_ && full.needs.memory() > kComfortable))) economy.sketch = true;
+    if (fits(full) && (saved_ || full.needs.memory() <= kComfortable)) return economy;
+    economy.sketch = !evidence_.whole;
 
     const auto all = [&](auto test) { return std::ranges::all_of(scenario.precisions, test); };
     if (scenario.capture.truth || !all(scenario::allows_fp32_truth)) return economy;

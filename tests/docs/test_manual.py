@@ -2,15 +2,19 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+from jobs.checking import Checked, torchrun
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 COMMAND = re.compile(r"^(?:    )?(?:\$ )?(?:mpirun --oversubscribe -n (\d+) )?(?:scripts/|build/bin/)?gradparity (.*)$")
 # These stand for the reader's own files, which tests/python, tests/jobs and tests/bisect make for the same commands.
 READERS_OWN = re.compile(r"captures/|train\.py|--vary|--git-bisect")
+# These need a download. tests/run has the same commands on a cache of its own, and scripts/bench on the real models.
+HUB = re.compile(r"Qwen/|openai-community/")
 
 
 def commands_in(page):
@@ -25,7 +29,7 @@ def commands_in(page):
             found[-1][2].append(line)
         elif line.startswith("```") and found:
             found.append((None, "", None))  # the output ends with its block
-    return [item for item in found if item[1] and not READERS_OWN.search(item[1])]
+    return [item for item in found if item[1] and not READERS_OWN.search(item[1]) and not HUB.search(item[1])]
 
 
 def without_figures(text):
@@ -36,14 +40,23 @@ def without_figures(text):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_in(page)], ids=lambda page: page.name)
 def test_the_commands_run(gradparity, page, tmp_path):
     (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for ranks, command, shown in commands_in(page):
-        done = gradparity(*shlex.split(command, comments=True), ranks=ranks, cwd=tmp_path)
-        meant_to_fail = re.search(r"--fault|broken|^bisect|smallest", command) and not re.search(
+        # The tests stay on loopback, where --standalone would listen on every address.
+        typed = command.replace("torchrun --standalone", shlex.join(torchrun("any")[:-3]))
+        done = gradparity(*shlex.split(typed, comments=True), ranks=ranks, cwd=tmp_path)
+        meant_to_fail = re.search(r"--fault|broken|^bisect|smallest|finetune", command) and not re.search(
             "--expect|^selftest", command
         )
         assert done.returncode == (1 if meant_to_fail else 0), f"{command}\n{done.stdout}{done.stderr}"
         if page.name == "README.md" and shown:
-            assert without_figures("\n".join(shown)) == without_figures(done.stdout)
+            start, cut, _ = "\n".join(shown).partition("\n...")
+            said = without_figures(done.stdout)
+            assert said.startswith(without_figures(start)) if cut else said == without_figures(start)
+
+
+def test_the_front_pages_example_passes_once_it_is_fixed(tmp_path):
+    Checked(tmp_path, [*torchrun("any")[:-1], ROOT / "examples" / "finetune.py", "--fixed"]).passes("gradients update")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -10,7 +10,7 @@ import pytest
 from checking import Checked, environment, framework_variables, torchrun
 
 FOLDER = Path(os.environ.get("GRADPARITY_FRAMEWORKS", ""))
-pytestmark = pytest.mark.skipif(not FOLDER.name, reason="set GRADPARITY_FRAMEWORKS to what scripts/frameworks prints")
+pytestmark = pytest.mark.skipif(not FOLDER.name, reason="scripts/test --frameworks runs these")
 PYTHON = FOLDER / "bin" / "python"
 ALL = "data forward loss backward balance gradients update"
 

@@ -126,7 +126,8 @@ def test_every_axis_agrees_with_one_device(gradparity, tmp_path, name, varied):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("auxiliary_loss_detached", "backward_divergence"), ("routed_to_local_experts", "routing_mismatch")]
+    ("fault", "cause"),
+    [("auxiliary_loss_detached", "backward_divergence"), ("routed_to_local_experts", "routing_mismatch")],
 )
 def test_a_fault_of_the_experts_finds_them_under_mixtrals_names(gradparity, tmp_path, fault, cause):
     folder = write_config(tmp_path / "model", "mixtral balanced")
