@@ -141,11 +141,15 @@ TEST_CASE_METHOD(Double, "without a GPU for each rank, every process says what i
 }
 
 TEST_CASE_METHOD(Double, "releases whose non-blocking communicators are faulty are refused by name", "[.nccl]") {
-  for (const auto& [release, name] : {std::pair(22304, "NCCL 2.23.4"), std::pair(22605, "NCCL 2.26.5")}) {
+  for (const auto& [release, name] : {std::pair(22300, "NCCL 2.23.0"), std::pair(22403, "NCCL 2.24.3"),
+                                      std::pair(22501, "NCCL 2.25.1"), std::pair(22605, "NCCL 2.26.5")}) {
     vendor().release = release;
     CHECK_THROWS_WITH(open_world(), ContainsSubstring(name) && ContainsSubstring("Use NCCL 2.27 or later"));
   }
-  for (const int release : {22203, 22700}) {
+  vendor().release = launched_process() == 4 ? 22501 : 22809;
+  CHECK_THROWS_WITH(open_world(), ContainsSubstring("on rank 4: NCCL 2.25.1 is loaded"));
+  CHECK(vendor().connected == 0);
+  for (const int release : {21403, 22203, 22700}) {
     vendor().release = release;
     CHECK_NOTHROW(open_world());
   }
