@@ -34,8 +34,13 @@ void add_faults(CLI::App& app, Invocation& invocation);
 // The action must own the values that the flags fill, as by holding a shared_ptr to them.
 void on_command(CLI::App& command, Invocation& invocation, std::function<int()> action);
 
-// An option that may be repeated, with one value each time, so that it never swallows a positional argument.
+// An option that takes several values, and may be repeated. CLI11 reads one value each time, since it would swallow
+// positional arguments; `spread_values` does the rest.
 CLI::Option* add_repeated(CLI::App& command, const std::string& flag, Strings& values, const std::string& help);
+
+// The arguments, with `--ignore A B` written as `--ignore A --ignore B` for every such option. Where the command would
+// then lack positional arguments, the last of those further words are left to be them.
+Strings spread_values(const CLI::App& app, Strings arguments);
 
 // An option that names a file or folder. An empty name, as from an unset shell variable, is refused.
 CLI::Option* add_path(CLI::App& command, const std::string& flag, std::string& path, const std::string& help);

@@ -36,6 +36,35 @@ CLI::Option* add_repeated(CLI::App& command, const std::string& flag, Strings& v
   return command.add_option(flag, values, help)->allow_extra_args(false);
 }
 
+Strings spread_values(const CLI::App& app, Strings arguments) {
+  const auto named = [&](const CLI::App* command) { return !arguments.empty() && command->check_name(arguments[0]); };
+  const std::vector<const CLI::App*> chosen = app.get_subcommands(named);
+  if (chosen.empty()) return arguments;
+  const CLI::App& command = *chosen[0];
+  const std::ptrdiff_t end = std::ranges::find(arguments, "--") - arguments.begin();
+  const std::ptrdiff_t after_dashes = std::max<std::ptrdiff_t>(std::ssize(arguments) - end - 1, 0);
+  std::ptrdiff_t lacking = std::ranges::count_if(command.get_options(), &CLI::Option::get_positional) - after_dashes;
+
+  std::vector<std::pair<std::ptrdiff_t, std::string>> further;  // each word's place, and its flag
+  std::string open;
+  for (std::ptrdiff_t i = 1; i < end; ++i) {
+    const std::string& word = arguments[i];
+    if (word.size() > 1 && word[0] == '-') {
+      const CLI::Option* option = command.get_option_no_throw(word);
+      open = option != nullptr && option->get_expected_max() > 1 ? word : "";
+      if (option != nullptr && option->get_items_expected_min() > 0) ++i;
+    } else if (open.empty()) {
+      --lacking;
+    } else {
+      further.emplace_back(i, open);
+    }
+  }
+  for (auto word = further.rbegin(); word != further.rend(); ++word) {
+    if (lacking-- <= 0) arguments.insert(arguments.begin() + word->first, word->second);
+  }
+  return arguments;
+}
+
 CLI::Option* add_path(CLI::App& command, const std::string& flag, std::string& path, const std::string& help) {
   const auto take = [&path, flag](const std::string& text) {
     if (text.empty() || text.starts_with("--")) throw InputError("{}: found \"{}\"; give a path", flag, text);

@@ -60,6 +60,12 @@ void refuse_extras(const CLI::App& app) {
 }
 
 int parse_and_run(Invocation& invocation) {
+  CLI::App app(kPurpose, "gradparity");
+  app.footer(kExitCodes)->allow_extras()->require_subcommand(0, 1);
+  app.set_version_flag("--version", std::string("version"), "Show the versions and the back ends that were built");
+  add_commands(app, invocation);
+
+  invocation.arguments = spread_values(app, invocation.arguments);
   Strings own = invocation.arguments;
   const auto dashes = std::ranges::find(own, "--");
   // Known before parsing, since a usage error must not mark a commit as bad either.
@@ -70,10 +76,6 @@ int parse_and_run(Invocation& invocation) {
     own.erase(dashes, own.end());
   }
 
-  CLI::App app(kPurpose, "gradparity");
-  app.footer(kExitCodes)->allow_extras()->require_subcommand(0, 1);
-  app.set_version_flag("--version", std::string("version"), "Show the versions and the back ends that were built");
-  add_commands(app, invocation);
   try {
     app.parse(Strings(own.rbegin(), own.rend()));
   } catch (const CLI::CallForVersion&) {

@@ -1,6 +1,8 @@
 """Where bounds come from, how a user changes them, and whether a pass tells the truth about its power."""
 
+import json
 import os
+import shlex
 
 import numpy as np
 import pytest
@@ -73,6 +75,29 @@ def test_a_user_sets_bounds_and_leaves_keys_out():
     judge("--ignore", "grad/block.upp.weight").refused("matches no key", UP)
     for bad in ("grad/*", "grad/*=", "grad/*=-1", "grad/*=nan", "grad/*=5%"):
         judge("--bound", bad).refused("--bound", "relative error")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ref job --ignore A B --json -",
+        "--ignore A B ref job --json -",
+        "--ignore A --ignore B ref job --json -",
+        "ref --ignore A B job --json -",
+        "--ignore A B --json - ref job",
+        "--ignore=A ref --ignore B job --json -",
+        "--json - --ignore A B -- ref job",
+    ],
+)
+def test_a_flag_takes_several_patterns_and_leaves_the_captures(gradparity, tmp_path, line):
+    patterns = {"A": UP, "B": "grad/head.weight"}
+    gradients().write(tmp_path / "ref")
+    gradients("fsdp=2").perturb(patterns["A"], 0.01).perturb(patterns["B"], 0.01).write(tmp_path / "job")
+    words = [patterns.get(word, word).replace("=A", f"={UP}") for word in line.split()]
+    report = json.loads(gradparity("diff", *words, cwd=tmp_path, code=0).stdout)
+    assert report["runs"][0]["overrides"] == [{"pattern": pattern, "matched": 1} for pattern in patterns.values()]
+    assert report["runs"][0]["captures"] == {"reference": "ref", "candidate": "job"}
+    gradparity(*shlex.split(report["command"])[1:], cwd=tmp_path, code=0)
 
 
 @pytest.mark.parametrize("measured", [False, True])

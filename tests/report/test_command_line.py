@@ -67,3 +67,11 @@ def test_an_engine_that_lacks_a_library_is_no_verdict(alone, tmp_path):
 def test_the_engine_gets_the_arguments_as_they_are(alone, tmp_path):
     shutil.copy(shutil.which("echo"), tmp_path / "gradparity-engine")
     assert alone("run", "--layout", "tp=2, SP", "a $b").stdout == "run --layout tp=2, SP a $b\n"
+
+
+def test_every_flag_whose_help_shows_dots_takes_several_values(alone, tmp_path):
+    shutil.copy(shutil.which("echo"), tmp_path / "gradparity-engine")
+    done = alone("run", "--layout", "tp=2", "ddp=2", "--sketch", "--precision", "fp32", "bf16", "a")
+    assert done.stdout == "run --layout tp=2 --layout ddp=2 --sketch --precision fp32 --precision bf16 a\n"
+    assert "--role b: give an axis" in alone("record", "--out", "c", "--role", "a=data", "b", "--", "true").stderr
+    assert '--bound "b"' in alone("check", "--bound", "a=1", "b", "--", "true").stderr

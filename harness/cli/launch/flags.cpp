@@ -36,9 +36,8 @@ void add_job_flags(CLI::App& command, JobOptions& options) {
   add_count(command, "--steps", take_steps, "Record so many steps (default: two, or until the weights have moved)");
   add_count(command, "--start", [&options](Index step) { options.start = step; }, "Let so many steps pass first");
   command.add_flag("--sketch", options.sketch, "Keep sketches, as is done anyway past 1 GiB");
-  command.add_option("--role", options.roles, "What an axis of the job splits, where nothing shows it")
-      ->type_name("AXIS=ROLE")
-      ->allow_extra_args(false);
+  add_repeated(command, "--role", options.roles, "What an axis of the job splits, where nothing shows it")
+      ->type_name("AXIS=ROLE");
   add_seconds(command, "--timeout", options.timeout, "How long one run of the job may take");
 }
 
