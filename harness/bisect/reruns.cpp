@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "harness/core/files.h"
+#include "harness/core/unicode.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::bisect {
@@ -80,7 +81,8 @@ void check_files(const std::string& out, const report::Outputs& outputs) {
 
 void write_smallest(report::Report& report, const std::string& out) {
   if (out.empty() || !report.bisection) return;
-  write_file(out, {report.bisection->smallest.dump(2, ' ', false, Json::error_handler_t::replace), "\n"});
+  const std::string text = report.bisection->smallest.dump(2, ' ', false, Json::error_handler_t::replace);
+  write_file(out, {escape_bidi_controls(text), "\n"});
   report.bisection->out = out;
 }
 

@@ -31,7 +31,7 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 // Neither a control character, nor one of the two that XML forbids.
 bool is_printable(char32_t code) {
-  return code >= 0x20 && (code < 0x7f || code >= 0xa0) && code != 0xfffe && code != 0xffff;
+  return code >= 0x20 && (code < 0x7f || code >= 0xa0) && code != 0xfffe && code != 0xffff && !is_bidi_control(code);
 }
 
 // A NUL would end the string early, so it becomes a byte that UTF-8 never holds.

@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "harness/core/fields.h"
+#include "harness/core/unicode.h"
 #include "harness/diagnose/decision/sweep.h"
 #include "harness/report/formats.h"
 #include "harness/report/json_fields.h"
@@ -147,7 +148,7 @@ void check_verdicts(const Report& report, const Value& document) {
 
 }  // namespace
 
-std::string to_json(const Report& report) { return write(report) + '\n'; }
+std::string to_json(const Report& report) { return escape_bidi_controls(write(report)) + '\n'; }
 
 Report from_json(std::string_view text, const std::string& source) {
   const Json json = parse_written_json(text, source);

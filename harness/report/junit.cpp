@@ -29,7 +29,7 @@ std::string test_case(const std::string& suite, const std::string& name, const s
     body = fmt::format(R"(<{0} type="{1}" message="{2}">{3}</{0}>)", status == "fail" ? "failure" : "error",
                        escape_xml(cause), message, details(blocks));
   }
-  return fmt::format("    <testcase classname=\"{}\" name=\"{}\">\n      {}\n    </testcase>\n", suite,
+  return fmt::format("    <testcase classname=\"{}\" name=\"{}\" time=\"0\">\n      {}\n    </testcase>\n", suite,
                      escape_xml(name), body);
 }
 
@@ -51,12 +51,13 @@ std::string to_junit(const Report& report) {
     cases += test_case(suite, "verdict", summary.status, {{summary.status, "", summary.headline, summary.closing}});
     ++counts[summary.status];
   }
-  const std::string totals = fmt::format(R"(tests="{}" failures="{}" errors="{}" skipped="{}")",
+  // A report holds no durations, but some CI pages show NaN where `time` is missing.
+  const std::string totals = fmt::format(R"(tests="{}" failures="{}" errors="{}" time="0")",
                                          counts["pass"] + counts["fail"] + counts["inconclusive"] + counts["refused"],
-                                         counts["fail"], counts["inconclusive"], counts["refused"]);
+                                         counts["fail"], counts["inconclusive"]);
   return fmt::format(R"(<?xml version="1.0" encoding="UTF-8"?>
 <testsuites name="gradparity" {0}>
-  <testsuite name="{1}" {0}>
+  <testsuite name="{1}" {0} skipped="{5}">
     <properties>
       <property name="command" value="{2}"/>
       <property name="versions" value="{3}"/>
@@ -64,7 +65,8 @@ std::string to_junit(const Report& report) {
 {4}  </testsuite>
 </testsuites>
 )",
-                     totals, suite, escape_xml(report.command), escape_xml(provenance(report)), cases);
+                     totals, suite, escape_xml(report.command), escape_xml(provenance(report)), cases,
+                     counts["refused"]);
 }
 
 }  // namespace gradparity::report

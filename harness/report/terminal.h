@@ -9,7 +9,7 @@ namespace gradparity::report {
 
 constexpr std::size_t kColumns = 100;
 
-// Whether the file descriptor is a terminal that can be steered, rather than a pipe or a log.
+// Whether the file descriptor is a terminal that can be steered, rather than a pipe or a log. Under mpirun none is.
 bool is_terminal(int file);
 
 // Whether standard output should be coloured: it is a terminal, and NO_COLOR is not set.

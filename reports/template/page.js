@@ -1,6 +1,12 @@
 // The part of the page that shows one run: the first that failed, until another is chosen in the grid.
 
-const report = JSON.parse(document.getElementById("report").textContent);
+// A bidirectional control would reorder the text around it, so it is spelled as in the other formats: \xe2\x80\xae.
+function spellBidi(escape) {
+  const character = JSON.parse(`"${escape}"`);
+  return /\p{Bidi_Control}/u.test(character) ? encodeURIComponent(character).toLowerCase().replaceAll("%", "\\\\x") : escape;
+}
+
+const report = JSON.parse(document.getElementById("report").textContent.replace(/\\(u\w{4}|\\)/g, spellBidi));
 const kindOf = (tensor) => (tensor.key.includes("/") ? tensor.key.split("/")[0] : "scalars");
 const section = (title, ...content) => html("section", {}, html("h2", {}, title), content);
 

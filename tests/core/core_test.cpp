@@ -16,6 +16,7 @@
 #include "harness/core/mesh.h"
 #include "harness/core/parallel.h"
 #include "harness/core/patterns.h"
+#include "harness/core/unicode.h"
 #include "tests/core/scratch.h"
 
 using namespace gradparity;
@@ -168,6 +169,15 @@ TEST_CASE("only * and ? are special in a pattern, in any locale") {
     CHECK(matches("??", "\u00e9"));
   }
   CHECK_FALSE(matches("*a*a*a*a*a*a*a*a*a*a*a*a*b", std::string(2000, 'a')));
+}
+
+TEST_CASE("bidirectional controls are escaped, and their neighbours and right-to-left letters are kept") {
+  const std::string override_order{'\xe2', '\x80', '\xae'}, letter_mark{'\xd8', '\x9c'};
+  CHECK(printable("a" + override_order + "b" + letter_mark) == R"(a\xe2\x80\xaeb\xd8\x9c)");
+  CHECK(escape_bidi_controls("a" + override_order + "b" + letter_mark) == R"(a\u202eb\u061c)");
+  const std::string kept = "\u05d0\u061b\u061d\u200d\u2010\u202f\u2065\u206a";
+  CHECK(printable(kept) == kept);
+  CHECK(escape_bidi_controls(kept + "\xff") == kept + "\xff");
 }
 
 TEST_CASE("only whole, printable UTF-8 reaches a terminal") {

@@ -7,6 +7,7 @@ WEIGHTS = ["attn.wq", "attn.wk", "attn.q_norm", "attn.k_norm", "mlp.up"]
 HOSTILE = (
     "</script><img src=x onerror=\"document.title='taken'\"> ]]> <!-- a|b `c` [d](e) *f* {{data}} & \x1b[31m\x00\n# g"
 )
+BIDI = "\u202e\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u2066\u2067\u2068\u2069"
 
 
 def run(layout="fsdp=2,tp=2", precision="bf16", *, fails=False, layers=2):
@@ -71,11 +72,11 @@ def sweep():
     return report(*runs) | {"notes": ["ddp and fsdp pass; every layout with tp fails"]}
 
 
-def hostile(value, key=None):
-    """The report with HOSTILE in every string that a user or a capture can choose."""
+def hostile(value, key=None, text=HOSTILE):
+    """The report with the text in every string that a user or a capture can choose."""
     if isinstance(value, dict):
-        return {name: hostile(member, name) for name, member in value.items()}
+        return {name: hostile(member, name, text) for name, member in value.items()}
     if isinstance(value, list):
-        return [hostile(member, key) for member in value]
+        return [hostile(member, key, text) for member in value]
     fixed = key in ("verdict", "role", "dtype", "bounds") or value in ("NaN", "Infinity")
-    return value + HOSTILE if isinstance(value, str) and not fixed else value
+    return value + text if isinstance(value, str) and not fixed else value

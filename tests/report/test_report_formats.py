@@ -87,6 +87,36 @@ def test_colour_needs_a_terminal_and_consent(gradparity, no_color, coloured):
     assert (b"\x1b[" in shown) == coloured
 
 
+def test_redirected_output_of_mpirun_has_no_colour(gradparity, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    done = gradparity("report", HERE / "format1.json", ranks=1, code=1)
+    assert done.stdout == gradparity("report", HERE / "format1.json").stdout
+    assert "FAIL" in done.stdout and "\x1b" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("format", [None, "json", "junit", "markdown", "html"])
+def test_no_format_holds_a_bidirectional_control(convert, format):
+    report = samples.hostile(STORED, text=samples.BIDI)
+    report["versions"][samples.BIDI] = "1"
+    text = convert(report, format)
+    assert not set(text) & set(samples.BIDI)
+    if format == "json":
+        assert json.loads(text) == report
+    else:
+        assert r"\xe2\x80\xae" in text.replace("\\\\", "\\")
+
+
+def test_junit_has_times_and_only_attributes_that_its_schema_allows(convert):
+    report = samples.report(samples.run(), samples.run(fails=True), samples.run())
+    report["runs"][2] |= {"verdict": "inconclusive", "refused": True, "reason": "it needs tp"}
+    root = ElementTree.fromstring(convert(report, "junit"))
+    totals = {"tests": "3", "failures": "1", "errors": "0", "time": "0"}
+    assert root.attrib == {"name": "gradparity", **totals}
+    assert root[0].attrib == {"name": "sample", "skipped": "1", **totals}
+    assert [case.get("time") for case in root.iter("testcase")] == ["0"] * 3
+
+
 def test_junit_has_a_case_for_each_run(convert):
     report = samples.hostile(samples.sweep())
     report["runs"][0] |= {"verdict": "inconclusive", "reason": "rank 1 died"}

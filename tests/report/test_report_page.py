@@ -121,6 +121,14 @@ def test_markup_stays_text(visit, request):
     assert samples.HOSTILE.split("\x1b")[0] in seen["heading"]
 
 
+def test_bidirectional_controls_are_spelled_out(visit, request):
+    stored = json.loads(request.path.with_name("format1.json").read_text())
+    probe = """return {key: $("#tensors .key").textContent, all: document.documentElement.outerHTML}"""
+    seen = visit(samples.hostile(stored, text="\\u202e\u05d0" + samples.BIDI), probe)
+    assert seen["key"].endswith("\\u202e\u05d0" + "".join(f"\\x{byte:02x}" for byte in samples.BIDI.encode()))
+    assert not set(seen["all"]) & set(samples.BIDI)
+
+
 def on_mesh(run, **sizes):
     places = list(itertools.product(*map(range, sizes.values())))
     losses = [4 + rank / 1000 for rank in range(len(places))]
