@@ -1,4 +1,5 @@
 # One mpirun job per scenario. Each writes the job summary and uploads its JSON and HTML reports.
+# Another job builds the wheel, tests it and uploads it.
 name: parity
 
 on:
@@ -20,6 +21,19 @@ jobs:
       - uses: ./.github/actions/build
       - id: list
         run: python .github/list_scenarios.py scenarios >>"$GITHUB_OUTPUT"
+
+  wheel:
+    needs: build
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v6
+      - uses: ./.github/actions/build
+      - run: scripts/wheel --check
+      - uses: actions/upload-artifact@v7
+        with:
+          name: gradparity.whl
+          path: dist/*.whl
 
   scenario:
     needs: build
