@@ -29,12 +29,21 @@ Tensor Model::counted_positions(int step) const {
   return at::arange(data_.sequence, at::kLong) <= lasts;
 }
 
+// Note [The first position of real text]
+// Trained models keep activations at a row's first position that are a thousand times the others', and cancel them in
+// their last layers. In 16 bits that position's own prediction is then mostly rounding: it makes SmolLM2's gradients
+// five times as noisy, and too noisy for a verdict. So it has no term in the loss. Attention still gives it a gradient.
 Batch Model::batch(int step) const {
   TORCH_CHECK(vocab_ > 0, "a model without a vocabulary must define its own batch");
   const Tensor text =
       text_.defined() ? text_[step] : random(step, "text").integers({data_.batch, data_.sequence + 1}, vocab_);
+  Tensor counted = counted_positions(step);
+  if (text_.defined() && data_.sequence > 1) {
+    counted.select(1, 0).fill_(false);
+    counted.select(1, 1).fill_(true);
+  }
   return {{"input_ids", text.narrow(1, 0, data_.sequence).clone(at::MemoryFormat::Contiguous)},
-          {"labels", text.narrow(1, 1, data_.sequence).masked_fill(~counted_positions(step), kIgnoredLabel)}};
+          {"labels", text.narrow(1, 1, data_.sequence).masked_fill(~counted, kIgnoredLabel)}};
 }
 
 void Model::read_text(const scenario::Scenario& scenario) {

@@ -116,7 +116,12 @@ void add_scenario_flags(CLI::App& command, ScenarioOptions& scenario) {
       ->type_name("NAME");
   add_count(command, "--seed", [&scenario](Index seed) { scenario.seed = seed; }, "Seed of the weights and the data");
   add_count(
-      command, "--layers", [&scenario](Index layers) { scenario.layers = layers; }, "Keep the model's first N layers");
+      command, "--layers",
+      [&scenario](Index layers) {
+        if (layers == 0) throw InputError("--layers: found \"0\"; keep at least 1");
+        scenario.layers = layers;
+      },
+      "Keep the model's first N layers");
   add_path(command, "--data", scenario.data, "Token ids to train on, in place of random ones");
 }
 

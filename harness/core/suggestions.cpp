@@ -34,8 +34,9 @@ constexpr Usage kUsages[] = {
     {"single", "none one serial"},
 
     {"bf16", "fp8* float8* e4m3* e5m2* mxfp8 torch.float8*",
-     R"(float8 is an option of the model: give it "float8": true, and keep a wider precision)"},
-    {"bf16", "amp autocast mixed* *_mixed", R"(give "bf16", or for autocast {"compute": "fp32", "autocast": "bf16"})"},
+     R"(keep a wider precision, and in a scenario's file give the model "float8": true)"},
+    {"bf16", "amp autocast mixed* *_mixed",
+     R"(give "bf16", or for autocast list {"compute": "fp32", "autocast": "bf16"} in a scenario's precisions)"},
     {"bf16", "tf32 int4 int8 nf4 *fp4 4bit 8bit", "the engine does not compute in that; for a job that does, ", true},
     {"bf16", "bfloat b16 bfp16"},
     {"fp32", "32 f32 full"},

@@ -8,6 +8,7 @@
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/doubts.h"
 #include "harness/diagnose/decision/imbalance.h"
+#include "harness/diagnose/decision/power.h"
 #include "harness/diagnose/decision/root_cause.h"
 #include "harness/diagnose/decision/self_check.h"
 #include "harness/diagnose/decision/summary.h"
@@ -83,6 +84,12 @@ class Trial {
     if (sketched_ && result_.power && result_.power->update) {
       result_.notes.push_back(
           fmt::format("with sketches, a dense update is judged on {} elements of each weight", capture::kSamples));
+      if (result_.power->update > Sharpness::kLastResort) {
+        result_.notes.push_back(
+            fmt::format("an error of {:.0f}% in the update could pass, as sketches judge a sparse one loosely, such as "
+                        "an embedding's; whole tensors or a wider type would sharpen that",
+                        100 * *result_.power->update));
+      }
     }
     if (options_.truth != nullptr && result_.bounds == "dtype" && compute_is_coarse_ && !far_truth_) {
       result_.notes.emplace_back("the truth does not measure this run's rounding, so the bounds come from the dtype");

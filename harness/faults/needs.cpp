@@ -67,7 +67,7 @@ Need second_step() {
 }
 
 Need activations() {
-  return {"capture.activations", [](const Facts& facts) { return facts.job.activations; }};
+  return {"capture.activations set to true", [](const Facts& facts) { return facts.job.activations; }};
 }
 
 Need dropout() {

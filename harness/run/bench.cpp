@@ -131,7 +131,7 @@ report::Report Bench::plan() const {
   }
   if (std::ranges::all_of(report.runs, &report::Run::refused)) {
     const report::Run& last = report.runs.back();
-    throw InputError("{}: faults: under {} in {}, {}; choose a layout, precision or model that has that",
+    throw InputError("{}: faults: under {} in {}, {}; choose a layout, precision, model or setting that has that",
                      scenario_.where(), last.layout, last.precision, last.judgement.reason);
   }
   return report;

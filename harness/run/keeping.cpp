@@ -66,11 +66,18 @@ class Budget {
     return !fits(exact) || (as_good && saves && !saved_) ? lean : economy;
   }
 
-  bool fits(const reference::Model& model, const Scenario& scenario) const {
-    return fits(largest(model, scenario, choose(model, scenario)));
+  // Advice leaves room to spare: the estimate is rough, and less may be free by the next try.
+  bool fits_well(const reference::Model& model, const Scenario& scenario) const {
+    constexpr double kShare = 0.8;
+    const Budget tighter(*this, kShare);
+    return tighter.fits(tighter.largest(model, scenario, tighter.choose(model, scenario)));
   }
 
  private:
+  Budget(const Budget& whole, double share) : Budget(whole) {
+    room_.bytes = static_cast<std::uint64_t>(share * static_cast<double>(room_.bytes));
+  }
+
   const Machine& machine_;
   cli::EvidenceOptions evidence_;
   bool saved_;
@@ -87,7 +94,7 @@ Index layers_that_fit(const Budget& budget, const Scenario& scenario) {
   while (high - low > 1) {
     const Index layers = cut.model["layers"] = (low + high) / 2;
     try {
-      const bool fits = budget.fits(*reference::make_model(cut), cut);
+      const bool fits = budget.fits_well(*reference::make_model(cut), cut);
       (fits ? low : high) = layers;
       if (fits) found = layers;
     } catch (const InputError&) {
@@ -97,20 +104,25 @@ Index layers_that_fit(const Budget& budget, const Scenario& scenario) {
   return found;
 }
 
-// The run of the most ranks that fits by itself, as flags; empty if no sharded one does.
-std::string run_that_fits(const Budget& budget, const reference::Model& model, const Scenario& scenario) {
-  Scenario one = scenario;
-  std::string flags;
-  int most = 1;
+// The sharded runs, each as a scenario of its own: those of the most ranks first, and of those the leanest.
+std::vector<Scenario> each_run(const Budget& budget, const reference::Model& model, const Scenario& scenario) {
+  std::multimap<std::pair<int, double>, Scenario> ordered;
   for (const scenario::Layout& layout : scenario.layouts) {
     for (const scenario::Precision& precision : scenario.precisions) {
+      Scenario one = scenario;
       std::tie(one.layouts, one.precisions) = std::pair(std::vector{layout}, std::vector{precision});
-      if (layout.ranks() <= most || !budget.fits(model, one)) continue;
-      most = layout.ranks();
-      flags = fmt::format("--layout {} --precision {}", layout.name(), precision.name);
+      const double bytes = budget.largest(model, one, budget.choose(model, one)).needs.memory();
+      if (layout.ranks() > 1) ordered.emplace(std::pair(-layout.ranks(), bytes), std::move(one));
     }
   }
-  return flags;
+  std::vector<Scenario> runs;
+  runs.reserve(ordered.size());
+  for (auto& [order, one] : ordered) runs.push_back(std::move(one));
+  return runs;
+}
+
+std::string flags_of(const Scenario& one) {
+  return fmt::format("--layout {} --precision {}", one.layouts[0].name(), one.precisions[0].name);
 }
 
 std::string remedy(const Budget& budget, const reference::Model& model, const Scenario& scenario,
@@ -119,14 +131,18 @@ std::string remedy(const Budget& budget, const reference::Model& model, const Sc
   if (const Index layers = layers_that_fit(budget, scenario))
     ways.push_back(
         fmt::format("it fits with {}: give --layers {}, or set model.layers", counted(layers, "layer"), layers));
-  if (const std::string flags = run_that_fits(budget, model, scenario); !flags.empty())
-    ways.push_back(fmt::format("some runs fit as they are, such as {}", flags));
+  const std::vector<Scenario> runs = each_run(budget, model, scenario);
+  const auto whole = std::ranges::find_if(runs, [&](const Scenario& one) { return budget.fits_well(model, one); });
+  if (whole != runs.end()) ways.push_back("some runs fit as they are, such as " + flags_of(*whole));
+  if (const Index layers = ways.empty() && !runs.empty() ? layers_that_fit(budget, runs[0]) : 0)
+    ways.push_back(fmt::format("one run fits with fewer layers: give --layers {} {}", layers, flags_of(runs[0])));
   if (needs.activations > needs.weights) {
     ways.emplace_back("shrink data.sequence or data.batch, or raise train.accumulation");
   } else if (ways.empty()) {
-    ways.push_back(fmt::format(
-        "shrink the model's layers, dim or vocab, or the number of replicas; or, where the model does train, {}",
-        kUseCheck));
+    ways.push_back(
+        fmt::format("shrink the model's width or the number of replicas, as fewer layers will not do; or, where the "
+                    "model does train, {}",
+                    kUseCheck));
   }
   return fmt::format("{}", fmt::join(ways, "; or "));
 }

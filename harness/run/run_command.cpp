@@ -33,7 +33,8 @@ void doubt_idle_faults(const scenario::Scenario& scenario, report::Run& run) {
   if (bug == scenario.faults.end() || expected || run.judgement.verdict != diagnose::Verdict::pass) return;
   run.judgement.verdict = diagnose::Verdict::inconclusive;
   run.judgement.reason = fmt::format(
-      "the fault {} changed nothing beyond the bounds: it has no effect here, or rounding hides it; try fp64",
+      "the fault {} changed nothing beyond the bounds: it has no effect here, or rounding or a sketch hides it; try "
+      "fp64, and --no-sketch",
       bug->name);
 }
 

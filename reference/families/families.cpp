@@ -149,7 +149,13 @@ std::unique_ptr<Model> make_model(const Scenario& scenario) {
     options.allow({"checkpoint", "family", "layers", "dropout", "lora", "float8"});
     Checkpoint checkpoint(options, scenario);
     const std::string name = checkpoint.name();
-    const Strings notes = checkpoint.notes();
+    Strings notes = checkpoint.notes();
+    for (const std::string& named : checkpoint.config()["architectures"].strings()) {
+      if (!matches_any({"*ForCausalLM", "*LMHeadModel"}, named))
+        notes.push_back(fmt::format(
+            "the config names a {}, and the engine runs it as a causal language model; for its own head and loss, {}",
+            named.substr(0, 60), kUseCheck));
+    }
     family = type_of(checkpoint);
     if (squeeze(options["family"].string_or(family)) != family) {
       options["family"].refuse(fmt::format("the checkpoint is a {}; remove this key", family));

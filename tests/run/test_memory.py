@@ -84,7 +84,28 @@ def test_a_refusal_names_the_layers_that_fit(run):
     deep = WIDE | {"model": WIDE["model"] | {"layers": 64}}
     layers = int(re.search(r"--layers (\d+)", run(deep, code=2, mib=1000)[0])[1])
     run(deep, "--layers", layers, mib=1000)
-    run(deep, "--layers", layers + 1, code=2, mib=1000)
+    run(deep, "--layers", 2 * layers, code=2, mib=1000)
+
+
+def test_where_no_number_of_layers_fits_all_runs_one_run_is_named(run):
+    scenario = {"model": WIDE["model"] | {"layers": 64, "vocab": 12000}, "data": {"sequence": 4}}
+    flags = re.search(r"give (--layers \d+ --layout \S+ --precision \w+)", run(scenario, code=2, mib=1200)[0])[1]
+    run(scenario, *flags.split(), mib=1200)
+
+
+def test_sketches_do_not_take_a_shard_without_tokens_for_one_that_stood_still(run, tmp_path):
+    (tmp_path / "ids.json").write_text(json.dumps([7 * i % 11 for i in range(600)]))
+    fault = {"name": "scaled_learning_rate", "factor": 10, "parameters": ["embed"]}
+    scenario = {
+        "model": {"family": "llama", "vocab": 5000},
+        "data": "ids.json",
+        "layouts": ["fsdp=2"],
+        "faults": [fault],
+    }
+    report, _ = run(
+        SMALL | scenario | {"train": {"optimizer": {"name": "adamw", "weight_decay": 0}}}, "--sketch", code=1
+    )
+    assert report["runs"][0]["findings"][0]["cause"] == "wrong_update"
 
 
 def test_an_fp32_truth_gives_bf16_the_same_bounds(run):

@@ -89,6 +89,11 @@ def test_a_model_that_the_engine_lacks_is_sent_to_check(gradparity, model, chang
     assert "`gradparity check --`" in gradparity("run", model, code=2).stderr
 
 
+def test_another_head_than_a_language_models_gets_a_note(run, model):
+    (model / "config.json").write_text(json.dumps(CONFIG | {"architectures": ["Qwen2ForSequenceClassification"]}))
+    assert any("runs it as a causal language model" in note for note in run(model)["notes"])
+
+
 IDS = [(7 * i + i // 50) % 50 for i in range(600)]
 
 
@@ -102,7 +107,8 @@ def test_rows_follow_each_other_through_the_file(run, model, tmp_path, written):
     for number in (0, 1):
         step, start = first_step(tmp_path / "out", number), 256 * number
         assert step["input/input_ids"].flatten().tolist() == IDS[start : start + 256]
-        assert step["input/labels"][0].tolist() == IDS[start + 1 : start + 33]
+        assert step["input/labels"][0].tolist() == [-100, *IDS[start + 2 : start + 33]]
+        assert (step["input/labels"][:, 1] >= 0).all()
 
 
 def test_a_short_text_gives_rows_that_overlap(run, model, tmp_path):

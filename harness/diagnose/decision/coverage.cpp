@@ -78,7 +78,7 @@ void note_routing(const RoutingEvidence& routing, Coverage& coverage) {
 void cover_gradients(const Evidence& evidence, Coverage& coverage) {
   if (evidence.overflowed()) {
     for (Stage stage : {Stage::backward, Stage::gradients}) {
-      set_aside(coverage, stage, "they overflowed, and a loss scaler skipped the step");
+      set_aside(coverage, stage, "the gradients overflowed, and a loss scaler skipped the step");
     }
     return;
   }

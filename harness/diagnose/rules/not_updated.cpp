@@ -16,9 +16,16 @@ std::set<int> still_ranks(const Evidence& evidence, const Comparison& update) {
   const auto before = whole_values(&evidence.candidate(), key, shape),
              expected = whole_values(&evidence.reference(), key, shape);
   const auto expected_moves = compare::moments_by_rank(*update.tensor, *expected, &update.reference);
+  const auto moves = compare::moments_by_rank(*update.tensor, *before);
   std::set<int> ranks;
-  for (const auto& [rank, move] : compare::moments_by_rank(*update.tensor, *before)) {
+  for (const auto& [rank, move] : moves) {
     if (move.dd == 0 && expected_moves.at(rank).dd > 0) ranks.insert(rank);
+  }
+  // Sketches only guess which part of the reference moved, and an embedding's may have had no token.
+  const auto gradient = whole_values(&evidence.candidate(), sibling(Kind::grad, key), shape);
+  if (!update.tensor->sketched() || ranks.size() == moves.size() || !gradient) return ranks;
+  for (const auto& [rank, norm] : gradient->terms[0].tensor->stored_norms(2)) {
+    if (norm == 0) ranks.erase(rank);
   }
   return ranks;
 }
