@@ -38,3 +38,8 @@ def gradparity():
 
     run.command_line = command_line
     return run
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file goes first, so that parallel workers do not wait for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_selftest.py")
