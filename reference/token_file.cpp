@@ -24,7 +24,7 @@ void append_ids(const Json& list, const Path& file, Index vocab, Shape& ids) {
   for (const Json& item : list) {
     if (item.is_array()) {
       append_ids(item, file, vocab, ids);
-    } else if (item.is_number_unsigned() && item < vocab) {
+    } else if (item.is_number() && item >= 0 && item < vocab && item == item.get<Index>()) {
       ids.push_back(item);
     } else {
       throw InputError("{}: token {} is {}, and this model's ids are the whole numbers from 0 to {}; {}", file.string(),

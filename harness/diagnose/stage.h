@@ -12,8 +12,8 @@ using capture::Kind;
 
 enum class Stage : std::uint8_t { structure, state, data, forward, loss, backward, gradients, clipping, update };
 
-constexpr std::array kAllStages{Stage::structure, Stage::state,     Stage::data,     Stage::forward, Stage::loss,
-                                Stage::backward,  Stage::gradients, Stage::clipping, Stage::update};
+inline constexpr std::array kAllStages{Stage::structure, Stage::state,     Stage::data,     Stage::forward, Stage::loss,
+                                       Stage::backward,  Stage::gradients, Stage::clipping, Stage::update};
 
 inline const std::string& stage_name(Stage stage) { return kStages.at(static_cast<std::size_t>(stage)); }
 

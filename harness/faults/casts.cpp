@@ -65,7 +65,7 @@ Faults cast_faults() {
        "cast_mismatch",
        "A cast of the whole model rounds its buffers to bf16.",
        0,
-       {{"a model with buffers", [](const Facts& facts) { return !facts.blueprint().buffers.empty(); }}},
+       {needs::buffers()},
        "{}",
        [](Seams& seams, const Scope& scope) {
          seams.initial += [scope](const std::string& name, Tensor& whole) {

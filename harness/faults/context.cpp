@@ -30,8 +30,7 @@ void counted_from_zero(Tensor& places) { places = at::arange(places.size(0), pla
 
 Faults context_faults() {
   const Need cut = needs::several("cp > 1", kCp);
-  const Need rotary{"rotary position embeddings",
-                    [](const Facts& facts) { return !facts.blueprint().buffers.empty(); }};
+  const Need rotary{"rotary position embeddings", needs::buffers().met};
   return {
       {"stray_context_factor",
        "wrong_scale",

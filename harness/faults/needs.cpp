@@ -70,6 +70,10 @@ Need activations() {
   return {"capture.activations set to true", [](const Facts& facts) { return facts.job.activations; }};
 }
 
+Need buffers() {
+  return {"a model with buffers", [](const Facts& facts) { return !facts.blueprint().buffers.empty(); }};
+}
+
 Need dropout() {
   return {"model.dropout > 0",
           [](const Facts& facts) { return facts.blueprint().options.value("dropout", Json(0)) > 0; }};

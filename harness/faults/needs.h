@@ -23,6 +23,7 @@ Need trained();    // any parameter
 Need microbatches();
 Need second_step();
 Need activations();
+Need buffers();
 Need dropout();
 Need scaler();
 Need no_scaler();

@@ -54,7 +54,7 @@ Faults state_faults() {
        "initial_state",
        "Buffers are left at zero after the model is materialised.",
        kRanks,
-       {{"a model with buffers", [](const Facts& facts) { return !facts.blueprint().buffers.empty(); }}},
+       {needs::buffers()},
        "{}",
        [](Seams& seams, const Scope& scope) {
          seams.initial += [scope](const std::string& name, Tensor& whole) {

@@ -51,8 +51,9 @@ Path source_of(const Path& path) { return path.has_filename() ? path : path.pare
 
 Json scenario_at(const Path& path) {
   const Path source = source_of(path);
+  const Path from_beside = source.is_absolute() ? source : source.filename();
   if (is_folder(path)) {
-    if (present(path / "config.json")) return of_model(name_of_folder(path), source.filename());
+    if (present(path / "config.json")) return of_model(name_of_folder(path), from_beside);
     throw InputError("{}: this folder has no config.json; give a scenario's file, or a Hugging Face model's folder",
                      path.string());
   }
@@ -64,7 +65,7 @@ Json scenario_at(const Path& path) {
   }
   Json json = parse_written_json(read_file(path, kMostBytes), path.string());
   if (!json.contains("model_type") || json.contains("model")) return json;
-  return of_model(path.filename() == "config.json" ? name_of_folder(path / "..") : path.stem(), path.filename());
+  return of_model(path.filename() == "config.json" ? name_of_folder(path / "..") : path.stem(), from_beside);
 }
 
 std::optional<Path> find_input(const Scenario& scenario, const Path& given, const Path& mark) {

@@ -59,7 +59,8 @@ def test_a_config_needs_no_scenario_and_its_report_repeats(run, model, tmp_path,
 def test_a_folder_gives_its_weights_and_its_config_does_not(run, model):
     add_weights(run, model)
     assert not is_seeded(run(model, ranks=2))
-    assert is_seeded(run(model / "config.json"))
+    report = run(model / "config.json")
+    assert is_seeded(report) and report["scenario"]["model"]["checkpoint"][0] in "/~"
 
 
 def test_a_hub_id_is_found_in_the_cache_or_the_command_to_fetch_it_is_given(
@@ -98,7 +99,7 @@ IDS = [(7 * i + i // 50) % 50 for i in range(600)]
 
 
 @pytest.mark.parametrize(
-    "written", [IDS, {"input_ids": [IDS[:9], IDS[9:]], "attention_mask": []}], ids=["list", "object"]
+    "written", [list(map(float, IDS)), {"input_ids": [IDS[:9], IDS[9:]], "attention_mask": []}], ids=["list", "object"]
 )
 def test_rows_follow_each_other_through_the_file(run, model, tmp_path, written):
     (model / "ids.json").write_text(json.dumps(written))
