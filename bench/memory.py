@@ -32,8 +32,14 @@ def passes_within(gib: int, work: str, *arguments: object) -> None:
     done = measure(PROGRAM, "run", *arguments, "--json", "-")
     report = json.loads(done.output)
     nearest = max(item["error"] / item["bound"] for run in report["runs"] for item in run["tensors"] if item["bound"])
+    power = max(run["power"]["overall"] for run in report["runs"])
     figures = f"{len(report['runs'])} passed in {done.seconds:.0f} s and {done.peak_bytes / GIB:.1f} GiB"
-    row(work, f"{figures}; at most {nearest:.0%} of a bound", f"{gib} GiB", done.peak_bytes <= gib * GIB)
+    row(
+        work,
+        f"{figures}; at most {nearest:.0%} of a bound; catches {power:.1e} overall",
+        f"{gib} GiB",
+        done.peak_bytes <= gib * GIB,
+    )
 
 
 def many_steps(folder: Path) -> None:

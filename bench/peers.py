@@ -58,6 +58,7 @@ def assert_close(a: Tensor, b: Tensor) -> bool:
     return True
 
 
+SEED = 700_003  # nothing was tuned on it
 RULES = {
     "assert_close, defaults": every("grad/", assert_close),
     "8.29% on clipped gradients": every("clipped/", lambda a, b: (a - b).norm() <= 0.0829 * b.norm()),
@@ -81,6 +82,7 @@ def compare(folder: Path) -> None:
     for fault in json.loads(measure(PROGRAM, "faults", "--json").output):
         scenario = {key: value for key, value in fault["example"].items() if key not in ("name", "expect")}
         scenario["precisions"] = sorted({*scenario["precisions"], "fp32"})
+        scenario["seed"] = SEED
         cases[json.dumps(scenario)] = fault["cause"]
         cases[json.dumps(scenario | {"faults": []})] = None
 
@@ -92,7 +94,8 @@ def compare(folder: Path) -> None:
         column = "caught" if cause else "false alarms"
         for run in (run for run in report["runs"] if not run.get("refused")):
             counts["all", column] += 1
-            counts["gradparity", column] += run["verdict"] == "fail" if cause else run["verdict"] != "pass"
+            counts["gradparity", column] += run["verdict"] == "fail"
+            counts["no verdict", column] += run["verdict"] == "inconclusive"
             counts["gradparity", "named"] += bool(run["findings"]) and run["findings"][0]["cause"] == cause
             for name, rule in RULES.items():
                 counts[name, column] += flags(run, report["scenario"]["train"]["steps"], rule)
@@ -107,3 +110,5 @@ def compare(folder: Path) -> None:
             f"{counts[name, 'false alarms']}/{correct}",
         ]
         print(f"{name:<30}{cells[0]:>10}{cells[1]:>10}{cells[2]:>14}")
+    undecided = counts["no verdict", "caught"], counts["no verdict", "false alarms"]
+    print("gradparity gave no verdict on {} faulty runs and {} correct ones".format(*undecided))

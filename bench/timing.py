@@ -39,7 +39,7 @@ def measure(*command: object, codes: tuple[int, ...] = (0,), limits: dict[int, i
         output.seek(0)
         errors.seek(0)
         if child.returncode not in codes:
-            raise RuntimeError(f"{command} exited with {child.returncode}\n{output.read()}{errors.read()}")
+            raise RuntimeError(f"{command} exited with {child.returncode}\n{output.read(4000)}{errors.read()}")
         return Measured(seconds, usage.ru_maxrss * 1024, output.read(), usage.ru_utime + usage.ru_stime)
 
 
