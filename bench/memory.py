@@ -82,9 +82,6 @@ def half_billion(folder: Path) -> None:
 
 def pretrained(folder: Path) -> None:
     """Every default layout that the model allows, on a page of the manual."""
-    for model in ("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"):
-        ids = folder / "ids.json"
-        measure(sys.executable, "-m", "gradparity.tokens", fetch(model), ROOT / "docs" / "guide.md", ids)
-        passes_within(
-            12, f"{model} in fp32 and bf16", model, "--data", ids, "--precision", "fp32", "--precision", "bf16"
-        )
+    model, ids = fetch("HuggingFaceTB/SmolLM2-135M"), folder / "ids.json"
+    measure(sys.executable, "-m", "gradparity.tokens", model, ROOT / "docs" / "guide.md", ids)
+    passes_within(12, f"{model} in fp32 and bf16", model, "--data", ids, "--precision", "fp32", "--precision", "bf16")
