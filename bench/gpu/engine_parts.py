@@ -37,15 +37,19 @@ def passes_and_names_faults(name: str, command: Sequence[object]) -> Iterator[Re
         yield expect(f"{name}: {fault} is named", 1, cause, *command, *flags)
 
 
-def backends(host: Host, _: Path) -> Iterator[Result]:
+def threads(host: Host, _: Path) -> Iterator[Result]:
+    yield from passes_and_names_faults(f"{host.device}, threads", quickstart(host, "--device", host.device))
+    if not host.gpus:
+        yield expect("--device cuda is refused", 3, "cuda", *quickstart(host, "--device", "cuda"))
+
+
+def mpi(host: Host, _: Path) -> Iterator[Result]:
     command = quickstart(host, "--device", host.device)
-    yield from passes_and_names_faults(f"{host.device}, threads", command)
     if host.has_backend("mpi"):
         yield from passes_and_names_faults(f"{host.device}, mpi", [*mpirun(4), *command])
     else:
         yield expect("--backend mpi is refused without MPI", 3, "no MPI", *command, "--backend", "mpi")
-    if not host.gpus:
-        yield expect("--device cuda is refused", 3, "cuda", *quickstart(host, "--device", "cuda"))
+        yield Result("the mpi back end", "not run", "it was not built, as there is no MPI")
 
 
 def nccl(host: Host, _: Path) -> Iterator[Result]:
@@ -58,6 +62,8 @@ def nccl(host: Host, _: Path) -> Iterator[Result]:
         alone = [*command, "--layout", "single"]
         yield expect("nccl: one rank", 0, "(?i:pass)", *mpirun(1), *alone)
         yield expect("nccl: more ranks than GPUs are refused", 3, "a GPU for each", *mpirun(host.gpus + 1), *alone)
+        if host.gpus > 1:
+            yield expect("nccl: two GPUs", 0, "(?i:pass)", *mpirun(2), *command, "--layout", "ddp=2", "--layout", "tp=2")
         # Ranks that claim a host each may share a GPU. Their data then goes through sockets.
         sharing = ["sh", "-c", 'NCCL_HOSTID=$$ exec "$@"', "sh"] if host.gpus < 4 else []
         name = "nccl, four ranks" + (" on one GPU" if sharing else "")
