@@ -148,6 +148,20 @@ def test_a_gradient_that_cancels_need_only_stay_small(precision):
         assert diff(run("", precision, residue), run("ddp=2", precision, 0.1), truth=truth).code == 1
 
 
+@pytest.mark.parametrize(("factor", "cause"), [(0, "missing_gradient"), (-1, "wrong_scale")])
+def test_a_multiple_of_what_may_be_residue_never_passes(factor, cause):
+    def judge(size, tokens):
+        reference, candidate = (
+            simulate(layout).keep("grad/*|loss|tokens").scale(UP, size).edit("tokens", lambda e: e.values * 0 + tokens)
+            for layout in ("", "ddp=1")
+        )
+        return diff(reference, candidate.scale(UP, factor))
+
+    judge(1e-7, 8).undecided("a gradient that cancels")
+    judge(1e-7, 500).fails(cause)
+    judge(1e-5, 8).fails(cause)
+
+
 def test_the_result_is_the_same_on_any_number_of_threads(tmp_path):
     shapes = {"large": (700, 500), "small": (5,)}
     reference = simulate(shapes=shapes).write(tmp_path / "reference")

@@ -18,6 +18,22 @@ std::string too_far(const char* who, const std::string& what, double noise) {
       who, what, scientific(noise));
 }
 
+std::string multiple_of_residue(const Evidence& evidence, const Finding& finding) {
+  const Strings multiples{"missing_gradient", "wrong_scale", "double_reduction"};
+  const auto is_residue = [&](const std::string& key) {
+    const auto tensor = std::ranges::find(evidence.doubtful, key, &Comparison::key);
+    return tensor != evidence.doubtful.end() && tensor->tensor->layout().complete &&
+           evidence.noise.may_be_residue(tensor->observed, evidence.loss.expected_tokens);
+  };
+  if (evidence.measured() || finding.stage != stage_name(Stage::gradients) || finding.tensors.empty() ||
+      std::ranges::count(multiples, finding.cause) == 0 || !std::ranges::all_of(finding.tensors, is_residue))
+    return "";
+  return fmt::format(
+      "in step {} {} is zero or a multiple of the reference's, but that is no larger than what rounding leaves of a "
+      "gradient that cancels; use more or longer rows",
+      evidence.step(), finding.tensors[0]);
+}
+
 }  // namespace
 
 std::string unusable(const Step& reference, const Step& candidate) {
@@ -62,7 +78,8 @@ std::string unsound(const Evidence& evidence, const Coverage& coverage) {
 }
 
 std::string near_miss(const Evidence& evidence, const Coverage& coverage, const std::vector<Finding>& findings) {
-  if (findings.size() != 1 || findings[0].cause != "unexplained") return "";
+  if (findings.size() != 1) return "";
+  if (findings[0].cause != "unexplained") return multiple_of_residue(evidence, findings[0]);
   if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return "";
   const Selection suspects = failing(coverage.admitted(evidence, Stage::gradients));
   if (suspects.size() != 1 || findings[0].tensors != Strings{suspects[0]->key}) return "";
