@@ -64,6 +64,12 @@ Strings describe_other_checks(const capture::Capture& capture) {
   return notes;
 }
 
+// Gradients are what a verdict is about, where a step has any.
+bool ignores_all(const Step& step, const Overrides& overrides) {
+  const Strings keys = step.keys(Kind::grad).empty() ? step.keys() : step.keys(Kind::grad);
+  return std::ranges::all_of(keys, [&](const std::string& key) { return overrides.ignores(key); });
+}
+
 // A stage counts as checked only if any real fault in it would have shown.
 void cover(const Step& step, Alone& found) {
   Coverage& coverage = found.coverage;
@@ -98,6 +104,7 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
   Summary summary(result);
   std::shared_ptr<const Step> previous;
   std::string unbalanced;  // why a step with contributions has no balance
+  bool looked = false;
   for (Index number : capture.steps()) {
     const auto step = capture.step(number);
     if (std::string doubt = misread_axis(*step); !doubt.empty()) {
@@ -107,6 +114,7 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
     const auto next = capture.has(number + 1) && step->keys(Kind::updated).empty() ? capture.step(number + 1) : nullptr;
     Alone found = check_alone(*step, {previous.get(), next.get()}, given);
     cover(*step, found);
+    looked = looked || !ignores_all(*step, given);
     result.findings = found.findings;
     summary.add(*step, found.balance, found.clipping, found.coverage);
     if (result.reason.empty()) result.reason = aborted(*step);
@@ -121,6 +129,8 @@ Judgement judge_alone(const capture::Capture& capture, const std::vector<Overrid
   if (capture.steps().empty()) result.reason = "the capture has no step";
   if (result.reason.empty() && !result.power && !unbalanced.empty())
     result.reason = "no step has a balance: " + unbalanced;
+  if (result.reason.empty() && !looked)
+    result.reason = overrides.empty() ? "the capture has no tensor" : "--ignore leaves no gradient to check";
   if (result.reason.empty() && result.power) result.reason = cut_short(capture);
   if (result.reason.empty() && result.power) result.reason = idle_optimizer(capture, given);
   result.verdict = !result.findings.empty() ? Verdict::fail

@@ -353,8 +353,8 @@ def diff(reference, candidate, *flags, truth=None, repeat=None, **settings):
         return Result(program("diff", *args, "--json", "-", **settings))
 
 
-def inspect(capture):
+def inspect(capture, *flags):
     """The exit code, and the output with its lines joined."""
     with tempfile.TemporaryDirectory() as scratch:
-        done = program("inspect", capture.write(Path(scratch, "capture")))
+        done = program("inspect", capture.write(Path(scratch, "capture")), *flags)
     return done.returncode, " ".join((done.stdout + done.stderr).split())

@@ -20,6 +20,23 @@ def gradients(*args, **options):
     return simulate(*args, **options).keep("grad/*")
 
 
+# Ignoring
+
+
+@pytest.mark.parametrize(("kept", "pattern"), [("grad/*", "*"), ("grad/*|param/*", "grad/*"), ("param/*", "*")])
+def test_a_capture_with_nothing_left_to_check_gets_no_verdict(kept, pattern):
+    capture = simulate("ddp=2").keep(kept)
+    assert inspect(capture, "--ignore", "block.up.weight")[0] == 0
+    code, said = inspect(capture, "--ignore", pattern)
+    assert code == 3 and "--ignore leaves no gradient" in said and "there are no" not in said
+
+
+def test_a_stage_that_was_ignored_is_not_said_to_be_unrecorded():
+    unchecked = diff(simulate(), simulate("ddp=2"), "--ignore", "param/*", "loss").passes().unchecked
+    reasons = {item["stage"]: item["reason"] for item in unchecked}
+    assert reasons["state"] == reasons["loss"] == "--ignore leaves out all that it needs"
+
+
 # Clipping
 
 

@@ -25,6 +25,17 @@ std::string why_unrecorded(const Step& candidate, const std::string& usual) {
              : usual;
 }
 
+// What was recorded and then ignored needs no advice on recording it.
+void note_ignored(const Evidence& evidence, Coverage& coverage) {
+  const auto ignored = [&](const std::string& key) { return evidence.overrides.ignores(key); };
+  for (Kind kind : {Kind::param, Kind::input, Kind::activation, Kind::loss, Kind::activation_grad, Kind::grad}) {
+    const Strings& keys = evidence.candidate().keys(kind);
+    const auto reason = coverage.unchecked.find(stage_of(kind));
+    if (reason != coverage.unchecked.end() && !keys.empty() && std::ranges::all_of(keys, ignored))
+      reason->second = "--ignore leaves out all that it needs";
+  }
+}
+
 // A replay copies these from the candidate, so that they match proves nothing.
 void discount_copies(const Evidence& evidence, Coverage& coverage) {
   for (const Step* step : {&evidence.reference(), &evidence.candidate()}) {
@@ -244,6 +255,7 @@ Coverage coverage_of(const Evidence& evidence) {
       coverage.notes.push_back(text + "; the moves do not show it");
   }
   discount_residue(evidence, coverage);
+  note_ignored(evidence, coverage);
   pass_on_warnings(evidence.candidate(), "candidate", coverage.notes);
   pass_on_warnings(evidence.reference(), "reference", coverage.notes);
   return coverage;
