@@ -18,7 +18,7 @@ void add_report(CLI::App& app, Invocation& invocation) {
     report::Targets(*outputs).spare(source, "the report that is read");
     const report::Report saved = report::from_json(read_file(source, kLargestReport), source);
     report::publish(saved, *outputs);
-    return report::exit_code(saved.verdict);
+    return report::exit_code(report::outcome_of(saved));
   });
 }
 

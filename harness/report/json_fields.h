@@ -178,6 +178,7 @@ void each_field(Is<Bisection> auto& bisection, auto&& field) {
 void each_field(Is<Report> auto& report, auto&& field) {
   using enum Presence;
   field("verdict", report.verdict, required);
+  field("unexpected", report.unexpected, if_set);
   field("name", report.name, written);
   field("command", report.command, written);
   field("notes", report.notes, written);

@@ -46,7 +46,7 @@ std::string to_junit(const Report& report) {
     ++counts[status_of(run)];
   }
   // CI shows green unless a case is red, and an interrupted sweep may hold only passes, or no run at all.
-  if (report.verdict != diagnose::Verdict::pass && counts["fail"] + counts["inconclusive"] == 0) {
+  if (outcome_of(report) != diagnose::Verdict::pass && counts["fail"] + counts["inconclusive"] == 0) {
     const Summary summary = summarize(report);
     cases += test_case(suite, "verdict", summary.status, {{summary.status, "", summary.headline, summary.closing}});
     ++counts[summary.status];

@@ -4,6 +4,10 @@ namespace gradparity::report {
 
 using diagnose::Verdict;
 
+Verdict outcome_of(const Report& report) {
+  return report.unexpected && report.verdict == Verdict::pass ? Verdict::fail : report.verdict;
+}
+
 ExitCode exit_code(Verdict verdict) {
   return verdict == Verdict::pass ? kParity : verdict == Verdict::fail ? kDivergence : kNoVerdict;
 }

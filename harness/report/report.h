@@ -61,10 +61,14 @@ struct Report {
   std::string backend, device;
   Strings notes;  // what holds for all runs, the evidence of a sweep among it
   std::optional<Bisection> bisection;
+  bool unexpected = false;  // under --expect, a run did not end as the scenario says; the notes tell which
 };
 
 // Fail if any run failed; else pass if all that started passed, and at least one did.
 diagnose::Verdict overall_verdict(const std::vector<Run>& runs);
+
+// What a report shows first, and exits with: its verdict, but a failure where runs passed that were expected not to.
+diagnose::Verdict outcome_of(const Report& report);
 
 ExitCode exit_code(diagnose::Verdict verdict);
 

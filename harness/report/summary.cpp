@@ -137,7 +137,7 @@ std::string describe(const CaseSize& size) {
 
 Block block_of_bisection(const Bisection& found) {
   Block block{.status = "bisect", .subject = counted(found.trials.size(), "rerun")};
-  block.title = found.complete ? "no single reduction is left" : "the best case so far; a smaller one may exist";
+  block.title = found.complete ? "no single change makes it smaller" : "the best case so far; a smaller one may exist";
   const auto say = [&](const char* label, const std::string& text) {
     if (!text.empty()) block.lines.push_back({label, text});
   };
@@ -255,7 +255,8 @@ std::vector<Block> blocks_of(const Run& run) {
 }
 
 Summary summarize(const Report& report) {
-  Summary summary{kVerdicts.at(static_cast<std::size_t>(report.verdict)), headline_of(report), grid_of(report.runs)};
+  Summary summary{kVerdicts.at(static_cast<std::size_t>(outcome_of(report))), headline_of(report), grid_of(report.runs)};
+  if (report.unexpected) summary.headline += ", which is not what the scenario expects";
   std::map<Strings, Runs> alike;
   Runs passes;
   for (const Run& run : report.runs) (status_of(run) == "pass" ? passes : alike[signature_of(run)]).push_back(&run);

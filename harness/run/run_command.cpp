@@ -17,6 +17,7 @@ int compare_with(const scenario::Expect& expect, report::Report& report) {
     const auto difference = run.refused ? std::nullopt : surprise(run, expect);
     if (!difference) continue;
     report.notes.push_back(fmt::format("--expect: under {} in {}, {}", run.layout, run.precision, *difference));
+    report.unexpected = true;
     code = run.judgement.verdict != diagnose::Verdict::inconclusive || code == kDivergence ? kDivergence : kNoVerdict;
   }
   if (code == kParity) report.notes.emplace_back("--expect: this is the expected outcome");

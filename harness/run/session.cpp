@@ -95,7 +95,7 @@ void Session::finished(std::size_t index, const report::Run& run) {
 
 void Session::publish(const report::Report& report) {
   const std::scoped_lock lock(mutex_);
-  if (std::exchange(published_, report::exit_code(report.verdict))) return;
+  if (std::exchange(published_, report::exit_code(report::outcome_of(report)))) return;
   report::publish(report, outputs_);
 }
 

@@ -120,6 +120,37 @@ def test_expect_fails_on_another_outcome(gradparity, scenario):
     gradparity("run", scenario(expect={"verdict": "fail"}), "--expect", code=1)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_to_a_single_key_is_no_alarm(gradparity, scenario, tmp_path, seed):
+    """The queries' and keys' gradients cancel, and what rounding leaves of them is often a clean multiple."""
+    tiny = scenario(
+        model=TINY | {"heads": 2, "kv_heads": 2},
+        data={"batch": 1, "sequence": 1, "ragged": False},
+        train={"steps": 1, "accumulation": 1},
+        layouts=["tp=2"],
+        precisions=["fp64", "fp32"],
+        seed=seed,
+    )
+    runs = json.loads(gradparity("run", tiny, "--capture", tmp_path / "captures", "--json", "-").stdout)["runs"]
+    folders = runs[1]["captures"]
+    runs += json.loads(gradparity("diff", folders["reference"], folders["candidate"], "--json", "-").stdout)["runs"]
+    assert all(run["verdict"] == "pass" or "a gradient that cancels" in run.get("reason", "") for run in runs)
+
+
+def test_a_pass_that_was_not_expected_is_red_in_every_format(gradparity, scenario, tmp_path):
+    files = {flag: tmp_path / f"out.{flag}" for flag in ("json", "junit", "markdown", "html")}
+    flags = [word for flag, file in files.items() for word in (f"--{flag}", file)]
+    done = gradparity("run", scenario(expect={"cause": "missing_sync"}), "--expect", *flags, code=1)
+    assert "FAIL  scenario: 1 of 1 run passed, which is not what the scenario expects" in done.stdout
+    saved = json.loads(files["json"].read_text())
+    assert (saved["verdict"], saved["unexpected"]) == ("pass", True)
+    assert 'failures="1"' in files["junit"].read_text() and "<title>FAIL" in files["html"].read_text()
+    assert files["markdown"].read_text().startswith("## gradparity: FAIL")
+    gradparity("report", files["json"], code=1)
+    gradparity("run", scenario(), "--expect", *flags, code=0)
+    assert "unexpected" not in json.loads(files["json"].read_text())
+
+
 def test_a_step_that_overflows_is_skipped_by_all_ranks(run, scenario):
     precision = {"compute": "fp16", "loss_scale": 2**21}
     result = run(scenario(precisions=[precision], train={"steps": 6}, layouts=["fsdp=2,tp=2"]), code=0)["runs"][0]
