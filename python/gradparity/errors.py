@@ -5,6 +5,8 @@ import re
 import sys
 
 _BRIEF = 240  # characters
+# What could move the cursor of a terminal, or turn a line around.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 
 class GradparityError(Exception):
@@ -32,6 +34,7 @@ def brief(error: BaseException | None) -> str:
 
 
 def say(message: str) -> None:
+    shown = _CONTROL.sub(lambda found: "".join(f"\\x{byte:02x}" for byte in found[0].encode()), message)
     # One write, so that the lines of several ranks do not interleave. The log may lie on the disk that is full.
     with contextlib.suppress(OSError):
-        sys.stderr.write(f"gradparity: {message}\n")
+        sys.stderr.write(f"gradparity: {shown}\n")

@@ -164,6 +164,11 @@ def test_bad_options_are_refused_at_once(tmp_path, job, options, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_warning_shows_control_characters_as_the_program_does(capsys):
+    gradparity.errors.say("a\u202eb\x1b[2J é")
+    assert capsys.readouterr().err == "gradparity: a\\xe2\\x80\\xaeb\\x1b[2J é\n"
+
+
 def test_misuse_is_an_error_and_never_an_empty_capture(tmp_path, job):
     with pytest.raises(gradparity.RecordingError, match="nothing was recorded"), gradparity.record(tmp_path, *job):
         pass
