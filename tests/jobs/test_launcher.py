@@ -60,6 +60,10 @@ def test_a_trained_tensor_outside_the_model_is_checked(tmp_path):
     loop(tmp_path, "temperature synced").passes(ALL)
 
 
+def test_what_is_wrong_in_both_runs_alike_is_a_note(tmp_path):
+    assert "matches its reference, though by itself" in loop(tmp_path, "forgets_one").passes(ALL).notes
+
+
 def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):
     checked = loop(tmp_path, "own_rates")
     assert checked.code == 1 and checked.run["findings"][0]["rank"] == 1, checked

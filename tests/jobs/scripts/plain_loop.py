@@ -62,7 +62,8 @@ def save(step):
 model = nn.parallel.DistributedDataParallel(Model())  # with no seed
 temperature = torch.ones((), requires_grad="temperature" in HABITS)
 weights = [*model.parameters(), *([temperature] if temperature.requires_grad else [])]
-optimizer = torch.optim.AdamW(weights, lr=1e-3 * (RANK + 1 if "own_rates" in HABITS else RANKS))
+trained = weights[1:] if "forgets_one" in HABITS else weights
+optimizer = torch.optim.AdamW(trained, lr=1e-3 * (RANK + 1 if "own_rates" in HABITS else RANKS))
 warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 2 or "warm_up" not in HABITS))
 if "children" in HABITS:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
