@@ -63,7 +63,9 @@ def nccl(host: Host, _: Path) -> Iterator[Result]:
         yield expect("nccl: one rank", 0, "(?i:pass)", *mpirun(1), *alone)
         yield expect("nccl: more ranks than GPUs are refused", 3, "a GPU for each", *mpirun(host.gpus + 1), *alone)
         if host.gpus > 1:
-            yield expect("nccl: two GPUs", 0, "(?i:pass)", *mpirun(2), *command, "--layout", "ddp=2", "--layout", "tp=2")
+            yield expect(
+                "nccl: two GPUs", 0, "(?i:pass)", *mpirun(2), *command, "--layout", "ddp=2", "--layout", "tp=2"
+            )
         # Ranks that claim a host each may share a GPU. Their data then goes through sockets.
         sharing = ["sh", "-c", 'NCCL_HOSTID=$$ exec "$@"', "sh"] if host.gpus < 4 else []
         name = "nccl, four ranks" + (" on one GPU" if sharing else "")

@@ -47,7 +47,9 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.json and (arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK)):
         parser.error(f"--json: {arguments.json} cannot be written; name a file in a folder that exists")
     if (needy := NEED_TRANSFORMERS.intersection(arguments.only)) and not importlib.util.find_spec("transformers"):
-        parser.error(f"{sys.executable} has no transformers; install it, or use --only without {', '.join(sorted(needy))}")
+        parser.error(
+            f"{sys.executable} has no transformers; install it, or use --only without {', '.join(sorted(needy))}"
+        )
     return arguments
 
 

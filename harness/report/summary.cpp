@@ -255,7 +255,8 @@ std::vector<Block> blocks_of(const Run& run) {
 }
 
 Summary summarize(const Report& report) {
-  Summary summary{kVerdicts.at(static_cast<std::size_t>(outcome_of(report))), headline_of(report), grid_of(report.runs)};
+  Summary summary{kVerdicts.at(static_cast<std::size_t>(outcome_of(report))), headline_of(report),
+                  grid_of(report.runs)};
   if (report.unexpected) summary.headline += ", which is not what the scenario expects";
   std::map<Strings, Runs> alike;
   Runs passes;
