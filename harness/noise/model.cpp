@@ -164,10 +164,10 @@ bool NoiseModel::has_few_terms(std::optional<double> terms) const {
   return rounding_.narrow() && terms && *terms <= margin::kFewTerms;
 }
 
-bool NoiseModel::may_be_residue(const Observation& seen, std::optional<double> terms) const {
+bool NoiseModel::may_be_residue(double size, Index elements, std::optional<double> terms) const {
   const double roundoff = std::min(rounding_.compute, unit_roundoff(DType::fp32));  // 16-bit kernels add in fp32
-  const double neighbour = typical_.magnitude * std::sqrt(static_cast<double>(seen.elements));
-  return terms && *terms <= margin::kFewTerms && seen.size <= margin::kLastRoundingsWide * roundoff * neighbour;
+  const double neighbour = typical_.magnitude * std::sqrt(static_cast<double>(elements));
+  return terms && *terms <= margin::kFewTerms && size <= margin::kLastRoundingsWide * roundoff * neighbour;
 }
 
 double NoiseModel::conceivable_factor(double residual, double expected, std::optional<double> terms) const {

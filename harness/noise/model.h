@@ -111,7 +111,7 @@ class NoiseModel {
 
   // Whether a gradient may be one that cancels exactly, as the queries' does where there is one key. What a few terms
   // leave of it is a small whole number of roundings times one vector, so two runs differ by a clean factor, such as 0.
-  bool may_be_residue(const Observation& seen, std::optional<double> terms) const;
+  bool may_be_residue(double size, Index elements, std::optional<double> terms) const;
 
   // How far ill-conditioning or very few terms could take a factor, given the error that is left after the fit. This
   // passes nothing: it only keeps such a factor from being called a fault.

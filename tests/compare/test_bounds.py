@@ -150,16 +150,20 @@ def test_a_gradient_that_cancels_need_only_stay_small(precision):
 
 @pytest.mark.parametrize(("factor", "cause"), [(0, "missing_gradient"), (-1, "wrong_scale")])
 def test_a_multiple_of_what_may_be_residue_never_passes(factor, cause):
-    def judge(size, tokens):
-        reference, candidate = (
-            simulate(layout).keep("grad/*|loss|tokens").scale(UP, size).edit("tokens", lambda e: e.values * 0 + tokens)
-            for layout in ("", "ddp=1")
+    def judge(size, tokens, measured=False):
+        reference, candidate, truth = (
+            simulate(layout, precision)
+            .keep("grad/*|loss|tokens")
+            .scale(UP, size)
+            .edit("tokens", lambda e: e.values * 0 + tokens)
+            for layout, precision in (("", "fp32"), ("ddp=1", "fp32"), ("", "fp64"))
         )
-        return diff(reference, candidate.scale(UP, factor))
+        return diff(reference, candidate.scale(UP, factor), truth=truth if measured else None)
 
     judge(1e-7, 8).undecided("a gradient that cancels")
     judge(1e-7, 500).fails(cause)
     judge(1e-5, 8).fails(cause)
+    judge(1e-7, 8, measured=True).fails(cause)
 
 
 def test_the_result_is_the_same_on_any_number_of_threads(tmp_path):

@@ -134,7 +134,7 @@ def test_attention_to_a_single_key_is_no_alarm(gradparity, scenario, tmp_path, s
     runs = json.loads(gradparity("run", tiny, "--capture", tmp_path / "captures", "--json", "-").stdout)["runs"]
     folders = runs[1]["captures"]
     runs += json.loads(gradparity("diff", folders["reference"], folders["candidate"], "--json", "-").stdout)["runs"]
-    assert all(run["verdict"] == "pass" or "a gradient that cancels" in run.get("reason", "") for run in runs)
+    assert all(run["verdict"] == "pass" or "a gradient that cancels" in run.get("reason", "") for run in runs), runs
 
 
 def test_a_pass_that_was_not_expected_is_red_in_every_format(gradparity, scenario, tmp_path):

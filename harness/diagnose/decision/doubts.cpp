@@ -18,20 +18,18 @@ std::string too_far(const char* who, const std::string& what, double noise) {
       who, what, scientific(noise));
 }
 
-std::string multiple_of_residue(const Evidence& evidence, const Finding& finding) {
-  const Strings multiples{"missing_gradient", "wrong_scale", "double_reduction"};
+// The finding may be of gradients that cancel exactly: they are that small in both runs, and no truth resolves them.
+bool is_of_residue(const Evidence& evidence, const Finding& finding) {
+  const Strings causes{"missing_gradient", "wrong_scale", "double_reduction", "unexplained"};
   const auto is_residue = [&](const std::string& key) {
-    const auto tensor = std::ranges::find(evidence.doubtful, key, &Comparison::key);
-    return tensor != evidence.doubtful.end() && tensor->tensor->layout().complete &&
-           evidence.noise.may_be_residue(tensor->observed, evidence.loss.expected_tokens);
+    const auto tensor = std::ranges::find(evidence.gradients, key, &Comparison::key);
+    if (tensor == evidence.gradients.end() || !tensor->tensor->layout().complete || tensor->overridden) return false;
+    const noise::Observation& seen = tensor->observed;
+    return (!seen.noise || *seen.noise >= margin::kAllResidue * seen.size) &&
+           evidence.noise.may_be_residue(seen.size + tensor->distance, seen.elements, evidence.loss.expected_tokens);
   };
-  if (evidence.measured() || finding.stage != stage_name(Stage::gradients) || finding.tensors.empty() ||
-      std::ranges::count(multiples, finding.cause) == 0 || !std::ranges::all_of(finding.tensors, is_residue))
-    return "";
-  return fmt::format(
-      "in step {} {} is zero or a multiple of the reference's, but that is no larger than what rounding leaves of a "
-      "gradient that cancels; use more or longer rows",
-      evidence.step(), finding.tensors[0]);
+  return std::ranges::count(causes, finding.cause) > 0 && !finding.tensors.empty() &&
+         std::ranges::all_of(finding.tensors, is_residue);
 }
 
 }  // namespace
@@ -79,7 +77,13 @@ std::string unsound(const Evidence& evidence, const Coverage& coverage) {
 
 std::string near_miss(const Evidence& evidence, const Coverage& coverage, const std::vector<Finding>& findings) {
   if (findings.size() != 1) return "";
-  if (findings[0].cause != "unexplained") return multiple_of_residue(evidence, findings[0]);
+  if (findings[0].stage == stage_name(Stage::gradients) && is_of_residue(evidence, findings[0])) {
+    return fmt::format(
+        "in step {} {} differs, but is no larger than what rounding leaves of a gradient that cancels; use more or "
+        "longer rows",
+        evidence.step(), findings[0].tensors[0]);
+  }
+  if (findings[0].cause != "unexplained") return "";
   if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return "";
   const Selection suspects = failing(coverage.admitted(evidence, Stage::gradients));
   if (suspects.size() != 1 || findings[0].tensors != Strings{suspects[0]->key}) return "";
