@@ -1,6 +1,7 @@
 """The catalogue proves the harness: every fault is named, and no correct run is flagged."""
 
 import json
+import os
 import re
 
 import pytest
@@ -70,8 +71,10 @@ def test_a_factor_that_rounding_might_explain_is_no_finding(gradparity, seed):
 @pytest.mark.parametrize("mode", [["--sketch", "--recorder-grade"], ["--no-reference", "--sketch"]], ids=" ".join)
 def test_less_evidence_names_what_it_claims_to_and_raises_no_alarm(gradparity, mode):
     faults = json.loads(gradparity("faults", "--json", code=0).stdout)
+    if "GRADPARITY_FRAMEWORKS" not in os.environ:  # the short run takes one fault of each cause
+        faults = list({fault["cause"]: fault for fault in reversed(faults)}.values())
     unseen = [fault for fault in faults if fault["needs_reference"] and "--no-reference" in mode]
-    output = gradparity("selftest", *mode, code=0).stdout
+    output = gradparity("selftest", *mode, *(f"--fault={fault['name']}" for fault in faults), code=0).stdout
     assert re.search(
         rf"^{len(faults) - len(unseen)} faults: caught (\d+)/\1, named \1/\1, falsely flagged 0/", output, re.MULTILINE
     )
