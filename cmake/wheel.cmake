@@ -90,6 +90,13 @@ function(gradparity_shorten_build fmt)
   gradparity_add_in_groups(cli FOLDERS cli SOURCES ${cli}/light.cpp OPTIONS -Og)
   target_link_libraries(gradparity PRIVATE nlohmann_json::nlohmann_json ${fmt} CLI11::CLI11 hwy::hwy libuv::libuv
                                            Threads::Threads)
+  # Ninja starts two more compilers than there are cores, which only costs time and memory here.
+  include(ProcessorCount)
+  ProcessorCount(cores)
+  if(cores)
+    set_property(GLOBAL APPEND PROPERTY JOB_POOLS cores=${cores})
+    set_target_properties(gradparity PROPERTIES JOB_POOL_COMPILE cores)
+  endif()
   # Warnings and the checks of format strings are for whoever changes the code.
   target_compile_options(gradparity PRIVATE -w -DFMT_USE_CONSTEVAL=0)
   set(shared ${PROJECT_SOURCE_DIR}/harness/core/precompiled.h)
