@@ -58,7 +58,7 @@ def assert_close(a: Tensor, b: Tensor) -> bool:
     return True
 
 
-SEED = 700_003  # nothing was tuned on it
+SEED = 900_003  # nothing was tuned on it
 RULES = {
     "assert_close, defaults": every("grad/", assert_close),
     "8.29% on clipped gradients": every("clipped/", lambda a, b: (a - b).norm() <= 0.0829 * b.norm()),

@@ -112,6 +112,11 @@ def test_logging_local_means_is_no_loss_weighting(bench):
     bench.judge(bench.run("ddp=4", local_means=True).perturb(UP, 0.8)).fails("unexplained", tensors=UP)
 
 
+def test_a_backward_pass_that_starts_right_is_no_loss_weighting(bench):
+    run = bench.run("ddp=4", local_means=True).perturb("activation_grad/block.up|activation_grad/embed|grad/*", 0.2)
+    bench.judge(run).fails("backward_divergence", tensors="activation_grad/block.up")
+
+
 def test_missing_gradient(bench):
     bench.judge(bench.run("fsdp=2").drop(UP)).fails("missing_gradient", "absent", tensors=UP)
     bench.judge(bench.run("fsdp=2").scale(UP, 0)).fails("missing_gradient", "all zero", tensors=UP)

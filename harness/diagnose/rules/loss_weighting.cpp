@@ -6,11 +6,23 @@
 #include "harness/noise/quantiles.h"
 
 namespace gradparity::diagnose::rules {
+namespace {
+
+// Wrong weights are there from the first gradient on. A backward pass that starts right and goes wrong has another
+// cause.
+bool goes_wrong_later(const Activations& backward, double skew) {
+  if (!backward.in_order || failing(backward.tensors).empty()) return false;
+  const Comparison& first = backward.tensors.front();
+  return first.ok && !first.negligible() && first.error() < margin::kLeastOfSkew * skew;
+}
+
+}  // namespace
 
 Answer loss_weighting(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const LossEvidence& loss = evidence.loss;
   if (!loss.reweighted || evidence.overflowed()) return std::nullopt;
+  if (goes_wrong_later(evidence.backward, loss.reweighted->skew)) return std::nullopt;
   Moments pooled;
   std::vector<double> errors;
   double measured = 0;
