@@ -14,7 +14,7 @@ namespace {
 std::string too_far(const char* who, const std::string& what, double noise) {
   return fmt::format(
       "the {}'s {} {} from the reference's, which is more than rounding; record both from the same code, weights and "
-      "data",
+      "data, and if they already are, repeat it in a wider type",
       who, what, scientific(noise));
 }
 
