@@ -47,7 +47,9 @@ def llama_70b(folder: Path) -> None:
 
 def real_step(folder: Path) -> None:
     script, capture = Path(__file__).with_name("half_billion.py"), folder / "capture"
-    plain, recorded = (json.loads(measure(sys.executable, "-B", script, *more).output) for more in ([], [capture]))
+    # Left to adapt its threshold, malloc keeps freed tensors, and two equal runs peak hundreds of MiB apart.
+    command = ("env", f"MALLOC_MMAP_THRESHOLD_={128 << 10}", sys.executable, "-B", script)
+    plain, recorded = (json.loads(measure(*command, *more).output) for more in ([], [capture]))
     judged = measure(PROGRAM, "inspect", "--brief", capture, "--json", "-")
     size, peak = sum(path.stat().st_size for path in capture.iterdir()), sum(recorded["peaks"])
     power = json.loads(judged.output)["runs"][0]["power"]["balance"]
