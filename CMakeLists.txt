@@ -13,7 +13,7 @@ if(SKBUILD)
 endif()
 include(third_party/dependencies.cmake)
 
-foreach(folder core scenario capture noise compare diagnose report bisect cli)
+foreach(folder core scenario capture noise compare diagnose report bisect isolation launch cli)
   add_subdirectory(harness/${folder})
 endforeach()
 if(NOT SKBUILD)

@@ -56,6 +56,16 @@ function(gradparity_library name)
   endif()
 endfunction()
 
+# gradparity_module(NAME SOURCES...)
+# Makes NAME.so, which lies beside the program and is loaded into a user's job.
+function(gradparity_module name)
+  add_library(${name} MODULE ${ARGN})
+  set_property(GLOBAL APPEND PROPERTY GRADPARITY_MODULES ${name})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_options(${name} PRIVATE LINKER:--as-needed)
+  set_target_properties(${name} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endfunction()
+
 # The linker keeps the first copy of a template that it meets, and the command line's code is not optimised. Its maps and
 # strings would halve the speed of reading a capture's header, so a program lists those objects first.
 function(gradparity_link_optimised_first program)

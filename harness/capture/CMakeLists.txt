@@ -9,7 +9,4 @@ if(GRADPARITY_SANITIZE)
 endif()
 
 # The recorder's copy of the inner loop, which it finds beside the program.
-add_library(gradparity-fold MODULE fold.cpp fold_in_team.cpp)
-target_include_directories(gradparity-fold PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_options(gradparity-fold PRIVATE LINKER:--as-needed)
-set_target_properties(gradparity-fold PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+gradparity_module(gradparity-fold fold.cpp fold_in_team.cpp)

@@ -132,6 +132,15 @@ std::vector<Index> Capture::steps() const {
 
 std::shared_ptr<const Step> Capture::step(Index number) const { return steps_.at(number)(); }
 
+std::vector<Path> files_in(const Path& folder) {
+  std::vector<Path> files;
+  std::error_code error;
+  for (const auto& item : fs::directory_iterator(folder, error)) {
+    if (parse_name(item.path())) files.push_back(item.path());
+  }
+  return files;
+}
+
 void check_replaceable(const Path& folder) {
   std::error_code error;
   if (!fs::exists(folder, error)) return;

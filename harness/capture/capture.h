@@ -35,6 +35,9 @@ class Capture {
   std::map<Index, Loader> steps_;
 };
 
+// The files in a folder that are named as a capture's are; none if there is no such folder.
+std::vector<Path> files_in(const Path& folder);
+
 // Throws InputError unless `folder` is missing or holds capture files alone, so that replacing it loses nothing else.
 void check_replaceable(const Path& folder);
 

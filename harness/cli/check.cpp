@@ -1,53 +1,29 @@
 #include <algorithm>
 
+#include "harness/cli/job_flags.h"
 #include "harness/cli/judging.h"
-#include "harness/cli/launch/flags.h"
-#include "harness/cli/launch/one_process.h"
 #include "harness/diagnose/decision/axes.h"
 #include "harness/diagnose/decision/course.h"
 #include "harness/diagnose/decision/pairing.h"
 #include "harness/diagnose/judge.h"
+#include "harness/launch/one_process.h"
+#include "harness/launch/out_folder.h"
 #include "harness/report/privacy.h"
 #include "harness/report/targets.h"
 
 namespace gradparity::cli {
 namespace {
 
-namespace fs = std::filesystem;
 using capture::Capture;
 using diagnose::Judgement;
 
 const std::string kFiner = "finer-";
 const Strings kCaptures{"candidate", "reference", kFiner + "candidate", kFiner + "reference"};
 
-struct CheckOptions : launch::JobOptions, JudgingOptions {
+struct CheckOptions : JobOptions, JudgingOptions {
   std::string reference;
   bool no_reference = false;
 };
-
-// Removes what an earlier check left in the folder, and nothing else.
-void clear_earlier(const Path& out) {
-  if (const auto kept = launch::abandoned_files(out)) {
-    throw InputError(
-        "--out {}: a check that was killed had set files of yours aside in {}; put back those that you need, and "
-        "remove it",
-        out.string(), kept->string());
-  }
-  for (const std::string& name : kCaptures) capture::check_replaceable(out / name);
-  for (const std::string& name : kCaptures) {
-    std::error_code ignored;
-    fs::remove_all(out / name, ignored);
-    fs::remove_all(out / (name + ".log"), ignored);
-  }
-}
-
-// A rank that was killed leaves its unfinished file.
-void remove_parts(const Path& folder) {
-  std::error_code ignored;
-  for (const auto& item : fs::directory_iterator(folder, ignored)) {
-    if (item.path().extension() == ".part") fs::remove(item.path(), ignored);
-  }
-}
 
 std::string describe_choices(const Capture& capture, bool finer) {
   const auto step = capture.step(capture.steps().front());
@@ -61,17 +37,29 @@ std::string describe_choices(const Capture& capture, bool finer) {
 class Check {
  public:
   Check(const CheckOptions& options, const Invocation& invocation)
-      : options_(options), invocation_(invocation), overrides_(options.overrides()), out_(options.out) {}
+      : options_(options),
+        job_(options.job(invocation)),
+        overrides_(options.overrides()),
+        out_(options.out),
+        runner_(out_, "--out", launch::Sharing::alone) {}
 
   report::Run run() {
-    clear_earlier(out_);
-    const launch::Launcher launcher(out_);
-    report::Run result = attempt(launcher);
+    for (const std::string& name : kCaptures) launch::check_is_ours(out_ / name);
+    for (const std::string& name : kCaptures) launch::remove_kept_run(out_ / name);
+    report::Run result = judge_job();
+    result.protection = protection_;
+    if (!protection_.empty()) result.judgement.notes.push_back(launch::describe_protection(protection_));
+    return result;
+  }
+
+ private:
+  report::Run judge_job() {
+    report::Run result = attempt();
     if (!is_unexplained(result) || !result.captures.contains("reference")) return result;
 
     launch::say("no rule fits, so both runs are recorded once more, with every module");
     finer_ = true;
-    report::Run finer = attempt(launcher);
+    report::Run finer = attempt();
     const bool narrowed = finer.judgement.verdict == diagnose::Verdict::fail && finer.captures.contains("reference");
     report::Run& better = narrowed ? finer : result;
     better.judgement.notes.emplace_back(
@@ -81,25 +69,23 @@ class Check {
     return std::move(better);
   }
 
- private:
   static bool is_unexplained(const report::Run& run) {
     return !run.judgement.findings.empty() && run.judgement.findings[0].cause == "unexplained";
   }
 
   Path path_of(const std::string& name) const { return out_ / ((finer_ ? kFiner : "") + name); }
 
-  launch::Job job_for(const std::string& name) const {
-    launch::Job job = options_.job(invocation_, path_of(name));
-    job.log = path_of(name + ".log");
+  launch::Job new_job() const {
+    launch::Job job = job_;
     job.settings["finer"] = finer_;
     return job;
   }
 
-  report::Run attempt(const launch::Launcher& launcher) {
-    launch::Job job = job_for("candidate");
+  report::Run attempt() {
+    launch::Job job = new_job();
     job.settings["feeds"] = !options_.no_reference;
     notes_.clear();
-    const launch::Outcome outcome = launch(launcher, job);
+    const launch::Outcome outcome = record(job, "candidate");
     if (!outcome.problem.empty()) return {.layout = "job", .judgement = {.reason = outcome.problem}};
 
     const Capture candidate = Capture::open(path_of("candidate"));
@@ -107,41 +93,41 @@ class Check {
     result.captures["candidate"] = path_of("candidate").string();
     const bool understood = diagnose::decision::misread_axis(*candidate.step(candidate.steps().front())).empty();
     if (!options_.no_reference && understood && diagnose::decision::wants_reference(result.judgement))
-      compare(launcher, candidate, result);
+      compare(candidate, outcome.capture, result);
     notes_.insert(notes_.begin(), describe_choices(candidate, finer_));
     std::ranges::move(notes_, std::back_inserter(result.judgement.notes));
     return result;
   }
 
-  launch::Outcome launch(const launch::Launcher& launcher, const launch::Job& job) {
-    launch::Outcome outcome = launcher.run(job);
-    remove_parts(job.settings["out"].get<std::string>());
+  launch::Outcome record(const launch::Job& job, const std::string& name) {
+    launch::Outcome outcome = launch::record_job(runner_, job);
+    launch::keep_run(outcome.capture, outcome.log, path_of(name));
+    if (protection_.empty() || outcome.protection == "diverted") protection_ = outcome.protection;
     if (!outcome.problem.empty() && !outcome.again) launch::show_output(job, outcome);
     notes_.insert(notes_.end(), outcome.notes.begin(), outcome.notes.end());
     return outcome;
   }
 
-  launch::Job reference_job(const Capture& candidate) const {
-    launch::Job job = job_for("reference");
+  launch::Job reference_job(const Capture& candidate, const Path& recorded) const {
+    launch::Job job = new_job();
     const bool given = !options_.reference.empty();
     job.name = "the reference";
     job.command = given ? Strings{"sh", "-c", options_.reference} : launch::as_one_process(job.command);
     job.settings.erase("roles");  // of the job's axes
-    job.settings.update({{"candidate", fs::absolute(path_of("candidate")).string()},
+    job.settings.update({{"candidate", recorded.string()},
                          {"steps", candidate.steps().size()},
                          {"sketch", candidate.step(candidate.steps().front())->has_sketches()},
-                         {"one_process", !given},
-                         {"overwrite", true}});
+                         {"one_process", !given}});
     return job;
   }
 
-  void compare(const launch::Launcher& launcher, const Capture& candidate, report::Run& result) {
-    launch::Job job = reference_job(candidate);
-    launch::Outcome outcome = launch(launcher, job);
-    if (outcome.again && !outcome.interrupted) {
+  void compare(const Capture& candidate, const Path& recorded, report::Run& result) {
+    launch::Job job = reference_job(candidate, recorded);
+    launch::Outcome outcome = record(job, "reference");
+    if (outcome.again && !launch::is_interrupted()) {
       launch::say("the reference accumulates in place of the ranks, so it gets their microbatches in turn");
       job.settings["in_turn"] = true;
-      outcome = launch(launcher, job);
+      outcome = record(job, "reference");
     }
     if (!outcome.problem.empty()) {
       result.judgement = diagnose::decision::without_reference(std::move(result.judgement), outcome.problem);
@@ -154,9 +140,11 @@ class Check {
   }
 
   const CheckOptions& options_;
-  const Invocation& invocation_;
+  launch::Job job_;
   std::vector<diagnose::Override> overrides_;
   Path out_;
+  launch::Runner runner_;
+  std::string protection_;  // the weakest that a run had
   Strings notes_;
   bool finer_ = false;
 };
@@ -166,8 +154,8 @@ int check(const CheckOptions& options, const Invocation& invocation) {
   const report::Targets targets(options.outputs);
   for (const std::string& word : invocation.user_command) targets.spare(word, "a file of your command");
   for (const std::string& name : kCaptures) targets.keep_out_of(Path(options.out) / name);
-  return publish_run(Check(options, invocation).run(), options, invocation,
-                     report::anonymous_command(invocation.user_command));
+  report::Run run = Check(options, invocation).run();
+  return publish_run(std::move(run), options, invocation, report::anonymous_command(invocation.user_command));
 }
 
 }  // namespace
@@ -177,7 +165,7 @@ void add_check(CLI::App& app, Invocation& invocation) {
   const auto options = std::make_shared<CheckOptions>();
   options->out = "gradparity-check";
   add_path(command, "--out", options->out, "The folder for the captures (default gradparity-check)")->type_name("DIR");
-  launch::add_job_flags(command, *options);
+  add_job_flags(command, *options);
   CLI::Option* reference = command.add_option("--reference", options->reference,
                                               "A shell command to compare with, in place of the same as one process");
   reference->type_name("COMMAND");

@@ -3,8 +3,9 @@
 #include <sstream>
 #include <unistd.h>
 
-#include "harness/cli/process.h"
 #include "harness/core/files.h"
+#include "harness/isolation/posix.h"
+#include "harness/launch/child.h"
 
 namespace gradparity::cli {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 // After exec, a missing library would end us with the loader's code 127. Asking the loader first, as ldd does, takes
 // milliseconds, since nothing of the engine runs.
 std::string load_problems(const Path& program) {
-  const Ending ending = run_child({{program.string(), "--help"}, {{"LD_TRACE_LOADED_OBJECTS", "1"}}});
+  const launch::Ending ending = launch::run_child({{program.string(), "--help"}, {{"LD_TRACE_LOADED_OBJECTS", "1"}}});
   std::set<std::string> problems;
   std::istringstream lines(ending.output);
   for (std::string line; std::getline(lines, line);) {
@@ -55,7 +56,7 @@ const Engine& engine_of(const Invocation& invocation) {
   if (problem.empty()) {
     Strings arguments = invocation.arguments;
     arguments.insert(arguments.begin(), program.string());
-    execv(program.c_str(), pointers_to(arguments).data());
+    execv(program.c_str(), isolation::pointers_to(arguments).data());
     problem = std::generic_category().message(errno);
   }
   throw Unavailable(

@@ -6,6 +6,7 @@
 
 #include "harness/cli/engine.h"
 #include "harness/cli/process.h"
+#include "harness/isolation/supervisor.h"
 
 namespace gradparity::cli {
 namespace {
@@ -122,10 +123,12 @@ int run_guarded(Invocation& invocation) {
 }  // namespace
 
 int main(int argc, char** argv, const Engine* engine) {
+  const Strings arguments(argv + std::min(argc, 1), argv + argc);
+  if (isolation::is_supervisor(arguments)) return isolation::supervise(arguments);
   // A closed pipe or a limit on file size then fails the write, which is reported, in place of killing us.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  Invocation invocation{.engine = engine, .arguments = Strings(argv + std::min(argc, 1), argv + argc)};
+  Invocation invocation{.engine = engine, .arguments = arguments};
   const int code = run_guarded(invocation);
   return invocation.git_bisect ? for_git_bisect(code) : code;
 }

@@ -1,29 +1,24 @@
-#include "harness/cli/launch/flags.h"
+#include "harness/cli/job_flags.h"
+#include "harness/launch/out_folder.h"
 
 namespace gradparity::cli {
 namespace {
 
-struct RecordOptions : launch::JobOptions {
+struct RecordOptions : JobOptions {
   bool overwrite = false;
 };
 
-bool holds_a_capture(const Path& folder) {
-  std::error_code error;
-  return std::ranges::any_of(std::filesystem::directory_iterator(folder, error), [](const auto& item) {
-    return item.path().extension() == ".safetensors" && item.path().filename().string().starts_with("step");
-  });
-}
-
 int record(const RecordOptions& options, const Invocation& invocation) {
-  launch::Job job = options.job(invocation, options.out);
-  job.settings["overwrite"] = options.overwrite;
-  if (!options.overwrite && holds_a_capture(options.out))
-    throw InputError("--out {}: holds an earlier capture; name another folder, or give --overwrite", options.out);
-  const launch::Outcome outcome = launch::Launcher(options.out).run(job);
+  const launch::Job job = options.job(invocation);
+  launch::Runner runner(options.out, "--out", launch::Sharing::with_other_nodes);
+  launch::check_room_for_capture(options.out, options.overwrite);
+  const launch::Outcome outcome = launch::record_job(runner, job);
   if (!outcome.problem.empty()) {
     launch::show_output(job, outcome);
     throw Unavailable("{}", outcome.problem);
   }
+  runner.scratch().in_turn([&] { launch::add_capture(outcome.capture, options.out, options.overwrite); });
+  launch::say(launch::describe_protection(outcome.protection));
   for (const std::string& note : outcome.notes) launch::say(note);
   report::print(fmt::format("recorded into {0}; judge it with `gradparity inspect {0}`\n", printable(options.out)));
   return kParity;
@@ -36,7 +31,7 @@ void add_record(CLI::App& app, Invocation& invocation) {
   const auto options = std::make_shared<RecordOptions>();
   add_path(command, "--out", options->out, "The capture's folder")->type_name("DIR")->required();
   command.add_flag("--overwrite", options->overwrite, "Replace an earlier capture there");
-  launch::add_job_flags(command, *options);
+  add_job_flags(command, *options);
   on_command(command, invocation, [options, &invocation] { return record(*options, invocation); });
 }
 

@@ -1,14 +1,12 @@
 #include "harness/cli/vary.h"
 
-#include <atomic>
-#include <csignal>
 #include <cstdlib>
 #include <sstream>
 #include <unistd.h>
 
 #include "harness/bisect/settings_search.h"
-#include "harness/cli/process.h"
 #include "harness/diagnose/judge.h"
+#include "harness/launch/runner.h"
 #include "harness/noise/rounding.h"
 #include "harness/report/targets.h"
 
@@ -19,16 +17,6 @@ namespace fs = std::filesystem;
 using capture::Capture;
 
 constexpr const char* kFolderVariable = "GRADPARITY_CAPTURE";
-
-std::atomic<bool> interrupted = false;
-
-// The command has a process group of its own, so the terminal's signals reach only us, and we pass them on.
-void catch_interrupts() {
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    if (std::signal(number, [](int) { interrupted = true; }) == SIG_IGN && number == SIGHUP)
-      std::signal(number, SIG_IGN);
-  }
-}
 
 // Replaces each {NAME} in one pass, so that a value is never read as a placeholder. Other braces stay.
 std::string substitute(std::string_view argument, const Json& values) {
@@ -105,14 +93,11 @@ class Workspace {
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace() { release(root_); }
 
+  const Path& root() const { return root_; }
   bool kept() const { return kept_; }
 
   // Numbered as the lines of progress are.
-  Path next_folder() {
-    Path folder = root_ / std::to_string(++count_);
-    fs::create_directory(folder);
-    return folder;
-  }
+  Path next_folder() { return root_ / std::to_string(++count_); }
 
   void release(const Path& folder) const {
     if (std::error_code error; !kept_) fs::remove_all(folder, error);
@@ -126,7 +111,11 @@ class Workspace {
 
 class Job {
  public:
-  Job(const VaryOptions& vary, const bisect::Control& control) : vary_(vary), control_(control), workspace_(vary.keep) {
+  Job(const VaryOptions& vary, const bisect::Control& control)
+      : vary_(vary),
+        control_(control),
+        workspace_(vary.keep),
+        runner_(workspace_.root(), "--capture", launch::Sharing::alone) {
     if (!vary.reference.empty()) reference_ = Capture::open(vary.reference);
     if (!vary.truth.empty()) truth_ = Capture::open(vary.truth);
   }
@@ -139,7 +128,7 @@ class Job {
     report::Run run;
     if (workspace_.kept()) run.captures["candidate"] = folder.string();
     try {
-      record(values, folder, baseline);
+      run.protection = record(values, folder, baseline);
       const Capture candidate = Capture::open(folder);
       run.precision = name_of(noise::compute_dtype(*candidate.step(candidate.steps().front())));
       // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
@@ -158,13 +147,22 @@ class Job {
   }
 
  private:
-  void record(const Json& values, const Path& folder, bool baseline) const {
+  // Returns the protection that the run had.
+  std::string record(const Json& values, const Path& folder, bool baseline) {
     bisect::Control one_run{.budget = vary_.timeout.value_or(std::numeric_limits<double>::infinity())};
-    Child child{.environment = {{kFolderVariable, folder.string()}},
-                .give_up = [&] { return control_.reason_to_stop() || one_run.reason_to_stop(); }};
-    for (const std::string& argument : vary_.command) child.arguments.push_back(substitute(argument, values));
-    const Ending ending = run_child(child);
-    if (ending.problem.empty()) return;
+    launch::Command command{.environment = {{kFolderVariable, folder.string()}}, .own_folders = {workspace_.root()}};
+    for (const std::string& argument : vary_.command) command.arguments.push_back(substitute(argument, values));
+    command.prepare = [&] {
+      fs::remove_all(folder);
+      fs::create_directory(folder);
+    };
+    command.progress = [&] {
+      const bool is_late = control_.reason_to_stop() || one_run.reason_to_stop();
+      return is_late ? launch::Progress::given_up : launch::Progress::running;
+    };
+    const launch::Result ending = runner_.run(command);
+    if (!ending.refusal.empty()) throw Unavailable("the command was stopped: {}", ending.refusal);
+    if (ending.problem.empty()) return ending.protection;
     if (const auto reason = control_.reason_to_stop()) throw Unavailable("{}", *reason);
     // A command's output may name users and hosts, so it goes to the terminal, and never into the report.
     show_end(ending.output, baseline ? 20 : 3);
@@ -175,6 +173,7 @@ class Job {
   const VaryOptions& vary_;
   const bisect::Control& control_;
   Workspace workspace_;
+  launch::Runner runner_;
   std::optional<Capture> reference_, truth_;
   bool first_ = true;
 };
@@ -186,8 +185,7 @@ int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
   check_placeholders(settings, vary.command);
   bisect::check_files(options.out, options.outputs);
   spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), vary, settings);
-  catch_interrupts();
-  const bisect::Control control{options.budget, [] { return interrupted.load(); }, bisect::print_progress};
+  const bisect::Control control{options.budget, launch::is_interrupted, bisect::print_progress};
   Job job(vary, control);
   report::Report report = bisect::bisect_settings(settings, std::ref(job), control);
   report.name = Path(vary.command[0]).filename().string();

@@ -140,6 +140,7 @@ void each_field(Is<Run> auto& run, auto&& field) {
   field("places", judgement.places, written);
   field("optimizer_bytes", run.optimizer_bytes, if_set);
   field("captures", run.captures, if_set);
+  field("protection", run.protection, if_set);
   field("steps", judgement.steps, written);
   field("tensors", judgement.tensors, written);
 }

@@ -25,6 +25,7 @@ struct Run {
   bool refused = false;  // it never started, as a fault cannot apply to it; `judgement.reason` says why
   std::optional<OptimizerBytes> optimizer_bytes;
   std::map<std::string, std::string> captures;  // "reference", "candidate", "truth": their folders, if on disk
+  std::string protection;                       // of the user's files from their command: "private_view" or "diverted"
 };
 
 // A scenario's size, before and after bisect.

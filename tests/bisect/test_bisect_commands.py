@@ -43,8 +43,8 @@ def test_it_finds_the_settings_that_diverge_together(bisect, tmp_path):
 
 def test_arguments_pass_as_they_are(bisect, tmp_path):
     odd = "$(touch x); '{text}' [a,b] * {other} --json"
-    report = bisect(*varying(text="a b,{capture}"), "log=log", "odd=" + odd, code=0)
-    seen = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    report = bisect("--capture", "kept", *varying(text="a b,{capture}"), "log=log", "odd=" + odd, code=0)
+    seen = [json.loads(line) for line in next(tmp_path.glob("kept/*/log")).read_text().splitlines()]
     assert [(run["text"], run["odd"]) for run in seen] == [(v, odd.replace("{text}", v)) for v in ("a b", "{capture}")]
     assert [run["layout"] for run in report["runs"]] == ["baseline", "text={capture}"]
 
@@ -76,18 +76,20 @@ def test_a_reference_can_convict_the_baseline(bisect, tmp_path):
 
 def test_an_interrupt_ends_the_command_and_keeps_the_best(gradparity, tmp_path):
     # The run that hangs comes late, among those that prove the minimum.
-    arguments = ["bisect", "--out", "out.json", *varying(sharded="0,1", fused="0,1", mode="fine,hang,late"), "log=log"]
-    log = tmp_path / "log"
+    settings = varying(sharded="0,1", fused="0,1", mode="fine,hang,late")
+    arguments = ["bisect", "--out", "out.json", "--capture", "kept", *settings, "log=log"]
+
+    def log():
+        return "".join(path.read_text() for path in tmp_path.glob("kept/*/log"))
+
     with subprocess.Popen(gradparity.command_line(*arguments), cwd=tmp_path, stdout=subprocess.PIPE, text=True) as job:
-        while job.poll() is None and not (
-            log.exists() and log.read_text().endswith("\n") and "hang" in log.read_text()
-        ):
+        while job.poll() is None and not (log().endswith("\n") and "hang" in log()):
             time.sleep(0.02)
         job.send_signal(signal.SIGINT)
         assert "interrupted" in job.communicate(timeout=60)[0]
     assert job.returncode == 1
     assert json.loads((tmp_path / "out.json").read_text()) == {"sharded": "1", "fused": "1", "mode": "fine"}
-    assert not Path("/proc", str(json.loads(log.read_text().splitlines()[-1])["pid"])).exists()
+    assert not Path("/proc", str(json.loads(log().splitlines()[-1])["pid"])).exists()
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,9 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
-from robustness.jobs import wait_until
+from isolation.ways import Marked
 
 
 @pytest.fixture
@@ -22,13 +21,6 @@ def shell(gradparity, tmp_path):
     return run
 
 
-def is_gone(pid_file):
-    try:
-        return Path(f"/proc/{int(pid_file.read_text())}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    except OSError:
-        return True
-
-
 def test_the_end_of_a_long_output_is_kept_in_order(shell):
     said = shell("seq 300000; echo one >/dev/stderr; echo two >/dev/stdout; exit 7")
     assert "| 300000 | one | two" in " ".join(said.split()) and "exit 7" in said
@@ -38,14 +30,10 @@ def test_the_end_of_a_long_output_is_kept_in_order(shell):
     ("rest", "flags", "words"),
     [("exit 1", [], "exit 1"), ("kill -9 $$", [], "killed by signal 9"), ("yes", ["--timeout", "0.5"], "outlasted")],
 )
-def test_workers_end_with_the_command_even_if_they_ignore_sigterm(shell, tmp_path, rest, flags, words):
-    assert words in shell(f"trap '' TERM; sleep 100 & echo $! >worker; {rest}", *flags)
-    wait_until(lambda: is_gone(tmp_path / "worker"), "the worker is gone", patience=10)
-
-
-def test_a_daemon_that_holds_the_output_open_is_not_waited_for(shell, tmp_path):
-    shell("setsid sh -c 'echo $$ >daemon; exec sleep 100' & until [ -s daemon ]; do sleep 0.01; done; exit 1")
-    os.kill(int((tmp_path / "daemon").read_text()), signal.SIGKILL)
+def test_workers_and_daemons_end_with_the_command(shell, rest, flags, words):
+    marked = Marked()
+    assert words in shell(f"sleep 100 & setsid sleep 100 & {rest}", *flags, env=os.environ | marked.variables)
+    assert marked.processes() == []
 
 
 @pytest.mark.parametrize(

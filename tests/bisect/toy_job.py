@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 settings = dict(argument.split("=", 1) for argument in sys.argv[1:])
-if "log" in settings:
-    with open(settings["log"], "a") as log:
+if "log" in settings:  # beside the captures, where alone its writes are real
+    with Path(os.environ["GRADPARITY_CAPTURE"]).with_name(settings["log"]).open("a") as log:
         print(json.dumps({**settings, "pid": os.getpid()}), file=log)
 if settings.get("mode") == "hang":
     time.sleep(600)

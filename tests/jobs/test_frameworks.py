@@ -3,11 +3,13 @@
 import os
 import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
 import gradparity
 import pytest
 from checking import Checked, environment, framework_variables, torchrun
+from isolation.ways import WAYS, fill, in_both_ways, state_of
 
 FOLDER = Path(os.environ.get("GRADPARITY_FRAMEWORKS", ""))
 pytestmark = pytest.mark.skipif(not FOLDER.name, reason="scripts/test --frameworks runs these")
@@ -77,6 +79,18 @@ def test_a_parameter_under_zero_3_is_refused_without_its_engine(tmp_path):
         "import deepspeed, gradparity, torch; m = torch.nn.Linear(2, 1); m.bias.ds_id = 0; gradparity.record('c', m)"
     )
     assert "bias is partitioned by DeepSpeed" in with_the_package(tmp_path, [PYTHON, "-c", source]).stderr
+
+
+@in_both_ways
+def test_lightning_saves_over_no_checkpoint(way, tmp_path):
+    """It writes into TMPDIR and then moves the file, which between file systems is a copy over the old one."""
+    names = ["run/last.ckpt", "run/epoch=0-step=1.ckpt", "run/lightning_logs/version_0/metrics.csv"]
+    before, script = state_of(fill(tmp_path, dict.fromkeys(names, "a week of training"))), "lightning_fit.py ddp saves"
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        variables = framework_variables(FOLDER, script) | {"TMPDIR": elsewhere}
+        checked = Checked(tmp_path, torchrun(script, 2, PYTHON), within=WAYS[way], **variables).passes(ALL)
+    assert checked.run["protection"] == way and state_of(tmp_path) == before
+    assert "the last checkpoint is of step 1" in (tmp_path / "gradparity-check/candidate.log").read_text()
 
 
 def test_record_may_stand_around_a_fit_that_starts_the_process_group(tmp_path):

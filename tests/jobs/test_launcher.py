@@ -1,14 +1,11 @@
 """What `check` and `record` do around a job: the reference, the endings, and what they leave behind."""
 
-import signal
-import subprocess
 import sys
-import time
-from pathlib import Path
 
 import gradparity as package
 import pytest
-from checking import Checked, environment, torchrun
+from checking import Checked, torchrun
+from isolation.ways import WAYS, Marked, fill, in_both_ways, state_of
 
 ALL = "data forward loss backward balance gradients update"
 
@@ -17,28 +14,13 @@ def loop(folder, habits, *flags, **variables):
     return Checked(folder, torchrun(f"plain_loop.py {habits}"), *flags, **variables)
 
 
-def files_in(folder):
-    return {
-        path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns)
-        for path in folder.rglob("*")
-        if "gradparity-check" not in path.parts
-    }
-
-
-def survivors(pids):
-    assert len(pids.read_text().split()) >= 4
-    return [pid for pid in pids.read_text().split() if Path("/proc", pid).exists()]
-
-
-def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(tmp_path):
-    folder, pids = tmp_path / "job", tmp_path / "pids"
-    (folder / "saves/old/empty").mkdir(parents=True)
-    for path in (pids, *(folder / name for name in ("last.pt", "notes.txt", "settings.txt", "saves/old/weights"))):
-        path.write_text("" if path == pids else f"the user's own {path.name}")
-    before = files_in(folder)
-    checked = loop(folder, "saves children warm_up workers", PIDS=str(pids)).passes(ALL)
+@in_both_ways
+def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
+    folder = fill(tmp_path, dict.fromkeys(["last.pt", "notes.txt", "settings.txt", "saves/old/weights"], "own"))
+    before, marked = state_of(folder), Marked()
+    checked = loop(folder, "saves children warm_up workers", within=WAYS[way], **marked.variables).passes(ALL)
     assert "steps 0 to 3" in checked.notes and "took the run's learning rate of 0.002" in checked.notes
-    assert files_in(folder) == before and survivors(pids) == []
+    assert state_of(folder) == before and marked.processes() == [] and checked.run["protection"] == way
     kept = sorted(path.name for path in (folder / "gradparity-check").iterdir())
     assert kept == ["candidate", "candidate.log", "reference", "reference.log"]
 
@@ -69,23 +51,6 @@ def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):
     assert checked.code == 1 and checked.run["findings"][0]["rank"] == 1, checked
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        "os.rename('run', 'moved'); open('moved/weights', 'w')",
-        "os.link('run/weights', 'linked'); open('linked', 'w')",
-        "open('run/weights', 'a+').truncate(0)",
-        "os.truncate('run/weights', 1)",
-    ],
-)
-def test_a_file_that_is_changed_by_a_detour_is_put_back(tmp_path, change):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/weights").write_text("the user's own")
-    before = files_in(tmp_path)
-    Checked(tmp_path, [sys.executable, "-c", f"import os; {change}"]).has_no_verdict("without a step")
-    assert files_in(tmp_path) == before
-
-
 def test_rows_that_cannot_be_passed_on_give_no_verdict(tmp_path):
     loop(tmp_path, "python_rows").has_no_verdict("its rows are not the run's")
 
@@ -106,18 +71,6 @@ def test_a_command_that_trains_nothing_gives_no_verdict(tmp_path, script, why):
     assert (
         "| hello" in Checked(tmp_path, ["sh", "-c", f"echo hello; {script}"], "--timeout", "1").has_no_verdict(why).said
     )
-
-
-def test_ctrl_c_leaves_no_process(tmp_path, gradparity):
-    pids = tmp_path / "pids"
-    pids.touch()
-    command = gradparity.command_line("check", "--", *torchrun("plain_loop.py children hangs"))
-    with subprocess.Popen(command, cwd=tmp_path, env=environment(PIDS=str(pids))) as running:
-        while len(pids.read_text().split()) < 4 and running.poll() is None:
-            time.sleep(0.2)
-        running.send_signal(signal.SIGINT)
-        assert running.wait(60) == 3
-    assert survivors(pids) == []
 
 
 def test_the_job_s_own_sitecustomize_runs_and_its_tracker_is_off(tmp_path):

@@ -96,12 +96,27 @@ def _judge(
     command += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:
         path = Path(scratch, "report.json")
-        done = subprocess.run([*command, "--json", path, *job], capture_output=True, encoding="utf-8", errors="replace")
+        done = _run([*command, "--json", str(path), *job])
         if done.returncode == _BAD_INPUT:
             raise InputError(done.stderr.strip())
         if not path.exists():
             raise GradparityError(f"{command[0]} ended with status {done.returncode}: {done.stderr.strip()}")
         return parse_report(json.loads(path.read_bytes()), done.stdout)
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[str]:
+    """However this process ends, the program is asked to end, and has the time to take the job's processes with it."""
+    variables = os.environ | {"GRADPARITY_CALLER": str(os.getpid())}
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=variables, encoding="utf-8", errors="replace"
+    ) as program:
+        try:
+            output, errors = program.communicate()
+        except BaseException:
+            program.terminate()
+            program.communicate()
+            raise
+    return subprocess.CompletedProcess(command, program.returncode, output, errors)
 
 
 def assert_parity(

@@ -75,6 +75,7 @@ class Run:
     power: Power | None = None
     tensors: list[TensorResult] = field(default_factory=list, repr=False)
     notes: list[str] = field(default_factory=list)
+    protection: str = ""  # of the user's files, after `check`: "private_view" or "diverted"
 
 
 @dataclass(frozen=True)

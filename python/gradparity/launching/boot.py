@@ -9,7 +9,6 @@ from ..errors import brief
 from . import trackers
 from .imports import replace, when_imported
 from .job import Job
-from .journal import Journal
 
 if TYPE_CHECKING:
     from .run import Run
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 
 def start() -> None:
     job = Job.load()
-    Journal(job.work / "kept", [job.work, job.out]).watch()
     trackers.silence(job.work)
     replace(sys, "excepthook", functools.partial(_raised, job))
     when_imported("torch", functools.partial(_watch_torch, job))

@@ -1,7 +1,9 @@
-"""What the launcher asks of a job, and what its processes tell it. harness/cli/launch/job.cpp is the other side."""
+"""What the launcher asks of a job, and what its processes tell it. harness/launch/job.cpp is the other side."""
 
 import json
 import os
+import signal
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +16,9 @@ State = Literal["recording", "done", "failed", "raised", "again"]
 class Job:
     work: Path  # the launcher's scratch folder
     out: Path  # the capture
-    launcher: int  # its process id
     start: int
     steps: int | None = None  # None: until the weights have moved
     sketch: bool = False
-    overwrite: bool = False
     feeds: bool = False  # a reference will follow
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
@@ -37,16 +37,29 @@ class Job:
         return self.work / "feed"
 
     def tell(self, state: State, **fields: Any) -> None:
-        path = self.work / "status" / str(os.getpid())
-        path.with_suffix(".new").write_text(json.dumps({"state": state, "time": time.time(), **fields}))
-        path.with_suffix(".new").replace(path.with_suffix(".json"))
+        name = self.work / "status" / f"{os.uname().nodename}-{os.getpid()}"
+        Path(f"{name}.new").write_text(json.dumps({"state": state, "time": time.time(), **fields}))
+        os.replace(f"{name}.new", f"{name}.json")
 
     def stop(self, state: State, **fields: Any) -> NoReturn:
-        """Waits to be killed: a process that ended would let its shell go on to the next command."""
+        """Waits for the launcher's SIGTERM: a process that ended would let its shell go on to the next command."""
         try:
+            if threading.current_thread() is threading.main_thread():
+                _exit_on_sigterm()
             self.tell(state, **fields)
             while True:
-                os.kill(self.launcher, 0)
-                time.sleep(0.5)
+                time.sleep(0.05)  # a signal that another thread has taken is handled only between sleeps
         finally:
             os._exit(3)
+
+
+def _exit_on_sigterm() -> None:
+    """A trainer's own handler often only sets a flag for its loop, which will not run again."""
+    own = signal.getsignal(signal.SIGTERM)
+
+    def end(number: int, frame: Any) -> None:
+        if callable(own):
+            own(number, frame)
+        raise SystemExit
+
+    signal.signal(signal.SIGTERM, end)

@@ -124,7 +124,7 @@ class Run(Guide):
         session.options, session.guide = replace(options, sketch=job.sketch or too_large), self
         if too_large:
             self.note(f"it kept sketches, since whole tensors would have taken about {size / 2**30:.1f} GiB")
-        Recording(session, job.overwrite).__enter__()
+        Recording(session, overwrite=False).__enter__()
         session.on_done = self._then(session.on_done)
         atexit.register(self._at_exit)
 

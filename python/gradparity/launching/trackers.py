@@ -1,4 +1,4 @@
-"""Keeps experiment trackers from hearing of the job. Those that only write files are left to the journal."""
+"""Keeps experiment trackers from hearing of the job. Those that only write files write to its private view."""
 
 import os
 from collections.abc import Callable

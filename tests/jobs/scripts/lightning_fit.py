@@ -1,13 +1,16 @@
-"""Lightning with shuffling, accumulation and clipping: lightning_fit.py ddp|fsdp2"""
+"""Lightning with shuffling, accumulation and clipping: lightning_fit.py ddp|fsdp2 [saves]"""
 
 import sys
 
 import lightning
 import torch
 from common import BUG, RANKS, collate, documents, llama
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
+SAVES = "saves" in sys.argv
 FSDP = sys.argv[1] == "fsdp2" and RANKS > 1
 
 
@@ -22,6 +25,8 @@ class Module(lightning.LightningModule):
                 fully_shard(unit, mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch, index):
+        if SAVES and self.global_step == 1:
+            print("the last checkpoint is of step", torch.load("run/last.ckpt", weights_only=False)["global_step"])
         return self.model(**batch).loss
 
     def configure_optimizers(self):
@@ -38,8 +43,9 @@ trainer = lightning.Trainer(
     gradient_clip_val=0.5,
     accumulate_grad_batches=2,
     use_distributed_sampler=BUG != "no_sampler",
-    logger=False,
-    enable_checkpointing=False,
+    logger=SAVES and CSVLogger("run", version=0, flush_logs_every_n_steps=1),
+    enable_checkpointing=SAVES,
+    callbacks=[ModelCheckpoint("run", every_n_train_steps=1, save_last=True, enable_version_counter=False)] * SAVES,
     enable_progress_bar=False,
 )
 trainer.fit(Module(), torch.utils.data.DataLoader(documents(length=16), 2, shuffle=True, collate_fn=collate))

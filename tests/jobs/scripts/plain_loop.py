@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -67,16 +66,13 @@ optimizer = torch.optim.AdamW(trained, lr=1e-3 * (RANK + 1 if "own_rates" in HAB
 warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step > 2 or "warm_up" not in HABITS))
 if "children" in HABITS:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    with open(os.environ["PIDS"], "a") as pids:
-        print(os.getpid(), child.pid, file=pids)
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
 
 for index, tokens in enumerate(batches()):
     logits, labels = model(tokens) / temperature, tokens.masked_fill(tokens == 0, -100).flatten()
     if "raises" in HABITS and index == RANK == 1:
         print("the last words of the job")
         raise ValueError(f"a bad batch: {logits[:2, :2, :4]}")
-    time.sleep(600 if "hangs" in HABITS else 0)
     if "mean_of_means" in HABITS:
         loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels) / ACCUMULATION
     else:

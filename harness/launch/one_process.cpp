@@ -1,10 +1,10 @@
-#include "harness/cli/launch/one_process.h"
+#include "harness/launch/one_process.h"
 
 #include <algorithm>
 
 #include "harness/core/files.h"
 
-namespace gradparity::cli::launch {
+namespace gradparity::launch {
 namespace {
 
 struct Kind {
@@ -49,4 +49,4 @@ Strings as_one_process(Strings command) {
   return command;
 }
 
-}  // namespace gradparity::cli::launch
+}  // namespace gradparity::launch

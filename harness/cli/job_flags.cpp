@@ -1,20 +1,18 @@
-#include "harness/cli/launch/flags.h"
+#include "harness/cli/job_flags.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <fmt/ranges.h>
-#include <sstream>
 
 #include "harness/core/mesh.h"
 
-namespace gradparity::cli::launch {
+namespace gradparity::cli {
 
-Job JobOptions::job(const Invocation& invocation, const Path& capture) const {
+launch::Job JobOptions::job(const Invocation& invocation) const {
   if (invocation.user_command.empty()) {
     throw InputError("{0} needs your command after --, as in `gradparity {0} -- torchrun --nproc-per-node 2 train.py`",
                      invocation.arguments.at(0));
   }
-  Json settings{{"out", std::filesystem::absolute(capture).string()}, {"start", start}, {"sketch", sketch}};
+  Json settings{{"start", start}, {"sketch", sketch}};
   if (steps) settings["steps"] = *steps;
   for (const std::string& given : roles) {
     const std::size_t equals = given.rfind('=');
@@ -41,12 +39,4 @@ void add_job_flags(CLI::App& command, JobOptions& options) {
   add_seconds(command, "--timeout", options.timeout, "How long one run of the job may take");
 }
 
-void show_output(const Job& job, const Outcome& outcome) {
-  if (outcome.output.empty() || outcome.interrupted) return;
-  say(fmt::format("the output of {} ends with:", job.name));
-  std::istringstream lines(outcome.output);
-  for (std::string line; std::getline(lines, line);)
-    std::fputs(("  | " + printable(line.substr(line.rfind('\r') + 1)) + "\n").c_str(), stderr);
-}
-
-}  // namespace gradparity::cli::launch
+}  // namespace gradparity::cli

@@ -1,27 +1,18 @@
-#include "harness/cli/launch/job.h"
+#include "harness/launch/job.h"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
-#include <csignal>
 #include <cstdio>
-#include <unistd.h>
+#include <sstream>
 
-#include "harness/cli/launch/descendants.h"
-#include "harness/cli/launch/journal.h"
-#include "harness/cli/process.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
-namespace gradparity::cli::launch {
+namespace gradparity::launch {
 namespace {
 
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
-
-constexpr std::string_view kScratch = ".gradparity-";
-
-std::atomic<bool> interrupted = false;
 
 Path own_program() { return fs::read_symlink("/proc/self/exe"); }
 
@@ -62,7 +53,7 @@ bool is_done(const std::vector<Json>& statuses) {
 std::string end_of(std::string output, const Json* raised) {
   constexpr int kLines = 40;
   std::size_t own = output.find("Sending process");
-  own = std::min(own, output.find("failed (exitcode"));
+  own = std::min({own, output.find("failed (exitcode"), output.find("death signal, shutting down")});
   if (raised != nullptr) {
     const auto text = (*raised)["text"].get<std::string>();  // as printed, up to where it was shortened
     own = std::min(own, output.find("Traceback (most recent", output.find(text.substr(0, text.find("...")))));
@@ -78,11 +69,12 @@ class Watch {
  public:
   Watch(const Job& job, Path statuses) : job_(job), folder_(std::move(statuses)) {}
 
-  bool is_over() {
+  Progress progress() {
     const double now = seconds();
-    if (now < asked_ + 0.1) return false;
+    if (now < asked_ + 0.1) return Progress::running;
     asked_ = now;
-    const std::vector<Json> statuses = read_statuses(folder_);
+    statuses_ = read_statuses(folder_);
+    const std::vector<Json>& statuses = statuses_;
     if (const Json* status = first_in(statuses, "recording")) {
       stage_ = fmt::format("{} step {} of {}", (*status)["waiting"] == true ? "runs" : "records",
                            dump((*status)["step"]), (*status)["mesh"].get<std::string>());
@@ -91,15 +83,18 @@ class Watch {
     }
     if (now > said_ + 10) show(now);
     timed_out_ = now > job_.timeout;
-    return interrupted || timed_out_ || is_done(statuses) || first_in(statuses, "failed") != nullptr ||
-           first_in(statuses, "again") != nullptr;
+    if (is_done(statuses)) return Progress::finished;
+    const bool has_failed = first_in(statuses, "failed") != nullptr || first_in(statuses, "again") != nullptr;
+    return timed_out_ || has_failed ? Progress::given_up : Progress::running;
   }
 
-  Outcome outcome(const Ending& ending) const {
-    const std::vector<Json> statuses = read_statuses(folder_);
-    Outcome result{.output = end_of(ending.output, first_in(statuses, "raised")),
-                   .again = first_in(statuses, "again") != nullptr,
-                   .interrupted = interrupted};
+  Outcome outcome(const Result& ending) const {
+    // What a process says after SIGTERM is about that.
+    const std::vector<Json> statuses = ending.problem == "stopped" ? statuses_ : read_statuses(folder_);
+    Outcome result{.log = ending.output,
+                   .output = end_of(ending.output, first_in(statuses, "raised")),
+                   .protection = ending.protection,
+                   .again = first_in(statuses, "again") != nullptr};
     result.problem = why_not_done(statuses, ending);
     for (const Json& status : statuses) {
       for (auto [name, list] : {std::pair("doubts", &result.doubts), std::pair("notes", &result.notes)}) {
@@ -119,8 +114,9 @@ class Watch {
     said_ = now;
   }
 
-  std::string why_not_done(const std::vector<Json>& statuses, const Ending& ending) const {
-    if (interrupted) return "the check was interrupted";
+  std::string why_not_done(const std::vector<Json>& statuses, const Result& ending) const {
+    if (is_interrupted()) return "the check was interrupted";
+    if (!ending.refusal.empty()) return fmt::format("{} was stopped: {}", job_.name, ending.refusal);
     if (const Json* failed = first_in(statuses, "failed"))
       return fmt::format("{} could not be recorded: {}", job_.name, (*failed)["text"].get<std::string>());
     const auto own_error = [](const Json& status) { return status["state"] == "raised" && status["rank"] == true; };
@@ -140,6 +136,7 @@ class Watch {
 
   const Job& job_;
   Path folder_;
+  std::vector<Json> statuses_;  // at the last look
   Clock::time_point start_ = Clock::now();
   std::string stage_ = "is starting";
   Index furthest_ = -1;
@@ -149,73 +146,37 @@ class Watch {
 
 }  // namespace
 
-void say(const std::string& text) { std::fputs(fmt::format("gradparity: {}\n", printable(text)).c_str(), stderr); }
-
-std::optional<Path> abandoned_files(const Path& parent) {
-  std::error_code error;
-  for (const auto& item : fs::directory_iterator(parent, error)) {
-    if (!item.path().filename().string().starts_with(kScratch)) continue;
-    for (const auto& kept : fs::directory_iterator(item.path() / "kept", error)) {
-      if (kept.path().extension() == ".data") return item.path() / "kept";
-    }
-  }
-  return std::nullopt;
-}
-
-Launcher::Launcher(const Path& parent) : startup_(find_startup()) {
-  std::error_code error;
-  fs::create_directories(parent, error);
-  std::string name = (fs::absolute(parent) / kScratch).string() + "XXXXXX";
-  if (error || mkdtemp(name.data()) == nullptr) {
-    throw InputError("--out {}: {}; name a folder that can be written", parent.string(),
-                     error ? error.message() : std::generic_category().message(errno));
-  }
-  work_ = name;
-  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
-    if (std::signal(number, [](int) { interrupted = true; }) == SIG_IGN && number == SIGHUP)
-      std::signal(number, SIG_IGN);
-  }
-}
-
-Launcher::~Launcher() {
-  std::error_code ignored;
-  if (fs::is_empty(work_ / "kept", ignored) || !fs::exists(work_ / "kept", ignored)) fs::remove_all(work_, ignored);
-}
-
-Outcome Launcher::run(const Job& job) const {
-  fs::remove_all(work_ / "status");
-  if (!job.settings.contains("candidate"))
-    fs::remove_all(work_ / "feed");  // which is for the last candidate's reference
-  for (const char* folder : {"status", "kept", "feed"}) fs::create_directory(work_ / folder);
-  Json settings = job.settings;
-  settings.update({{"work", work_.string()}, {"launcher", getpid()}});
-  write_file(work_ / "job.json", {dump(settings)});
-  const char* path = std::getenv("PYTHONPATH");
-  Watch watch(job, work_ / "status");
-  const Descendants descendants;
-  std::exception_ptr error;
-  const auto give_up = [&] {
-    try {
-      if (!watch.is_over()) return false;
-    } catch (const std::exception&) {
-      error = std::current_exception();
-    }
-    descendants.kill();
-    return true;
+Outcome record_job(Runner& runner, const Job& job) {
+  const Path work = runner.work();
+  const bool is_reference = job.settings.contains("candidate");
+  const Path capture = work / (is_reference ? "reference" : "candidate");
+  const auto prepare = [&] {
+    if (!is_reference) fs::remove_all(work / "feed");  // which a reference reads from the last candidate
+    for (const Path& folder : {work / "status", capture}) fs::remove_all(folder);
+    for (const Path& folder : {work / "status", capture, work / "feed"}) fs::create_directory(folder);
   };
+  Json settings = job.settings;
+  settings.update({{"work", work.string()}, {"out", capture.string()}});
+  write_file(work / "job.json", {dump(settings)});
+  const char* path = std::getenv("PYTHONPATH");
+  const std::string inherited = path != nullptr && *path != '\0' ? std::string(":") + path : "";
+  Watch watch(job, work / "status");
+  Command command{.arguments = job.command, .prepare = prepare, .progress = [&] { return watch.progress(); }};
+  command.environment = {{"GRADPARITY_JOB", work / "job.json"},
+                         {"PYTHONUNBUFFERED", "1"},
+                         {"PYTHONPATH", find_startup().string() + inherited}};
   say(fmt::format("starting {}", job.name));
-  const Ending ending = run_child(
-      {job.command,
-       {{"GRADPARITY_JOB", (work_ / "job.json").string()},
-        {"GRADPARITY_PROGRAM", own_program().string()},
-        {"PYTHONUNBUFFERED", "1"},
-        {"PYTHONPATH", startup_.string() + (path != nullptr && *path != '\0' ? std::string(":") + path : "")}},
-       give_up});
-  descendants.kill_and_reap();
-  undo_changes(work_ / "kept");
-  if (error) std::rethrow_exception(error);
-  if (!job.log.empty()) write_file(job.log, {ending.output});
-  return watch.outcome(ending);
+  Outcome outcome = watch.outcome(runner.run(command));
+  outcome.capture = capture;
+  return outcome;
 }
 
-}  // namespace gradparity::cli::launch
+void show_output(const Job& job, const Outcome& outcome) {
+  if (outcome.output.empty() || is_interrupted()) return;
+  say(fmt::format("the output of {} ends with:", job.name));
+  std::istringstream lines(outcome.output);
+  for (std::string line; std::getline(lines, line);)
+    std::fputs(("  | " + printable(line.substr(line.rfind('\r') + 1)) + "\n").c_str(), stderr);
+}
+
+}  // namespace gradparity::launch

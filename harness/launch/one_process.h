@@ -3,9 +3,9 @@
 
 #include "harness/core/text.h"
 
-namespace gradparity::cli::launch {
+namespace gradparity::launch {
 
 // Changes what mpirun, deepspeed or accelerate is asked for. torchrun is told from within, wherever it is called.
 Strings as_one_process(Strings command);
 
-}  // namespace gradparity::cli::launch
+}  // namespace gradparity::launch

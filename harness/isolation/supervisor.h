@@ -1,0 +1,21 @@
+// The process that stands between the launcher and a job. It serves the job's view, and outlives every process of the
+// job.
+#pragma once
+
+#include <chrono>
+
+#include "harness/core/text.h"
+
+namespace gradparity::isolation {
+
+// How long a job's processes have between SIGTERM and SIGKILL.
+inline constexpr std::chrono::seconds kGrace{5};
+
+// Whether the program was started as a supervisor; protection.h gives the arguments.
+bool is_supervisor(const Strings& arguments);
+
+// Runs the job until its first process ends, a signal comes, or the launcher is gone. Then it ends all the job's
+// processes, throws the view away, and ends as the first process did.
+int supervise(const Strings& arguments);
+
+}  // namespace gradparity::isolation
