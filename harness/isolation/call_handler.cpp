@@ -84,7 +84,8 @@ class CallHandler::Handling {
            ((flags() & AT_EMPTY_PATH) != 0 && caller_.read(after_path(0), 1)[0] == '\0');
   }
 
-  Node find() const { return find(rule_.follows && (flags() & AT_SYMLINK_NOFOLLOW) == 0); }
+  bool follows() const { return rule_.follows && (flags() & AT_SYMLINK_NOFOLLOW) == 0; }
+  Node find() const { return find(follows()); }
 
   Node find(bool follow) const {
     if (!names_no_path()) return find_argument(0, follow);
@@ -115,7 +116,7 @@ class CallHandler::Handling {
   void status() {
     const Node node = find();
     struct stat shown{}, shadow{};
-    if (!node.is_folder() || !node.has_shadow || stat(editor_.place_to_read(node).c_str(), &shown) != 0 ||
+    if (!follows() || !node.is_folder() || !node.has_shadow || stat(editor_.place_to_read(node).c_str(), &shown) != 0 ||
         stat(view_.stores().shadow_of(node.path).c_str(), &shadow) != 0)
       return look(node);
     shown.st_mtim = std::ranges::max(shown.st_mtim, shadow.st_mtim, {},

@@ -90,16 +90,22 @@ class Filter {
 };
 
 void filter_calls(Protection protection) {
-  constexpr Condition kIsOurs{0, ~0U, kPassword}, kIsNotOurs{5, ~0U, kPassword, false};
+  constexpr Condition kHasPassword{5, ~0U, kPassword}, kLacksPassword{5, ~0U, kPassword, false};
   Filter filter;
-  filter.add(SYS_close, kIsOurs, SECCOMP_RET_ERRNO | static_cast<std::uint32_t>(protection));
+  filter.add(SYS_close, {0, ~0U, kPassword}, SECCOMP_RET_ERRNO | static_cast<std::uint32_t>(protection));
+  if (protection == Protection::private_view) {
+    // The preloaded library lets through the lookups that the view does not change.
+    filter.add(SYS_openat, {2, kWritingFlags, 0, false}, SECCOMP_RET_TRACE);
+    for (const long lookup : {SYS_openat, SYS_newfstatat, SYS_faccessat, SYS_readlinkat, SYS_getcwd})
+      filter.add(lookup, kHasPassword, SECCOMP_RET_ALLOW);
+  }
   for (const CallRule& rule : call_rules()) {
     if (rule.action == Action::absent) {
       filter.add(rule.number, {}, SECCOMP_RET_ERRNO | ENOSYS);
     } else if (protection == Protection::private_view) {
       filter.add(rule.number, rule.only_if, SECCOMP_RET_TRACE);
     } else if (rule.action == Action::change || rule.action == Action::remount) {  // beyond Landlock
-      filter.add(rule.number, rule.only_if.mask != 0 ? rule.only_if : kIsNotOurs, SECCOMP_RET_ERRNO | EPERM);
+      filter.add(rule.number, rule.only_if.mask != 0 ? rule.only_if : kLacksPassword, SECCOMP_RET_ERRNO | EPERM);
     }
   }
   filter.install();

@@ -13,7 +13,7 @@
 namespace gradparity::isolation {
 namespace {
 
-constexpr const char* kJoinLibrary = "gradparity-join.so";
+constexpr const char* kCommonLibrary = "gradparity-view.so";
 constexpr const char* kDivertLibrary = "gradparity-divert.so";
 
 std::string own_program() { return read_link("/proc/self/exe"); }
@@ -64,7 +64,7 @@ pid_t start_process(const JobStart& start, const Mailbox& mailbox, const std::fu
 pid_t start_protected(const JobStart& start, const View& view, const Mailbox& mailbox, const CallServer& server) {
   if (read_link("/proc/self") != std::to_string(getpid()))
     throw Unavailable("/proc does not show this process, so no file can be protected; mount /proc in this container");
-  const std::string join_library = library(kJoinLibrary), divert_library = library(kDivertLibrary);
+  const std::string common_library = library(kCommonLibrary), divert_library = library(kDivertLibrary);
   std::array<int, 2> ends{};
   checked(pipe2(ends.data(), O_CLOEXEC));
   const Descriptor from_parent(ends[0]), to_child(ends[1]);
@@ -75,7 +75,8 @@ pid_t start_protected(const JobStart& start, const View& view, const Mailbox& ma
     if (read(from_parent, &protection, sizeof protection) != sizeof protection) _exit(127);
     setenv(kMailboxVariable, mailbox.folder().c_str(), 1);
     setenv(kProgramVariable, own_program().c_str(), 1);
-    if (!start.joins) preload(join_library, mailbox);
+    setenv(kMarksVariable, view.stores().marks().c_str(), 1);
+    if (!start.joins) preload(common_library, mailbox);
     unsetenv(kSocketVariable);
     if (protection == Protection::diverted) {
       setenv(kSocketVariable, server.name().c_str(), 1);

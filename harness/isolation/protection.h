@@ -3,6 +3,7 @@
 
 #include <cerrno>
 #include <cstdint>
+#include <fcntl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,8 +16,13 @@ enum class Protection {
   diverted = ERANGE,    // the C library's calls are diverted to the view, and the kernel refuses other writes
 };
 
-// Tells the filter that a call is ours: as the descriptor to close, or as the sixth argument of a diverted call.
+// Tells the filter that a call is ours: as the descriptor to close, or as the sixth argument of another call.
 inline constexpr std::uint32_t kPassword = 0xe7726164;
+
+// With none of these flags, opening a file changes nothing.
+inline constexpr std::uint32_t kWritingFlags = O_ACCMODE | O_CREAT | O_TRUNC;
+
+inline constexpr const char* kMarksVariable = "GRADPARITY_MARKS";  // names Stores::marks
 
 // Names the run's mailbox, for processes that a daemon starts on the job's behalf.
 inline constexpr const char* kMailboxVariable = "GRADPARITY_MAILBOX";

@@ -1,6 +1,7 @@
 #include "harness/isolation/stores.h"
 
 #include <algorithm>
+#include <fcntl.h>
 #include <filesystem>
 #include <fmt/format.h>
 #include <random>
@@ -40,7 +41,7 @@ Stores::Store::Store(std::string place, std::string path)
   fs::create_directories(files + parent_of(root));
 }
 
-Stores::Stores(const std::string& shared) {
+Stores::Stores(const std::string& shared) : marks_(join(shared, "marks")) {
   const std::string name = fmt::format("{}{:x}", kLocalPrefix, std::hash<std::string>()(shared));
   stores_.emplace_back("/", shared);
   for (const char* place : std::initializer_list<const char*>{"/dev/shm", "/tmp", std::getenv("TMPDIR")}) {
@@ -48,6 +49,7 @@ Stores::Stores(const std::string& shared) {
   }
   stores_.sort([](const Store& one, const Store& other) { return one.root.size() > other.root.size(); });
   for (const Store& store : stores_) roots_.push_back(store.root);
+  mark("/dev/shm");  // as a whole, since each batch of a DataLoader is a file there
 }
 
 void Stores::add_local(const char* place, const std::string& name) {
@@ -76,6 +78,18 @@ std::optional<std::string> Stores::path_of_shadow(std::string_view shadow) const
       return std::string(shadow == store.files ? "/" : shadow.substr(store.files.size()));
   }
   return std::nullopt;
+}
+
+void Stores::mark(std::string_view path) const {
+  const std::string file = marks_ + std::string(path);
+  // Another supervisor may be marking a path above or below this one.
+  for (mode_t type = 0; (type = type_of(file)) != S_IFREG && (type != 0 || errno != ENOTDIR);) {
+    if (type == S_IFDIR) remove_tree(file);
+    std::error_code ignored;
+    fs::create_directories(parent_of(file), ignored);
+    const Descriptor made(open(file.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    if (made < 0 && errno != ENOTDIR && errno != EISDIR) fail(errno);
+  }
 }
 
 std::string Stores::temporary_for(std::string_view path) const { return unused_name(store_of(path).folder.path()); }

@@ -22,6 +22,11 @@ class Stores {
   // The job's name for a path that lies among the shadows, as the kernel gives it for an open file.
   std::optional<std::string> path_of_shadow(std::string_view shadow) const;
 
+  // A tree in which the job's processes can look up a path, with one system call, to see if it is unchanged. It has a
+  // file for each path that the job has changed, which stands for all below it too, and the folders that lead there.
+  const std::string& marks() const { return marks_; }
+  void mark(std::string_view path) const;
+
   // An unused name, on the same file system as the shadow of `path`.
   std::string temporary_for(std::string_view path) const;
 
@@ -45,6 +50,7 @@ class Stores {
 
   std::list<Store> stores_;  // the deepest root first
   Strings roots_;
+  std::string marks_;
 };
 
 }  // namespace gradparity::isolation

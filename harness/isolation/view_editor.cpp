@@ -42,6 +42,7 @@ std::string ViewEditor::place_to_create(const Node& node) const {
   check_free(node);
   if (node.is_direct) return node.path;
   writable_folder(folder_of(node));
+  stores_.mark(node.path);
   std::string shadow = stores_.shadow_of(node.path);
   if (node.has_shadow) unlink(shadow.c_str());  // an alias of a file that someone else has removed
   return shadow;
@@ -58,6 +59,7 @@ std::string ViewEditor::place_to_bind(const Node& node) const {
 std::string ViewEditor::own_copy(const Node& file, bool emptied) const {
   if (file.is_direct || file.real.empty()) return place_to_read(file);
   make_shadow(folder_of(file));
+  stores_.mark(file.path);
   const Temporary copy{stores_.temporary_for(file.path)};
   if (emptied) {
     make_empty_file(copy.path, 0600);
@@ -107,6 +109,7 @@ void ViewEditor::hide_real(const Node& node) const {
   const Node folder = folder_of(node);
   const std::string removed = join(writable_folder(folder), kRemoved);
   if (node.is_direct || folder.real.empty() || type_of(join(folder.real, name_of(node.path))) == 0) return;
+  stores_.mark(node.path);
   mkdir(removed.c_str(), 0700);
   make_empty_file(join(removed, name_of(node.path)), 0600);
 }
@@ -141,6 +144,7 @@ void ViewEditor::rename(const Node& from, const Node& to) const {
     make_stand_in(from, source);
   }
   hide_real(from);
+  if (!to.is_direct) stores_.mark(to.path);
   const std::string target = to.is_direct ? to.path : stores_.shadow_of(to.path);
   if (to.is_folder() && to.has_shadow) remove_tree(target);
   move(source, target, to);

@@ -3,14 +3,15 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "harness/isolation/preload/unchanged.h"
 #include "harness/isolation/protection.h"
 #include "harness/isolation/wire.h"
 
 namespace gradparity::isolation {
 namespace {
 
-// Null in a process that has inherited the library but has another protection, such as the supervisor of a task of
-// srun. The first call is made while the program loads, before it can change its environment or start a thread.
+// Null in a process that is traced, or that has no protection, as the supervisor of a task of srun.
+// The first call is made while the program loads, before it can change its environment or start a thread.
 const sockaddr_un* server_address() {
   static sockaddr_un address;
   static bool looked = false;
@@ -35,17 +36,13 @@ bool talk(int connection, const Question& question, Call& decided) {
   return false;
 }
 
-// A program that was looked up on the PATH has not been seen by the supervisor yet.
-__attribute__((constructor)) void announce(int /*count*/, char** arguments) {
-  if (Decision(call_of(SYS_execve, "/proc/self/exe", arguments)).has_failed() && errno == EPERM) _exit(126);
-  errno = 0;
-}
-
 }  // namespace
 
 Decision::Decision(const Call& call) : call_(call) {
   const int earlier_error = errno;
-  if (const sockaddr_un* address = server_address()) {
+  is_decided_ = needs_no_view(call);
+  if (const sockaddr_un* address = is_decided_ ? nullptr : server_address()) {
+    is_decided_ = true;
     // A signal's handler may make a call of its own, while the server waits for the rest of this one.
     sigset_t all, before;
     sigfillset(&all);
@@ -71,10 +68,9 @@ bool Decision::has_failed() const {
 
 long Decision::carry_out() const {
   if (call_.is_answered) return has_failed() ? -1 : call_.answer;
+  if (is_decided_) return call_with_password(call_);
   const auto& given = call_.arguments;
-  const long result = syscall(call_.number, given[0], given[1], given[2], given[3], given[4], kPassword);
-  syscall(SYS_getpid, 0, 0, 0, 0, 0, 0L);  // so that the next call does not find the password in its register
-  return result;
+  return syscall(call_.number, given[0], given[1], given[2], given[3], given[4], 0L);
 }
 
 }  // namespace gradparity::isolation

@@ -1,7 +1,8 @@
-// The library that is preloaded where ptrace is forbidden. It replaces the C library's functions on files by ones that
-// ask the supervisor first. What gets past it is refused by the kernel.
+// Two libraries replace the C library's functions on files in a job's processes. gradparity-view.so is always
+// preloaded, and has the lookups. gradparity-divert.so has the rest, and is preloaded where ptrace is forbidden: the
+// functions then ask the supervisor through a socket, and the kernel refuses the writes that get past them.
 //
-// It is loaded into any program, so it needs nothing but the C library: no exceptions, and no containers.
+// They are loaded into any program, so they need nothing but the C library: no exceptions, and no containers.
 #pragma once
 
 #include <cstdint>
@@ -22,10 +23,21 @@
   __attribute__((visibility("default"), alias(#name))) Result replaced_##twin parameters asm(#twin); \
   GRADPARITY_REPLACE(Result, name, parameters)
 
+// Defines a function that is one system call.
+#define GRADPARITY_FORWARD(name, parameters, ...) \
+  GRADPARITY_REPLACE(long, name, parameters) { return in_view(__VA_ARGS__); }
+#define GRADPARITY_FORWARD_BOTH(name, twin, parameters, ...) \
+  GRADPARITY_REPLACE_BOTH(long, name, twin, parameters) { return in_view(__VA_ARGS__); }
+
 // The function that was replaced.
 #define GRADPARITY_ORIGINAL(name) reinterpret_cast<decltype(&replaced_##name)>(dlsym(RTLD_NEXT, #name))
 
 namespace gradparity::isolation {
+
+// An argument that is only handed on, whatever its real type: each comes in a register of its own.
+using Word = long;
+
+inline constexpr int kHere = AT_FDCWD, kNoFollow = AT_SYMLINK_NOFOLLOW;
 
 template <class... Arguments>
 Call call_of(long number, Arguments... arguments) {
@@ -39,7 +51,7 @@ Call call_of(long number, Arguments... arguments) {
   return {number, {as_word(arguments)...}};
 }
 
-// The supervisor's decision on a call. New paths lie in this object.
+// The supervisor's decision on a call, unless that is left to its tracer. New paths lie in this object.
 class Decision {
  public:
   explicit Decision(const Call& call);
@@ -59,6 +71,7 @@ class Decision {
 
  private:
   Call call_;
+  bool is_decided_ = false;
   alignas(16) char memory_[8192];
 };
 

@@ -1,4 +1,4 @@
-// Is preloaded into every process of a job. srun has a daemon start its tasks, so they inherit the job's environment
+// srun has a daemon start its tasks, so they inherit the job's environment
 // but not its protection. Such a process starts again here, before its program has begun, under a supervisor of its
 // own.
 
@@ -26,6 +26,7 @@ __attribute__((constructor)) void join_run(int count, char** arguments) {
   auto* all = static_cast<char**>(alloca(sizeof head + (count + 1) * sizeof(char*)));
   std::memcpy(static_cast<void*>(all), static_cast<const void*>(head), sizeof head);
   for (int i = 0; i <= count; ++i) all[sizeof head / sizeof(char*) + i] = arguments[i];
+  unsetenv(kMarksVariable);
   unsetenv(kMailboxVariable);  // so that the supervisor does not come here in turn
   if (readlink("/proc/self/exe", program, sizeof program - 1) > 0) execv(supervisor, all);
   std::fprintf(stderr, "gradparity: cannot start %s: %s; it must be at the same path on every machine\n", supervisor,

@@ -1,48 +1,22 @@
-// The functions that are one system call each. Some are named twice, as programs built for an older C library call
-// them.
+// The functions that are one system call each.
 
 #include <cerrno>
-#include <cstddef>
-#include <sys/socket.h>
 #include <sys/time.h>
-#include <sys/un.h>
-#include <utime.h>
+#include <unistd.h>
 
 #include "harness/isolation/preload/client.h"
 
-// An argument that is only handed on is a Word, whatever its real type: each comes in a register of its own.
-#define GRADPARITY_FORWARD(name, parameters, ...) \
-  GRADPARITY_REPLACE(long, name, parameters) { return in_view(__VA_ARGS__); }
-#define GRADPARITY_FORWARD_BOTH(name, twin, parameters, ...) \
-  GRADPARITY_REPLACE_BOTH(long, name, twin, parameters) { return in_view(__VA_ARGS__); }
-
 namespace gradparity::isolation {
 
-using Word = long;
-constexpr int kHere = AT_FDCWD, kNoFollow = AT_SYMLINK_NOFOLLOW, kEmptied = O_WRONLY | O_CREAT | O_TRUNC;
+constexpr int kEmptied = O_WRONLY | O_CREAT | O_TRUNC;
 
-GRADPARITY_FORWARD_BOTH(open, open64, (Word path, Word how, Word mode), SYS_openat, kHere, path, how, mode)
-GRADPARITY_FORWARD_BOTH(__open_2, __open64_2, (Word path, Word how), SYS_openat, kHere, path, how)
-GRADPARITY_FORWARD_BOTH(openat, openat64, (Word at, Word path, Word how, Word mode), SYS_openat, at, path, how, mode)
-GRADPARITY_FORWARD_BOTH(__openat_2, __openat64_2, (Word at, Word path, Word how), SYS_openat, at, path, how)
 GRADPARITY_FORWARD_BOTH(creat, creat64, (Word path, Word mode), SYS_openat, kHere, path, kEmptied, mode)
 GRADPARITY_FORWARD_BOTH(truncate, truncate64, (Word path, Word size), SYS_truncate, path, size)
 
-GRADPARITY_FORWARD_BOTH(stat, stat64, (Word path, Word out), SYS_newfstatat, kHere, path, out, 0)
-GRADPARITY_FORWARD_BOTH(__xstat, __xstat64, (Word, Word path, Word out), SYS_newfstatat, kHere, path, out, 0)
-GRADPARITY_FORWARD_BOTH(lstat, lstat64, (Word path, Word out), SYS_newfstatat, kHere, path, out, kNoFollow)
-GRADPARITY_FORWARD_BOTH(__lxstat, __lxstat64, (Word, Word path, Word out), SYS_newfstatat, kHere, path, out, kNoFollow)
-GRADPARITY_FORWARD_BOTH(fstatat, fstatat64, (Word at, Word path, Word out, Word how), SYS_newfstatat, at, path, out,
-                        how)
-GRADPARITY_FORWARD_BOTH(__fxstatat, __fxstatat64, (Word, Word at, Word path, Word out, Word how), SYS_newfstatat, at,
-                        path, out, how)
 GRADPARITY_FORWARD(statx, (Word at, Word path, Word how, Word mask, Word out), SYS_statx, at, path, how, mask, out)
 GRADPARITY_FORWARD_BOTH(statfs, statfs64, (Word path, Word out), SYS_statfs, path, out)
-GRADPARITY_FORWARD(access, (Word path, Word mode), SYS_faccessat, kHere, path, mode)
 GRADPARITY_FORWARD_BOTH(eaccess, euidaccess, (Word path, Word mode), SYS_faccessat, kHere, path, mode)
 GRADPARITY_FORWARD(faccessat, (Word at, Word path, Word mode, Word how), 439 /* faccessat2 */, at, path, mode, how)
-GRADPARITY_FORWARD(readlink, (Word path, Word out, Word size), SYS_readlinkat, kHere, path, out, size)
-GRADPARITY_FORWARD(readlinkat, (Word at, Word path, Word out, Word size), SYS_readlinkat, at, path, out, size)
 GRADPARITY_FORWARD(getxattr, (Word path, Word name, Word out, Word size), SYS_getxattr, path, name, out, size)
 GRADPARITY_FORWARD(lgetxattr, (Word path, Word name, Word out, Word size), SYS_lgetxattr, path, name, out, size)
 GRADPARITY_FORWARD(listxattr, (Word path, Word out, Word size), SYS_listxattr, path, out, size)
@@ -92,5 +66,11 @@ GRADPARITY_REPLACE(long, remove, (Word path)) {
 GRADPARITY_FORWARD(bind, (Word socket, Word address, Word size), SYS_bind, socket, address, size)
 GRADPARITY_FORWARD(connect, (Word socket, Word address, Word size), SYS_connect, socket, address, size)
 GRADPARITY_FORWARD(execve, (Word path, Word arguments, Word variables), SYS_execve, path, arguments, variables)
+
+// A program that was looked up on the PATH has not been seen by the supervisor yet.
+__attribute__((constructor)) static void announce(int /*count*/, char** arguments) {
+  if (Decision(call_of(SYS_execve, "/proc/self/exe", arguments)).has_failed() && errno == EPERM) _exit(126);
+  errno = 0;
+}
 
 }  // namespace gradparity::isolation

@@ -1,6 +1,8 @@
 """Begins in every Python process of the job. All is idle until that makes an optimizer or reads from a loader."""
 
 import functools
+import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -27,6 +29,8 @@ def start() -> None:
 
 
 def _raised(job: Job, show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
+    if kind.__name__ == "SignalException":  # torchrun has stopped its workers, which is no error of the job's
+        os._exit(128 + signal.SIGTERM)
     show(kind, error, trace)
     job.tell("raised", text=brief(error), rank=_run.cache_info().currsize > 0)
     if _run.cache_info().currsize:
