@@ -41,7 +41,7 @@ def test_auditwheel_confirms_its_manylinux_tag() -> None:
 def test_it_loads_only_its_own_libraries_and_the_systems(venv: Path) -> None:
     package = Path(call(venv / "bin/python", "-c", "import gradparity as g; print(g.__path__[0])", cwd=venv).strip())
     assert package.is_relative_to(venv)
-    for file in ("gradparity", "gradparity-fold.so"):
+    for file in ("gradparity", "gradparity-fold.so", "gradparity-view.so", "gradparity-divert.so"):
         found = re.findall(r"(\S+) => (\S+)", call("ldd", package / "bin" / file))
         foreign = {name.split(".")[0] for name, path in found if not Path(path).is_relative_to(venv)}
         assert foreign <= {"libc", "libm", "libdl", "libpthread", "librt", "libstdc++", "libgcc_s"}

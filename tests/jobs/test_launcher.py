@@ -1,6 +1,7 @@
 """What `check` and `record` do around a job: the reference, the endings, and what they leave behind."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import gradparity as package
 import pytest
@@ -95,6 +96,14 @@ def test_record_makes_a_capture_and_replaces_none(tmp_path, gradparity):
     gradparity(*command, code=0)
     assert len(list(tmp_path.iterdir())) == 6 and package.inspect(tmp_path).passed
     assert "--overwrite" in gradparity(*command, code=2).stderr
+
+
+def test_two_nodes_record_into_one_folder(tmp_path, gradparity):
+    command = torchrun("plain_loop.py saves", ranks=1)
+    lines = [[*command[:3], "--nnodes=2", f"--node-rank={node}", *command[3:]] for node in (0, 1)]
+    with ThreadPoolExecutor() as nodes:
+        list(nodes.map(lambda line: gradparity("record", "--out", ".", "--", *line, cwd=tmp_path, code=0), lines))
+    assert len(list(tmp_path.iterdir())) == 4 and package.inspect(tmp_path).runs[0].layout == "ddp=2"
 
 
 def test_a_test_suite_checks_a_command_in_one_line():
