@@ -8,8 +8,8 @@
 
 #include "harness/diagnose/decision/coverage.h"
 #include "harness/diagnose/judge.h"
-#include "harness/run/bench.h"
 #include "harness/run/generator.h"
+#include "harness/run/layout_runner.h"
 
 namespace {
 
@@ -90,9 +90,9 @@ int main(int argc, char** argv) {
   const Path scratch = std::filesystem::temp_directory_path() / fmt::format("gradparity-noise-{}", getpid());
   std::map<std::string, std::vector<std::pair<double, Index>>> all;
   for (Index seed = first; seed < first + count; ++seed) {
-    run::Bench bench(scenario::parse_scenario(run::random_scenario(seed)), machine);
-    bench.keep_captures_in(scratch);
-    auto folders = bench.run_all().runs[0].captures;
+    run::LayoutRunner runner(scenario::parse_scenario(run::random_scenario(seed)), machine);
+    runner.keep_captures_in(scratch);
+    auto folders = runner.run_all().runs[0].captures;
     const Capture reference = Capture::open(folders["reference"]), candidate = Capture::open(folders["candidate"]),
                   truth = Capture::open(folders["truth"]);
     for (const auto& [statistic, share] : shares_of(reference, candidate, truth))

@@ -38,17 +38,22 @@ install(FILES reports/report.schema.json DESTINATION ${data_dir}/reports)
 install(DIRECTORY python DESTINATION share/gradparity PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY docs DESTINATION ${data_dir})
 install(FILES README.md CHANGELOG.md DESTINATION ${data_dir})
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/public-headers.txt)
-file(STRINGS cmake/public-headers.txt headers REGEX "^[^#]")
-foreach(header IN LISTS headers)
-  cmake_path(GET header PARENT_PATH folder)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/compat/${header})
-    set(header compat/${header})
-  endif()
-  install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/gradparity/${folder})
-endforeach()
 
-install(TARGETS ${judge_libraries} EXPORT judge)
+# The headers that docs/install.md names, and those that they include.
+set(judge_headers
+  harness/capture/capture.h harness/capture/key.h harness/capture/record.h harness/capture/safetensors.h
+  harness/capture/step.h harness/core/box.h harness/core/collective.h harness/core/dtype.h harness/core/error.h
+  harness/core/fields.h harness/core/files.h harness/core/json.h harness/core/mesh.h harness/core/text.h
+  harness/diagnose/judge.h harness/diagnose/judgement.h harness/diagnose/names.h harness/report/formats.h
+  harness/report/report.h harness/report/summary.h harness/report/terminal.h)
+set(engine_headers
+  harness/run/engine.h harness/scenario/layout.h harness/scenario/precision.h harness/scenario/scenario.h
+  reference/blueprint.h reference/context.h reference/model.h reference/random.h reference/routing.h reference/tensor.h
+  reference/watcher.h)
+set(with_headers FILE_SET HEADERS DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/gradparity)
+
+target_sources(gradparity_core INTERFACE FILE_SET HEADERS FILES ${judge_headers})
+install(TARGETS ${judge_libraries} EXPORT judge ${with_headers})
 install(EXPORT judge NAMESPACE gradparity:: DESTINATION ${package_dir})
 install(FILES third_party/Findlibuv.cmake DESTINATION ${package_dir})
 if(GRADPARITY_ENGINE)
@@ -56,7 +61,8 @@ if(GRADPARITY_ENGINE)
   list(REMOVE_ITEM engine_libraries ${judge_libraries})
   set_target_properties(gradparity-engine PROPERTIES ${as_installed})
   install(TARGETS gradparity-engine RUNTIME)
-  install(TARGETS ${engine_libraries} EXPORT engine)
+  target_sources(gradparity_run INTERFACE FILE_SET HEADERS FILES ${engine_headers})
+  install(TARGETS ${engine_libraries} EXPORT engine ${with_headers})
   install(EXPORT engine NAMESPACE gradparity:: DESTINATION ${package_dir})
   install(FILES third_party/torch.cmake DESTINATION ${package_dir})
 endif()

@@ -62,7 +62,7 @@ Obstacle obstacle_to_ep(const Blueprint& blueprint, const scenario::Layout& layo
   if (!layout.ep || (blueprint.experts > 0 && blueprint.experts % *layout.ep == 0)) return std::nullopt;
   if (blueprint.experts == 0)
     return fmt::format(
-        "layouts: {} deals out experts, and this model has none; remove ep, or take a model with experts, such as a "
+        "layouts: {} shards experts, and this model has none; remove ep, or take a model with experts, such as a "
         "llama with model.experts",
         layout.name());
   return fmt::format(

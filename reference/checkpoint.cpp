@@ -3,7 +3,7 @@
 #include <cstring>
 #include <set>
 
-#include "harness/capture/packed.h"
+#include "harness/capture/safetensors.h"
 #include "harness/core/error.h"
 #include "harness/core/suggestions.h"
 #include "harness/scenario/sources.h"

@@ -21,8 +21,6 @@ using Body = std::function<Tensors(const Tensors&)>;
 
 // The dimension of a tensor that a rank may hold only part of.
 struct Cut {
-  enum class Along : std::uint8_t { sequence, heads };
-  Along along = Along::sequence;  // kept for compatibility: nothing reads it, as `dim` says it all
   int dim = 1;
   Index total = 0;  // its size on one device
 };

@@ -1,4 +1,4 @@
-// Matrix products of 16-bit tensors on a CPU. Private: it is not installed.
+// Matrix products of 16-bit tensors on a CPU.
 #pragma once
 
 #include "reference/tensor.h"

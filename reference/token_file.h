@@ -1,4 +1,4 @@
-// The file of token ids that a scenario's data names. Private: it is not installed.
+// The file of token ids that a scenario's data names.
 #pragma once
 
 #include "harness/scenario/scenario.h"

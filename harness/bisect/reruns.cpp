@@ -23,7 +23,7 @@ Outcome Outcome::of(const report::Report& report) {
   if (run.judgement.verdict != diagnose::Verdict::fail || run.judgement.findings.empty()) {
     return {Kind::unknown, "unknown"};
   }
-  return {Kind::fail, run.judgement.findings[0].cause};
+  return {Kind::fail, run.judgement.findings[0].cause.name()};
 }
 
 void Reruns::check_stop() const {
@@ -34,7 +34,8 @@ report::Report Reruns::run(const Json& candidate, const std::string& change) {
   try {
     last_ = runner_(candidate);
   } catch (const Unavailable& error) {
-    last_ = {.runs = {{.judgement = {.reason = error.what()}}}};
+    last_ = {
+        .runs = {{.judgement = diagnose::Judgement::without_verdict({diagnose::Reason::run_failed, error.what()})}}};
   }
   const Outcome outcome = known_[dump(candidate)] = Outcome::of(last_);
   trials_.push_back({change, outcome.name});
@@ -62,7 +63,7 @@ Outcome Reruns::attempt(const Json& candidate, const std::string& change) {
 void locate(const report::Run& run, report::Bisection& bisection) {
   const diagnose::Finding& root = run.judgement.findings.at(0);
   bisection.step = root.step;
-  bisection.stage = root.stage;
+  bisection.stage = root.stage.name();
   bisection.module = root.module.value_or("");
   if (root.module || root.tensors.empty()) return;
   // A module's output has the module's name; a parameter's name ends with its own.

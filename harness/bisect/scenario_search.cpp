@@ -240,7 +240,8 @@ report::Report bisect_scenario(const Subject& subject, const Control& control) {
     try {
       report = reruns.run(one, layout + " " + precision);
     } catch (const InputError& error) {
-      report.runs = {{layout, precision, {.reason = error.what()}, true}};
+      report.runs = {
+          {layout, precision, diagnose::Judgement::without_verdict({diagnose::Reason::not_run, error.what()}), true}};
     }
     if (Outcome::of(report).failed()) {
       Search(subject, reruns, one, report).run();

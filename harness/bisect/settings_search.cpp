@@ -110,7 +110,7 @@ class Search {
   report::Report explain(bool finished) {
     report::Bisection found{.needs = changes(*best_), .smallest = values_of(*best_), .complete = finished};
     locate(failure_, found);
-    if (failure_.judgement.findings[0].cause == "cast_mismatch") found.kind = "precision";
+    if (failure_.judgement.findings[0].cause == diagnose::Cause::cast_mismatch) found.kind = "precision";
     found.trials = reruns_.trials();
     for (std::size_t s = 0; s < settings_.size(); ++s) {
       const auto fails_with_it = [&](const auto& tried) { return tried.first[s] > 0 && tried.second.failed(); };

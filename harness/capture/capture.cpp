@@ -81,13 +81,14 @@ Capture Capture::open(const Path& folder) {
   std::shared_ptr<const Step> first;
   std::size_t kept = 0;
   for (const auto& [number, by_rank] : list_files(folder)) {
-    if (first && !capture.has(number - 1)) {
-      throw InputError("{}: missing: steps must be consecutive; copy that step's files, or remove the later ones",
-                       (folder / file_name(capture.steps_.rbegin()->first + 1, 0)).string());
-    }
     std::vector<Path> files;
     for (const auto& [rank, file] : by_rank) files.push_back(file);
     const auto step = load_step(number, files);
+    const Index previous = std::min(step->first().previous_step.value_or(number - 1), number - 1);
+    if (first && !capture.has(previous)) {
+      throw InputError("{}: missing: steps must be consecutive; copy that step's files, or remove the later ones",
+                       (folder / file_name(capture.steps_.rbegin()->first + 1, 0)).string());
+    }
     if (!first) first = step;
     check_same_run(first->first(), step->first());
     if (kept < kMostKeptFiles) {

@@ -1,4 +1,4 @@
-// A capture: consecutive steps of one run, on disk or in memory.
+// A capture: steps of one run, on disk or in memory.
 #pragma once
 
 #include <functional>

@@ -18,12 +18,8 @@ constexpr int kFormat = 1;
 constexpr int kMostRanks = 65536;
 constexpr std::size_t kMostAxes = 16;
 
-// A key's two parts as text: "grad" and "head.weight". key.h has the kinds as a type.
-inline std::string kind_of(const std::string& key) { return key.substr(0, key.find('/')); }
+// "head.weight" of "grad/head.weight". key.h has the kinds.
 inline std::string name_in(const std::string& key) { return key.substr(key.find('/') + 1); }
-
-// Whether tensors of this kind have the batch's rows.
-inline bool has_rows(std::string_view name) { return has_rows(kind(name)); }
 
 enum class Partial : std::uint8_t { sum, avg };
 using PartialAxes = std::map<std::string, Partial>;
@@ -97,6 +93,14 @@ struct Change {
   Strings keys;
 };
 
+// A reason, with a code for programs and a sentence for people.
+struct Remark {
+  std::string code, text;
+};
+
+// The `recorded_by` of a run that `check` or `record` started.
+inline constexpr std::string_view kLauncher = "launcher";
+
 struct Record {
   Index step = 0;
   int rank = 0;
@@ -112,9 +116,10 @@ struct Record {
   std::optional<std::vector<Collective>> collectives;
   std::string source;  // the file, for messages
 
-  std::optional<Index> last_step;  // that the run was asked to record
-  bool ended_early = false;        // the loop ended by itself, without an error, before `last_step`
-  std::string device;              // the type of device that holds the gradients; empty if not known
+  std::optional<Index> previous_step;  // that was recorded, where the steps between were left out on purpose
+  std::optional<Index> last_step;      // that the run was asked to record
+  bool ended_early = false;            // the loop ended by itself, without an error, before `last_step`
+  std::string device;                  // the type of device that holds the gradients; empty if not known
   Strings warnings;
   std::map<std::string, std::string> left_out;  // the reason, by key or pattern
   std::optional<std::vector<Contribution>> contributions;
@@ -126,6 +131,11 @@ struct Record {
   Strings waiting;                      // the parameters whose optimizer did not take this step, as another did
   std::vector<Change> changes;
   std::map<std::string, std::string> classes;  // by module
+
+  std::string recorded_by;
+  Strings pins;                      // what this run was given from the other, such as "weights"
+  std::vector<Remark> caveats;       // why it may differ from the other though both are right
+  std::optional<Remark> unrecorded;  // why the run left no capture but this header
 };
 
 std::string file_name(Index step, int rank);

@@ -270,6 +270,23 @@ void read_code(const Value& header, Record& record) {
   }
 }
 
+std::optional<Remark> remark_in(const Json& item) {
+  const auto has_text = [&](const char* field) { return item.contains(field) && item[field].is_string(); };
+  return has_text("code") && has_text("text") ? std::optional(Remark{item["code"], item["text"]}) : std::nullopt;
+}
+
+// Likewise, how the run came about.
+void read_origin(const Value& header, Record& record) {
+  if (header["recorded_by"].json().is_string()) record.recorded_by = header["recorded_by"].string();
+  if (const Json& previous = header["previous_step"].json(); previous.is_number_unsigned())
+    record.previous_step = previous.get<Index>();
+  record.pins = texts_in(header["pins"].json());
+  for (const Json& item : header["caveats"].json()) {
+    if (const auto caveat = remark_in(item)) record.caveats.push_back(*caveat);
+  }
+  record.unrecorded = remark_in(header["unrecorded"].json());
+}
+
 }  // namespace
 
 Record read_record(const Safetensors& file, const std::string& source) {
@@ -303,6 +320,7 @@ Record read_record(const Safetensors& file, const std::string& source) {
   read_mesh(header, record);
   read_remarks(header, record);
   read_code(header, record);
+  read_origin(header, record);
   record.routing = read_routing(header["routing"]);
   if (header["run"]) record.run = header["run"].string();
   if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {

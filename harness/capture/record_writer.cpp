@@ -142,6 +142,11 @@ Safetensors to_safetensors(const Record& record) {
   if (!record.warnings.empty()) header["warnings"] = record.warnings;
   if (!record.left_out.empty()) header["left_out"] = record.left_out;
   if (!record.copied.empty()) header["copied"] = record.copied;
+  if (record.previous_step) header["previous_step"] = *record.previous_step;
+  if (!record.recorded_by.empty()) header["recorded_by"] = record.recorded_by;
+  if (!record.pins.empty()) header["pins"] = record.pins;
+  for (const auto& [code, text] : record.caveats) header["caveats"].push_back({{"code", code}, {"text", text}});
+  if (const auto& why = record.unrecorded) header["unrecorded"] = {{"code", why->code}, {"text", why->text}};
   if (!record.optimizers.is_null()) header["optimizers"] = record.optimizers;
   if (record.collectives) {
     header["collectives"] = Json::array();

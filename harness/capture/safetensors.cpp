@@ -7,7 +7,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "harness/capture/packed.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
@@ -17,7 +16,7 @@ namespace {
 constexpr std::size_t kLengthBytes = 8;
 constexpr std::string_view kRemedy = "copy or write the file again";
 
-// Captures may have gaps and share bytes, as their format has always allowed.
+// A checkpoint is read as strictly as the official library does. Stored captures may have gaps and share bytes.
 enum class Packing : std::uint8_t { any, tight };
 
 Range offsets_of(const Value& entry, std::string_view data) {

@@ -35,6 +35,9 @@ struct Safetensors {
 
 // Both throw InputError for a damaged file. A mapped file holds no descriptor open.
 Safetensors read_safetensors(const Path& path);
+
+// Also throws InputError unless every byte after the header belongs to exactly one tensor.
+Safetensors read_packed_safetensors(const Path& path);
 Safetensors parse_safetensors(std::string_view bytes, const std::shared_ptr<const void>& owner,
                               const std::string& source);
 

@@ -131,7 +131,7 @@ void Step::forget_unfinished() {
   std::erase_if(pieces_, [&](const auto& item) {
     const auto& [key, pieces] = item;
     std::set<int> holders;
-    bool pooled = has_rows(kind(key)) || key == kind_of(key);
+    bool pooled = has_rows(kind(key)) || key.find('/') == std::string::npos;
     for (const auto& [rank, entry] : pieces) {
       holders.insert(rank);
       pooled = pooled || !entry->partial.empty();

@@ -75,6 +75,7 @@ class Step {
 
   std::vector<int> skipped() const;  // ranks
   std::vector<int> aborted() const;  // ranks
+  bool has_stepped() const { return std::ssize(skipped()) < ranks() && aborted().empty(); }
 
  private:
   void forget_unfinished();

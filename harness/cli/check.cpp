@@ -2,9 +2,8 @@
 
 #include "harness/cli/job_flags.h"
 #include "harness/cli/judging.h"
-#include "harness/diagnose/decision/axes.h"
-#include "harness/diagnose/decision/course.h"
-#include "harness/diagnose/decision/pairing.h"
+#include "harness/core/words.h"
+#include "harness/diagnose/decision/pinned_reference.h"
 #include "harness/diagnose/judge.h"
 #include "harness/launch/one_process.h"
 #include "harness/launch/out_folder.h"
@@ -15,7 +14,6 @@ namespace gradparity::cli {
 namespace {
 
 using capture::Capture;
-using diagnose::Judgement;
 
 const std::string kFiner = "finer-";
 const Strings kCaptures{"candidate", "reference", kFiner + "candidate", kFiner + "reference"};
@@ -29,7 +27,7 @@ std::string describe_choices(const Capture& capture, bool finer) {
   const auto step = capture.step(capture.steps().front());
   const std::size_t blocks = step->keys(capture::Kind::activation).size() -
                              (step->has(key_of(capture::Kind::activation, capture::kWholeModel)) ? 1 : 0);
-  return fmt::format("it recorded {}, as {}{}", diagnose::decision::span_of_steps(capture),
+  return fmt::format("it recorded {}, as {}{}", list_steps(capture.steps()),
                      step->has_sketches() ? "sketches" : "whole tensors",
                      blocks > 0 ? ", with the outputs of " + counted(blocks, finer ? "module" : "block") : "");
 }
@@ -46,7 +44,14 @@ class Check {
   report::Run run() {
     for (const std::string& name : kCaptures) launch::check_is_ours(out_ / name);
     for (const std::string& name : kCaptures) launch::remove_kept_run(out_ / name);
-    report::Run result = judge_job();
+    report::Run result;
+    try {
+      result = judge_job();
+    } catch (const std::exception&) {
+      keep_runs();
+      throw;
+    }
+    keep_runs();
     result.protection = protection_;
     if (!protection_.empty()) result.judgement.notes.push_back(launch::describe_protection(protection_));
     return result;
@@ -55,12 +60,13 @@ class Check {
  private:
   report::Run judge_job() {
     report::Run result = attempt();
-    if (!is_unexplained(result) || !result.captures.contains("reference")) return result;
+    const auto& findings = result.judgement.findings;
+    if (findings.empty() || findings[0].cause != diagnose::Cause::unexplained || !has_reference_) return result;
 
     launch::say("no rule fits, so both runs are recorded once more, with every module");
-    finer_ = true;
+    job_.recording.every_module = true;
     report::Run finer = attempt();
-    const bool narrowed = finer.judgement.verdict == diagnose::Verdict::fail && finer.captures.contains("reference");
+    const bool narrowed = finer.judgement.verdict == diagnose::Verdict::fail && has_reference_;
     report::Run& better = narrowed ? finer : result;
     better.judgement.notes.emplace_back(
         narrowed ? "the first runs left the difference unexplained, so these recorded every module"
@@ -69,84 +75,70 @@ class Check {
     return std::move(better);
   }
 
-  static bool is_unexplained(const report::Run& run) {
-    return !run.judgement.findings.empty() && run.judgement.findings[0].cause == "unexplained";
-  }
-
-  Path path_of(const std::string& name) const { return out_ / ((finer_ ? kFiner : "") + name); }
-
-  launch::Job new_job() const {
-    launch::Job job = job_;
-    job.settings["finer"] = finer_;
-    return job;
-  }
-
+  // Record, record, judge. The verdict is that of `diff` on the two folders, or of `inspect` where there is one.
   report::Run attempt() {
-    launch::Job job = new_job();
-    job.settings["feeds"] = !options_.no_reference;
-    notes_.clear();
-    const launch::Outcome outcome = record(job, "candidate");
-    if (!outcome.problem.empty()) return {.layout = "job", .judgement = {.reason = outcome.problem}};
-
-    const Capture candidate = Capture::open(path_of("candidate"));
-    report::Run result = run_of(candidate, diagnose::judge_alone(candidate, overrides_));
-    result.captures["candidate"] = path_of("candidate").string();
-    const bool understood = diagnose::decision::misread_axis(*candidate.step(candidate.steps().front())).empty();
-    if (!options_.no_reference && understood && diagnose::decision::wants_reference(result.judgement))
-      compare(candidate, outcome.capture, result);
-    notes_.insert(notes_.begin(), describe_choices(candidate, finer_));
-    std::ranges::move(notes_, std::back_inserter(result.judgement.notes));
+    has_reference_ = false;
+    job_.recording.saves_pins = !options_.no_reference;
+    job_.capture_name = name_of("candidate");
+    const launch::Outcome outcome = record(job_);
+    const Capture candidate = Capture::open(outcome.capture);
+    report::Run result = run_of(candidate, diagnose::judge(candidate, overrides_));
+    result.captures["candidate"] = out_ / name_of("candidate");
+    if (outcome.problem) return result;
+    if (!options_.no_reference && diagnose::decision::wants_reference(result.judgement)) {
+      const Capture reference = Capture::open(record_reference(candidate, outcome.capture));
+      result.captures["reference"] = out_ / name_of("reference");
+      result.judgement = diagnose::judge(reference, candidate, {.overrides = overrides_});
+    }
+    result.judgement.notes.push_back(describe_choices(candidate, job_.recording.every_module));
     return result;
   }
 
-  launch::Outcome record(const launch::Job& job, const std::string& name) {
+  Path record_reference(const Capture& candidate, const Path& recorded) {
+    const bool given = !options_.reference.empty();
+    launch::Job job{"the reference",
+                    name_of("reference"),
+                    given ? Strings{"sh", "-c", options_.reference} : launch::as_one_process(job_.command),
+                    {.start = job_.recording.start,
+                     .steps = std::ssize(candidate.steps()),
+                     .sketch = candidate.step(candidate.steps().front())->has_sketches(),
+                     .every_module = job_.recording.every_module,
+                     .candidate = recorded,
+                     .one_process = !given},
+                    job_.timeout};
+    launch::Outcome outcome = record(job);
+    if (outcome.again && !launch::is_interrupted()) {
+      launch::say("the reference accumulates in place of the ranks, so it gets their microbatches in turn");
+      job.recording.in_turn = true;
+      outcome = record(job);
+    }
+    has_reference_ = !outcome.problem;
+    return outcome.capture;
+  }
+
+  launch::Outcome record(const launch::Job& job) {
     launch::Outcome outcome = launch::record_job(runner_, job);
-    launch::keep_run(outcome.capture, outcome.log, path_of(name));
+    runs_[job.capture_name] = outcome;
     if (protection_.empty() || outcome.protection == "diverted") protection_ = outcome.protection;
-    if (!outcome.problem.empty() && !outcome.again) launch::show_output(job, outcome);
-    notes_.insert(notes_.end(), outcome.notes.begin(), outcome.notes.end());
+    if (outcome.problem && !outcome.again) launch::show_output(job, outcome);
     return outcome;
   }
 
-  launch::Job reference_job(const Capture& candidate, const Path& recorded) const {
-    launch::Job job = new_job();
-    const bool given = !options_.reference.empty();
-    job.name = "the reference";
-    job.command = given ? Strings{"sh", "-c", options_.reference} : launch::as_one_process(job.command);
-    job.settings.erase("roles");  // of the job's axes
-    job.settings.update({{"candidate", recorded.string()},
-                         {"steps", candidate.steps().size()},
-                         {"sketch", candidate.step(candidate.steps().front())->has_sketches()},
-                         {"one_process", !given}});
-    return job;
+  // Only now, so that the reference finds the same files as the job did.
+  void keep_runs() const {
+    for (const auto& [name, outcome] : runs_) launch::keep_run(outcome.capture, outcome.log, out_ / name);
   }
 
-  void compare(const Capture& candidate, const Path& recorded, report::Run& result) {
-    launch::Job job = reference_job(candidate, recorded);
-    launch::Outcome outcome = record(job, "reference");
-    if (outcome.again && !launch::is_interrupted()) {
-      launch::say("the reference accumulates in place of the ranks, so it gets their microbatches in turn");
-      job.settings["in_turn"] = true;
-      outcome = record(job, "reference");
-    }
-    if (!outcome.problem.empty()) {
-      result.judgement = diagnose::decision::without_reference(std::move(result.judgement), outcome.problem);
-      return;
-    }
-    result.captures["reference"] = path_of("reference").string();
-    Judgement compared = diagnose::judge(Capture::open(path_of("reference")), candidate, {.overrides = overrides_});
-    result.judgement =
-        diagnose::decision::with_reference(std::move(result.judgement), std::move(compared), outcome.doubts);
-  }
+  std::string name_of(const char* role) const { return (job_.recording.every_module ? kFiner : "") + role; }
 
   const CheckOptions& options_;
   launch::Job job_;
   std::vector<diagnose::Override> overrides_;
   Path out_;
   launch::Runner runner_;
-  std::string protection_;  // the weakest that a run had
-  Strings notes_;
-  bool finer_ = false;
+  std::string protection_;                       // the weakest that a run had
+  std::map<std::string, launch::Outcome> runs_;  // by the name of the capture
+  bool has_reference_ = false;                   // in the last attempt
 };
 
 int check(const CheckOptions& options, const Invocation& invocation) {

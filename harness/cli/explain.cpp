@@ -7,11 +7,11 @@ namespace {
 
 constexpr std::size_t kLabelWidth = 13, kNameWidth = 21;
 
-std::string explain(const diagnose::Cause& cause) {
+std::string explain(const diagnose::Explanation& cause) {
   const auto line = [](std::string_view label, const std::string& text) {
     return report::wrap(fmt::format("  {:<{}}", label, kLabelWidth - 2), text, kLabelWidth);
   };
-  return fmt::format("{}\n\nEvidence\n{}\nUsual mistakes\n{}{}{}\nWhat to try next\n{}{}", cause.name,
+  return fmt::format("{}\n\nEvidence\n{}\nUsual mistakes\n{}{}{}\nWhat to try next\n{}{}", cause.cause.name(),
                      report::wrap("  ", cause.evidence, 2), line("PyTorch", cause.pytorch),
                      line("Megatron", cause.megatron), line("DeepSpeed", cause.deepspeed),
                      line("To confirm", cause.next), line("To fix", cause.help));
@@ -19,8 +19,8 @@ std::string explain(const diagnose::Cause& cause) {
 
 std::string list_causes() {
   std::string text;
-  for (const diagnose::Cause& cause : diagnose::causes()) {
-    text += report::wrap(fmt::format("{:<{}}", cause.name, kNameWidth), cause.evidence, kNameWidth);
+  for (const diagnose::Explanation& cause : diagnose::explanations()) {
+    text += report::wrap(fmt::format("{:<{}}", cause.cause.name(), kNameWidth), cause.evidence, kNameWidth);
   }
   return text;
 }
@@ -33,7 +33,7 @@ void add_explain(CLI::App& app, Invocation& invocation) {
   const auto name = std::make_shared<std::string>();
   command.add_option("CAUSE", *name, "A finding's cause; without one, all are listed");
   on_command(command, invocation, [name] {
-    report::print(name->empty() ? list_causes() : explain(diagnose::cause_named(*name)));
+    report::print(name->empty() ? list_causes() : explain(explanation_of(diagnose::cause_named(*name))));
     return kParity;
   });
 }

@@ -1,6 +1,7 @@
 #include "harness/diagnose/inspect.h"
 
 #include "harness/cli/judging.h"
+#include "harness/core/words.h"
 #include "harness/diagnose/judge.h"
 #include "harness/noise/rounding.h"
 #include "harness/report/targets.h"
@@ -56,8 +57,7 @@ void list_contents(const std::string& folder, const capture::Capture& capture) {
   };
   report::print(line("capture", folder) + line("ranks", std::to_string(first->ranks())) +
                 line("mesh", describe_mesh(first->mesh())) +
-                line("steps", steps.size() == 1 ? std::to_string(steps[0])
-                                                : fmt::format("{} to {}", steps.front(), steps.back())) +
+                line("steps", list_steps(steps).substr(list_steps(steps).find(' ') + 1)) +
                 line("precision", describe_precision(*first)));
   Index bytes = 0;
   for (Index number : steps) {
@@ -86,7 +86,7 @@ int inspect(const InspectOptions& options, const Invocation& invocation) {
   report::Targets(options.outputs).spare_capture(options.folder, "the capture");
   const auto overrides = options.overrides();
   const auto capture = capture::Capture::open(options.folder);
-  report::Run run = run_of(capture, diagnose::judge_alone(capture, overrides));
+  report::Run run = run_of(capture, diagnose::judge(capture, overrides));
   run.captures = {{"candidate", options.folder}};
   const auto& [json, junit, markdown, html] = options.outputs;
   const bool output_taken = json == "-" || junit == "-" || markdown == "-" || html == "-";

@@ -12,8 +12,7 @@ launch::Job JobOptions::job(const Invocation& invocation) const {
     throw InputError("{0} needs your command after --, as in `gradparity {0} -- torchrun --nproc-per-node 2 train.py`",
                      invocation.arguments.at(0));
   }
-  Json settings{{"start", start}, {"sketch", sketch}};
-  if (steps) settings["steps"] = *steps;
+  launch::Recording recording{.start = start, .steps = steps, .sketch = sketch};
   for (const std::string& given : roles) {
     const std::size_t equals = given.rfind('=');
     const std::string role = equals == std::string::npos ? "" : given.substr(equals + 1);
@@ -21,9 +20,9 @@ launch::Job JobOptions::job(const Invocation& invocation) const {
       throw InputError("--role {}: give an axis and one of {} or expert, as in --role dp=context", given,
                        fmt::join(kRoleNames, ", "));
     }
-    settings["roles"][given.substr(0, equals)] = role;
+    recording.roles[given.substr(0, equals)] = role;
   }
-  return {"the job", invocation.user_command, std::move(settings), timeout};
+  return {"the job", "candidate", invocation.user_command, std::move(recording), timeout};
 }
 
 void add_job_flags(CLI::App& command, JobOptions& options) {

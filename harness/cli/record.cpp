@@ -13,13 +13,12 @@ int record(const RecordOptions& options, const Invocation& invocation) {
   launch::Runner runner(options.out, "--out", launch::Sharing::with_other_nodes);
   launch::check_room_for_capture(options.out, options.overwrite);
   const launch::Outcome outcome = launch::record_job(runner, job);
-  if (!outcome.problem.empty()) {
+  if (outcome.problem) {
     launch::show_output(job, outcome);
-    throw Unavailable("{}", outcome.problem);
+    throw Unavailable("{}", outcome.problem->text);
   }
   runner.scratch().in_turn([&] { launch::add_capture(outcome.capture, options.out, options.overwrite); });
   launch::say(launch::describe_protection(outcome.protection));
-  for (const std::string& note : outcome.notes) launch::say(note);
   report::print(fmt::format("recorded into {0}; judge it with `gradparity inspect {0}`\n", printable(options.out)));
   return kParity;
 }

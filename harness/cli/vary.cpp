@@ -138,9 +138,9 @@ class Job {
       if (baseline)
         throw InputError("the baseline: {}. The command must record into {{capture}}, which is also ${}", error.what(),
                          kFolderVariable);
-      run.judgement.reason = error.what();
+      run.judgement.withhold({diagnose::Reason::missing_data, error.what()});
     } catch (const Unavailable& error) {
-      run.judgement.reason = error.what();
+      run.judgement.withhold({diagnose::Reason::run_failed, error.what()});
     }
     if (!is_reference) workspace_.release(folder);
     return {.runs = {run}};

@@ -1,4 +1,4 @@
-// What the program that started this process says about the job. Private: it is not installed.
+// What the program that started this process says about the job.
 #pragma once
 
 #include <optional>

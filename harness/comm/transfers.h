@@ -1,4 +1,4 @@
-// How sends pair up with receives, and what is wrong where they do not. Private: it is not installed.
+// How sends pair up with receives, and what is wrong where they do not.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// The moments of bf16 fields, summed in fp32 for short stretches. Private: it is not installed.
+// The moments of bf16 fields, summed in fp32 for short stretches.
 #pragma once
 
 #include "harness/compare/tensor.h"

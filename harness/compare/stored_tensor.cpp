@@ -7,6 +7,8 @@
 namespace gradparity::compare {
 namespace {
 
+Field field_of(const Values& values, const Shape& shape);
+
 using capture::Step;
 using capture::TensorView;
 
@@ -184,18 +186,6 @@ class StoredTensor final : public Tensor {
 
 const StoredTensor& as_stored(const Tensor& tensor) { return dynamic_cast<const StoredTensor&>(tensor); }
 
-}  // namespace
-
-TensorPtr stored_tensor(const Step& step, const std::string& key) {
-  return std::make_shared<const StoredTensor>(step, key, std::make_shared<const TensorView>(step, key));
-}
-
-TensorPtr stored_tensor(TensorView view) {
-  return std::make_shared<const StoredTensor>(std::make_shared<const TensorView>(std::move(view)));
-}
-
-Values values_of(Field field) { return std::make_shared<const StoredTensor>(std::move(field))->copy(); }
-
 Field field_of(const Values& values, const Shape& shape) {
   std::optional<Field> sum;
   for (const auto& [tensor, copy, factor] : values.terms) {
@@ -206,6 +196,14 @@ Field field_of(const Values& values, const Shape& shape) {
   return sum ? std::move(*sum) : Field(shape, {});
 }
 
-TensorView view_of(const Tensor& tensor) { return *as_stored(tensor).view(); }
+}  // namespace
+
+TensorPtr stored_tensor(const Step& step, const std::string& key) {
+  return std::make_shared<const StoredTensor>(step, key, std::make_shared<const TensorView>(step, key));
+}
+
+TensorPtr stored_tensor(TensorView view) {
+  return std::make_shared<const StoredTensor>(std::make_shared<const TensorView>(std::move(view)));
+}
 
 }  // namespace gradparity::compare

@@ -1,4 +1,4 @@
-// Decoding UTF-8 and UTF-16. Private: it is not installed.
+// Decoding UTF-8 and UTF-16.
 #pragma once
 
 #include <bit>

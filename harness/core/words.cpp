@@ -13,4 +13,12 @@ std::string in_words(const Strings& items, const std::string& conjunction, std::
                      cut ? fmt::format("{} more", items.size() - most) : items.back());
 }
 
+std::string list_steps(const std::vector<std::int64_t>& steps) {
+  if (steps.size() <= 1) return steps.empty() ? "none" : "step " + std::to_string(steps[0]);
+  Strings numbers;
+  for (const std::int64_t step : steps) numbers.push_back(std::to_string(step));
+  const bool has_gaps = steps.back() - steps.front() >= std::ssize(steps);
+  return "steps " + (has_gaps ? in_words(numbers) : numbers.front() + " to " + numbers.back());
+}
+
 }  // namespace gradparity::inline core

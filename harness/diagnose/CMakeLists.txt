@@ -7,6 +7,6 @@ set(end ";")
 file(CONFIGURE OUTPUT rules.inc CONTENT "#pragma once\n#include \"harness/diagnose/rules/rule.h\"\nnamespace gradparity::diagnose::rules {\n${declared}}\n" @ONLY)
 
 gradparity_library(diagnose
-  SOURCES alone.cpp causes.cpp inspect.cpp judge.cpp ledger.cpp overrides.cpp ${parts} ${rules}
+  SOURCES causes.cpp inspect.cpp judge.cpp names.cpp overrides.cpp step_judge.cpp trace.cpp ${parts} ${rules}
   LINK gradparity::compare)
 target_include_directories(gradparity_diagnose PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -4,22 +4,22 @@
 #include <string_view>
 #include <vector>
 
-#include "harness/core/text.h"
+#include "harness/diagnose/names.h"
 
 namespace gradparity::diagnose {
 
-struct Cause {
-  std::string name;
+struct Explanation {
+  Named<Cause> cause;
   std::string evidence;
   std::string help;                          // one line, for a finding
   std::string pytorch, megatron, deepspeed;  // the usual mistakes
   std::string next;                          // what to try
 };
 
-const std::vector<Cause>& causes();
-Strings cause_names();
+const std::vector<Explanation>& explanations();
+const Explanation& explanation_of(Cause cause);
 
-// Throws InputError with the nearest name.
-const Cause& cause_named(std::string_view name);
+// As a user may type it. Throws InputError with the nearest name.
+Cause cause_named(std::string_view name);
 
 }  // namespace gradparity::diagnose

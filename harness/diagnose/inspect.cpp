@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <fmt/ranges.h>
 
-#include "harness/diagnose/decision/self_check.h"
+#include "harness/core/parallel.h"
+#include "harness/diagnose/evidence/replicas.h"
 
 namespace gradparity::diagnose {
 namespace {
@@ -53,16 +54,10 @@ StepSummary summarize(const Step& step) {
     for (const auto& [rank, entry] : step.pieces(key))
       tensor.bytes +=
           entry->absent ? 0 : static_cast<Index>((entry->sketch ? entry->sketch->values : entry->stored).bytes());
-    if (const auto held = decision::held_in(step, key))
+    if (const auto held = evidence::joined(step, key))
       std::tie(tensor.shape, tensor.norm) = std::pair(held->tensor->shape(), held->norm);
   });
   for (const TensorSummary& tensor : summary.tensors) summary.bytes += tensor.bytes;
-  return summary;
-}
-
-StepSummary inspect(const Step& step) {
-  StepSummary summary = summarize(step);
-  summary.findings = decision::check_alone(step, {}, {}).findings;
   return summary;
 }
 

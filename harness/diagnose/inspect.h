@@ -1,8 +1,7 @@
-// What one capture holds, and the checks that need no reference.
+// What one capture holds.
 #pragma once
 
 #include "harness/capture/capture.h"
-#include "harness/diagnose/judgement.h"
 
 namespace gradparity::diagnose {
 
@@ -19,13 +18,8 @@ struct StepSummary {
   Index step = 0;
   std::vector<TensorSummary> tensors;
   Index bytes = 0, collectives = 0;
-  std::vector<Finding> findings;
 };
 
-// Without the findings.
 StepSummary summarize(const capture::Step& step);
-
-// `judge_alone` also reads the steps beside each other.
-StepSummary inspect(const capture::Step& step);
 
 }  // namespace gradparity::diagnose

@@ -9,6 +9,7 @@
 
 #include "harness/core/collective.h"
 #include "harness/core/text.h"
+#include "harness/diagnose/names.h"
 
 namespace gradparity::diagnose {
 
@@ -21,7 +22,7 @@ struct Witness {
 };
 
 struct Finding {
-  std::string cause;  // a name in causes.h
+  Named<Cause> cause;
   Index step = 0;
   Strings tensors;  // the keys that show the cause itself
   std::optional<std::string> axis;
@@ -34,20 +35,13 @@ struct Finding {
   std::map<std::string, double> evidence;  // the evidence in numbers
   std::vector<Witness> collectives;        // the calls that carried the first of `tensors`
   Index consequences = 0;                  // later differences that follow from this one
-  std::string stage;                       // one of kStages, or kBalance
-  std::vector<int> ranks;                  // those at fault, where they are several but not all
-  std::optional<int> pipeline_stage;       // the index on the pipeline axis of all ranks that hold `tensors`
-  std::vector<int> experts;                // their numbers, where the fault lies with some
-  std::string module_class;                // of `module`
-  std::string source;                      // the user's file and line that the first note speaks of, if it does
+  Named<Stage> stage;
+  std::vector<int> ranks;             // those at fault, where they are several but not all
+  std::optional<int> pipeline_stage;  // the index on the pipeline axis of all ranks that hold `tensors`
+  std::vector<int> experts;           // their numbers, where the fault lies with some
+  std::string module_class;           // of `module`
+  std::string source;                 // the user's file and line that the first note speaks of, if it does
 };
-
-// The order in which the judge goes through a step.
-inline const Strings kStages{"structure", "state",     "data",     "forward", "loss",
-                             "backward",  "gradients", "clipping", "update"};
-
-// The stage that needs no reference. Reports list it before "gradients".
-inline const std::string kBalance = "balance";
 
 // One key in one step. Errors are relative L2 distances, of the worst replica, and may be NaN or infinite.
 struct TensorResult {
@@ -69,7 +63,8 @@ struct StepScalars {
 };
 
 struct Unchecked {
-  std::string stage, reason;  // one of kStages, kBalance, or "scale" for a factor common to the loss and all gradients
+  Named<Stage> stage;
+  std::string reason;
 };
 
 // The smallest relative errors that would have been caught for certain.
@@ -94,23 +89,36 @@ struct Override {
   Index matched = 0;  // keys
 };
 
+struct NoVerdict {
+  Reason code;
+  std::string text;
+};
+
 struct Judgement {
   Verdict verdict = Verdict::inconclusive;
-  std::string reason;             // why there is no verdict
+  std::string reason;  // why there is no verdict
+  Named<Reason> reason_code;
   std::vector<Finding> findings;  // the root cause first
   Mesh mesh;
   std::vector<Place> places;  // by rank
-  std::string
-      bounds;  // "measured" against a truth, "dtype", or with no reference "balance"; empty if nothing was compared
-  bool repeat = false;  // a repeat of the reference widened the bounds
-  Strings checked;      // stages
+  std::string bounds;         // "measured" against a truth, "dtype", or "balance"; empty if nothing was compared
+  bool repeat = false;        // a repeat of the reference widened the bounds
+  std::vector<Named<Stage>> checked;
   std::vector<Unchecked> unchecked;
   std::optional<Power> power;
   std::vector<Override> overrides;
   std::vector<TensorResult> tensors;  // step by step, in the order of the stages
   std::vector<StepScalars> steps;
   Strings notes;
-  bool withheld = false;  // nothing is wrong, but a pass would claim too much; reports say so in `reason` alone
+
+  static Judgement without_verdict(NoVerdict why) { return {.reason = std::move(why.text), .reason_code = why.code}; }
+
+  void withhold(NoVerdict why) {
+    verdict = Verdict::inconclusive;
+    reason = std::move(why.text);
+    reason_code = why.code;
+    power.reset();
+  }
 };
 
 }  // namespace gradparity::diagnose

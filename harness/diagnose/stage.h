@@ -10,19 +10,23 @@ namespace gradparity::diagnose {
 
 using capture::Kind;
 
-enum class Stage : std::uint8_t { structure, state, data, forward, loss, backward, gradients, clipping, update };
-
-inline constexpr std::array kAllStages{Stage::structure, Stage::state,     Stage::data,     Stage::forward, Stage::loss,
-                                       Stage::backward,  Stage::gradients, Stage::clipping, Stage::update};
-
-inline const std::string& stage_name(Stage stage) { return kStages.at(static_cast<std::size_t>(stage)); }
+// Those in which the candidate is held against the reference.
+inline constexpr std::array kComparedStages{Stage::structure, Stage::state,    Stage::data,
+                                            Stage::forward,   Stage::loss,     Stage::backward,
+                                            Stage::gradients, Stage::clipping, Stage::update};
 
 // As reports list them.
-inline Strings stages_with_balance() {
-  Strings stages = kStages;
-  stages.insert(stages.begin() + static_cast<int>(Stage::gradients), kBalance);
-  return stages;
-}
+inline constexpr std::array kAllStages{Stage::structure, Stage::state,    Stage::data,    Stage::forward,
+                                       Stage::loss,      Stage::backward, Stage::balance, Stage::gradients,
+                                       Stage::clipping,  Stage::update};
+
+// Why there is no verdict, if there is a reason.
+using Doubt = std::optional<NoVerdict>;
+
+inline std::string stage_name(Stage stage) { return Named(stage).name(); }
+
+// Whether the key of a result is that of a gradient's balance, as "balance/w".
+inline bool is_balance_key(const std::string& key) { return key.starts_with(stage_name(Stage::balance) + "/"); }
 
 // Whether the stage's tensors come out of the model's own arithmetic.
 constexpr bool is_computed(Stage stage) {

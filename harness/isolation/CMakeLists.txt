@@ -13,4 +13,4 @@ function(gradparity_preloaded name)
 endfunction()
 gradparity_preloaded(gradparity-view preload/join.cpp preload/lookups.cpp)
 gradparity_preloaded(gradparity-divert preload/files.cpp preload/folders.cpp preload/large_files.cpp
-                     preload/system_calls.cpp)
+                     preload/programs.cpp preload/system_calls.cpp)

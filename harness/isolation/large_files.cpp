@@ -17,6 +17,7 @@ bool LargeFiles::may_copy(const Node& file) {
 bool LargeFiles::lend(const Node& file) {
   const auto covers = [&](const std::string& known) { return is_within(file.real, known); };
   if (std::ranges::any_of(known_, covers) || may_copy(file)) return false;
+  if (lent_.empty()) mailbox_.send(Message::lent, file.real);
   lent_.insert(file.real);
   return true;
 }

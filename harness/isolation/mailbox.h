@@ -19,6 +19,7 @@ enum class Message {
   // From a supervisor.
   cannot_start,  // why the command could not be run
   refused,       // what the job tried, and the remedy
+  lent,          // the first large file that the job has read-only, though it asked to write
   needs_copy,    // a large file that the job began to change
   over,          // the launcher's own supervisor has ended the job
   diverted,      // the job could not be traced

@@ -87,6 +87,7 @@ std::string ViewEditor::make_shadow(const Node& folder) const {
   make_shadow(folder_of(folder));
   const Temporary made{stores_.temporary_for(folder.path)};
   checked(mkdir(made.path.c_str(), 0700));
+  chmod(made.path.c_str(), permissions_of(folder.real) | 0700);
   make_link(folder.real, join(made.path, kRealFolder));
   if (::rename(made.path.c_str(), shadow.c_str()) != 0 && errno != ENOTEMPTY && errno != EEXIST) fail(errno);
   return shadow;

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <sstream>
 
+#include "harness/capture/record.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
@@ -65,6 +66,30 @@ std::string end_of(std::string output, const Json* raised) {
   return output.substr(start == std::string::npos ? 0 : start + (start > 0 ? 1 : 0));
 }
 
+Json settings_of(const Recording& recording, const Path& work, const Path& capture) {
+  return {{"work", work.string()},
+          {"out", capture.string()},
+          {"start", recording.start},
+          {"steps", recording.steps ? Json(*recording.steps) : Json()},
+          {"sketch", recording.sketch},
+          {"every_module", recording.every_module},
+          {"roles", recording.roles},
+          {"saves_pins", recording.saves_pins},
+          {"candidate", recording.candidate ? Json(recording.candidate->string()) : Json()},
+          {"one_process", recording.one_process},
+          {"in_turn", recording.in_turn}};
+}
+
+// The steps that a broken run left could pass by themselves. So its capture says what happened, and nothing else.
+void leave_only_reason(const Path& folder, const diagnose::NoVerdict& why) {
+  fs::remove_all(folder);
+  fs::create_directory(folder);
+  const capture::Record header{.run = "unrecorded",
+                               .recorded_by = std::string(capture::kLauncher),
+                               .unrecorded = capture::Remark{diagnose::Named(why.code).name(), why.text}};
+  write_safetensors(folder / capture::file_name(0, 0), to_safetensors(header));
+}
+
 class Watch {
  public:
   Watch(const Job& job, Path statuses) : job_(job), folder_(std::move(statuses)) {}
@@ -96,13 +121,6 @@ class Watch {
                    .protection = ending.protection,
                    .again = first_in(statuses, "again") != nullptr};
     result.problem = why_not_done(statuses, ending);
-    for (const Json& status : statuses) {
-      for (auto [name, list] : {std::pair("doubts", &result.doubts), std::pair("notes", &result.notes)}) {
-        for (const std::string& text : status.value(name, Strings{})) {
-          if (std::ranges::count(*list, text) == 0) list->push_back(text);
-        }
-      }
-    }
     return result;
   }
 
@@ -114,24 +132,30 @@ class Watch {
     said_ = now;
   }
 
-  std::string why_not_done(const std::vector<Json>& statuses, const Result& ending) const {
-    if (is_interrupted()) return "the check was interrupted";
-    if (!ending.refusal.empty()) return fmt::format("{} was stopped: {}", job_.name, ending.refusal);
+  std::optional<diagnose::NoVerdict> why_not_done(const std::vector<Json>& statuses, const Result& ending) const {
+    using enum diagnose::Reason;
+    const auto because = [&](diagnose::Reason code, const std::string& text) {
+      return diagnose::NoVerdict{code, job_.name + " " + text};
+    };
+    if (is_interrupted()) return diagnose::NoVerdict{interrupted, "the check was interrupted"};
+    if (!ending.refusal.empty()) return because(files_unprotected, "was stopped: " + ending.refusal);
     if (const Json* failed = first_in(statuses, "failed"))
-      return fmt::format("{} could not be recorded: {}", job_.name, (*failed)["text"].get<std::string>());
+      return because(not_recordable, "could not be recorded: " + (*failed)["text"].get<std::string>());
     const auto own_error = [](const Json& status) { return status["state"] == "raised" && status["rank"] == true; };
-    if (is_done(statuses) && std::ranges::none_of(statuses, own_error)) return "";
+    if (is_done(statuses) && std::ranges::none_of(statuses, own_error)) return std::nullopt;
     const Json* raised = first_in(statuses, "raised");
     const std::string error = raised != nullptr ? ": " + (*raised)["text"].get<std::string>() : "";
-    if (timed_out_)
-      return fmt::format("{} had not finished after --timeout {:g} s, while it {}{}", job_.name, job_.timeout, stage_,
-                         error);
+    if (timed_out_) {
+      return because(timed_out, fmt::format("had not finished after --timeout {:g} s, while it {}{}", job_.timeout,
+                                            stage_, error));
+    }
     if (!ending.problem.empty() || raised != nullptr)
-      return fmt::format("{} crashed ({}){}", job_.name, ending.problem.empty() ? "exit 0" : ending.problem, error);
-    return fmt::format(
-        "{} ended without a step of a PyTorch optimizer. If it takes one, its Python must be 3.10 or later, and keep "
-        "PYTHONPATH",
-        job_.name);
+      return because(run_failed,
+                     fmt::format("crashed ({}){}", ending.problem.empty() ? "exit 0" : ending.problem, error));
+    return because(
+        no_optimizer_step,
+        "ended without a step of a PyTorch optimizer. If it takes one, its Python must be 3.10 or later, and keep "
+        "PYTHONPATH");
   }
 
   const Job& job_;
@@ -148,16 +172,14 @@ class Watch {
 
 Outcome record_job(Runner& runner, const Job& job) {
   const Path work = runner.work();
-  const bool is_reference = job.settings.contains("candidate");
-  const Path capture = work / (is_reference ? "reference" : "candidate");
+  const bool is_reference = job.recording.candidate.has_value();
+  const Path capture = work / job.capture_name;
   const auto prepare = [&] {
-    if (!is_reference) fs::remove_all(work / "feed");  // which a reference reads from the last candidate
+    if (!is_reference) fs::remove_all(work / "pins");  // which a reference reads from the last candidate
     for (const Path& folder : {work / "status", capture}) fs::remove_all(folder);
-    for (const Path& folder : {work / "status", capture, work / "feed"}) fs::create_directory(folder);
+    for (const Path& folder : {work / "status", capture, work / "pins"}) fs::create_directory(folder);
   };
-  Json settings = job.settings;
-  settings.update({{"work", work.string()}, {"out", capture.string()}});
-  write_file(work / "job.json", {dump(settings)});
+  write_file(work / "job.json", {dump(settings_of(job.recording, work, capture))});
   const char* path = std::getenv("PYTHONPATH");
   const std::string inherited = path != nullptr && *path != '\0' ? std::string(":") + path : "";
   Watch watch(job, work / "status");
@@ -168,6 +190,7 @@ Outcome record_job(Runner& runner, const Job& job) {
   say(fmt::format("starting {}", job.name));
   Outcome outcome = watch.outcome(runner.run(command));
   outcome.capture = capture;
+  if (outcome.problem) leave_only_reason(capture, *outcome.problem);
   return outcome;
 }
 

@@ -1,7 +1,6 @@
 #include "harness/launch/out_folder.h"
 
 #include <fstream>
-#include <unistd.h>
 
 #include "harness/capture/capture.h"
 #include "harness/core/error.h"
@@ -72,12 +71,10 @@ void remove_kept_run(const Path& kept) {
 void keep_run(const Path& recorded, std::string_view output, const Path& kept) {
   remove_kept_run(kept);
   const std::vector<Path> files = capture::files_in(recorded);
-  const std::string run = files.empty() ? "(no capture)" : run_of(files[0]).value_or("");
+  const std::string run = run_of(files.at(0)).value_or("");
   write_file(log_of(kept), {kLogStart, run, "\n", output});
-  if (!files.empty()) fs::create_directory(kept);
-  for (const Path& file : files) {
-    if (link(file.c_str(), (kept / file.filename()).c_str()) != 0) fs::copy_file(file, kept / file.filename());
-  }
+  fs::create_directory(kept);
+  for (const Path& file : files) fs::rename(file, kept / file.filename());
 }
 
 void check_room_for_capture(const Path& out, bool overwrite) { files_of_other_runs(out, std::nullopt, overwrite); }

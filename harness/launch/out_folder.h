@@ -14,7 +14,6 @@ void check_is_ours(const Path& kept);
 // Removes both, after the same test.
 void remove_kept_run(const Path& kept);
 
-// The files stay in `recorded` too.
 void keep_run(const Path& recorded, std::string_view output, const Path& kept);
 
 // `record` puts its files beside whatever else is in the folder.

@@ -36,6 +36,12 @@ bool shows_a_refusal(const std::string& output) {
   return matches_any({"*Permission denied*", "*permission denied*", "*Operation not permitted*"}, output);
 }
 
+// How a write to a read-only file or map fails where no supervisor sees it, as when `read` fills the map.
+bool shows_a_failed_write(const std::string& output) {
+  return matches_any({"*Bad address*", "*Bad file descriptor*", "*egmentation fault*", "*exited unexpectedly*"},
+                     output);
+}
+
 }  // namespace
 
 struct Runner::Start {
@@ -67,7 +73,7 @@ Result Runner::run(const Command& command) {
   for (Strings copied;;) {
     auto [result, needs_copy] = start(command, copied);
     if (!needs_copy || interrupted) return result;
-    say(fmt::format("the job changes {} in place, so it starts again with its own copy", *needs_copy));
+    say(fmt::format("the job seems to change {} in place, so it starts again with its own copy", *needs_copy));
     copied.push_back(copied.size() < kMostSingleCopies ? *needs_copy : "/");
   }
 }
@@ -114,9 +120,12 @@ Runner::Start Runner::start(const Command& command, const Strings& copied) {
   if (const auto why = mailbox.read(Message::cannot_start); why && ended.result.refusal.empty())
     throw InputError("cannot start {}: {}; check the command", command.arguments[0], *why);
   Result& result = ended.result;
+  const bool has_failed = !stopped && !result.problem.empty();
+  if (has_failed && !ended.needs_copy && shows_a_failed_write(result.output))
+    ended.needs_copy = mailbox.read(Message::lent);
   const bool diverted = mailbox.read(Message::diverted).has_value();
   if (result.refusal.empty()) result.protection = diverted ? "diverted" : "private_view";
-  if (diverted && !stopped && !result.problem.empty() && shows_a_refusal(result.output)) {
+  if (diverted && has_failed && shows_a_refusal(result.output)) {
     result.problem +=
         "; the kernel may have refused it a write, to the path that its output names. Where ptrace is forbidden, only "
         "writes through the C library are diverted, so allow ptrace or leave that write out";

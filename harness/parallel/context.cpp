@@ -149,7 +149,7 @@ Tensor ShardedContext::gates(const std::string& /*mixture*/, const Tensor& weigh
 Tensor ShardedContext::run_experts(const std::string& mixture, const Tensor& tokens, const Tensor& counts,
                                    const reference::Expert& expert) {
   if (workspace_.collectives.size(kEp) == 1) return Context::run_experts(mixture, tokens, counts, expert);
-  return run_dealt_out(workspace_.collectives, tokens, counts, expert, trains(mixture));
+  return dispatch_and_combine(workspace_.collectives, tokens, counts, expert, trains(mixture));
 }
 
 // The gates weigh each expert's partial outputs, so one sum serves them all.

@@ -17,8 +17,8 @@ Tensor exchange(Collectives& collectives, const Tensor& rows, const Shape& sent,
 
 }  // namespace
 
-Tensor run_dealt_out(Collectives& collectives, const Tensor& tokens, const Tensor& counts,
-                     const reference::Expert& expert, bool trains) {
+Tensor dispatch_and_combine(Collectives& collectives, const Tensor& tokens, const Tensor& counts,
+                            const reference::Expert& expert, bool trains) {
   const Index ranks = collectives.size(kEp), each = counts.size(0) / ranks, first = collectives.index(kEp) * each;
   const Tensor arriving = collectives.all_gather(counts, kEp).narrow(1, first, each);  // [ranks, own experts]
   const Shape sent = reference::numbers_in(counts.view({ranks, each}).sum(1)),

@@ -8,7 +8,7 @@
 namespace gradparity::parallel {
 
 // As Context::run_experts. `trains` says that some expert of the mixture, on whichever rank, needs a gradient.
-Tensor run_dealt_out(Collectives& collectives, const Tensor& tokens, const Tensor& counts,
-                     const reference::Expert& expert, bool trains);
+Tensor dispatch_and_combine(Collectives& collectives, const Tensor& tokens, const Tensor& counts,
+                            const reference::Expert& expert, bool trains);
 
 }  // namespace gradparity::parallel

@@ -72,7 +72,7 @@ Summary summarize_beside_stages(Report report) {
   for (Run& run : report.runs) {
     const std::vector<StageResult> stages = stages_of(run.judgement);
     std::erase_if(run.judgement.unchecked, [&](const diagnose::Unchecked& unchecked) {
-      return std::ranges::count(stages, unchecked.stage, &StageResult::stage) > 0;
+      return std::ranges::count(stages, unchecked.stage.name(), &StageResult::stage) > 0;
     });
   }
   return summarize(report);

@@ -70,6 +70,8 @@ std::string write(const T& value, bool rounded = false) {
     return dump(name_of(value));
   } else if constexpr (std::is_enum_v<T>) {
     return dump((std::is_same_v<T, Role> ? kRoleNames : kVerdicts).at(static_cast<std::size_t>(value)));
+  } else if constexpr (kIs<T, diagnose::Named>) {
+    return dump(value.name());
   } else if constexpr (kIs<T, std::optional>) {
     return write(*value);
   } else if constexpr (kIs<T, std::vector>) {
@@ -117,6 +119,8 @@ void read(const Value& value, T& into) {
   } else if constexpr (std::is_enum_v<T>) {
     const Strings& names = std::is_same_v<T, Role> ? kRoleNames : kVerdicts;
     into = static_cast<T>(std::ranges::find(names, value.choice(names)) - names.begin());
+  } else if constexpr (kIs<T, diagnose::Named>) {
+    into = T(value.string());
   } else if constexpr (kIs<T, std::optional>) {
     read(value, into.emplace());
   } else if constexpr (kIs<T, std::vector>) {

@@ -128,6 +128,7 @@ void each_field(Is<Run> auto& run, auto&& field) {
   field("verdict", judgement.verdict, required);
   field("refused", run.refused, if_set);
   field("reason", judgement.reason, if_set);
+  field("reason_code", judgement.reason_code, if_set);
   field("findings", judgement.findings, required);
   field("notes", judgement.notes, written);
   field("bounds", judgement.bounds, if_set);

@@ -41,8 +41,8 @@ std::string to_junit(const Report& report) {
   std::string cases;
   for (const Run& run : report.runs) {
     const auto& findings = run.judgement.findings;
-    cases += test_case(suite, run.layout + " " + run.precision, findings.empty() ? status_of(run) : findings[0].cause,
-                       blocks_of(run));
+    cases += test_case(suite, run.layout + " " + run.precision,
+                       findings.empty() ? status_of(run) : findings[0].cause.name(), blocks_of(run));
     ++counts[status_of(run)];
   }
   // CI shows green unless a case is red, and an interrupted sweep may hold only passes, or no run at all.

@@ -65,9 +65,6 @@ struct Report {
   bool unexpected = false;  // under --expect, a run did not end as the scenario says; the notes tell which
 };
 
-// Fail if any run failed; else pass if all that started passed, and at least one did.
-diagnose::Verdict overall_verdict(const std::vector<Run>& runs);
-
 // What a report shows first, and exits with: its verdict, but a failure where runs passed that were expected not to.
 diagnose::Verdict outcome_of(const Report& report);
 

@@ -2,6 +2,7 @@
 
 #include <cctype>
 
+#include "harness/diagnose/stage.h"
 #include "harness/report/fold.h"
 
 namespace gradparity::report {
@@ -68,7 +69,7 @@ void add_caveats(const Runs& runs, std::vector<Line>& lines) {
     }
     Strings reasons;
     std::map<std::size_t, Strings> stages;
-    for (const auto& [stage, reason] : judgement.unchecked) stages[index_in(reasons, reason)].push_back(stage);
+    for (const auto& [stage, reason] : judgement.unchecked) stages[index_in(reasons, reason)].push_back(stage.name());
     for (const auto& [reason, own] : stages)
       say("note", fmt::format("{} unchecked: {}", in_words(own), reasons[reason]));
     for (const std::string& note : judgement.notes) say("note", note);
@@ -111,10 +112,13 @@ std::string describe(const diagnose::Power& power, bool alone) {
 
 // What passing runs would have caught: for each precision, the weakest claim that any of them makes.
 Block block_of_passes(const Runs& runs) {
-  Strings precisions, stages = runs[0]->judgement.checked;
+  Strings precisions, stages;
+  for (const auto& stage : runs[0]->judgement.checked) stages.push_back(stage.name());
   std::map<std::size_t, diagnose::Power> powers;
   for (const Run* run : runs) {
-    std::erase_if(stages, [&](const auto& stage) { return std::ranges::count(run->judgement.checked, stage) == 0; });
+    std::erase_if(stages, [&](const auto& stage) {
+      return std::ranges::count(run->judgement.checked, stage, &diagnose::Named<diagnose::Stage>::name) == 0;
+    });
     const auto& power = run->judgement.power;
     if (!power) continue;
     diagnose::Power& worst = powers.try_emplace(index_in(precisions, run->precision), *power).first->second;
@@ -123,8 +127,9 @@ Block block_of_passes(const Runs& runs) {
   Block block{.status = "pass", .subject = runs.size() == 1 ? subject_of(*runs[0]) : counted(runs.size(), "run")};
   block.title = stages.empty() ? "no stage was checked in full" : "checked " + in_words(stages);
   for (const auto& [precision, power] : powers) {
-    block.lines.push_back({"power", fmt::format("{} catches {}", precisions[precision],
-                                                describe(power, runs[0]->judgement.bounds == diagnose::kBalance))});
+    block.lines.push_back(
+        {"power", fmt::format("{} catches {}", precisions[precision],
+                              describe(power, runs[0]->judgement.bounds == stage_name(diagnose::Stage::balance)))});
   }
   add_caveats(runs, block.lines);
   return block;
@@ -175,7 +180,7 @@ std::string optimizer_note(const Run& run) {
 Cell cell_of(const Run& run, std::size_t index) {
   Cell cell{.status = status_of(run), .run = index};
   if (!run.judgement.findings.empty()) {
-    cell.detail = run.judgement.findings[0].cause;
+    cell.detail = run.judgement.findings[0].cause.name();
   } else if (cell.status == "pass") {
     double nearest = -1;
     for (const auto& tensor : run.judgement.tensors) {
@@ -223,7 +228,7 @@ std::string headline_of(const Report& report) {
 Strings signature_of(const Run& run) {
   Strings signature{status_of(run), run.judgement.reason};
   for (const Finding& finding : run.judgement.findings) {
-    signature.push_back(fmt::format("{} {} {}", finding.cause, finding.step, finding.axis.value_or("")));
+    signature.push_back(fmt::format("{} {} {}", finding.cause.name(), finding.step, finding.axis.value_or("")));
     signature.insert(signature.end(), finding.tensors.begin(), finding.tensors.end());
   }
   return signature;
@@ -232,7 +237,7 @@ Strings signature_of(const Run& run) {
 }  // namespace
 
 Block block_of(const Finding& finding, const Strings& keys) {
-  Block block{.status = "fail", .title = finding.cause + ": " + finding.message};
+  Block block{.status = "fail", .title = finding.cause.name() + ": " + finding.message};
   block.lines.push_back({"at", place_of(finding, keys)});
   for (const std::string& note : finding.notes) block.lines.push_back({"note", note});
   if (const Index count = finding.consequences; count > 0) {

@@ -1,4 +1,4 @@
-// The files that a command will write, held against those that it must leave alone. Private: it is not installed.
+// The files that a command will write, held against those that it must leave alone.
 #pragma once
 
 #include "harness/core/files.h"

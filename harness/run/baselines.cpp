@@ -10,12 +10,12 @@ namespace gradparity::run {
 using scenario::Precision;
 
 Baselines::Baselines(const reference::Model& model, const scenario::Scenario& scenario, const Machine& machine,
-                     const Keeping& keeping)
+                     const CapturePolicy& policy)
     : model_(model),
       scenario_(scenario),
       machine_(machine),
-      keeping_(keeping),
-      exact_(Precision::of(keeping.economy.truth)),
+      policy_(policy),
+      exact_(Precision::of(policy.mode.truth)),
       weights_shelf_(scenario.train.steps),
       common_(scenario.train.steps) {}
 
@@ -68,26 +68,25 @@ capture::Capture Baselines::run(const Precision& precision, bool sets_weights,
   const parallel::Job job{model_, scenario_, {}, precision, machine_.device(), *scenario_.capture.activations};
   reference::PlainStep plain(model_, scenario_, precision, job.device, job.activations);
   // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
-  const bool keeps_clipped = keeping_.saved || std::ranges::count(scenario_.precisions, precision) > 0;
+  const bool keeps_clipped = policy_.saved || std::ranges::count(scenario_.precisions, precision) > 0;
   const bool weights_alone = model_.blueprint().experts > 0 && routing.empty();
-  Shelf shelf(scenario_.train.steps);
+  StepSpool spool(scenario_.train.steps);
   capture::Capture capture;
   for (int step = 0; step < scenario_.train.steps; ++step) {
     if (sets_weights && step > 0 && scenario_.train.common_weights) common_[step] = put_aside(plain.weights());
     if (weights_alone && step + 1 == scenario_.train.steps) break;
-    for (const Shelf::Item& part : common_[step]) plain.load_weights(tensors_of(part()));
+    for (const StepSpool::Item& part : common_[step]) plain.load_weights(tensors_of(part()));
     if (step < std::ssize(routing)) plain.pin(routing[step]);
     std::vector records{blank_record(job, 0, step)};
     capture::Record& record = records[0];
     const reference::StepResult result = plain.step(step, [&](const reference::Record& tensor) {
       if (weights_alone || (!keeps_clipped && capture::kind(tensor.key) == capture::Kind::clipped)) return;
-      keeping_.economy.sketch ? add_sketched({whole_entry(tensor)}, record)
-                              : record.entries.push_back(whole_entry(tensor));
+      policy_.mode.sketch ? add_sketched({whole_entry(tensor)}, record) : record.entries.push_back(whole_entry(tensor));
     });
     record.skipped = result.skipped;
     record.routing = result.flips;
-    record = keeping_.as_evidence(std::move(record));
-    if (!weights_alone) shelf.put(std::make_shared<const capture::Step>(std::move(records)), capture);
+    record = policy_.as_evidence(std::move(record));
+    if (!weights_alone) spool.put(std::make_shared<const capture::Step>(std::move(records)), capture);
   }
   return capture;
 }

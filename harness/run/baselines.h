@@ -1,20 +1,20 @@
 // A scenario's unsharded runs: the truth, the reference, and the weights that all runs start their steps from. Only the
-// leader makes them. Private: it is not installed.
+// leader makes them.
 #pragma once
 
-#include "harness/run/keeping.h"
-#include "harness/run/shelf.h"
+#include "harness/run/capture_policy.h"
+#include "harness/run/step_spool.h"
 
 namespace gradparity::run {
 
 // One step's weights, in parts that are small enough to send to every process.
-using WeightParts = std::vector<Shelf::Item>;
+using WeightParts = std::vector<StepSpool::Item>;
 
 class Baselines {
  public:
   // All must outlive it.
   Baselines(const reference::Model& model, const scenario::Scenario& scenario, const Machine& machine,
-            const Keeping& keeping);
+            const CapturePolicy& policy);
 
   // Makes the truth, unless it is there. Returns whether it made one.
   bool make_truth();
@@ -37,9 +37,9 @@ class Baselines {
   const reference::Model& model_;
   const scenario::Scenario& scenario_;
   const Machine& machine_;
-  const Keeping& keeping_;
+  const CapturePolicy& policy_;
   scenario::Precision exact_;
-  Shelf weights_shelf_;
+  StepSpool weights_shelf_;
   std::vector<WeightParts> common_;
   bool has_truth_ = false;
   capture::Capture truth_, reference_;

@@ -1,8 +1,8 @@
 #include "harness/bisect/scenario_search.h"
-#include "harness/run/bench.h"
 #include "harness/run/commands.h"
 #include "harness/run/footprint.h"
 #include "harness/run/inputs.h"
+#include "harness/run/layout_runner.h"
 #include "harness/run/session.h"
 
 namespace gradparity::run {
@@ -27,20 +27,21 @@ void send(const Machine& machine, std::string bytes) { machine.world().share(byt
 
 void follow(const Machine& machine) {
   for (std::string bytes; machine.world().share(bytes), !bytes.empty(); bytes.clear()) {
-    Bench(scenario::parse_scenario(parse_json(bytes, "the leader's case")), machine).run_all();
+    LayoutRunner(scenario::parse_scenario(parse_json(bytes, "the leader's case")), machine).run_all();
   }
 }
 
 // Sets `broken` if an error leaves the other processes in the middle of a run.
 report::Report lead(const Machine& machine, const Json& candidate, bool& broken) {
-  Bench bench(scenario::parse_scenario(candidate), machine);
-  const scenario::Scenario& scenario = bench.scenario();
-  if (const auto obstacle = bench.obstacle(scenario.layouts.at(0), scenario.precisions.at(0), scenario.faults)) {
-    return {.runs = {{.judgement = {.reason = *obstacle}, .refused = true}}};
+  LayoutRunner runner(scenario::parse_scenario(candidate), machine);
+  const scenario::Scenario& scenario = runner.scenario();
+  if (const auto obstacle = runner.obstacle(scenario.layouts.at(0), scenario.precisions.at(0), scenario.faults)) {
+    return {.runs = {{.judgement = diagnose::Judgement::without_verdict({diagnose::Reason::not_run, *obstacle}),
+                      .refused = true}}};
   }
   try {
     send(machine, dump(candidate));
-    return bench.run_all();
+    return runner.run_all();
   } catch (const std::exception& error) {
     broken = !machine.threaded();
     throw Unavailable("{}", without_trace(error.what()));
@@ -49,9 +50,9 @@ report::Report lead(const Machine& machine, const Json& candidate, bool& broken)
 
 report::Report plan_search(scenario::Scenario scenario, const Machine& machine, const cli::BisectOptions& options) {
   bisect::check_files(options.out, options.outputs);
-  const Bench bench(std::move(scenario), machine);
-  spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), bench.scenario());
-  return bench.plan();
+  const LayoutRunner runner(std::move(scenario), machine);
+  spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), runner.scenario());
+  return runner.plan();
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "harness/comm/memory.h"
 #include "harness/core/error.h"
-#include "harness/run/shelf.h"
+#include "harness/run/step_spool.h"
 
 namespace gradparity::run {
 namespace {
@@ -100,19 +100,19 @@ Index parameter_count(const reference::Blueprint& blueprint) {
   return count;
 }
 
-Footprint footprint_of(const parallel::Job& job, const Economy& economy, int processes, bool saved) {
+Footprint footprint_of(const parallel::Job& job, const MemoryMode& mode, int processes, bool saved) {
   constexpr double kSketchBytes = 4096, kSlack = 1.1;
   constexpr double kLibraries = 128 << 20;  // threads' stacks, and the buffers of matrix products
   const scenario::Scenario& scenario = job.scenario;
   const reference::Blueprint& blueprint = job.model.blueprint();
   const Counts counts = counts_of(job);
-  const scenario::Precision exact = scenario::Precision::of(economy.truth);
+  const scenario::Precision exact = scenario::Precision::of(mode.truth);
   const Sizes sizes(job.precision, scenario.train), truth(exact, scenario.train);
   const double ranks = job.layout.ranks(), here = processes == 0 ? 1 : std::min(1.0, processes / ranks);
   const double positions = 1.0 * scenario.data.batch * scenario.data.sequence;
 
   // A step's capture has the weights twice and the gradients twice. The truth's clipped gradients are let go.
-  const auto captured = [&](double whole, double blocks) { return economy.sketch ? kSketchBytes * blocks : whole; };
+  const auto captured = [&](double whole, double blocks) { return mode.sketch ? kSketchBytes * blocks : whole; };
   const double keys = 4.0 * std::ssize(blueprint.parameters());
   const double baselines = captured(
       truth.master * (counts.all + 2 * counts.trained) + sizes.master * (counts.all + 3 * counts.trained), 2 * keys);
@@ -134,22 +134,8 @@ Footprint footprint_of(const parallel::Job& job, const Economy& economy, int pro
   const double waiting = common + baselines + (routes || saved ? candidate : 0) +
                          captured(watched, outputs * scenario.data.batch * (2 + job.layout.tensor_ranks()));
   return {.weights = kSlack * (std::max(sharded, unsharded) + common + resident * baselines) + kLibraries,
-          .activations = positions * kept * kept_per_position(job) + watched * (economy.sketch ? 1 : resident),
+          .activations = positions * kept * kept_per_position(job) + watched * (mode.sketch ? 1 : resident),
           .disk = scenario.train.steps > kStepsInMemory ? scenario.train.steps * waiting : 0};
-}
-
-double footprint(const parallel::Job& job, bool in_processes, bool sketched) {
-  return footprint_of(job, {.sketch = sketched}, in_processes ? job.layout.ranks() : 0).memory();
-}
-
-void check_footprint(const parallel::Job& job, bool in_processes, bool sketched) {
-  const double bytes = footprint(job, in_processes, sketched);
-  const comm::MemoryRoom room = comm::available_memory();
-  if (bytes <= static_cast<double>(room.bytes)) return;
-  throw InputError(
-      "{}: {} in {} needs about {} of memory, and {} leaves {}; shrink the model, the data or the number of replicas",
-      job.scenario.where(), job.layout.name(), job.precision.name, in_bytes(bytes), room.limit,
-      in_bytes(static_cast<double>(room.bytes)));
 }
 
 }  // namespace gradparity::run

@@ -8,7 +8,7 @@ namespace gradparity::run {
 Index parameter_count(const reference::Blueprint& blueprint);
 
 // The ways in which a run can do with less.
-struct Economy {
+struct MemoryMode {
   bool sketch = false;
   DType truth = DType::fp64;
 };
@@ -23,12 +23,6 @@ struct Footprint {
 
 // Of the leader's node: the truth, the reference, the ranks there, and what is kept of them all. That node has this
 // many `processes`, or with 0 every rank as a thread. `saved` says that the captures are written to folders.
-Footprint footprint_of(const parallel::Job& job, const Economy& economy, int processes, bool saved = false);
-
-// The memory, with an fp64 truth and all ranks on one node.
-double footprint(const parallel::Job& job, bool in_processes, bool sketched = false);
-
-// Throws InputError, with the estimate and what to shrink, if that is more than there is.
-void check_footprint(const parallel::Job& job, bool in_processes, bool sketched = false);
+Footprint footprint_of(const parallel::Job& job, const MemoryMode& mode, int processes, bool saved = false);
 
 }  // namespace gradparity::run

@@ -1,7 +1,7 @@
 #include "harness/run/outcome.h"
 
 #include "harness/diagnose/causes.h"
-#include "harness/diagnose/ledger.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::run {
 namespace {
@@ -23,17 +23,22 @@ Strings describe_ranks(const comm::Failure& failure) {
 }
 
 diagnose::Finding mismatch_of(const comm::Failure& failure, Index step) {
-  diagnose::Finding finding{
-      .cause = "collective_mismatch", .step = step, .message = failure.message, .notes = describe_ranks(failure)};
-  finding.help = diagnose::cause_named(finding.cause).help;
-  finding.stage = "gradients";
+  using diagnose::Stage;
+  diagnose::Finding finding{.cause = diagnose::Cause::collective_mismatch,
+                            .step = step,
+                            .message = failure.message,
+                            .notes = describe_ranks(failure)};
+  finding.help = explanation_of(diagnose::Cause::collective_mismatch).help;
+  finding.stage = Stage::gradients;
   if (!failure.culprits.empty()) finding.rank = failure.culprits[0];
   for (int rank = 0; rank < std::ssize(failure.ranks); ++rank) {
     const auto& pending = failure.ranks[rank].pending;
     if (pending) diagnose::add_witness(finding.collectives, rank, *pending);
     if (!pending || finding.axis || pending->axes.empty() || std::ranges::count(failure.culprits, rank) > 0) continue;
-    static const std::map<std::string, std::string> kStageOfPhase{
-        {"forward", "forward"}, {"backward", "backward"}, {"clip", "clipping"}, {"update", "update"}};
+    static const std::map<std::string, Stage> kStageOfPhase{{"forward", Stage::forward},
+                                                            {"backward", Stage::backward},
+                                                            {"clip", Stage::clipping},
+                                                            {"update", Stage::update}};
     if (kStageOfPhase.contains(pending->phase)) finding.stage = kStageOfPhase.at(pending->phase);
     finding.axis = pending->axes[0];
     finding.tensors = pending->keys;
@@ -56,8 +61,12 @@ void add_failure(const comm::Failure& failure, Index step, const Mesh& mesh, dia
   } else if (failure.kind == comm::Failure::Kind::timeout) {
     std::ranges::move(describe_ranks(failure), std::back_inserter(judgement.notes));
   }
-  judgement.verdict = judgement.findings.empty() ? diagnose::Verdict::inconclusive : diagnose::Verdict::fail;
-  judgement.reason = judgement.findings.empty() ? message : "";
+  const bool timed_out = failure.kind == comm::Failure::Kind::timeout;
+  if (judgement.findings.empty())
+    return judgement.withhold({timed_out ? diagnose::Reason::timed_out : diagnose::Reason::run_failed, message});
+  judgement.verdict = diagnose::Verdict::fail;
+  judgement.reason.clear();
+  judgement.reason_code = {};
 }
 
 std::optional<std::string> surprise(const report::Run& run, const scenario::Expect& expect) {
@@ -69,10 +78,12 @@ std::optional<std::string> surprise(const report::Run& run, const scenario::Expe
     return fmt::format("the {} is {}, and {} was expected", what, got, expected);
   };
   if (verdict != wanted)
-    return differs("verdict", findings.empty() ? verdict : fmt::format("{} ({})", verdict, findings[0].cause), wanted);
+    return differs("verdict", findings.empty() ? verdict : fmt::format("{} ({})", verdict, findings[0].cause.name()),
+                   wanted);
   if (findings.empty()) return std::nullopt;
   const diagnose::Finding& root = findings[0];
-  if (!expect.cause.empty() && root.cause != expect.cause) return differs("cause", root.cause, expect.cause);
+  if (!expect.cause.empty() && root.cause.name() != expect.cause)
+    return differs("cause", root.cause.name(), expect.cause);
   if (!expect.axis.empty() && root.axis != expect.axis) return differs("axis", root.axis.value_or("none"), expect.axis);
   if (expect.step && root.step != *expect.step) return differs("step", root.step, *expect.step);
   if (!expect.module.empty() && !matches(expect.module, root.module.value_or("")))

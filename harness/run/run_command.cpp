@@ -1,9 +1,9 @@
 #include "harness/diagnose/causes.h"
 #include "harness/faults/catalogue.h"
 #include "harness/report/progress.h"
-#include "harness/run/bench.h"
 #include "harness/run/commands.h"
 #include "harness/run/inputs.h"
+#include "harness/run/layout_runner.h"
 #include "harness/run/outcome.h"
 #include "harness/run/session.h"
 
@@ -32,15 +32,15 @@ void doubt_idle_faults(const scenario::Scenario& scenario, report::Run& run) {
   });
   const bool expected = scenario.expect && scenario.expect->verdict == "pass";
   if (bug == scenario.faults.end() || expected || run.judgement.verdict != diagnose::Verdict::pass) return;
-  run.judgement.verdict = diagnose::Verdict::inconclusive;
-  run.judgement.reason = fmt::format(
-      "the fault {} changed nothing beyond the bounds: it has no effect here, or rounding or a sketch hides it; try "
-      "fp64, and --no-sketch",
-      bug->name);
+  run.judgement.withhold(
+      {diagnose::Reason::fault_had_no_effect, fmt::format("the fault {} changed nothing beyond the bounds: it has no "
+                                                          "effect here, or rounding or a sketch hides it; try "
+                                                          "fp64, and --no-sketch",
+                                                          bug->name)});
 }
 
 void check_expectation(const scenario::Scenario& scenario) {
-  const Strings causes = diagnose::cause_names();
+  const Strings& causes = names_of(diagnose::Cause{});
   if (!scenario.expect || scenario.expect->cause.empty() || std::ranges::count(causes, scenario.expect->cause) > 0)
     return;
   throw InputError("{}: expect.cause: unknown cause \"{}\"; {}", scenario.where(), scenario.expect->cause,
@@ -55,30 +55,30 @@ int run_command(const cli::RunOptions& options) {
   scenario::Scenario scenario = machine.read_scenario(options.scenario);
   check_expectation(scenario);
   if (machine.leads()) report::check(options.outputs);
-  Bench bench(std::move(scenario), machine, options.evidence);
-  report::Report plan = bench.plan();
+  LayoutRunner runner(std::move(scenario), machine, options.evidence);
+  report::Report plan = runner.plan();
   if (!options.capture.empty()) {
-    bench.keep_captures_in(options.capture);
-    plan = bench.plan();  // saved captures stay whole where they can, which the notes tell
+    runner.keep_captures_in(options.capture);
+    plan = runner.plan();  // saved captures stay whole where they can, which the notes tell
   }
   plan.command = options.command;
   if (machine.leads()) {
     const report::Targets targets(options.outputs);
-    spare_inputs(targets, bench.scenario());
-    for (const Path& folder : bench.capture_folders()) targets.keep_out_of(folder);
+    spare_inputs(targets, runner.scenario());
+    for (const Path& folder : runner.capture_folders()) targets.keep_out_of(folder);
   }
   session.begin(plan);
 
   report::Report report;
   try {
     report::Progress progress(std::ranges::count(plan.runs, false, &report::Run::refused), machine.leads());
-    report = bench.run_all(
+    report = runner.run_all(
         [&](std::size_t index) {
           session.starting(index);
           progress.next(plan.runs[index].layout + " " + plan.runs[index].precision);
         },
         [&](std::size_t index, report::Run& run) {
-          doubt_idle_faults(bench.scenario(), run);
+          doubt_idle_faults(runner.scenario(), run);
           session.finished(index, run);
         });
   } catch (const std::exception& error) {
@@ -88,7 +88,7 @@ int run_command(const cli::RunOptions& options) {
   }
   if (!machine.leads()) return kParity;  // finish_job gives it the leader's code
   report.command = options.command;
-  const int code = options.expect ? compare_with(bench.scenario().expect.value_or(scenario::Expect{}), report)
+  const int code = options.expect ? compare_with(runner.scenario().expect.value_or(scenario::Expect{}), report)
                                   : report::exit_code(report.verdict);
   session.publish(report);
   return code;

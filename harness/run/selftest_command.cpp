@@ -1,13 +1,20 @@
 #include "harness/faults/catalogue.h"
 #include "harness/report/progress.h"
 #include "harness/report/terminal.h"
-#include "harness/run/bench.h"
 #include "harness/run/commands.h"
 #include "harness/run/generator.h"
+#include "harness/run/layout_runner.h"
 #include "harness/run/session.h"
 
 namespace gradparity::run {
 namespace {
+
+// Nothing went wrong, but a pass would claim more than was seen.
+bool is_withheld(const diagnose::Judgement& judgement) {
+  using enum diagnose::Reason;
+  const std::array reasons{tolerance_too_wide, may_be_rounding, loss_scaler_skips, read_after_clip};
+  return std::ranges::any_of(reasons, [&](diagnose::Reason reason) { return judgement.reason_code == reason; });
+}
 
 using diagnose::Verdict;
 
@@ -19,7 +26,7 @@ struct Tally {
 std::string describe_miss(const report::Run& run) {
   const auto& findings = run.judgement.findings;
   const std::string what = findings.empty() ? report::status_of(run) + " " + run.judgement.reason
-                                            : findings[0].cause + ": " + findings[0].message;
+                                            : findings[0].cause.name() + ": " + findings[0].message;
   return report::wrap("    ", fmt::format("{} {}: {}", run.layout, run.precision, what), 6);
 }
 
@@ -36,30 +43,30 @@ Json fit_to(const Machine& machine, Json scenario) {
 // Faults with the same example share its reference runs and their correct twins.
 void try_faults(const Machine& machine, const std::vector<const faults::Fault*>& group,
                 const cli::SelftestOptions& options, Tally& total, report::Progress& progress) {
-  Bench bench(scenario::parse_scenario(fit_to(machine, scenario_for(*group[0])), {}, {.seed = options.seed}), machine,
-              options.evidence);
+  LayoutRunner runner(scenario::parse_scenario(fit_to(machine, scenario_for(*group[0])), {}, {.seed = options.seed}),
+                      machine, options.evidence);
   std::map<const faults::Fault*, std::pair<Tally, std::string>> results;
   std::string alarms;
-  for (const scenario::Precision& precision : bench.scenario().precisions) {
+  for (const scenario::Precision& precision : runner.scenario().precisions) {
     progress.next(
         fmt::format("{} in {}", group.size() == 1 ? group[0]->name : counted(group.size(), "fault"), precision.name));
-    for (const scenario::Layout& layout : bench.scenario().layouts) {
+    for (const scenario::Layout& layout : runner.scenario().layouts) {
       bool any = false;
       for (const faults::Fault* fault : group) {
         const std::vector<scenario::Fault> attached{{fault->name}};
-        if (bench.obstacle(layout, precision, attached)) continue;
+        if (runner.obstacle(layout, precision, attached)) continue;
         any = true;
-        const report::Run run = bench.run(layout, precision, attached);
+        const report::Run run = runner.run(layout, precision, attached);
         auto& [tally, misses] = results[fault];
         const bool caught = run.judgement.verdict == Verdict::fail,
-                   named = caught && run.judgement.findings[0].cause == fault->cause;
+                   named = caught && run.judgement.findings[0].cause.name() == fault->cause;
         ++tally.faulty;
         tally.caught += caught ? 1 : 0;
         tally.named += named ? 1 : 0;
         if (!named) misses += describe_miss(run);
       }
       if (!any) continue;
-      const report::Run twin = bench.run(layout, precision, {});
+      const report::Run twin = runner.run(layout, precision, {});
       ++total.correct;
       if (twin.judgement.verdict == Verdict::pass) continue;
       ++total.flagged;
@@ -123,12 +130,13 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
     progress.next(fmt::format("seed {}", seed));
     const Json scenario = fit_to(machine, random_scenario(seed));
     if (scenario["layouts"].empty()) continue;
-    const report::Run run = Bench(scenario::parse_scenario(scenario), machine, options.evidence).run_all().runs[0];
+    const report::Run run =
+        LayoutRunner(scenario::parse_scenario(scenario), machine, options.evidence).run_all().runs[0];
     ++total.correct;
     if (run.judgement.verdict != Verdict::pass && machine.leads()) {
       const bool alarm = run.judgement.verdict == Verdict::fail;
       ++(alarm ? total.flagged : undecided);
-      withheld += run.judgement.withheld ? 1 : 0;
+      withheld += is_withheld(run.judgement) ? 1 : 0;
       progress.clear();
       report::print(fmt::format("{}, seed {}\n{}    {}\n", alarm ? "false alarm" : "no verdict", seed,
                                 describe_miss(run), dump(scenario)));

@@ -37,11 +37,11 @@ reference::NamedTensors from_bytes(std::string_view bytes, const std::string& so
 }  // namespace
 
 ShardedRun::ShardedRun(parallel::Job job, const std::vector<scenario::Fault>& faults, const Machine& machine,
-                       Keeping keeping)
+                       CapturePolicy policy)
     : job_(std::move(job)),
       faults_(faults),
       machine_(machine),
-      keeping_(std::move(keeping)),
+      policy_(std::move(policy)),
       large_(is_large(job_.model.blueprint())),
       seats_(job_.layout.ranks()),
       bytes_{name_of(job_.scenario.train.optimizer.kind), Shape(seats_.size()), Shape(seats_.size())} {}
@@ -49,10 +49,10 @@ ShardedRun::ShardedRun(parallel::Job job, const std::vector<scenario::Fault>& fa
 // The others wait here while the leader runs the reference or judges, so that the step's clock starts for all at once.
 // A rank keeps its share of each part of the weights and lets the rest go, so that it never holds the model.
 void ShardedRun::begin(const WeightParts& weights) {
-  std::string orders = dump({keeping_.economy.sketch, weights.size()});
+  std::string orders = dump({policy_.mode.sketch, weights.size()});
   machine_.world().share(orders);
   const Json given = parse_json(orders, "the leader's orders");
-  keeping_.economy.sketch = given[0];
+  policy_.mode.sketch = given[0];
   for (std::size_t i = 0; i < given[1]; ++i) {
     const capture::Safetensors own = machine_.leads() ? weights[i]() : capture::Safetensors();
     std::string bytes = machine_.leads() && !machine_.threaded() ? capture::serialize(own) : "";
@@ -76,11 +76,11 @@ void ShardedRun::be_rank(comm::Communicator& communicator) {
   }
   seat.rank->collectives().reconnect(communicator);
   capture::Record record = blank_record(job_, index, step_);
-  Recorder recorder(record, keeping_.economy.sketch);
+  Recorder recorder(record, policy_.mode.sketch);
   record.skipped = !seat.rank->step(step_, recorder);
   record.collectives = communicator.take_ledger();
   recorder.finish();
-  seat.record = keeping_.as_evidence(std::move(record));
+  seat.record = policy_.as_evidence(std::move(record));
   seat.routing = recorder.routing();
   bytes_.by_rank[index] = seat.rank->optimizer().bytes();
   bytes_.adamw_by_rank[index] = seat.rank->optimizer().adamw_bytes();

@@ -1,4 +1,4 @@
-// The ranks of one run, taken through it a step at a time. Private: it is not installed.
+// The ranks of one run, taken through it a step at a time.
 #pragma once
 
 #include "harness/run/baselines.h"
@@ -9,8 +9,9 @@ namespace gradparity::run {
 // while the leader judges.
 class ShardedRun {
  public:
-  // Only the leader's `keeping` counts. The machine and the faults must outlive it.
-  ShardedRun(parallel::Job job, const std::vector<scenario::Fault>& faults, const Machine& machine, Keeping keeping);
+  // Only the leader's `policy` counts. The machine and the faults must outlive it.
+  ShardedRun(parallel::Job job, const std::vector<scenario::Fault>& faults, const Machine& machine,
+             CapturePolicy policy);
 
   // Runs the next step from the leader's `weights`, if it has any. The leader gets all ranks' records; the others get
   // null, as it does after a failure.
@@ -37,7 +38,7 @@ class ShardedRun {
   parallel::Job job_;
   const std::vector<scenario::Fault>& faults_;
   const Machine& machine_;
-  Keeping keeping_;
+  CapturePolicy policy_;
   bool large_;
   int step_ = -1;
   std::vector<Seat> seats_;

@@ -1,4 +1,4 @@
-// The defaults that depend on how many ranks a job has. Private: it is not installed.
+// The defaults that depend on how many ranks a job has.
 #pragma once
 
 #include <functional>

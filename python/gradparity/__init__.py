@@ -7,7 +7,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _released
 from .capture.layout import Block, Split
 from .errors import GradparityError, InputError, RecordingError
 from .judge import ParityError, assert_parity, check, diff, inspect
@@ -39,15 +38,11 @@ __all__ = [
     "replay",
 ]
 
-_released.install()
-
 # No package may be called `record` or `replay`: importing it would replace the function.
 _NEED_TORCH = {"record": "recording", "Recording": "recording", "replay": "replaying", "Replay": "replaying"}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _released.MOVED:
-        return import_module(f".{name}", __name__)
     if name not in _NEED_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_NEED_TORCH[name]}", __name__), name)

@@ -1,3 +1,3 @@
-from .judge.program import main
+from .program import main
 
 main()

@@ -1,4 +1,4 @@
-// Hugging Face's configs of the models that are a Llama but for some options. Private: it is not installed.
+// Hugging Face's configs of the models that are a Llama but for some options.
 #pragma once
 
 #include "reference/checkpoint.h"

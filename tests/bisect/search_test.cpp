@@ -19,7 +19,9 @@ report::Report report_of(const std::string& outcome) {
   report::Run run{.judgement = {.verdict = outcome == "pass" ? Verdict::pass : Verdict::inconclusive}};
   if (outcome != "pass" && outcome != "unknown") {
     run.judgement = {.verdict = Verdict::fail,
-                     .findings = {{.cause = outcome, .tensors = {"grad/layers.0.norm.weight"}, .stage = "gradients"}}};
+                     .findings = {{.cause = diagnose::Named<diagnose::Cause>(outcome),
+                                   .tensors = {"grad/layers.0.norm.weight"},
+                                   .stage = diagnose::Stage::gradients}}};
   }
   return {.runs = {run}};
 }

@@ -4,7 +4,8 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include "harness/diagnose/inspect.h"
+#include "harness/diagnose/causes.h"
+#include "harness/diagnose/stage.h"
 #include "tests/diagnose/spoiled.h"
 
 using namespace gradparity;
@@ -15,7 +16,7 @@ TEST_CASE("a capture in memory is judged as one on disk is") {
   const Capture reference = single();
   const auto judgement = diagnose::judge(reference, spoiled("grad", 1, 0), {.repeat = &reference});
   CHECK(judgement.verdict == diagnose::Verdict::pass);
-  CHECK(judgement.checked == diagnose::kStages);
+  CHECK(judgement.checked.size() == diagnose::kComparedStages.size());
 
   const std::vector<std::tuple<std::string, double, int, std::string>> faults{
       {"buffer", 2, 2, "initial_state"},
@@ -30,18 +31,27 @@ TEST_CASE("a capture in memory is judged as one on disk is") {
       {"updated", 1.1, 0, "wrong_update"}};
   for (const auto& [kind, factor, first, cause] : faults) {
     CAPTURE(kind, factor);
-    CHECK(diagnose::judge(reference, spoiled(kind, factor, first)).findings.at(0).cause == cause);
+    CHECK(diagnose::judge(reference, spoiled(kind, factor, first)).findings.at(0).cause.name() == cause);
   }
 }
 
-TEST_CASE("inspect needs no reference") {
-  CHECK(diagnose::inspect(*spoiled("grad", 1, 0).step(1)).findings.empty());
-  CHECK(diagnose::inspect(*spoiled("grad", 2, 3).step(1)).findings.at(0).axis == "tp");
+TEST_CASE("the reference is optional") {
+  CHECK(diagnose::judge(spoiled("grad", 1, 0)).findings.empty());
+  CHECK(diagnose::judge(spoiled("grad", 2, 3)).findings.at(0).axis == "tp");
 }
 
 TEST_CASE("a capture with no step gets no verdict") {
   const Capture none = Capture::of({});
-  CHECK(diagnose::judge_alone(none).verdict == diagnose::Verdict::inconclusive);
+  CHECK(diagnose::judge(none).verdict == diagnose::Verdict::inconclusive);
   CHECK(diagnose::judge(single(), none).verdict == diagnose::Verdict::inconclusive);
   CHECK(diagnose::judge(none, single()).verdict == diagnose::Verdict::inconclusive);
+}
+
+TEST_CASE("every cause has its name and its explanation") {
+  const Strings& names = names_of(diagnose::Cause{});
+  REQUIRE(diagnose::explanations().size() == names.size());
+  for (const std::string& name : names) CHECK(explanation_of(diagnose::cause_named(name)).cause.name() == name);
+  CHECK(diagnose::Named(diagnose::Cause::unexplained).name() == "unexplained");
+  CHECK(diagnose::Named(diagnose::Stage::scale).name() == "scale");
+  CHECK(diagnose::Named(diagnose::Reason::fault_had_no_effect).name() == "fault_had_no_effect");
 }

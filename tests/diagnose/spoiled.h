@@ -17,7 +17,7 @@ inline capture::Capture spoiled(const std::string& kind, double factor, int firs
   std::vector<capture::Record> records = sample("sharded").step(1)->records();
   for (capture::Record& record : records) {
     for (capture::Entry& entry : record.entries) {
-      if (capture::kind_of(entry.key) != kind || record.rank < first) continue;
+      if (capture::kind(entry.key) != capture::kind(kind) || record.rank < first) continue;
       std::vector<double> values(entry.stored.size());
       for (Index i = 0; i < entry.stored.size(); ++i) values[i] = factor * entry.stored[i];
       entry.stored = stored(entry.stored.shape, values, entry.stored.dtype);

@@ -186,7 +186,7 @@ def test_a_lone_skip_excuses_one_step_of_drift_and_no_more():
         run.poke(UP, np.inf, step=1).set(skipped=True, step=1)
         return diff(simulate("", "fp16", 4), run.perturb("param/*", error, step=3))
 
-    assert 'in steps 1, 2 and 3 the stage "update" went unchecked' in " ".join(judge(1e-4).passes().notes)
+    assert 'in steps 1 to 3 the stage "update" went unchecked' in " ".join(judge(1e-4).passes().notes)
     judge(1).undecided("come further apart")
 
 
@@ -297,7 +297,7 @@ def test_a_far_truth_hides_nothing():
     def judge(run, far="grad/*"):
         return diff(gradients("", "bf16", 2), run, truth=gradients("", "fp64", 2).perturb(far, 0.3))
 
-    assert "set aside" in " ".join(judge(gradients("ddp=2", "bf16", 2)).passes().notes)
+    assert "differs from both runs" in " ".join(judge(gradients("ddp=2", "bf16", 2)).passes().notes)
     judge(gradients("ddp=2", "bf16", 2).perturb(UP, 0.25, step=0)).fails("unexplained", tensors=UP)
     judge(gradients("ddp=2", "bf16", 2).scale(UP, 1.5), far=UP).fails("wrong_scale", tensors=UP)
     stale = gradients("ddp=2", "bf16", 2)

@@ -79,7 +79,7 @@ def test_ranks_that_wait_for_each_other_are_a_mismatch():
 @pytest.mark.parametrize("posted", [[], [receive(0)]], ids=["idle", "prefetching"])
 def test_a_peer_that_died_is_no_mismatch(posted):
     errors = ["Connection closed by peer", "timed out", "out of memory", "timed out"]
-    judge([receive(2)], [], posted, errors=errors).undecided("")
+    judge([receive(2)], [], posted, errors=errors).undecided("ended early on ranks 0-3: Connection closed by peer")
 
 
 def test_the_mismatch_that_stalled_the_others_is_named():

@@ -98,7 +98,7 @@ def test_inspect_shows_a_capture():
     [
         (lambda run: run.scale(UP, 2, ranks=[1]), "disagree along axis ddp"),
         (lambda run: run.scale("param/head*", 1.001, ranks=[1]), "initial_state"),
-        (lambda run: run.scale("updated/head*", 1.001, ranks=[1]), "moved differently along axis ddp"),
+        (lambda run: run.scale("updated/head*", 1.001, ranks=[1]), "updated differently along axis ddp"),
         (lambda run: run.scale("grad_norm", 1.01), "wrong_clip_norm"),
         (lambda run: run.set(collectives=[call(keys=[UP])] * 2), "double_reduction"),
         (lambda run: run.set(collectives=[]).set(ranks=[0], collectives=[call()]), "collective_mismatch"),

@@ -111,8 +111,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     for (const std::string& bytes : files)
       records.push_back(read_record(capture::parse_safetensors(bytes, nullptr, "input"), "input"));
     const Capture first = Capture::of({records.front()}), rest = Capture::of({records.begin() + 1, records.end()});
-    for (Index step : rest.steps()) diagnose::inspect(*rest.step(step));
-    diagnose::judge_alone(rest);
+    for (Index step : rest.steps()) diagnose::summarize(*rest.step(step));
+    diagnose::judge(rest);
     diagnose::judge(first, rest);
     diagnose::judge(rest, first, {.truth = &first, .repeat = &first});
   } catch (const InputError&) {

@@ -42,12 +42,12 @@ def test_it_runs_from_any_folder_with_no_environment(prefix, tmp_path):
         assert str(BUILD) not in call("readelf", "-d", program).stdout.replace(str(program), "")
 
 
-def test_the_installed_headers_are_the_listed_ones_and_need_no_other(prefix):
+def test_the_installed_headers_are_the_documented_ones_and_those_that_they_need(prefix):
     include = prefix / "include" / "gradparity"
     installed = sorted(str(path.relative_to(include)) for path in include.rglob("*.h"))
-    assert installed == sorted((ROOT / "cmake/public-headers.txt").read_text().splitlines()[1:])
+    documented = re.findall(r"`((?:harness|reference)/[\w/]+\.h)`", (ROOT / "docs/install.md").read_text())
     needed = {name for header in installed for name in re.findall(r'#include "(.*)"', (include / header).read_text())}
-    assert needed <= set(installed)
+    assert needed | set(documented) == set(installed)
 
 
 def test_without_its_engine_it_says_what_is_missing(prefix, tmp_path):

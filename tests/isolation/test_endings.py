@@ -62,7 +62,7 @@ def test_a_signal_to_check_becomes_sigterm_for_the_job(way, name, tmp_path):
         paused.check.send_signal(getattr(signal, name))
         assert paused.job.recv(1) == b"T"
     assert paused.check.returncode == (-signal.SIGKILL if name == "SIGKILL" else 3) and state_of(tmp_path) == before
-    assert {path.name for path in (tmp_path / "gradparity-check").iterdir()} <= {"candidate.log"}
+    assert {path.name for path in (tmp_path / "gradparity-check").iterdir()} <= {"candidate", "candidate.log"}
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])

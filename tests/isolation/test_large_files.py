@@ -26,7 +26,13 @@ def test_reading_renaming_and_linking_cost_no_copy(way, tmp_path):
 
 @in_both_ways
 @pytest.mark.parametrize(
-    "change", ["memory[:3] = b'new'", "file.write(b'new')", "file.truncate(0); os.pwrite(file.fileno(), b'new', 0)"]
+    "change",
+    [
+        "memory[:3] = b'new'",
+        "file.write(b'new')",
+        "os.write((pipe := os.pipe())[1], b'new'); os.readv(pipe[0], [memoryview(memory)[:3]])",
+        "file.truncate(0); os.pwrite(file.fileno(), b'new', 0)",
+    ],
 )
 def test_a_job_that_writes_starts_again_with_its_own_copy(way, change, tmp_path):
     data_set(tmp_path)

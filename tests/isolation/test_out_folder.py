@@ -27,7 +27,7 @@ def test_a_check_replaces_an_earlier_one_and_leaves_the_rest(checked_before, tmp
     out = shutil.copytree(checked_before, tmp_path / "out")
     assert len(list(out.iterdir())) == 5
     gradparity("check", "--out", out, "--", "true", code=3)
-    assert sorted(path.name for path in out.iterdir()) == ["candidate.log", "own.txt"]
+    assert sorted(path.name for path in out.iterdir()) == ["candidate", "candidate.log", "own.txt"]
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,17 @@ def test_a_folder_with_others_files_in_the_way_is_refused_whole(checked_before, 
     subprocess.run(["sh", "-ec", change], cwd=out, check=True)
     before = state_of(out)
     assert named in gradparity("check", "--out", out, "--", "true", code=2).stderr and state_of(out) == before
+
+
+def test_the_reference_does_not_find_the_job_s_capture(tmp_path, gradparity):
+    gradparity(
+        "check",
+        "--",
+        *JOB[1:-1],
+        "import os; assert not os.listdir('gradparity-check')" + TRAINING,
+        cwd=tmp_path,
+        code=0,
+    )
 
 
 def test_record_replaces_a_capture_only_with_a_whole_one(checked_before, tmp_path, gradparity):

@@ -46,6 +46,9 @@ def test_random_calls_give_what_they_give_on_real_files(way, seed, tmp_path):
         ("exec 3<notes; echo new >/proc/self/fd/3; echo er >>/proc/self/cwd/notes; cat notes", "new er"),
         ("mkdir new; cd new; /bin/pwd | xargs basename; readlink /proc/self/cwd | grep -c gradparity- || true", "new 0"),
         ("mkdir bin; cp /bin/sh bin; printf '#!%s/bin/sh -e\\necho $0 $1' $PWD >go; chmod +x go; ./go on", "./go on"),
+        ("cp -a run copy; chmod 750 copy; tar cf all.tar copy; rm -r copy; tar xpf all.tar; stat -c %a copy", "750"),
+        ("mkdir bin; cp /bin/echo bin/made; PATH=$PWD/bin:$PATH; nice made new", "new"),
+        ("echo new >notes; env -i /bin/sh -c 'echo er >>notes; cat notes'", "new er"),
         ("mkfifo pipe; echo through >pipe & cat pipe", "through"),
         ("printf new >\"$(printf 'caf\\351\\n.pt')\"; cat caf*", "new"),
     ],
@@ -69,6 +72,10 @@ sys.path.insert(0, os.getcwd())
 try: import made
 except ImportError: open("made.py", "w").write("print('new')")
 import made
+""",
+    "the free space of a new folder": """
+import os, shutil
+os.mkdir("new"); shutil.disk_usage("new"); print("new")
 """,
     "a file without a name": """
 import os
@@ -136,18 +143,18 @@ def test_real_permissions_still_hold(way, tmp_path):
 
 @in_both_ways
 def test_caches_gain_new_files_and_lose_none(way, tmp_path):
-    hub = fill(tmp_path / "home/hub", {"model/refs/main": "old"})
+    hub = fill(tmp_path / "home/hub", {"models--m/refs/main": "old"})
     project = fill(tmp_path / "home/project", {"helper.py": ""})
-    script = f"""{sys.executable} -S -c 'import helper'; cd {hub}; echo new | tee model/refs/main ../last.pt
-                 mkdir model/blobs; cd model/blobs; echo new | tee 1 2.incomplete; ln -s blobs/1 ../weights"""
+    script = f"""{sys.executable} -S -c 'import helper'; cd {hub}; echo new | tee models--m/refs/main last.pt
+                 mkdir models--m/blobs; cd models--m/blobs; echo new | tee 1 tmp.lock 2.incomplete; ln -s blobs/1 ../weights"""
     variables = {"HF_HOME": str(hub.parent), "HF_HUB_CACHE": "", "PYTHONDONTWRITEBYTECODE": ""}
     before = set(state_of(tmp_path))
     Tried(way, project, script + "; false", **variables)
     assert set(state_of(tmp_path)) == before
     Tried(way, project, script, **variables).output()
     gained = sorted(path.name.partition(".cpython")[0] for path in set(state_of(tmp_path)) - before)
-    assert gained == ["1", "__pycache__", "blobs", "helper", "weights"]
-    assert [(hub / "model" / name).read_text() for name in ("refs/main", "weights")] == ["old", "new\n"]
+    assert gained == ["1", "__pycache__", "blobs", "helper", "tmp.lock", "weights"]
+    assert [(hub / "models--m" / name).read_text() for name in ("refs/main", "weights")] == ["old", "new\n"]
 
 
 BY_SYSTEM_CALL = """
@@ -167,7 +174,9 @@ def test_a_private_view_needs_neither_the_c_library_nor_the_environment(tmp_path
 
 
 @needs_landlock
-@pytest.mark.parametrize("command", [[*PYTHON, "-c", BY_SYSTEM_CALL], ["env", "-i", "/bin/sh", "-c", "echo >notes"]])
+@pytest.mark.parametrize(
+    "command", [[*PYTHON, "-c", BY_SYSTEM_CALL], ["env", "LD_PRELOAD=", "/bin/sh", "-c", "echo >notes"]]
+)
 def test_what_cannot_be_diverted_is_refused(command, tmp_path):
     before = state_of(fill(tmp_path, FILES))
     tried = Tried("diverted", tmp_path, command)

@@ -42,6 +42,7 @@ class Checked:
         done = subprocess.run(
             line, cwd=folder, env=environment(**variables), capture_output=True, text=True, timeout=900
         )
+        self.folder = folder
         self.code, self.said, self.report = done.returncode, done.stderr, done.stdout
         self.run = json.loads(done.stdout)["runs"][0] if done.stdout else {}
         self.notes = "\n".join(self.run.get("notes", ()))
@@ -58,6 +59,17 @@ class Checked:
     def fails(self, cause):
         assert self.code == 1 and self.run["findings"][0]["cause"] == cause, repr(self)
         return self.run["findings"][0]
+
+    def is_repeated_by_the_kept_captures(self):
+        folders = [self.run["captures"][role] for role in ("reference", "candidate") if role in self.run["captures"]]
+        line = [os.environ["GRADPARITY_PROGRAM"], "diff" if len(folders) == 2 else "inspect", "--json", "-", *folders]
+        done = subprocess.run(line, cwd=self.folder, capture_output=True, text=True, timeout=60)
+        again = json.loads(done.stdout)["runs"][0]
+        for run in (again := dict(again), own := dict(self.run)):
+            del run["notes"]  # check adds what it chose to record
+            run.pop("protection", None)
+        assert done.returncode == self.code and again == own
+        return self
 
     def has_no_verdict(self, why):
         assert self.code == 3 and why in self.run["reason"] and not self.run["findings"], repr(self)

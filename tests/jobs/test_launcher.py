@@ -20,7 +20,7 @@ def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
     folder = fill(tmp_path, dict.fromkeys(["last.pt", "notes.txt", "settings.txt", "saves/old/weights"], "own"))
     before, marked = state_of(folder), Marked()
     checked = loop(folder, "saves children warm_up workers", within=WAYS[way], **marked.variables).passes(ALL)
-    assert "steps 0 to 3" in checked.notes and "took the run's learning rate of 0.002" in checked.notes
+    assert "steps 0 to 3" in checked.notes and "took the job's learning rate of 0.002" in checked.notes
     assert state_of(folder) == before and marked.processes() == [] and checked.run["protection"] == way
     kept = sorted(path.name for path in (folder / "gradparity-check").iterdir())
     assert kept == ["candidate", "candidate.log", "reference", "reference.log"]
@@ -30,12 +30,12 @@ def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
     ("habits", "flags"), [("drawn", []), ("accumulates", ["--sketch"]), ("left", ["--start", "4", "--steps", "2"])]
 )
 def test_the_reference_gets_the_same_rows_and_masks(tmp_path, habits, flags):
-    loop(tmp_path, habits, *flags).passes(ALL)
+    loop(tmp_path, habits, *flags).passes(ALL).is_repeated_by_the_kept_captures()
 
 
 @pytest.mark.parametrize(("habits", "cause"), [("too_large drawn", "wrong_scale"), ("mean_of_means", "loss_weighting")])
 def test_the_reference_computes_its_own_loss(tmp_path, habits, cause):
-    loop(tmp_path, habits).fails(cause)
+    loop(tmp_path, habits).is_repeated_by_the_kept_captures().fails(cause)
 
 
 def test_a_trained_tensor_outside_the_model_is_checked(tmp_path):
@@ -53,12 +53,19 @@ def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):
 
 
 def test_rows_that_cannot_be_passed_on_give_no_verdict(tmp_path):
-    loop(tmp_path, "python_rows").has_no_verdict("its rows are not the run's")
+    checked = loop(tmp_path, "python_rows").has_no_verdict("it got a different batch")
+    assert checked.is_repeated_by_the_kept_captures().run["reason_code"] == "reference_differs"
+
+
+def test_a_reference_that_crashes_gives_no_verdict(tmp_path):
+    checked = loop(tmp_path, "", "--reference", "exit 7").has_no_verdict("the reference crashed (exit 7)")
+    assert checked.is_repeated_by_the_kept_captures().run["reason_code"] == "no_reference"
 
 
 def test_a_crash_gives_its_cause_without_values_and_the_end_of_the_output(tmp_path):
     checked = loop(tmp_path, "raises").has_no_verdict("ValueError: a bad batch: tensor(...)")
     assert "the last words of the job" in checked.said and "grad_fn" not in checked.report
+    assert checked.is_repeated_by_the_kept_captures().run["reason_code"] == "run_failed"
 
 
 def test_a_job_that_never_steps_gives_no_verdict(tmp_path):

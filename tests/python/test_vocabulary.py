@@ -1,6 +1,7 @@
 """Python reads precisions and patterns as the judge does."""
 
 import re
+import subprocess
 
 import gradparity
 import pytest
@@ -8,6 +9,7 @@ import torch
 import toy
 from gradparity.capture.patterns import Patterns
 from gradparity.capture.precision import check_precision
+from gradparity.program import find_program
 from launch import ROOT
 
 
@@ -36,7 +38,8 @@ def test_the_judge_reads_what_was_declared(tmp_path, overrides, written):
         toy.loss_of(model).backward()
     precision = toy.read(tmp_path).header["precision"]
     assert (precision["float8"], precision["accumulate"], precision["overrides"]) == (True, "fp32", written)
-    assert gradparity.diff(tmp_path, tmp_path).verdict != "fail"
+    shown = subprocess.run([find_program(), "inspect", tmp_path], capture_output=True, text=True).stdout
+    assert f"accumulate fp32, float8, {len(written)} override" in shown
 
 
 @pytest.mark.parametrize(

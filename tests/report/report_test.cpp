@@ -3,9 +3,9 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cstdlib>
 
+#include "harness/diagnose/decision/sweep.h"
 #include "harness/report/fold.h"
 #include "harness/report/privacy.h"
-#include "harness/report/sweep.h"
 #include "harness/report/terminal.h"
 
 using namespace gradparity;
@@ -13,6 +13,9 @@ using diagnose::Verdict;
 using report::Run;
 
 namespace {
+
+Verdict overall_verdict(const std::vector<Run>& runs) { return diagnose::decision::overall_verdict(runs); }
+Strings blame_axes(const std::vector<Run>& runs) { return diagnose::decision::blame_axes(runs); }
 
 Run run_of(Verdict verdict, const std::string& layout = "single", const std::string& precision = "fp32") {
   return {layout, precision, {.verdict = verdict}};
@@ -26,7 +29,7 @@ Strings notes_where(bool (*fails)(const std::string& run)) {
       runs.push_back(run_of(fails(layout + " " + precision) ? Verdict::fail : Verdict::pass, layout, precision));
     }
   }
-  return report::sweep_notes(runs);
+  return blame_axes(runs);
 }
 
 }  // namespace
@@ -34,11 +37,11 @@ Strings notes_where(bool (*fails)(const std::string& run)) {
 TEST_CASE("a sweep passes only if a run passed and none is in doubt") {
   const Run pass = run_of(Verdict::pass), fail = run_of(Verdict::fail), doubt = run_of(Verdict::inconclusive);
   const Run refused{.refused = true};
-  CHECK(report::overall_verdict({}) == Verdict::inconclusive);
-  CHECK(report::overall_verdict({refused}) == Verdict::inconclusive);
-  CHECK(report::overall_verdict({pass, refused}) == Verdict::pass);
-  CHECK(report::overall_verdict({pass, doubt}) == Verdict::inconclusive);
-  CHECK(report::overall_verdict({doubt, fail, pass}) == Verdict::fail);
+  CHECK(overall_verdict({}) == Verdict::inconclusive);
+  CHECK(overall_verdict({refused}) == Verdict::inconclusive);
+  CHECK(overall_verdict({pass, refused}) == Verdict::pass);
+  CHECK(overall_verdict({pass, doubt}) == Verdict::inconclusive);
+  CHECK(overall_verdict({doubt, fail, pass}) == Verdict::fail);
 }
 
 TEST_CASE("the passing runs of a sweep are evidence") {
@@ -57,10 +60,10 @@ TEST_CASE("the passing runs of a sweep are evidence") {
 }
 
 TEST_CASE("a sweep blames no ingredient that the runs do not single out") {
-  CHECK(report::sweep_notes({run_of(Verdict::fail, "tp=4"), run_of(Verdict::pass, "tp=2")}) ==
+  CHECK(blame_axes({run_of(Verdict::fail, "tp=4"), run_of(Verdict::pass, "tp=2")}) ==
         Strings{"passing layouts: tp=2; failing: tp=4"});
-  CHECK(report::sweep_notes({run_of(Verdict::fail, "tp=4"), run_of(Verdict::inconclusive, "ddp=2")}).empty());
-  CHECK(report::sweep_notes({run_of(Verdict::fail, "tp=4"), {.layout = "ddp=2", .refused = true}}) ==
+  CHECK(blame_axes({run_of(Verdict::fail, "tp=4"), run_of(Verdict::inconclusive, "ddp=2")}).empty());
+  CHECK(blame_axes({run_of(Verdict::fail, "tp=4"), {.layout = "ddp=2", .refused = true}}) ==
         Strings{"every layout with tp fails; the fault cannot apply to the others"});
 }
 

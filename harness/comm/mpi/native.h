@@ -1,4 +1,4 @@
-// Collectives on host memory, by MPI's own non-blocking ones. Private: it is not installed.
+// Collectives on host memory, by MPI's own non-blocking ones.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// The datatypes and operators with which MPI reduces our dtypes. Private: it is not installed.
+// The datatypes and operators with which MPI reduces our dtypes.
 #pragma once
 
 #include <mpi.h>

@@ -1,4 +1,4 @@
-// Starting MPI so that a failure ends with our exit code. Private: it is not installed.
+// Starting MPI so that a failure ends with our exit code.
 #pragma once
 
 #include "harness/comm/world.h"

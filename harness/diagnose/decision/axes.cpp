@@ -6,7 +6,6 @@
 
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/experts.h"
-#include "harness/diagnose/stage.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -95,7 +94,7 @@ std::string check_experts(const Step& step, std::size_t axis) {
 
 }  // namespace
 
-std::string misread_axis(const Step& step) {
+Doubt misread_axis(const Step& step) {
   for (const std::string& name : step.aborted().empty() ? step.axes() : AxisNames{}) {
     const std::size_t index = *step.mesh().find(name);
     const Axis& axis = step.mesh().axes[index];
@@ -103,9 +102,9 @@ std::string misread_axis(const Step& step) {
                         : axis.role != Role::data ? ""
                         : axis.experts            ? check_experts(step, index)
                                                   : check_data(step, index);
-    if (!doubt.empty()) return doubt;
+    if (!doubt.empty()) return NoVerdict{Reason::unknown_axis_role, doubt};
   }
-  return "";
+  return std::nullopt;
 }
 
 }  // namespace gradparity::diagnose::decision

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "harness/capture/step.h"
+#include "harness/diagnose/stage.h"
 
 namespace gradparity::diagnose::decision {
 
-// Why the step allows no verdict, or an empty string. Under a wrong role, a correct run would look broken.
-std::string misread_axis(const capture::Step& step);
+// Under a wrong role, a correct run would look broken.
+Doubt misread_axis(const capture::Step& step);
 
 }  // namespace gradparity::diagnose::decision

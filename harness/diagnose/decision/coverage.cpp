@@ -14,8 +14,7 @@ void set_aside(Coverage& coverage, Stage stage, std::string why) {
   coverage.unchecked[stage] = std::move(why);
 }
 
-// No header says so, but only the launcher finds the loss by itself.
-bool is_launched(const Step& step) { return step.first().found_loss; }
+bool is_launched(const Step& step) { return step.first().recorded_by == capture::kLauncher; }
 
 // The launcher chooses what to record, so its user cannot follow the `usual` advice.
 std::string why_unrecorded(const Step& candidate, const std::string& usual) {
@@ -64,7 +63,7 @@ void cover_activations(const Step& candidate, const Activations& found, Stage st
                                                     "activations=True, or in a scenario set capture.activations",
                                                     key_of(kind)));
   } else if (!found.in_order) {
-    set_aside(coverage, stage, "the order of the ranks' rows is not known; record input/*");
+    set_aside(coverage, stage, "the order of the ranks' samples is not known; record input/*");
   } else if (found.unfit > 0) {
     coverage.notes.push_back(
         fmt::format("{} of the {} pass went unchecked: the ranks' parts do not make up the reference's",
@@ -108,7 +107,7 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
   const ClipEvidence& clipping = evidence.clipping;
   const auto& norms = clipping.audit.norms;
   const bool logged = std::ranges::any_of(norms, [](const NormAudit& norm) { return !norm.logged.empty(); });
-  const bool bites = std::ranges::any_of(norms, &NormAudit::bites);
+  const bool has_clipped = std::ranges::any_of(norms, &NormAudit::takes_effect);
   const bool clips =
       std::ranges::any_of(norms, [](const NormAudit& norm) { return std::isfinite(norm.clip.max_norm); });
   for (const std::string& key : clipping.norms_compared) {
@@ -126,7 +125,7 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
     if (!logged)
       coverage.unchecked[Stage::clipping] =
           "the candidate has no grad_norm and no clipped/ key; log grad_norm=, or record clipped/*";
-    if (logged && bites)
+    if (logged && has_clipped)
       coverage.notes.emplace_back("the norm was checked, but no clipped/ key shows that it was applied");
   } else if (clipping.basis == ClipEvidence::Basis::none) {
     coverage.set_aside.insert(Stage::clipping);
@@ -134,8 +133,9 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
     if (!logged)
       coverage.unchecked[Stage::clipping] =
           "no threshold is declared, and the reference has no clipped/ key; log max_norm=, or record clipped/*";
-  } else if (clips && !bites && !logged && clipping.basis == ClipEvidence::Basis::formula) {
-    coverage.unchecked[Stage::clipping] = "the candidate logged no norm, and the clip did not bite; log grad_norm=";
+  } else if (clips && !has_clipped && !logged && clipping.basis == ClipEvidence::Basis::formula) {
+    coverage.unchecked[Stage::clipping] =
+        "the candidate logged no gradient norm, and the norm stayed below max_norm; log grad_norm=";
   }
 }
 
@@ -170,8 +170,8 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
   } else if (moves_are_lost(evidence.updates)) {
     coverage.unchecked[Stage::update] =
         failing(evidence.gradients).empty()
-            ? "most of the weights' moves are lost in the rounding of weights or gradients; raise the learning rate"
-            : "the gradients that it starts from differ; mend those first";
+            ? "most of the weight updates are lost in the rounding of weights or gradients; raise the learning rate"
+            : "the gradients that it starts from differ; fix those first";
   }
 }
 
@@ -179,8 +179,8 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
 void discount_residue(const Evidence& evidence, Coverage& coverage) {
   for (Stage stage : {Stage::forward, Stage::loss, Stage::backward, Stage::gradients}) {
     if (!std::ranges::all_of(evidence.of(stage), &Comparison::negligible)) continue;
-    coverage.unchecked.try_emplace(stage,
-                                   "its values are no larger than their rounding errors; record it in a wider type");
+    coverage.unchecked.try_emplace(
+        stage, "its values are no larger than their rounding errors; record it in a higher precision");
   }
 }
 
@@ -207,7 +207,7 @@ Selection Coverage::admitted(const Evidence& evidence, Stage stage) const {
 
 Selection Coverage::admitted(const Evidence& evidence) const {
   Selection all;
-  for (Stage stage : kAllStages) std::ranges::copy(admitted(evidence, stage), std::back_inserter(all));
+  for (Stage stage : kComparedStages) std::ranges::copy(admitted(evidence, stage), std::back_inserter(all));
   return all;
 }
 
@@ -231,7 +231,8 @@ Coverage coverage_of(const Evidence& evidence) {
                     name_of(*own), name_of(*theirs)));
   }
   if (evidence.truth == Truth::far) {
-    coverage.notes.emplace_back("the truth is far from both runs, which are near each other, so it was set aside");
+    coverage.notes.emplace_back(
+        "the high-precision run (--truth) differs from both runs, which agree, so the bounds come from the dtype");
   }
   if (std::ranges::count(evidence.state, Kind::param, &Comparison::kind) == 0)
     coverage.unchecked[Stage::state] = "the captures have no param/ key in common; record param/*";
@@ -252,13 +253,24 @@ Coverage coverage_of(const Evidence& evidence) {
   if (failing(evidence.updates).empty()) {
     for (const std::string& text :
          differing_settings(evidence.reference(), evidence.candidate(), evidence.reference().keys(Kind::grad)))
-      coverage.notes.push_back(text + "; the moves do not show it");
+      coverage.notes.push_back(text + "; the weight updates do not show it");
   }
   discount_residue(evidence, coverage);
   note_ignored(evidence, coverage);
   pass_on_warnings(evidence.candidate(), "candidate", coverage.notes);
   pass_on_warnings(evidence.reference(), "reference", coverage.notes);
   return coverage;
+}
+
+std::pair<Replicas, Replicas> check_open_replicas(const Evidence& evidence, const Coverage& coverage) {
+  Compared own, theirs;
+  for (const Comparison* tensor : coverage.admitted(evidence)) {
+    own[tensor->key] = {tensor->tensor.get(), tensor->overridden};
+    theirs[tensor->key] = {tensor->reference.terms[0].tensor.get(), tensor->overridden};
+  }
+  for (const Comparison& buffer : evidence.buffers) own[buffer.key] = {buffer.tensor.get(), buffer.overridden};
+  return {evidence::check_open_replicas(evidence.candidate(), own, evidence.overrides),
+          evidence::check_open_replicas(evidence.reference(), theirs, evidence.overrides)};
 }
 
 void remember(const Evidence& evidence, const Coverage& coverage, History& history) {
@@ -279,7 +291,7 @@ void remember(const Evidence& evidence, const Coverage& coverage, History& histo
   }
   const Step* truth = evidence.baseline_truth();
   history.truth_ahead |= truth != nullptr && truth->skipped().empty() != evidence.reference().skipped().empty();
-  history.lone_skips += evidence.reference().skipped().empty() != evidence.candidate().skipped().empty() ? 1 : 0;
+  history.unmatched_skips += evidence.reference().skipped().empty() != evidence.candidate().skipped().empty() ? 1 : 0;
   if (coverage.set_aside.contains(Stage::update)) history.updates_unknown = coverage.unchecked.at(Stage::update);
 }
 

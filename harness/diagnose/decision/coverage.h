@@ -7,9 +7,6 @@
 namespace gradparity::diagnose::decision {
 
 using namespace evidence;
-// The released headers have types of these names too.
-using evidence::Evidence;
-using evidence::History;
 
 struct Coverage {
   std::map<Stage, std::string> unchecked;  // why
@@ -25,6 +22,13 @@ struct Coverage {
 };
 
 Coverage coverage_of(const Evidence& evidence);
+Coverage coverage_alone(const Evidence& evidence, const std::vector<Finding>& findings);
+
+// What a pass with no reference has ruled out beside its stages, and what the capture gave no means to.
+Strings describe_other_checks(const Step& first, bool has_later_steps);
+
+// The candidate's replicas, and the reference's, where the comparisons that count have not seen to them.
+std::pair<Replicas, Replicas> check_open_replicas(const Evidence& evidence, const Coverage& coverage);
 
 // What the recorder said of a run, as notes.
 void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes);

@@ -11,16 +11,17 @@
 namespace gradparity::diagnose::decision {
 namespace {
 
-std::string too_far(const char* who, const std::string& what, double noise) {
-  return fmt::format(
-      "the {}'s {} {} from the reference's, which is more than rounding; record both from the same code, weights and "
-      "data, and if they already are, repeat it in a wider type",
-      who, what, scientific(noise));
+Doubt too_far(const char* who, const std::string& what, double noise) {
+  return NoVerdict{Reason::baseline_mismatch,
+                   fmt::format("the {}'s {} {} from the reference's, which is more than "
+                               "rounding; record both from the same code, weights and "
+                               "data, and if they already are, repeat it in a higher precision",
+                               who, what, scientific(noise))};
 }
 
 // The finding may be of gradients that cancel exactly: they are that small in both runs, and no truth resolves them.
 bool is_of_residue(const Evidence& evidence, const Finding& finding) {
-  const Strings causes{"missing_gradient", "wrong_scale", "double_reduction", "unexplained"};
+  const std::array causes{Cause::missing_gradient, Cause::wrong_scale, Cause::double_reduction, Cause::unexplained};
   const auto is_residue = [&](const std::string& key) {
     const auto tensor = std::ranges::find(evidence.gradients, key, &Comparison::key);
     if (tensor == evidence.gradients.end() || !tensor->tensor->layout().complete || tensor->overridden) return false;
@@ -28,76 +29,95 @@ bool is_of_residue(const Evidence& evidence, const Finding& finding) {
     return (!seen.noise || *seen.noise >= margin::kAllResidue * seen.size) &&
            evidence.noise.may_be_residue(seen.size + tensor->distance, seen.elements, evidence.loss.expected_tokens);
   };
-  return std::ranges::count(causes, finding.cause) > 0 && !finding.tensors.empty() &&
+  return std::ranges::count(causes, finding.cause.known().value()) > 0 && !finding.tensors.empty() &&
          std::ranges::all_of(finding.tensors, is_residue);
 }
 
 }  // namespace
 
-std::string unusable(const Step& reference, const Step& candidate) {
+Doubt missing_data(const Step& reference, const Step& candidate) {
   const Strings& gradients = reference.keys(Kind::grad);
   for (const Step* step : {&candidate, &reference}) {
-    if (std::string doubt = misread_axis(*step); !doubt.empty()) return doubt;
+    if (Doubt doubt = misread_axis(*step)) return doubt;
   }
   if (const auto ranks = reference.aborted(); !ranks.empty() && gradients.empty()) {
-    return fmt::format("the reference ended early in step {}: {}", reference.number(),
-                       *reference.records()[ranks[0]].aborted);
+    return NoVerdict{Reason::step_aborted, fmt::format("the reference ended early in step {}: {}", reference.number(),
+                                                       *reference.records()[ranks[0]].aborted)};
   }
   for (Kind kind : {Kind::param, Kind::grad}) {
     for (const std::string& key : reference.keys(kind)) {
       if (!capture::TensorView(reference, key).complete())
-        return fmt::format("no rank of the reference holds all of {}", key);
+        return NoVerdict{Reason::missing_data, fmt::format("no rank of the reference holds all of {}", key)};
     }
   }
-  if (!reference.skipped().empty() || !candidate.skipped().empty()) return "";
-  if (gradients.empty()) return fmt::format("the reference has no gradient in step {}", reference.number());
+  if (!reference.skipped().empty() || !candidate.skipped().empty()) return std::nullopt;
+  if (gradients.empty())
+    return NoVerdict{Reason::missing_data, fmt::format("the reference has no gradient in step {}", reference.number())};
   const bool nothing = candidate.keys(Kind::grad).empty() && candidate.keys(Kind::param).empty() &&
                        candidate.aborted().empty() &&
                        std::ranges::all_of(gradients, [&](const auto& key) { return candidate.pieces(key).empty(); });
-  return nothing ? fmt::format("the candidate has no gradient and no parameter in step {}", candidate.number()) : "";
+  if (!nothing) return std::nullopt;
+  return NoVerdict{Reason::missing_data,
+                   fmt::format("the candidate has no gradient and no parameter in step {}", candidate.number())};
 }
 
-std::string unsound(const Evidence& evidence, const Coverage& coverage) {
+Doubt drift_after_skips(const Evidence& evidence) {
+  const History& history = evidence.history;
+  if (history.unmatched_skips == 0 || history.failed || failing(evidence.state).empty()) return std::nullopt;
+  return NoVerdict{
+      Reason::loss_scaler_skips,
+      fmt::format(
+          "by step {} the weights have come further apart than is usual after a step that a loss scaler skipped in one "
+          "run alone; start both at a lower loss scale",
+          evidence.step())};
+}
+
+Doubt reference_is_invalid(const Evidence& evidence, const Coverage& coverage) {
   for (const Comparison* tensor : coverage.admitted(evidence)) {
     if (tensor->kind() == Kind::clipped || std::isfinite(tensor->direct.bb) || !std::isfinite(tensor->direct.aa))
       continue;
     if (tensor->kind() == Kind::updated && tensor->tensor->first_non_finite(tensor->worst, nullptr)) continue;
-    return fmt::format("the reference has a NaN or an infinity in {} in step {}, and the candidate has none",
-                       tensor->key, evidence.step());
+    return NoVerdict{Reason::reference_invalid,
+                     fmt::format("the reference has a NaN or an infinity in {} in step {}, and the candidate has none",
+                                 tensor->key, evidence.step())};
   }
   // Where the reference's own replicas disagree, there is no telling which is right.
   for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
     const Tensor& theirs = *tensor->reference.terms[0].tensor;
     if (compare::spread(theirs) <= tensor->allowed_spread || theirs.layout().distinct.size() == 1) continue;
-    return fmt::format("the reference's own replicas of {} disagree in step {}; inspect it", tensor->key,
-                       evidence.step());
+    return NoVerdict{Reason::reference_invalid,
+                     fmt::format("the reference's own replicas of {} disagree in step {}; inspect it", tensor->key,
+                                 evidence.step())};
   }
-  return "";
+  return std::nullopt;
 }
 
-std::string near_miss(const Evidence& evidence, const Coverage& coverage, const std::vector<Finding>& findings) {
-  if (findings.size() != 1) return "";
-  if (findings[0].stage == stage_name(Stage::gradients) && is_of_residue(evidence, findings[0])) {
-    return fmt::format(
-        "in step {} {} differs, but is no larger than what rounding leaves of a gradient that cancels; use more or "
-        "longer rows",
-        evidence.step(), findings[0].tensors[0]);
+Doubt may_be_rounding(const Evidence& evidence, const Coverage& coverage, const std::vector<Finding>& findings) {
+  if (findings.size() != 1) return std::nullopt;
+  if (findings[0].stage == Stage::gradients && is_of_residue(evidence, findings[0])) {
+    return NoVerdict{
+        Reason::may_be_rounding,
+        fmt::format(
+            "in step {} {} differs, but is no larger than what rounding leaves of a gradient that cancels; use more or "
+            "longer samples",
+            evidence.step(), findings[0].tensors[0])};
   }
-  if (findings[0].cause != "unexplained") return "";
-  if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return "";
+  if (findings[0].cause != Cause::unexplained) return std::nullopt;
+  if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return std::nullopt;
   const Selection suspects = failing(coverage.admitted(evidence, Stage::gradients));
-  if (suspects.size() != 1 || findings[0].tensors != Strings{suspects[0]->key}) return "";
+  if (suspects.size() != 1 || findings[0].tensors != Strings{suspects[0]->key}) return std::nullopt;
   const Comparison& gradient = *suspects[0];
   if (!gradient.replicas_agree() || gradient.distance <= gradient.allowed ||
       !(gradient.distance <= margin::kNearMiss * gradient.allowed))
-    return "";
-  return fmt::format(
-      "in step {} {} alone is just past its bound ({} against {}), after steps in which it matched, and no rule fits; "
-      "repeat it in a wider type",
-      evidence.step(), gradient.key, scientific(gradient.error()), scientific(gradient.bound()));
+    return std::nullopt;
+  return NoVerdict{Reason::may_be_rounding, fmt::format("in step {} {} alone is just past its bound ({} against {}), "
+                                                        "after steps in which it matched, and no rule fits; "
+                                                        "repeat it in a higher precision",
+                                                        evidence.step(), gradient.key, scientific(gradient.error()),
+                                                        scientific(gradient.bound()))};
 }
 
-std::string distrust(const Evidence& evidence, const Coverage& coverage) {
+Doubt baseline_mismatch(const Evidence& evidence, const Coverage& coverage) {
   const noise::Typical& typical = evidence.noise.typical();
   const double most = evidence.noise.most_credible(evidence.step());
   if (typical.repeat > most) return too_far("repeat", "gradients are", typical.repeat);
@@ -114,18 +134,22 @@ std::string distrust(const Evidence& evidence, const Coverage& coverage) {
   for (const auto& [who, rows] :
        {std::pair("truth", &evidence.rows.truth), std::pair("repeat", &evidence.rows.repeat)}) {
     if (rows->state != RowMatch::State::different) continue;
-    return fmt::format("the {} saw other rows than the reference; record both from the same data", who);
+    return NoVerdict{Reason::baseline_mismatch,
+                     fmt::format("the {} saw other samples than the reference; record both from the same data", who)};
   }
-  return "";
+  return std::nullopt;
 }
 
-std::string unconvincing(const Evidence& evidence, const Coverage& coverage, bool first) {
+Doubt too_blunt_to_pass(const Evidence& evidence, const Coverage& coverage, bool first) {
   // Weights that drift apart blunt the later steps of any run. Those need only stay near the reference.
   const Sharpness sharpness = sharpness_of(evidence, coverage);
   if (sharpness.blunt() && (first || !(sharpness.error <= Sharpness::kLastResort))) {
-    return fmt::format("in step {} the bounds are so wide that a gradient error of {:.0f}% overall could pass; {}",
-                       evidence.step(), 100 * sharpness.power,
-                       evidence.step() > 0 ? "record fewer steps, or use a wider type" : "repeat it in a wider type");
+    return NoVerdict{
+        Reason::tolerance_too_wide,
+        fmt::format(
+            "in step {} the bounds are so wide that a gradient error of {:.0f}% overall could pass; {}",
+            evidence.step(), 100 * sharpness.power,
+            evidence.step() > 0 ? "record fewer steps, or use a higher precision" : "repeat it in a higher precision")};
   }
   std::map<std::string, Scale> scales{{"the gradients", evidence.scale.common},
                                       {"the clipped gradients", evidence.clipping.scale}};
@@ -133,26 +157,31 @@ std::string unconvincing(const Evidence& evidence, const Coverage& coverage, boo
     scales[fmt::format("the gradients on rank {}", rank)] = scale;
   for (const auto& [what, scale] : scales) {
     if (!scale.in_doubt || evidence.overflowed()) continue;
-    return fmt::format(
-        "in step {} {} are {:.4g} times the reference's, but so noisy, or of so few tokens, that rounding might "
-        "explain that; {}",
-        evidence.step(), what, scale.factor, evidence.measured() ? "repeat it in a wider type" : "give a --truth");
+    return NoVerdict{
+        Reason::may_be_rounding,
+        fmt::format(
+            "in step {} {} are {:.4g} times the reference's, but so noisy, or of so few tokens, that rounding might "
+            "explain that; {}",
+            evidence.step(), what, scale.factor,
+            evidence.measured() ? "repeat it in a higher precision" : "give a --truth")};
   }
   for (const Comparison& tensor : evidence.doubtful) {
     const double factor = tensor.direct.fit();
     if (!tensor.rounds_to_factor || evidence.overflowed() ||
         !tensor.explained_by(tensor.reference * factor, std::abs(factor)))
       continue;
-    return fmt::format(
-        "in step {} {} is {:.4g} times the reference's, which rounding can do to a gradient of so few terms; use more "
-        "rows, or a wider type",
-        evidence.step(), tensor.key, factor);
+    return NoVerdict{Reason::may_be_rounding, fmt::format("in step {} {} is {:.4g} times the reference's, which "
+                                                          "rounding can do to a gradient of so few terms; use more "
+                                                          "samples, or a higher precision",
+                                                          evidence.step(), tensor.key, factor)};
   }
   if (evidence.clipping.reference_at_odds && !evidence.skipped()) {
-    return fmt::format("in step {} the runs clip differently, and the reference breaks its own threshold; inspect it",
-                       evidence.step());
+    return NoVerdict{
+        Reason::reference_invalid,
+        fmt::format("in step {} the runs clip differently, and the reference breaks its own threshold; inspect it",
+                    evidence.step())};
   }
-  return "";
+  return std::nullopt;
 }
 
 void check_repeat(const Evidence& evidence) {

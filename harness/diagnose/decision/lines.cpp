@@ -5,7 +5,7 @@
 #include <set>
 
 #include "harness/diagnose/evidence/optimizers.h"
-#include "harness/diagnose/ledger.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -90,7 +90,7 @@ Found called(const Finding& finding, const Step& /*step*/) {
   if (witness == finding.collectives.end() || witness->call.at.empty()) return std::nullopt;
   if (const auto ranks = witness->call.group)
     return Line{witness->call.at, fmt::format("calls {} over only {} ranks", witness->call.op, *ranks)};
-  if (finding.cause == "loss_computation")
+  if (finding.cause == Cause::loss_computation)
     return Line{witness->call.at, "makes a collective that the loss may depend on"};
   return Line{witness->call.at, fmt::format("calls {} on {}", witness->call.op, list_ranks(witness->ranks))};
 }
@@ -98,16 +98,16 @@ Found called(const Finding& finding, const Step& /*step*/) {
 }  // namespace
 
 void point_at_line(Finding& finding, const Step& step) {
-  static const std::map<std::string, Found (*)(const Finding&, const Step&)> kByCause{
-      {"double_reduction", reduced_again}, {"wrong_scale", changed},    {"wrong_accumulation", changed},
-      {"missing_gradient", changed},       {"unexplained", changed},    {"non_finite", changed},
-      {"wrong_clip_norm", clipped},        {"wrong_update", stepped},   {"not_updated", stepped},
-      {"collective_mismatch", called},     {"loss_computation", called}};
+  static const std::map<Cause, Found (*)(const Finding&, const Step&)> kByCause{
+      {Cause::double_reduction, reduced_again}, {Cause::wrong_scale, changed},    {Cause::wrong_accumulation, changed},
+      {Cause::missing_gradient, changed},       {Cause::unexplained, changed},    {Cause::non_finite, changed},
+      {Cause::wrong_clip_norm, clipped},        {Cause::wrong_update, stepped},   {Cause::not_updated, stepped},
+      {Cause::collective_mismatch, called},     {Cause::loss_computation, called}};
   for (const capture::Record& record : step.records()) {
     if (finding.module && record.classes.contains(*finding.module))
       finding.module_class = record.classes.at(*finding.module);
   }
-  const auto finder = kByCause.find(finding.cause);
+  const auto finder = kByCause.find(finding.cause.known().value());
   const Found line = finder == kByCause.end() || !finding.source.empty() ? Found() : finder->second(finding, step);
   if (!line) return;
   finding.source = line->at;

@@ -28,7 +28,7 @@ void name_stage(Finding& finding, const Step& step, std::size_t axis) {
 }
 
 void name_experts(Finding& finding, const Step& step, std::size_t axis) {
-  const auto dealt = [&](const std::string& key) { return evidence::is_dealt_out(step, key, axis); };
+  const auto dealt = [&](const std::string& key) { return evidence::is_split_by_expert(step, key, axis); };
   if (finding.tensors.empty() || !std::ranges::all_of(finding.tensors, dealt)) return;
   const std::string& name = step.mesh().axes[axis].name;
   if (!finding.axis) finding.axis = name;
@@ -39,8 +39,8 @@ void name_experts(Finding& finding, const Step& step, std::size_t axis) {
     for (Index i = 0; i < entry->box.extent[0]; ++i) experts.insert(static_cast<int>(entry->box.offset[0] + i));
   }
   finding.experts.assign(experts.begin(), experts.end());
-  finding.notes.push_back(fmt::format("all are of experts{}{}, which axis {} deals out", experts.empty() ? "" : " ",
-                                      fmt::join(experts, ", "), name));
+  finding.notes.push_back(fmt::format("all are parameters of experts{}{}, which are sharded over axis {}",
+                                      experts.empty() ? "" : " ", fmt::join(experts, ", "), name));
 }
 
 }  // namespace

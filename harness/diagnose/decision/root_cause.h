@@ -1,12 +1,13 @@
-// Asks the rules in their order.
+// Asks the rules as the table in order.cpp says.
 #pragma once
 
 #include "harness/diagnose/decision/coverage.h"
 
 namespace gradparity::diagnose::decision {
 
-// The findings of the earliest stage that differs, the root cause first; none if the step matches.
-std::vector<Finding> find_causes(const Evidence& evidence, const Coverage& coverage);
+// The root cause first; none if nothing is wrong in the step.
+std::vector<Finding> find_causes(const Evidence& evidence, const Coverage& coverage, Pairing pairing,
+                                 const Replicas& replicas);
 
 // Fills in what every finding has: its step and stage, the cause's help, and the collectives behind it.
 Finding complete(Finding finding, const Step& step, Stage stage);

@@ -5,7 +5,7 @@
 
 #include "harness/core/words.h"
 #include "harness/diagnose/decision/power.h"
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -17,12 +17,6 @@ std::optional<double> first_value(const Step& step, const std::string& key) {
   const auto values = by_rank(step, key);
   const auto found = std::ranges::find_if(values, [](double value) { return !std::isnan(value); });
   return found == values.end() ? std::nullopt : std::optional(*found);
-}
-
-std::string name_steps(const std::vector<Index>& steps) {
-  Strings numbers;
-  for (Index step : steps) numbers.push_back(std::to_string(step));
-  return (steps.size() == 1 ? "step " : "steps ") + in_words(numbers);
 }
 
 Accounts all_of(const Balance& balance) {
@@ -105,7 +99,7 @@ void Summary::add_residue(const Evidence& evidence, const Coverage& coverage) {
   }
 }
 
-void Summary::add_stage(const std::string& stage, Index step, const std::string& why_unchecked) {
+void Summary::add_stage(Stage stage, Index step, const std::string& why_unchecked) {
   if (why_unchecked.empty()) {
     checked_.insert(stage);
   } else {
@@ -122,17 +116,20 @@ void Summary::add_step(const Step& step, const Coverage& coverage, const Balance
                               .tokens = by_rank(step, key_of(Kind::tokens)),
                               .grad_norms = by_rank(step, key_of(Kind::grad_norm)),
                               .skipped = !step.skipped().empty()});
-  for (Stage stage : kAllStages) {
+  for (Stage stage : kComparedStages) {
     const auto why = coverage.unchecked.find(stage);
-    add_stage(stage_name(stage), step.number(), why == coverage.unchecked.end() ? "" : why->second);
+    add_stage(stage, step.number(), why == coverage.unchecked.end() ? "" : why->second);
   }
-  if (balance != nullptr) add_stage(kBalance, step.number(), balance->unchecked);
+  if (balance != nullptr) add_stage(Stage::balance, step.number(), balance->unchecked);
   if (balance != nullptr && balance->unchecked.empty()) judgement_.steps.back().balance_factor = balance->factor;
   for (const std::string& text : coverage.notes) note(text);
   if (scale_unchecked_.empty()) scale_unchecked_ = coverage.scale_unchecked;
 }
 
-void Summary::add(const Evidence& evidence, const Coverage& coverage, const Balance* balance) {
+void Summary::add(const Evidence& evidence, const Coverage& coverage) {
+  if (!evidence.sides.reference) return add_alone(evidence, coverage);
+  // A capture without contributions never offered a balance, and the comparison leaves nothing open for it.
+  const Balance* balance = evidence.candidate().first().contributions ? &evidence.balance : nullptr;
   add_step(evidence.candidate(), coverage, balance);
   if (!coverage.admitted(evidence, Stage::gradients).empty())
     judgement_.bounds = evidence.measured() && judgement_.bounds != "dtype" ? "measured" : "dtype";
@@ -150,12 +147,15 @@ void Summary::add(const Evidence& evidence, const Coverage& coverage, const Bala
   judgement_.power = weaker(judgement_.power.value_or(*power), *power);
 }
 
-void Summary::add(const Step& step, const Balance& balance, const ClipAudit& clipping, const Coverage& coverage) {
+void Summary::add_alone(const Evidence& evidence, const Coverage& coverage) {
+  const Step& step = evidence.candidate();
+  const Balance& balance = evidence.balance;
+  const ClipAudit& clipping = evidence.clipping.audit;
   add_step(step, coverage, &balance);
   add_accounts(step.number(), balance);
-  add_norms(step.number(), clipping);
+  if (!coverage.set_aside.contains(Stage::clipping)) add_norms(step.number(), clipping);
   auto power = power_of(all_of(balance));
-  if (!balance.accounts.empty()) judgement_.bounds = kBalance;
+  if (!balance.accounts.empty()) judgement_.bounds = stage_name(Stage::balance);
   if (!power || !judgement_.findings.empty()) return;
   if (!coverage.unchecked.contains(Stage::clipping)) power->clip_norm = power_of(clipping);
   judgement_.power = weaker(judgement_.power.value_or(*power), *power);
@@ -179,37 +179,36 @@ void Summary::note_residue() {
         rules::with_verb(keys.size(), "gradient", "is", "are"), scientific(most), in_words(keys, "and", 6)));
   }
   if (!lost_moves_.empty()) {
-    note(fmt::format("rounding hides the size of the move in {}, such as {}",
+    note(fmt::format("rounding hides the size of the update in {}, such as {}",
                      counted(std::ssize(lost_moves_), "weight"), *lost_moves_.begin()));
   }
 }
 
 void Summary::finish() {
-  for (const std::string& stage : stages_with_balance()) {
+  for (const Stage stage : kAllStages) {
     const auto why = unchecked_.find(stage);
     if (checked_.contains(stage)) {
-      judgement_.checked.push_back(stage);
+      judgement_.checked.emplace_back(stage);
       if (why != unchecked_.end())
-        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", name_steps(why->second.first), stage,
+        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", list_steps(why->second.first), stage_name(stage),
                          why->second.second));
-    } else if (stage != kBalance || why != unchecked_.end()) {
+    } else if (stage != Stage::balance || why != unchecked_.end()) {
       judgement_.unchecked.push_back({stage, why != unchecked_.end() ? why->second.second : "no step was compared"});
     }
   }
-  if (!scale_unchecked_.empty()) judgement_.unchecked.push_back({"scale", scale_unchecked_});
+  if (!scale_unchecked_.empty()) judgement_.unchecked.push_back({Stage::scale, scale_unchecked_});
   if (judgement_.findings.empty()) return note_residue();
   judgement_.power.reset();
   std::set<std::pair<Index, std::string>> named;
   for (const Finding& finding : judgement_.findings) {
     for (const std::string& key : finding.tensors)
-      named.emplace(finding.step, finding.stage == kBalance ? balance_key(key) : key);
+      named.emplace(finding.step, finding.stage == Stage::balance ? balance_key(key) : key);
   }
   for (TensorResult& tensor : judgement_.tensors) {
     const bool blamed = named.contains({tensor.step, tensor.key});
     // A gradient and its account are one difference.
-    const bool counted_apart =
-        capture::kind_of(tensor.key) == kBalance ||
-        (capture::kind(tensor.key) == Kind::grad && named.contains({tensor.step, balance_key(tensor.key)}));
+    const bool counted_apart = is_balance_key(tensor.key) || (capture::kind(tensor.key) == Kind::grad &&
+                                                              named.contains({tensor.step, balance_key(tensor.key)}));
     judgement_.findings[0].consequences += !tensor.ok && !blamed && !counted_apart ? 1 : 0;
     if (blamed) tensor.ok = false;
   }

@@ -10,20 +10,16 @@ class Summary {
  public:
   explicit Summary(Judgement& judgement) : judgement_(judgement) {}
 
-  // `balance` is the candidate's, if it was looked at.
-  void add(const Evidence& evidence, const Coverage& coverage, const Balance* balance = nullptr);
-
-  // A step that was judged with no reference.
-  void add(const Step& step, const Balance& balance, const evidence::ClipAudit& clipping, const Coverage& coverage);
-
+  void add(const Evidence& evidence, const Coverage& coverage);
   void note(const std::string& text);
 
   // Call once, after the last step and with the findings in place.
   void finish();
 
  private:
+  void add_alone(const Evidence& evidence, const Coverage& coverage);
   void add_step(const Step& step, const Coverage& coverage, const Balance* balance);
-  void add_stage(const std::string& stage, Index step, const std::string& why_unchecked);
+  void add_stage(Stage stage, Index step, const std::string& why_unchecked);
   bool has_room_for_rank_errors();  // and takes it
   void add_accounts(Index step, const Balance& balance);
   void add_norms(Index step, const evidence::ClipAudit& audit);
@@ -32,8 +28,8 @@ class Summary {
   void note_residue();
 
   Judgement& judgement_;
-  std::set<std::string> checked_;
-  std::map<std::string, std::pair<std::vector<Index>, std::string>> unchecked_;  // the steps, and why in the first
+  std::set<Stage> checked_;
+  std::map<Stage, std::pair<std::vector<Index>, std::string>> unchecked_;  // the steps, and why in the first
   std::string scale_unchecked_;
   std::set<std::string> negligible_, lost_moves_;
   std::map<std::string, double> doubtful_;  // the largest error from the reference

@@ -4,7 +4,7 @@
 
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/declared.h"
-#include "harness/diagnose/ledger.h"
+#include "harness/diagnose/trace.h"
 #include "harness/noise/quantiles.h"
 
 namespace gradparity::diagnose::evidence {
@@ -219,7 +219,9 @@ Proportion proportion_of(const Buckets& values, const Buckets& sum) {
   return {.factor = factor, .residual = moments_of(values, scaled).distance()};
 }
 
-std::string balance_key(const std::string& gradient) { return kBalance + "/" + capture::name_in(gradient); }
+std::string balance_key(const std::string& gradient) {
+  return stage_name(Stage::balance) + "/" + capture::name_in(gradient);
+}
 
 double Account::distance_at(double factor) const {
   double furthest = !gradient || !lacking.empty() ? std::abs(factor) * size : 0;

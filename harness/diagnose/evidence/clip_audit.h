@@ -23,7 +23,7 @@ struct NormAudit {
   // With no logged norm nothing can be wrong, even where a gradient's NaN leaves no bound.
   bool ok() const { return logged.empty() || (error <= bound && ranks_agree); }
   bool admits(double norm) const { return norm >= own * (1 - limits.below) && norm <= own * (1 + limits.above); }
-  bool bites() const { return coefficient < 1; }
+  bool takes_effect() const { return coefficient < 1; }
 
   // Whether the gradients have the norm that a clip at this threshold would have left them.
   bool sits_at(double threshold) const;

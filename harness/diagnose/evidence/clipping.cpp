@@ -98,7 +98,7 @@ ClipEvidence compare_clipping(const Evidence& so_far) {
     if (other.ok() || !has_finite(other.logged) || norm.logged.empty()) continue;
     NormAudit compared = against_reference(norm, other, so_far);
     if (norm.ok() && !compared.ok()) {
-      found.reference_at_odds = found.reference_at_odds || norm.bites() || other.bites();
+      found.reference_at_odds = found.reference_at_odds || norm.takes_effect() || other.takes_effect();
     } else {
       found.norms_compared.push_back(norm.clip.norm_key);
       norm = std::move(compared);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/evidence/buffers.h"
+#include "harness/diagnose/evidence/excused_balance.h"
 #include "harness/diagnose/evidence/gradients.h"
 #include "harness/diagnose/evidence/inputs.h"
 #include "harness/diagnose/evidence/state.h"
@@ -23,7 +24,7 @@ bool is_finer(const Step& truth, const Step& reference, const Step& candidate) {
 
 bool Evidence::skipped() const {
   const std::size_t ranks = candidate().skipped().size();
-  return ranks == candidate().ranks() || (ranks == 0 && !reference().skipped().empty());
+  return ranks == candidate().ranks() || (ranks == 0 && sides.reference && !reference().skipped().empty());
 }
 
 bool Evidence::overflowed() const {
@@ -81,10 +82,33 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   allow_for_late_scaling(found.backward, found);
   if (failing(found.gradients).empty()) found.loss.allow_for(found.backward.factor);
   found.balances = balances_of(reference, candidate, overrides);
+  found.balance = balance_beside_reference(found);
   found.clipping = compare_clipping(found);
   found.updates = compare_updates(found, next);
   found.buffers = compare_updated_buffers(found);
   std::ranges::move(sum_counters(found.buffers, found), std::back_inserter(found.counters));
+  return found;
+}
+
+Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,
+                      const Overrides& overrides) {
+  Evidence found{
+      .sides = {.candidate = std::move(step)}, .history = history, .overrides = overrides, .next = std::move(next)};
+  const Step& own = found.candidate();
+  found.replicas = check_all_replicas(own, overrides);
+  found.balance = balance_alone(own, history.previous.get(), overrides);
+  KnownGradients gradients;
+  for (const auto& [key, tensor, norm] : found.replicas.gradients) gradients[key] = {tensor, norm};
+  if (own.has_stepped() && !gradients.empty())
+    found.clipping.audit = audit_clipping(own, clips_or_none(own), gradients, overrides);
+  return found;
+}
+
+Evidence gather_unpaired(std::shared_ptr<const Step> step, const History& history, const Overrides& overrides) {
+  Evidence found{{.candidate = std::move(step)}, history, overrides};
+  const Step& own = found.candidate();
+  found.replicas = check_open_replicas(own, {}, overrides);
+  if (own.skipped().empty()) found.clipping.audit = audit_clipping(own, clips_or_none(own), {}, overrides);
   return found;
 }
 

@@ -6,6 +6,7 @@
 #include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/evidence/clipping.h"
 #include "harness/diagnose/evidence/loss.h"
+#include "harness/diagnose/evidence/replicas.h"
 #include "harness/diagnose/evidence/routing.h"
 #include "harness/diagnose/evidence/scale.h"
 #include "harness/diagnose/evidence/sides.h"
@@ -20,6 +21,15 @@ enum class Truth : std::uint8_t {
   measures,
 };
 
+// What a step is held against.
+enum class Pairing : std::uint8_t {
+  compared,  // the reference's step
+  matched,   // itself, after that comparison has found nothing
+  unpaired,  // itself, as the reference lacks this step
+  alone,     // itself, as there is no reference
+};
+
+// With no reference it has only `balance`, the clip's audit, `replicas` and `next`.
 struct Evidence {
   Sides sides;
   const History& history;
@@ -40,9 +50,12 @@ struct Evidence {
   Comparisons doubtful;  // gradients within their bounds that the dtype alone would not excuse, held to that
   Scales scale;
   Balances balances;
+  Balance balance;  // the candidate's, without the gradients that are changed on purpose
   ClipEvidence clipping;
   Comparisons updates;
   Comparisons buffers;  // after the step
+  Replicas replicas;
+  std::shared_ptr<const Step> next;  // whose weights stand in for updated ones; may be null
 
   const Step& reference() const { return *sides.reference; }
   const Step& candidate() const { return *sides.candidate; }
@@ -61,5 +74,8 @@ struct Evidence {
 
 // `next` holds the following step, for captures that show an update only as the next step's weights.
 Evidence gather(Sides sides, const Sides& next, const History& history, const Overrides& overrides);
+Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,
+                      const Overrides& overrides);
+Evidence gather_unpaired(std::shared_ptr<const Step> step, const History& history, const Overrides& overrides);
 
 }  // namespace gradparity::diagnose::evidence

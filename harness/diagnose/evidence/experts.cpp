@@ -16,7 +16,7 @@ bool is_cut(const capture::Step& step, const std::string& key, const std::string
 }
 
 // Experts have a key each, or are stacked along the first dimension of one.
-bool is_dealt_out(const capture::Step& step, const std::string& key, std::size_t axis) {
+bool is_split_by_expert(const capture::Step& step, const std::string& key, std::size_t axis) {
   std::map<int, std::set<Index>> starts;  // by index on the axis
   for (const auto& [rank, source] : step.contributions(capture::sibling(capture::Kind::grad, key))) {
     const Shape& offset = source->entry.box.offset;

@@ -9,6 +9,6 @@ namespace gradparity::diagnose::evidence {
 bool is_cut(const capture::Step& step, const std::string& key, const std::string& axis);
 
 // Whether the ranks of the mesh's axis with this index compute different elements of the key's gradient.
-bool is_dealt_out(const capture::Step& step, const std::string& key, std::size_t axis);
+bool is_split_by_expert(const capture::Step& step, const std::string& key, std::size_t axis);
 
 }  // namespace gradparity::diagnose::evidence

@@ -242,7 +242,8 @@ Strings differing_keys(const Strings& keys, const Table& a, const Table& b) {
 RowMatch match_rows(const Step& reference, const Step& run, const Overrides& overrides) {
   RowMatch match{.keys = joint_keys(reference, run, overrides)};
   if (match.keys.empty())
-    return {.reason = "the captures have no input/ key with rows in common; record input/*, or log the batch"};
+    return {.reason =
+                "the captures have no input/ key with a batch dimension in common; record input/*, or log the batch"};
   Table expected = table_of(reference, match.keys), seen = table_of(run, match.keys);
   if (!expected.whole || !seen.whole) return {.reason = "the ranks' inputs do not fit together"};
   match.expected = std::ssize(expected.rows);
@@ -293,7 +294,7 @@ RowMatch match_rows(const Step& reference, const Step& run, const Overrides& ove
   const bool trailing = with_a_match.size() == seen.counts.size();
   if (padded && match.seen == match.expected && (paired ? !padding.no_padding() : !trailing)) {
     return {.reason =
-                "the ranks' rows have other lengths than the reference's, and padding cannot be told from data; pad "
+                "the ranks' samples have other lengths than the reference's, and padding cannot be told from data; pad "
                 "both runs alike"};
   }
   match.state = RowMatch::State::different;

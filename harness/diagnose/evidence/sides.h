@@ -10,9 +10,11 @@
 
 namespace gradparity::diagnose::evidence {
 
-// One step of each capture. The truth and the repeat may be null.
+// One step of each capture. One that a run lacks is null.
 struct Sides {
   std::shared_ptr<const capture::Step> reference, candidate, truth, repeat;
+
+  Index number() const { return (candidate ? candidate : reference)->number(); }
 
   // Whether both runs hold their weights after the step. If not, the next step's weights stand in.
   bool record_updates() const {
@@ -26,6 +28,11 @@ struct Sides {
     };
     return copies(*reference) || copies(*candidate);
   }
+
+  bool shows_update_in_next_step() const {
+    if (!reference || !candidate) return candidate && candidate->keys(capture::Kind::updated).empty();
+    return !record_updates() && !copy_weights();
+  }
 };
 
 // How far the candidate, and the reference, are from the baseline.
@@ -34,7 +41,7 @@ struct Errors {
 };
 
 struct History {
-  Index steps = 0;  // compared so far
+  Index steps = 0;  // compared since the last gap
   bool failed = false;
   std::shared_ptr<const capture::Step> previous;  // the candidate's step before, or else the reference's
   std::map<std::string, Errors> gradient_noise;   // by name: the largest error of an element, in root mean square
@@ -42,7 +49,7 @@ struct History {
   std::set<std::string> idle;                     // names whose gradients were rounding residue
   bool truth_ahead = false;                       // the truth took a step that a loss scaler made the reference skip
   std::string updates_unknown;                    // why optimizer states cannot be taken to match
-  Index lone_skips = 0;                           // steps that a loss scaler skipped in one of the two runs alone
+  Index unmatched_skips = 0;                      // steps that a loss scaler skipped in one of the two runs alone
   std::set<std::string> counters;                 // keys of buffers that count each rank's own tokens
 };
 

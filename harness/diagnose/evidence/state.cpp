@@ -26,7 +26,7 @@ double unseen_drift(const Evidence& evidence, const Comparisons& state) {
     moved = std::hypot(moved, move_of(evidence, weight));
   }
   const double moves = static_cast<double>(evidence.step()) * evidence.noise.unseen_move() +
-                       margin::kCarried * static_cast<double>(evidence.history.lone_skips);
+                       margin::kCarried * static_cast<double>(evidence.history.unmatched_skips);
   const double allowed = moves * moved;
   return apart <= allowed ? allowed : 0;
 }

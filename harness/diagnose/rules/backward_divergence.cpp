@@ -31,7 +31,7 @@ Answer backward_divergence(const Question& asked) {
   if (suspects.empty()) return std::nullopt;
   const Comparison* input = spoiled_input(asked.tensors, *suspects[0]);
   const Comparison& first = input != nullptr ? *input : *suspects[0];
-  Finding finding{.cause = "backward_divergence", .tensors = {first.key}, .module = capture::name_in(first.key)};
+  Finding finding{.cause = Cause::backward_divergence, .tensors = {first.key}, .module = capture::name_in(first.key)};
   finding.message = fmt::format("the gradient of the {} of {} is the first that differs",
                                 first.kind() == Kind::input_grad ? "input" : "output", *finding.module);
   finding.notes.push_back(against_bound(first));

@@ -13,7 +13,7 @@ Answer buffer_divergence(const Question& asked) {
   }
   if (suspects.empty()) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
-  Finding finding{.cause = "buffer_divergence",
+  Finding finding{.cause = Cause::buffer_divergence,
                   .tensors = keys_of(suspects),
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};
   finding.message =

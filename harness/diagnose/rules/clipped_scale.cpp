@@ -7,7 +7,7 @@ namespace gradparity::diagnose::rules {
 Answer clipped_scale(const Question& asked) {
   const Scale& scale = asked.evidence.clipping.scale;
   if (scale.ok || asked.tensors.empty()) return std::nullopt;
-  return Finding{.cause = "wrong_clip_norm",
+  return Finding{.cause = Cause::wrong_clip_norm,
                  .tensors = keys_of(asked.tensors),
                  .factor = scale.factor,
                  .message = fmt::format("the clipped gradients are {:.4g} times the reference's", scale.factor),

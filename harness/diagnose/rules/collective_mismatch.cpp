@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "harness/diagnose/ledger.h"
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/shared/parts.h"
 #include "harness/diagnose/rules/shared/unpaired.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -136,7 +136,7 @@ Finding finding_for(const Disagreement& group) {
   // The smallest camp is the odd one; of equals, the one that never arrived.
   std::ranges::stable_sort(camps, {},
                            [](const auto& camp) { return std::pair(camp.second.size(), camp.first != nullptr); });
-  Finding finding{.cause = "collective_mismatch", .axis = group.axes[0], .rank = camps[0].second[0]};
+  Finding finding{.cause = Cause::collective_mismatch, .axis = group.axes[0], .rank = camps[0].second[0]};
   finding.message = fmt::format("{} did not make the others' call number {} over {}", list_ranks(camps[0].second),
                                 group.position + 1, name_axes(group.axes));
   for (const auto& [call, ranks] : camps) {
@@ -152,9 +152,9 @@ Finding finding_for(const Disagreement& group) {
 
 }  // namespace
 
-Answer collective_mismatch(const Question& asked) { return mismatch_in_ledger(asked.evidence.candidate()); }
+Answer collective_mismatch(const Question& asked) { return mismatch_in_trace(asked.evidence.candidate()); }
 
-Answer mismatch_in_ledger(const Step& step) {
+Answer mismatch_in_trace(const Step& step) {
   const std::vector<Disagreement> groups = find_disagreements(step);
   const std::vector<Unpaired> transfers = find_unpaired(step);
   const Standing ranks = standing_in(groups, transfers);

@@ -7,21 +7,21 @@ namespace gradparity::diagnose::rules {
 Answer data_mismatch(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const RowMatch& rows = evidence.rows.candidate;
-  Finding finding{.cause = "data_mismatch", .tensors = rows.keys, .axis = rows.axis};
+  Finding finding{.cause = Cause::data_mismatch, .tensors = rows.keys, .axis = rows.axis};
   if (rows.replicas_differ) {
-    finding.message = fmt::format("the ranks of axis {} should share their rows, but have different ones", *rows.axis);
+    finding.message = fmt::format("the ranks of axis {} should share a batch, but have different ones", *rows.axis);
     return finding;
   }
   // A step that ended early has not read all of its microbatches.
   const bool stopped = evidence.aborted();
   if (rows.state == RowMatch::State::different && !(stopped && rows.repeated + rows.foreign == 0)) {
-    finding.message = "the ranks together did not see the reference's rows";
+    finding.message = "the ranks together did not see the reference's samples";
     finding.notes.push_back(
         fmt::format("they saw {} for the reference's {}: {} missing, {} seen again, {} not in the reference",
-                    counted(rows.seen, "row"), rows.expected, rows.missing, rows.repeated, rows.foreign));
+                    counted(rows.seen, "sample"), rows.expected, rows.missing, rows.repeated, rows.foreign));
     if (rows.missing + rows.repeated + rows.foreign == 0)
-      finding.notes = {"the rows start alike, but are cut to other lengths"};
-    if (rows.axis) finding.notes.push_back(fmt::format("all ranks of axis {} have the same rows", *rows.axis));
+      finding.notes = {"the samples start alike, but are cut to other lengths"};
+    if (rows.axis) finding.notes.push_back(fmt::format("all ranks of axis {} have the same batch", *rows.axis));
     finding.evidence = {{"missing", rows.missing}, {"repeated", rows.repeated}, {"foreign", rows.foreign}};
     return finding;
   }

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "harness/diagnose/evidence/twins.h"
-#include "harness/diagnose/ledger.h"
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/own/rules.h"
+#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -61,7 +62,7 @@ Answer from_values(const Evidence& evidence, const Selection& suspects) {
       for (const auto& [peer, spot] : twins.others) mixed.insert(spot.tensor->key);
     }
     if (!factor) continue;
-    Finding finding{.cause = "double_reduction", .tensors = keys_of(suspects), .axis = axes[0]};
+    Finding finding{.cause = Cause::double_reduction, .tensors = keys_of(suspects), .axis = axes[0]};
     std::erase_if(finding.tensors, [&](const std::string& key) { return !mixed.contains(key); });
     finding.message = fmt::format("the shards of {} were reduced again over {}",
                                   counted(finding.tensors.size(), "gradient"), name_axes(axes));
@@ -82,16 +83,18 @@ std::vector<double> second_sums(const Step& step, const std::string& axis) {
   return sizes;
 }
 
-Answer twice_in_ledger(const Step& step, bool gradients_differ) {
+Answer twice_in_trace(const Step& step, bool gradients_differ) {
   const auto twice = reduced_twice(step);
   if (!twice || !(twice->certain || gradients_differ)) return std::nullopt;
-  return Finding{.cause = "double_reduction",
+  return Finding{.cause = Cause::double_reduction,
                  .tensors = twice->keys,
                  .axis = twice->axis,
                  .message = fmt::format("{} reduced twice over axis {}",
                                         with_verb(twice->keys.size(), "gradient", "was", "were"), twice->axis),
-                 .notes = {"the ledger has two reductions of each over that axis in one microbatch"}};
+                 .notes = {"the recorded collectives have two reductions of each over that axis in one microbatch"}};
 }
+
+Answer own::reduced_twice(const Question& asked) { return twice_in_trace(asked.step(), false); }
 
 Answer double_reduction(const Question& asked) {
   const Evidence& evidence = asked.evidence;
@@ -103,7 +106,7 @@ Answer double_reduction(const Question& asked) {
     const auto by = [&](double size) { return tensor->explained_by(tensor->baseline() * size, size); };
     return std::ranges::count(twice->keys, tensor->key) > 0 && std::ranges::any_of(second_sums(step, twice->axis), by);
   };
-  if (Answer finding = twice_in_ledger(step, twice && std::ranges::any_of(suspects, summed_again))) {
+  if (Answer finding = twice_in_trace(step, twice && std::ranges::any_of(suspects, summed_again))) {
     std::erase_if(finding->tensors, [&](const std::string& key) { return evidence.overrides.ignores(key); });
     if (suspects.empty())
       finding->notes.emplace_back(

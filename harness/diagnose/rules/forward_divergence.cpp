@@ -10,7 +10,7 @@ Answer forward_divergence(const Question& asked) {
   const Selection& suspects = asked.suspects;
   if (suspects.empty()) return std::nullopt;
   const Comparison& first = *suspects[0];
-  Finding finding{.cause = "forward_divergence", .tensors = {first.key}, .module = capture::name_in(first.key)};
+  Finding finding{.cause = Cause::forward_divergence, .tensors = {first.key}, .module = capture::name_in(first.key)};
   finding.message = fmt::format("the output of {} is the first that differs", *finding.module);
   const std::ptrdiff_t before = std::ranges::find(asked.tensors, &first) - asked.tensors.begin();
   finding.notes.push_back(

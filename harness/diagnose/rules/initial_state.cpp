@@ -9,7 +9,7 @@ Answer initial_state(const Question& asked) {
   const Selection& suspects = asked.suspects;
   if (suspects.empty() || evidence.history.steps > 0) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
-  Finding finding{.cause = "initial_state", .tensors = keys_of(suspects)};
+  Finding finding{.cause = Cause::initial_state, .tensors = keys_of(suspects)};
   finding.message = with_verb(suspects.size(), "tensor", "differs", "differ");
   const auto split = std::ranges::find_if_not(suspects, &Comparison::replicas_agree);
   const AxisNames axes = split == suspects.end()

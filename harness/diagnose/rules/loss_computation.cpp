@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/ledger.h"
 #include "harness/diagnose/rules/rule.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -51,7 +51,7 @@ Answer loss_computation(const Question& asked) {
   const AxisNames axes = axes_with_own_losses(evidence, *output);
   if (!loss_differs && !gradient_differs && (axes.empty() || failing(evidence.gradients).empty())) return std::nullopt;
 
-  Finding finding{.cause = "loss_computation", .tensors = {key_of(Kind::loss)}};
+  Finding finding{.cause = Cause::loss_computation, .tensors = {key_of(Kind::loss)}};
   finding.message =
       fmt::format("the model's output matches, and {} not", !gradient_differs ? "the loss does"
                                                             : loss_differs    ? "the loss and its gradient do"

@@ -1,18 +1,19 @@
 // The ranks' loss scalers have come apart, so each unscales a sum of differently scaled terms.
 
 #include "harness/core/words.h"
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/shared/parts.h"
 
 namespace gradparity::diagnose::rules {
 
-Answer unequal_loss_scales(const Step& step) {
+Answer loss_scale_mismatch(const Question& asked) {
+  const Step& step = asked.step();
   std::map<double, std::vector<int>> ranks;  // by scale
   for (const capture::Record& record : step.records()) {
     if (record.loss_scale) ranks[*record.loss_scale].push_back(record.rank);
   }
   if (ranks.size() < 2) return std::nullopt;
   const auto usual = std::ranges::max_element(ranks, {}, [](const auto& item) { return item.second.size(); });
-  Finding finding{.cause = "loss_scale_mismatch",
+  Finding finding{.cause = Cause::loss_scale_mismatch,
                   .tensors = step.keys(Kind::grad),
                   .evidence = {{"least_scale", ranks.begin()->first}, {"most_scale", ranks.rbegin()->first}}};
   Strings camps;
@@ -32,7 +33,5 @@ Answer unequal_loss_scales(const Step& step) {
   }
   return finding;
 }
-
-Answer loss_scale_mismatch(const Question& asked) { return unequal_loss_scales(asked.evidence.candidate()); }
 
 }  // namespace gradparity::diagnose::rules

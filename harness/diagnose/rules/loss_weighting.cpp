@@ -45,7 +45,7 @@ Answer loss_weighting(const Question& asked) {
       noise::median(errors) < margin::kMedianOfError * error)
     return std::nullopt;
 
-  Finding finding{.cause = "loss_weighting", .tensors = {key_of(Kind::loss)}};
+  Finding finding{.cause = Cause::loss_weighting, .tensors = {key_of(Kind::loss)}};
   const char* part = loss.reweighted->microbatches ? "microbatch" : "rank";
   finding.message = fmt::format("the loss is a mean of means: every {} counts the same, whatever its tokens", part);
   finding.notes.push_back(

@@ -64,7 +64,7 @@ Answer missing_gradient(const Question& asked) {
   std::map<std::string, const Comparison*> suspects;
   for (const Comparison* tensor : asked.suspects) suspects[tensor->key] = tensor;
   const Step& candidate = evidence.candidate();
-  Finding finding{.cause = "missing_gradient"};
+  Finding finding{.cause = Cause::missing_gradient};
   std::set<int> ranks;
   std::size_t zeros = 0;
   const bool has_experts = std::ranges::any_of(candidate.mesh().axes, &Axis::experts);

@@ -74,7 +74,7 @@ Answer missing_sync(const Question& asked) {
   const std::string axis = std::ranges::max(step.axes(), {}, [&](const std::string& name) { return votes[name]; });
   std::erase_if(by_axes, [&](const auto& item) { return std::ranges::count(item.first, axis) == 0; });
 
-  Finding finding{.cause = "missing_sync", .axis = axis};
+  Finding finding{.cause = Cause::missing_sync, .axis = axis};
   std::set<const Comparison*> explained;
   for (const auto& [axes, repaired] : by_axes) {
     for (const auto& [tensor, repair] : repaired) explained.insert(tensor);

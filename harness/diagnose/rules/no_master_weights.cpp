@@ -10,7 +10,7 @@ Answer no_master_weights(const Question& asked) {
   // A reference that also computes in a wider type is meant to be finer, so then the moves must show the loss.
   if (asked.stage == Stage::state ? evidence.compute != evidence.reference_compute : asked.suspects.empty())
     return std::nullopt;
-  Finding finding{.cause = "cast_mismatch"};
+  Finding finding{.cause = Cause::cast_mismatch};
   for (const std::string& key : candidate.keys(Kind::param)) {
     if (!reference.has(key) || !candidate.has(sibling(Kind::grad, key)) || evidence.overrides.ignores(key)) continue;
     const DType own = candidate.dtype(key), theirs = reference.dtype(key);
@@ -20,7 +20,7 @@ Answer no_master_weights(const Question& asked) {
         fmt::format("{} trained in {}, with no {} master copy as the reference has",
                     with_verb(finding.tensors.size(), "weight", "is", "are"), name_of(own), name_of(theirs));
     finding.notes = {
-        fmt::format("a move below about {} of a weight is rounded away", scientific(unit_roundoff(own) / 2))};
+        fmt::format("an update below about {} of a weight is rounded away", scientific(unit_roundoff(own) / 2))};
   }
   finding.help = "load the model in fp32, and leave the cast to the mixed-precision policy or to autocast";
   return finding.tensors.empty() ? Answer() : finding;

@@ -1,6 +1,6 @@
 // The first NaN or infinity.
 
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/shared/parts.h"
 
 namespace gradparity::diagnose::rules {
 
@@ -8,7 +8,7 @@ Answer first_non_finite(const std::string& key, const Tensor& tensor, const Valu
   for (std::size_t k : tensor.layout().distinct) {
     const auto found = tensor.first_non_finite(k, expected);
     if (!found) continue;
-    Finding finding{.cause = "non_finite", .tensors = {key}, .rank = found->rank};
+    Finding finding{.cause = Cause::non_finite, .tensors = {key}, .rank = found->rank};
     finding.message = fmt::format("the first {} is in {}, on rank {}", std::isnan(found->value) ? "NaN" : "infinity",
                                   key, found->rank);
     if (tensor.size() > 1 && found->at >= 0)

@@ -1,6 +1,6 @@
 // A logged norm is a NaN or an infinity.
 
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/shared/parts.h"
 
 namespace gradparity::diagnose::rules {
 

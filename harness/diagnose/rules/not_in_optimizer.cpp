@@ -14,7 +14,7 @@ Answer not_in_optimizer(const Question& asked) {
   for (const Comparison* update : asked.tensors) {
     if (!update->negligible()) seen_to_move.insert(update->key);
   }
-  Finding finding{.cause = "not_updated"};
+  Finding finding{.cause = Cause::not_updated};
   for (const std::string& gradient : evidence.reference().keys(Kind::grad)) {
     const std::string name = capture::name_in(gradient), key = key_of(Kind::updated, name);
     const bool lacking = expected.group_of(name) != nullptr && own.group_of(name) == nullptr;
@@ -22,7 +22,7 @@ Answer not_in_optimizer(const Question& asked) {
   }
   if (finding.tensors.empty()) return std::nullopt;
   finding.message = with_verb(finding.tensors.size(), "parameter", "is", "are") + " in no optimizer";
-  finding.notes.emplace_back("the reference's optimizers hold them; this step's moves could not show it");
+  finding.notes.emplace_back("the reference's optimizers hold them; this step's updates could not show it");
   return finding;
 }
 

@@ -35,7 +35,7 @@ std::set<int> still_ranks(const Evidence& evidence, const Comparison& update) {
 Answer not_updated(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const Selection& suspects = asked.suspects;
-  Finding finding{.cause = "not_updated"};
+  Finding finding{.cause = Cause::not_updated};
   std::set<int> ranks;
   for (const Comparison* update : suspects) {
     std::set<int> still = still_ranks(evidence, *update);

@@ -9,7 +9,7 @@ Answer routing_mismatch(const Question& asked) {
   for (const capture::Flips& flips : routing.routers) {
     if (flips.gap <= routing.bound) continue;
     Finding finding{
-        .cause = "routing_mismatch",
+        .cause = Cause::routing_mismatch,
         .module = flips.module,
         .message = fmt::format("{} sent a token to expert {}, where the reference's scores clearly choose expert {}",
                                flips.module.empty() ? "the model" : flips.module, flips.taken, flips.own),

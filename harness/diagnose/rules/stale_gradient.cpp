@@ -20,7 +20,7 @@ Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects,
            !holds_more(evidence.balances.reference, tensor->key);
   };
   if (!std::ranges::all_of(suspects, is_stale)) return std::nullopt;
-  Finding finding{.cause = "stale_gradient", .tensors = keys_of(suspects)};
+  Finding finding{.cause = Cause::stale_gradient, .tensors = keys_of(suspects)};
   finding.message =
       with_verb(suspects.size(), "gradient", "holds", "hold") + " more than this step's backward passes gave";
   finding.notes = {
@@ -55,7 +55,7 @@ Answer stale_gradient(const Question& asked) {
     }
     return false;
   };
-  Finding finding{.cause = "stale_gradient"};
+  Finding finding{.cause = Cause::stale_gradient};
   for (const Comparison* tensor : suspects) {
     if (stale(tensor)) finding.tensors.push_back(tensor->key);
   }

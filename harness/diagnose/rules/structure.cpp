@@ -28,7 +28,7 @@ Answer structure(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   if (evidence.aborted()) return std::nullopt;  // what it lacks, it never got to
   const Step &reference = evidence.reference(), &candidate = evidence.candidate();
-  Finding finding{.cause = "structure"};
+  Finding finding{.cause = Cause::structure};
   std::set<std::string> blamed;
   const auto blame = [&](const std::string& key, const std::string& what) {
     const std::string name = capture::name_in(key);

@@ -36,7 +36,7 @@ Answer unexplained(const Question& asked) {
   if (suspects.empty()) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
   if (worst.kind() == Kind::loss && follows_gradients(evidence, worst)) return std::nullopt;
-  Finding finding{.cause = "unexplained",
+  Finding finding{.cause = Cause::unexplained,
                   .tensors = keys_of(suspects),
                   .rank = lone_rank(suspects, evidence.candidate()),
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};

@@ -51,8 +51,8 @@ bool lies_in(const std::string& module, const std::string& key) {
 
 }  // namespace
 
-// Inside a region the terms are apart by right, until an input further out has their sum. So the fault is a run of such
-// inputs that ends otherwise, and it lies in the outermost module around the first.
+// Inside a region the terms are apart on purpose, until an input further out has their sum. So the fault is a run of
+// such inputs that ends otherwise, and it lies in the outermost module around the first.
 Answer unsummed_input(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   if (asked.suspects.empty() || evidence.candidate().axes(Role::tensor).empty() || evidence.overflowed())
@@ -73,7 +73,7 @@ Answer unsummed_input(const Question& asked) {
   if (std::ranges::all_of(asked.suspects, [&](const Comparison* one) { return lies_in(module, one->key); }))
     return std::nullopt;
   return Finding{
-      .cause = "missing_sync",
+      .cause = Cause::missing_sync,
       .tensors = {culprit->key},
       .axis = culprit->axes[0],
       .module = module,

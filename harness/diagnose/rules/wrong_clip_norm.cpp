@@ -5,7 +5,7 @@
 #include <set>
 
 #include "harness/diagnose/evidence/experts.h"
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/shared/parts.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -80,8 +80,8 @@ bool explain_by_parts(const Step& step, const NormAudit& audit, const std::vecto
     };
     const auto fits = [&](const auto& times) { return fit(audit, used, counting(step, audit, axis, times)); };
     if (!step.mesh().axes[axis].splits_layers()) {
-      if (!fits([&](const std::string& key, int) { return is_dealt_out(step, key, axis) ? 0 : 1; })) continue;
-      finding.message = fmt::format("the norm leaves out the experts, which axis {} deals out", name);
+      if (!fits([&](const std::string& key, int) { return is_split_by_expert(step, key, axis) ? 0 : 1; })) continue;
+      finding.message = fmt::format("the norm omits the expert parameters, which are sharded over axis {}", name);
     } else if (fits([&](const std::string& key, int stage) { return stages(key).count(stage); })) {
       finding.message = "each stage has the norm of its own gradients: it was never combined over axis " + name;
     } else if (fits([&](const std::string& key, int) { return stages(key).size(); })) {
@@ -121,7 +121,7 @@ void explain_norms(const Step& step, const NormAudit& audit, const std::vector<d
 }
 
 Finding wrong_norm(const Step& step, const NormAudit& audit) {
-  Finding finding{.cause = "wrong_clip_norm",
+  Finding finding{.cause = Cause::wrong_clip_norm,
                   .tensors = {audit.clip.norm_key},
                   .message = "the logged norm does not follow from the run's own gradients"};
   std::vector<int> wrong;
@@ -159,7 +159,7 @@ Answer wrong_coefficient(const Step& step, const std::vector<NormAudit>& norms, 
   const auto& furthest = *std::ranges::max_element(
       by_rank, {}, [&](const auto& item) { return std::abs(item.second.fit() - norm.coefficient); });
   const double applied = furthest.second.fit();
-  Finding finding{.cause = "wrong_clip_norm",
+  Finding finding{.cause = Cause::wrong_clip_norm,
                   .tensors = keys_of(suspects),
                   .evidence = {{"applied", applied}, {"coefficient", norm.coefficient}}};
   if (furthest.second.dd == 0) {

@@ -1,4 +1,4 @@
-// The runs declare different thresholds, and the lower one bites.
+// The runs declare different thresholds, and the lower one clips.
 
 #include "harness/diagnose/rules/rule.h"
 
@@ -17,7 +17,7 @@ Answer wrong_threshold(const Question& asked) {
         !(std::abs(applied - wanted) > margin::kSameNumber * wanted)) {
       continue;
     }
-    return Finding{.cause = "wrong_clip_norm",
+    return Finding{.cause = Cause::wrong_clip_norm,
                    .tensors = {own[i].norm_key},
                    .message = fmt::format("the threshold is {:g}, and the reference's is {:g}", own[i].max_norm,
                                           expected[i].max_norm),

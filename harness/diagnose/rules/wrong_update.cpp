@@ -71,13 +71,13 @@ Answer wrong_update(const Question& asked) {
   const Selection& suspects = asked.suspects;
   if (suspects.empty()) return std::nullopt;
   const Comparison& worst = worst_of(suspects);
-  Finding finding{.cause = "wrong_update",
+  Finding finding{.cause = Cause::wrong_update,
                   .tensors = keys_of(suspects),
                   .rank = lone_rank(suspects, evidence.candidate()),
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};
   finding.message = counted(suspects.size(), "parameter") + " moved differently, from gradients that match";
   if (worst.distance > worst.allowed) {
-    finding.notes.push_back(fmt::format("{}; along the reference's move it went {:.4g} times as far",
+    finding.notes.push_back(fmt::format("{}; along the reference's update it went {:.4g} times as far",
                                         name_furthest(worst), worst.direct.fit()));
   } else if (!worst.failing_ranks().empty()) {
     finding.notes.push_back(name_furthest(worst));

@@ -123,21 +123,9 @@ GRADPARITY_REPLACE(void*, dlopen, (const char* path, int how)) {
   return GRADPARITY_ORIGINAL(dlopen)(library_in_view(path), how);
 }
 
-GRADPARITY_REPLACE(long, execv, (const char* path, char** arguments)) {
-  return in_view(SYS_execve, path, arguments, environ);
-}
-
-GRADPARITY_REPLACE(long, execvp, (const char* name, char** arguments)) {
-  if (std::strchr(name, '/') != nullptr && replaced_execv(name, arguments) != 0 && errno != ENOEXEC) return -1;
-  return GRADPARITY_ORIGINAL(execvp)(name, arguments);
-}
-
-GRADPARITY_REPLACE(int, posix_spawn,
-                   (int* child, const char* path, void* actions, void* settings, char** arguments, char** variables)) {
-  const Decision decision(call_of(SYS_execve, path, arguments));
-  if (decision.has_failed()) return errno;
-  return GRADPARITY_ORIGINAL(posix_spawn)(child, decision.argument(0), actions, settings, decision.argument<char**>(1),
-                                          variables);
+GRADPARITY_REPLACE_BOTH(int, statvfs, statvfs64, (const char* path, void* out)) {
+  const Decision decision(call_of(SYS_statfs, path));
+  return decision.has_failed() ? -1 : GRADPARITY_ORIGINAL(statvfs)(decision.argument(0), out);
 }
 
 }  // namespace gradparity::isolation

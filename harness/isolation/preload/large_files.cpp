@@ -48,6 +48,12 @@ GRADPARITY_REPLACE_BOTH(long, ftruncate, ftruncate64, (long file, long size)) {
   return tell_if_refused(SYS_ftruncate, file, size);
 }
 
+GRADPARITY_REPLACE_BOTH(int, posix_fallocate, posix_fallocate64, (int file, long offset, long size)) {
+  const int error = GRADPARITY_ORIGINAL(posix_fallocate)(file, offset, size);
+  if (error == EBADF) const Decision told(call_of(SYS_fallocate, file));
+  return error;
+}
+
 GRADPARITY_REPLACE_BOTH(long, fcntl, fcntl64, (long file, int command, long argument)) {
   const bool locks = command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW;
   return locks ? tell_if_refused(SYS_fcntl, file, command, argument) : syscall(SYS_fcntl, file, command, argument);

@@ -2,7 +2,7 @@
 
 #include <cerrno>
 #include <sys/time.h>
-#include <unistd.h>
+#include <utime.h>
 
 #include "harness/isolation/preload/client.h"
 
@@ -52,10 +52,29 @@ GRADPARITY_FORWARD(fsetxattr, (Word file, Word name, Word value, Word size, Word
 GRADPARITY_FORWARD(setxattr, (Word path, Word name, Word value, Word size, Word how), SYS_setxattr, path, name, value,
                    size, how)
 
-GRADPARITY_REPLACE(long, utimes, (Word path, const timeval* given)) {
-  if (given == nullptr) return in_view(SYS_utimensat, kHere, path, 0, 0);
+GRADPARITY_FORWARD(lsetxattr, (Word path, Word name, Word value, Word size, Word how), SYS_lsetxattr, path, name, value,
+                   size, how)
+GRADPARITY_FORWARD(removexattr, (Word path, Word name), SYS_removexattr, path, name)
+GRADPARITY_FORWARD(lremovexattr, (Word path, Word name), SYS_lremovexattr, path, name)
+GRADPARITY_FORWARD(fremovexattr, (Word file, Word name), SYS_fremovexattr, file, name)
+GRADPARITY_FORWARD(lchmod, (Word path, Word mode), SYS_fchmodat, kHere, path, mode)
+
+static long set_times(Word at, Word path, const timeval* given, int how) {
+  if (given == nullptr) return in_view(SYS_utimensat, at, path, 0, how);
   const timespec times[] = {{given[0].tv_sec, given[0].tv_usec * 1000}, {given[1].tv_sec, given[1].tv_usec * 1000}};
-  return in_view(SYS_utimensat, kHere, path, &times[0], 0);
+  return in_view(SYS_utimensat, at, path, &times[0], how);
+}
+
+GRADPARITY_REPLACE(long, utimes, (Word path, const timeval* given)) { return set_times(kHere, path, given, 0); }
+GRADPARITY_REPLACE(long, lutimes, (Word path, const timeval* given)) {
+  return set_times(kHere, path, given, kNoFollow);
+}
+GRADPARITY_REPLACE(long, futimes, (Word file, const timeval* given)) { return set_times(file, 0, given, 0); }
+
+GRADPARITY_REPLACE(long, utime, (Word path, const utimbuf* given)) {
+  if (given == nullptr) return set_times(kHere, path, nullptr, 0);
+  const timeval times[] = {{given->actime, 0}, {given->modtime, 0}};
+  return set_times(kHere, path, &times[0], 0);
 }
 
 GRADPARITY_REPLACE(long, remove, (Word path)) {
@@ -65,12 +84,5 @@ GRADPARITY_REPLACE(long, remove, (Word path)) {
 
 GRADPARITY_FORWARD(bind, (Word socket, Word address, Word size), SYS_bind, socket, address, size)
 GRADPARITY_FORWARD(connect, (Word socket, Word address, Word size), SYS_connect, socket, address, size)
-GRADPARITY_FORWARD(execve, (Word path, Word arguments, Word variables), SYS_execve, path, arguments, variables)
-
-// A program that was looked up on the PATH has not been seen by the supervisor yet.
-__attribute__((constructor)) static void announce(int /*count*/, char** arguments) {
-  if (Decision(call_of(SYS_execve, "/proc/self/exe", arguments)).has_failed() && errno == EPERM) _exit(126);
-  errno = 0;
-}
 
 }  // namespace gradparity::isolation

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter
 
 

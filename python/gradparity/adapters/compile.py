@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch._dynamo import OptimizedModule
 
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter
 
 

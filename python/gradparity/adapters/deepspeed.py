@@ -18,8 +18,8 @@ from ..model.mesh import Group, wrapper_groups
 from ..model.modules import Named, join
 from ..model.parameters import Claim, Parameter
 from ..model.tensors import Part
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter, Computation, EngineUpdate, Policy
 
 _engine_module: Any = sys.modules["deepspeed.runtime.engine"]

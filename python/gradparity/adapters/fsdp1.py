@@ -15,8 +15,8 @@ from ..model.mesh import Group, wrapper_groups
 from ..model.modules import Named, join, of_type
 from ..model.parameters import Claim, Parameter, Placement, ask
 from ..model.tensors import Part, UnreadableError, part_of
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter, Policy
 
 

@@ -10,8 +10,8 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from ..model.mesh import Evidence, Group, ranks_along, wrapper_groups
 from ..model.modules import Named, join
 from ..model.parameters import Claim, Parameter
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter, Policy
 
 

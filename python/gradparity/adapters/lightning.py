@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..model.mesh import Group, wrapper_groups
 from ..model.modules import Named
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter
 
 

@@ -21,9 +21,9 @@ from ..model.masters import Master, MasteredParameter
 from ..model.mesh import Evidence, Group, Mesh, wrapper_groups
 from ..model.modules import Named, join, of_type, wrappers
 from ..model.parameters import Claim, Layouts, Parameter
+from ..patching import Patches
 from ..recording.events import Events
 from ..recording.losses import backward_root, root_tensor
-from ..recording.patches import Patches
 from .interface import Adapter, Computation, EngineUpdate, Policy
 
 _core: Any = sys.modules["megatron.core"]

@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..model.parameters import Parameter
+from ..patching import Patches
 from ..recording.events import Events
 from ..recording.operators import eager
-from ..recording.patches import Patches
 from .interface import Adapter
 
 

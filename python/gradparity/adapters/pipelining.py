@@ -12,9 +12,9 @@ from ..model.instances import instances_of
 from ..model.mesh import Evidence, Group
 from ..model.modules import Named
 from ..model.stages import as_one_model
+from ..patching import Patches
 from ..recording.events import Events
 from ..recording.losses import backward_root, root_tensor
-from ..recording.patches import Patches
 from .interface import Adapter
 
 _stages: Any = sys.modules["torch.distributed.pipelining.stage"]

@@ -16,8 +16,8 @@ from ..model.mesh import Evidence, Group, Mesh, ranks_along
 from ..model.modules import Named, join
 from ..model.parameters import Claim, Parameter, Placement
 from ..model.tensors import is_distributed
+from ..patching import Patches
 from ..recording.events import Events
-from ..recording.patches import Patches
 from .interface import Adapter, Computation, ReplayStep
 
 _COUNT = "num_items_in_batch"

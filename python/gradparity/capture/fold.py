@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..judge.program import find_program
+from ..program import find_program
 
 BUCKETS = 512
 STATISTICS = ("squares", "absolutes", "peak", "nans", "infinities")  # they follow the buckets, as in fold.h

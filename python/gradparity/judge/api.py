@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..errors import GradparityError, InputError
-from .program import find_program
+from ..program import find_program
 from .report import Report, parse_report
 
 PathLike = str | os.PathLike[str]

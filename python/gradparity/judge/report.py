@@ -75,6 +75,7 @@ class Run:
     power: Power | None = None
     tensors: list[TensorResult] = field(default_factory=list, repr=False)
     notes: list[str] = field(default_factory=list)
+    reason_code: str = ""  # why there is no verdict, for programs
     protection: str = ""  # of the user's files, after `check`: "private_view" or "diverted"
 
 

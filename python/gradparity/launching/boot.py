@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import brief
+from ..patching import Patches, when_imported
 from . import trackers
-from .imports import replace, when_imported
 from .job import Job
 
 if TYPE_CHECKING:
@@ -17,49 +17,57 @@ if TYPE_CHECKING:
 
 
 def start() -> None:
-    job = Job.load()
-    trackers.silence(job.work)
-    replace(sys, "excepthook", functools.partial(_raised, job))
-    when_imported("torch", functools.partial(_watch_torch, job))
-    if job.one_process:
-        when_imported("torch.distributed.launcher.api", lambda module: replace(module, "launch_agent", _launch_one))
-    if job.feeds or job.candidate:
-        # Compiled code then draws its random numbers through the operators that are watched.
-        when_imported("torch._inductor.config", lambda config: setattr(config, "fallback_random", True))
+    _Process(Job.load()).watch()
 
 
-def _raised(job: Job, show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
-    if kind.__name__ == "SignalException":  # torchrun has stopped its workers, which is no error of the job's
-        os._exit(128 + signal.SIGTERM)
-    show(kind, error, trace)
-    job.tell("raised", text=brief(error), rank=_run.cache_info().currsize > 0)
-    if _run.cache_info().currsize:
-        _run(job).abandon()
+class _Process:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._wrap = functools.partial(Patches().wrap, traceable=True)
+        self._run: Run | None = None
+
+    def watch(self) -> None:
+        job = self._job
+        trackers.silence(job.work)
+        self._wrap(sys, "excepthook", self._raised)
+        when_imported("torch", self._watch_torch)
+        if job.one_process:
+            when_imported(
+                "torch.distributed.launcher.api", lambda module: self._wrap(module, "launch_agent", _launch_one)
+            )
+        if job.saves_pins or job.candidate:
+            # Compiled code then draws its random numbers through the operators that are watched.
+            when_imported("torch._inductor.config", lambda config: setattr(config, "fallback_random", True))
+
+    def _raised(self, show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
+        if kind.__name__ == "SignalException":  # torchrun has stopped its workers, which is no error of the job's
+            os._exit(128 + signal.SIGTERM)
+        show(kind, error, trace)
+        self._job.tell("raised", text=brief(error), rank=self._run is not None)
+        if self._run:
+            self._run.abandon()
+
+    def _watch_torch(self, torch: Any) -> None:
+        def made(tell: Callable[["Run", Any], None], init: Callable[..., None], own: Any, *a: Any, **k: Any) -> None:
+            init(own, *a, **k)
+            if torch.utils.data.get_worker_info() is None:
+                tell(self._started_run(), own)
+
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        self._wrap(torch.optim.Optimizer, "__init__", functools.partial(made, lambda run, own: run.add_optimizer(own)))
+        self._wrap(iterator, "__init__", functools.partial(made, lambda run, own: run.add_loader(own)))
+
+    def _started_run(self) -> "Run":
+        try:
+            from .run import Run
+
+            self._run = self._run or Run(self._job)
+        except Exception as error:
+            self._job.stop("failed", text=f"the recorder cannot start: {brief(error)}")
+        return self._run
 
 
 def _launch_one(launch: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     """torchrun, wherever in the command it is called, and what else builds on it."""
     config.min_nodes = config.max_nodes = config.nproc_per_node = 1
     return launch(config, *args, **kwargs)
-
-
-@functools.cache
-def _run(job: Job) -> "Run":
-    try:
-        from .candidate import Candidate
-        from .reference import Reference
-
-        return Reference(job) if job.candidate else Candidate(job)
-    except Exception as error:
-        job.stop("failed", text=f"the recorder cannot start: {brief(error)}")
-
-
-def _watch_torch(job: Job, torch: Any) -> None:
-    def made(tell: Callable[["Run", Any], None], original: Callable[..., None], own: Any, *a: Any, **k: Any) -> None:
-        original(own, *a, **k)
-        if torch.utils.data.get_worker_info() is None:
-            tell(_run(job), own)
-
-    replace(torch.optim.Optimizer, "__init__", functools.partial(made, lambda run, own: run.finder.add_optimizer(own)))
-    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    replace(iterator, "__init__", functools.partial(made, lambda run, own: run.loaders.add(own)))

@@ -9,14 +9,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..adapters.interface import Adapter
-from ..adapters.registry import active, dormant, first
 from ..model.instances import instances_of
 from ..model.modules import Named
 from ..model.optimizers import held_tensors, is_container
-from ..model.stages import as_one_model
-from ..recording.patches import Patches
-from .imports import when_imported
+from ..model.stages import Trainer, as_one_model
+from ..patching import Patches, when_imported
+from ..registry import AdapterPart, active, dormant, first
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -56,15 +54,16 @@ class Finder:
 
     def _watch(self) -> None:
         self._patches.wrap(nn.Module, "__call__", self._call)
-        for adapter in active():
+        for adapter in active(Trainer):
             self._ask(adapter)
         for module, load in dormant().items():
             when_imported(module, partial(self._ask_later, load))
 
-    def _ask(self, adapter: Adapter) -> None:
-        adapter.find_model(lambda model: self._guarded(self._begin, model, model), self._patches)
+    def _ask(self, adapter: AdapterPart) -> None:
+        if isinstance(adapter, Trainer):
+            adapter.find_model(lambda model: self._guarded(self._begin, model, model), self._patches)
 
-    def _ask_later(self, load: Callable[[], Adapter], _: object) -> None:
+    def _ask_later(self, load: Callable[[], AdapterPart], _: object) -> None:
         if not self._done:
             self._guarded(lambda: self._ask(load()))
 
@@ -82,7 +81,7 @@ class Finder:
             return  # a second model, which only its optimizer's neglect keeps frozen
         modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
         self._holds_weights = any(id(tensor) in held for module in modules for tensor in module._parameters.values())
-        if stages := first(adapter.stages_beside(called) for adapter in active()):
+        if stages := first(adapter.stages_beside(called) for adapter in active(Trainer)):
             self._begin(as_one_model(stages), called)
         elif trained or not self._holds_weights:
             roots = _roots(modules, called, list(held))

@@ -19,11 +19,11 @@ class Job:
     start: int
     steps: int | None = None  # None: until the weights have moved
     sketch: bool = False
-    feeds: bool = False  # a reference will follow
+    saves_pins: bool = False  # a reference will follow
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
     in_turn: bool = False  # the reference takes the ranks' microbatches one by one, and not together
-    finer: bool = False  # record every module, and not the blocks alone
+    every_module: bool = False  # and not the blocks alone
     roles: tuple[tuple[str, str], ...] = ()  # by the name of the axis
 
     @staticmethod
@@ -33,8 +33,8 @@ class Job:
         return Job(**fields | {name: Path(fields[name]) for name in ("work", "out")})
 
     @property
-    def feed(self) -> Path:
-        return self.work / "feed"
+    def pins(self) -> Path:
+        return self.work / "pins"
 
     def tell(self, state: State, **fields: Any) -> None:
         name = self.work / "status" / f"{os.uname().nodename}-{os.getpid()}"

@@ -2,65 +2,86 @@
 
 import atexit
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import nn
+from torch.optim import Optimizer
 
 from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, InputError, brief
 from ..model.mesh import find_mesh
-from ..model.modules import walk
+from ..model.modules import batch_norms
+from ..model.sharded import ShardedModel
+from ..pins.batch_norm import RestoreBatchNorms, SaveBatchNorms
+from ..pins.batches import RestoreBatches, SaveBatches
+from ..pins.optimizer import RestoreOptimizer, SaveOptimizer
+from ..pins.pin import PinnedRun
+from ..pins.rng import RestoreRng, SaveRng
+from ..pins.routing import RestoreRouting, SaveRouting
+from ..pins.settings import RestoreSettings
+from ..pins.weights import RestoreWeights, SaveWeights
 from ..recording.api import Recording
-from ..recording.guide import Guide
+from ..recording.destination import NewDestination
 from ..recording.options import Options
 from ..recording.session import Session
+from ..recording.step import Step
 from . import ranks
 from .finder import Finder, find_blocks
 from .job import Job
-from .loaders import Loaders
 
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
 MOST_STEPS = 10
 MOST_WHOLE_BYTES = 1 << 30
 
 
-class Run(Guide):
-    """A subclass makes `loaders`."""
-
-    loaders: Loaders
+class Run(PinnedRun):
+    """Of the job, which saves its pins if a reference will follow, or of that reference, which restores them."""
 
     def __init__(self, job: Job) -> None:
+        super().__init__(job.start)
         self.job = job
-        self.finder = Finder(self._begin, self.failed)
-        self.session: Session
-        self.index = -1  # of the step under way
-        self.doubts: list[str] = []
-        self._notes: list[str] = []
+        self._finder = Finder(self._begin, self.failed)
+        self._batches: SaveBatches | RestoreBatches | None = None
         self._stepped: set[int] = set()  # the optimizers that took a recorded step
         self._moved = self._over = False
+        if job.candidate:
+            self._batches = batches = RestoreBatches(self, job.pins, job.in_turn, lambda: job.stop("again"))
+            self.pins = [batches, RestoreWeights(self, job.pins), RestoreOptimizer(self, job.pins)]
+            self.pins += [RestoreSettings(self, Path(job.candidate), notes_rate=True), RestoreRng(batches)]
+            self.pins += [RestoreRouting.of_batches(batches), RestoreBatchNorms(batches)]
+        elif job.saves_pins:
+            self._batches = saved = SaveBatches(self, job.pins)
+            self.pins = [saved, SaveWeights(self, job.pins), SaveOptimizer(self, job.pins)]
+            self.pins += [SaveRng(saved), SaveRouting(saved), SaveBatchNorms(saved)]
 
-    @property
-    def is_recorded(self) -> bool:
-        return self.index >= self.job.start
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._finder.add_optimizer(optimizer)
 
-    def doubt(self, why: str) -> None:
-        """Something that may make the two runs differ by right."""
-        if why not in self.doubts:
-            self.doubts.append(why)
-
-    def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.append(text)
+    def add_loader(self, iterator: Any) -> None:
+        if self._batches:
+            self._batches.loaders.add(iterator)
 
     def begin_step(self, index: int) -> None:
-        self.index = index
-        ranks.post_step(self.session.run, self.session.mesh, index)
-        self.job.tell("recording", step=index, mesh=self.session.mesh.describe(), waiting=not self.is_recorded)
+        mesh = self.session.mesh
+        ranks.post_step(self.session.destination.run, mesh, index)
+        self.job.tell("recording", step=index, mesh=mesh.describe(), waiting=index < self.start)
+        super().begin_step(index)
+
+    def end_step(self, step: Step) -> dict[str, Any]:
+        if not self.job.candidate and step.mesh.size("data", "pipeline") > 1:
+            names = batch_norms(step.modules)[:1]
+            self.note(f"{name} normalises over each rank's own batch, which is taken to be meant" for name in names)
+        copied = {"copied": ["param"]} if self.job.candidate else {}
+        return super().end_step(step) | copied | {"recorded_by": "launcher"}
+
+    def stopped(self) -> None:
+        if not self._over and self.session.failure is None:
+            self._finish()
 
     def after_update(self) -> None:
+        super().after_update()
         session, count = self.session, self.index + 1 - self.job.start
         self._moved |= session.step is not None and session.step.has_moved_weights()
         self._stepped.update(map(id, session.turns.stepped if session.step else ()))
@@ -85,71 +106,55 @@ class Run(Guide):
         """The job has raised, so what is left of its step says nothing."""
         self._over = True
 
-    def leave(self) -> None:
-        """Called once the capture is whole."""
-
-    def _begin(self, model: nn.Module, called: nn.Module) -> None:
-        job, modules = self.job, walk(model)
-        blocks = find_blocks(modules)
+    def _begin(self, root: nn.Module, called: nn.Module) -> None:
+        job, roles = self.job, dict(self.job.roles)
+        model = ShardedModel(root, lambda named, specs: find_mesh(named, specs, None, roles))
+        if job.one_process and model.mesh.world_size > 1:
+            raise InputError(
+                f"the command still starts {model.mesh.world_size} ranks, by a launcher that cannot be told otherwise"
+            )
+        steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
+        size = _whole_bytes(model) * len(steps)
+        too_large = not job.sketch and job.candidate is None and size > MOST_WHOLE_BYTES
+        if too_large:
+            self.note([f"the capture has sketches, since whole tensors would have taken about {size / 2**30:.1f} GiB"])
         options = Options(
             include=Patterns("include", "*").of_keys(),
             exclude=Patterns("exclude", ()).of_keys(),
-            activations=Patterns("activations", "*" if job.finer else [*blocks, WHOLE_MODEL]),
-            placement=None,
+            activations=Patterns(
+                "activations", "*" if job.every_module else [*find_blocks(model.modules), WHOLE_MODEL]
+            ),
             precision={},
             data_reduction=None,
             row_dim=0,
-            launched=True,
-            entry=next(named.name for named in modules if named.module is called),
-            always_folds=job.feeds or job.candidate is not None,
-            input_gradients=job.finer,
-            roles=tuple(dict(job.roles)),
+            sketch=job.sketch or too_large,
+            finds_loss=True,
+            is_pinned=True,
+            entry=next(named.name for named in model.modules if named.module is called),
+            folds_positions=True,
+            always_folds=bool(self.pins),
+            input_gradients=job.every_module,
+            roles=tuple(roles),
         )
-        steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
-        optimizers = self.finder.separate_optimizers(model)
-        session = self.session = Session(
-            job.out,
-            model,
-            optimizers,
-            steps,
-            options,
-            lambda named, specs: find_mesh(named, specs, None, dict(job.roles)),
-        )
-        if job.one_process and session.mesh.world_size > 1:
-            raise InputError(
-                f"the command still starts {session.mesh.world_size} ranks, by a launcher that cannot be told otherwise"
-            )
-        size = _whole_bytes(session) * len(steps)
-        too_large = not job.sketch and job.candidate is None and size > MOST_WHOLE_BYTES
-        session.options, session.guide = replace(options, sketch=job.sketch or too_large), self
-        if too_large:
-            self.note(f"it kept sketches, since whole tensors would have taken about {size / 2**30:.1f} GiB")
-        Recording(session, overwrite=False).__enter__()
-        session.on_done = self._then(session.on_done)
+        destination = NewDestination(job.out, overwrite=False)
+        self.session = Session(destination, model, self._finder.separate_optimizers(root), steps, options, self)
+        Recording(self.session).open()
         atexit.register(self._at_exit)
 
-    def _then(self, remove_hooks: Callable[[], None]) -> Callable[[], None]:
-        def done() -> None:
-            remove_hooks()
-            if not self._over:
-                self._finish()
-
-        return done
-
-    def _publish(self) -> dict[str, Any]:
+    def _publish(self) -> None:
         self._over = True
         try:
             self.session.finish(None)
-            self.leave()
+            for pin in self.pins:
+                pin.finish()
         except Exception as error:
             self.failed(error)
-        return {"doubts": self.doubts, "notes": self._notes}
 
     def _finish(self) -> NoReturn:
-        fields = self._publish()
-        if problem := ranks.wait_for_all(self.session.run, self.session.mesh, self.session.written[-1]):
+        self._publish()
+        if problem := ranks.wait_for_all(self.session.destination.run, self.session.mesh, self.session.written[-1]):
             self.job.stop("failed", text=problem)
-        self.job.stop("done", **fields)
+        self.job.stop("done")
 
     def _at_exit(self) -> None:
         if self._over:
@@ -157,15 +162,16 @@ class Run(Guide):
         if not self.session.written and not self.session.is_updated:
             self.job.tell("failed", text=f"the job ended before an optimizer took step {self.job.start}")
         else:
-            self.job.tell("done", **self._publish())
+            self._publish()
+            self.job.tell("done")
 
 
-def _whole_bytes(session: Session) -> int:
+def _whole_bytes(model: ShardedModel) -> int:
     """Of one step on all ranks, from what they all know alike: six tensors for a trained weight, two for another."""
-    layouts = [(parameter.value().layout, parameter.tensor.requires_grad) for parameter in session.parameters]
-    copies = session.mesh.world_size if all(layout.is_whole for layout, _ in layouts) else 1
+    layouts = [(parameter.value().layout, parameter.tensor.requires_grad) for parameter in model.parameters]
+    copies = model.mesh.world_size if all(layout.is_whole for layout, _ in layouts) else 1
     size = copies * sum(4 * math.prod(layout.shape) * (6 if trained else 2) for layout, trained in layouts)
-    mesh = session.mesh
+    mesh = model.mesh
     if mesh.size("pipeline") == 1:
         return size
     # Stages differ, so the first speaks for all.

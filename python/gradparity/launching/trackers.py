@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .imports import replace, when_imported
+from ..patching import Patches, when_imported
 
 _SWITCHES = {
     "WANDB_MODE": "disabled",
@@ -25,10 +25,12 @@ def silence(scratch: Path) -> None:
 
     def with_mode(mode: str) -> Callable[[Any], None]:
         """An argument overrides the environment."""
-        return lambda module: replace(
-            module, "init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": mode})
-        )
+        return _wrapping("init", lambda init, *args, **kwargs: init(*args, **kwargs | {"mode": mode}))
 
     when_imported("wandb", with_mode("disabled"))
     when_imported("swanlab", with_mode("disabled"))
-    when_imported("mlflow", lambda module: replace(module, "set_tracking_uri", lambda choose, *_, **__: choose(local)))
+    when_imported("mlflow", _wrapping("set_tracking_uri", lambda choose, *_, **__: choose(local)))
+
+
+def _wrapping(name: str, around: Callable[..., Any]) -> Callable[[Any], None]:
+    return lambda module: Patches().wrap(module, name, around, traceable=True)

@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from types import MappingProxyType
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..adapters.registry import active, first
 from ..errors import InputError
+from ..registry import AdapterPart, active, first
 from .modules import Named
 
 MeshOption = DeviceMesh | Mapping[str, dist.ProcessGroup] | None
@@ -142,7 +143,7 @@ def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, rol
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Mesh()
     meshes = [given] if isinstance(given, DeviceMesh) else []
-    meshes += (mesh for adapter in active() for mesh in adapter.device_meshes(specs))
+    meshes += (mesh for adapter in active(MeshSource) for mesh in adapter.device_meshes(specs))
     meshes += filter(
         None, (vars(named.module).get(key) for named in modules for key in ("device_mesh", "_device_mesh"))
     )
@@ -179,7 +180,7 @@ def ranks_along(mesh: DeviceMesh, dim: int) -> list[int]:
 def role_by_name(name: str) -> str | None:
     stem = name.lower().partition("_")[0]
     own = next((role for role, names in _NAMES_BY_ROLE.items() if stem in names), None)
-    return own or first(adapter.axis_roles.get(stem) for adapter in active())
+    return own or first(adapter.axis_roles.get(stem) for adapter in active(MeshSource))
 
 
 def wrapper_groups(name: str, groups: Iterable[dist.ProcessGroup | None]) -> Iterator[Group]:
@@ -196,7 +197,7 @@ def _named_group(name: str, ranks: Sequence[int], roles: Mapping[str, str]) -> G
 
 
 def _adapters_groups(modules: list[Named], specs: Sequence[Any]) -> list[Group]:
-    groups = [group for adapter in active() for group in adapter.groups(modules, specs)]
+    groups = [group for adapter in active(MeshSource) for group in adapter.groups(modules, specs)]
     wrapped = {tuple(group.ranks) for group in groups if group.evidence is Evidence.WRAPPER}
     widest = max(map(set, wrapped), key=len, default=set[int]())
 
@@ -263,3 +264,25 @@ def _factorise(groups: list[Group], order: list[int], roles: Mapping[str, str]) 
         role, experts = _role_of([Group((), name, roles[name], Evidence.DECLARED)] if name in roles else over)
         axes.append(Axis(name, role, high // low, low, experts))
     return axes
+
+
+class MeshSource(AdapterPart):
+    """What a framework knows of the ranks and their axes."""
+
+    axis_roles: Mapping[str, str] = MappingProxyType({})  # by the names that the framework's users give to axes
+
+    def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterable[Group]:
+        """`specs` are those that `spec` gave, of all adapters."""
+        return ()
+
+    def device_meshes(self, specs: Sequence[Any]) -> Iterable[DeviceMesh]:
+        """Their names label the axes, and their order numbers the ranks."""
+        return ()
+
+    def joins_late(self, modules: list[Named]) -> bool:
+        """Whether a trainer may yet start the process group."""
+        return False
+
+    def data_reduction(self, modules: list[Named]) -> str | None:
+        """How the data ranks' gradients are combined: "avg" or "sum"."""
+        return None

@@ -1,12 +1,12 @@
 """Sees through the wrappers around a model's modules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from torch import nn
 
-from ..adapters.registry import active, first
+from ..registry import AdapterPart, active, first
 
 _M = TypeVar("_M")
 
@@ -28,7 +28,7 @@ class Stages(nn.Module):
 
 def wrappers(module: nn.Module) -> list[nn.Module]:
     """The module and what it wraps, the innermost last."""
-    label = first(adapter.wrapped_child(module) for adapter in active())
+    label = first(adapter.wrapped_child(module) for adapter in active(Naming))
     inner = None if label is None else module._modules.get(label)
     return [module] if inner is None else [module, *wrappers(inner)]
 
@@ -36,7 +36,7 @@ def wrappers(module: nn.Module) -> list[nn.Module]:
 def walk(model: nn.Module) -> list[Named]:
     """Every module once, parents first."""
     seen: set[int] = set()
-    adapters = active()
+    adapters = active(Naming)
     labels: dict[int, str] = {}
 
     def visit(name: str, module: nn.Module, parent: Named | None) -> Iterator[Named]:
@@ -59,7 +59,7 @@ def walk(model: nn.Module) -> list[Named]:
 def classes_of(modules: list[Named]) -> dict[str, list[str]]:
     """The modules' names by their class, which for a wrapper is that of what it wraps."""
     classes: dict[str, list[str]] = {}
-    adapters = active()
+    adapters = active(Naming)
     for name, module in {named.name: named.module for named in modules if named.name}.items():
         # A wrapper may also swap a module's class for a subclass that it makes on the spot.
         kinds = (kind for kind in type(module).__mro__ if not any(adapter.is_mixed_in(kind) for adapter in adapters))
@@ -90,10 +90,30 @@ def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
             )
             break
     for name in batch_norms(modules)[: data_ranks > 1]:
-        yield f"{name} normalises over this rank's rows alone; use SyncBatchNorm, or eval() for a comparison"
+        yield f"{name} normalises over this rank's batch alone; use SyncBatchNorm, or eval() for a comparison"
 
 
 def batch_norms(modules: list[Named]) -> list[str]:
     """The names of the modules that normalise over the rows that they are given."""
     kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
     return [named.name for named in modules if isinstance(named.module, kinds) and named.module.training]
+
+
+class Naming(AdapterPart):
+    """How a framework wraps and renames modules."""
+
+    def wrapped_child(self, module: nn.Module) -> str | None:
+        """If the module is a wrapper, the label of the child that takes its name."""
+        return None
+
+    def labels(self, module: nn.Module) -> Iterable[tuple[nn.Module, str]]:
+        """Modules at or below its children that the whole model labels otherwise, as where a stage counts from 0."""
+        return ()
+
+    def is_mixed_in(self, kind: type) -> bool:
+        """Whether the class is one that the framework put in front of a module's own."""
+        return False
+
+    def is_compiled(self, module: nn.Module, parent: nn.Module | None) -> bool:
+        """Whether compiled code begins here, so that no hook runs on the module or below it."""
+        return False

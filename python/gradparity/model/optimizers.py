@@ -1,15 +1,15 @@
 """What a capture says about optimizers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters.registry import active, first
 from ..errors import InputError
+from ..registry import AdapterPart, active, first
 from .parameters import Parameter
 
 _MEMBERS = ("params", "param_names")  # of a group, beside its settings
@@ -19,7 +19,7 @@ def unwrap_optimizers(given: Any) -> list[Optimizer]:
     """The optimizers that really step, inside wrappers that keep one as their `optimizer`."""
     found = []
     for optimizer in given if isinstance(given, (list, tuple)) else [] if given is None else [given]:
-        members = first(adapter.members(optimizer) for adapter in active())
+        members = first(adapter.members(optimizer) for adapter in active(OptimizerStorage))
         if members is not None:
             found += members
             continue
@@ -32,7 +32,7 @@ def unwrap_optimizers(given: Any) -> list[Optimizer]:
 
 
 def is_container(optimizer: Optimizer) -> bool:
-    return first(adapter.members(optimizer) for adapter in active()) is not None
+    return first(adapter.members(optimizer) for adapter in active(OptimizerStorage)) is not None
 
 
 def held_tensors(optimizer: Optimizer) -> list[Tensor]:
@@ -67,7 +67,7 @@ def describe_optimizer(optimizer: Optimizer, parameters: list[Parameter]) -> Ite
 
 def state_of(optimizer: Optimizer, parameter: Parameter) -> Iterator[tuple[str, Tensor | None, bool]]:
     """Each slot's name, its values if they are numbers, and whether the optimizer keeps it as a Python number."""
-    kept = first(adapter.optimizer_state(optimizer, parameter) for adapter in active())
+    kept = first(adapter.optimizer_state(optimizer, parameter) for adapter in active(OptimizerStorage))
     state = optimizer.state.get(parameter.held, {}) if kept is None else kept
     for slot, value in state.items():
         if isinstance(value, (int, float)):
@@ -84,3 +84,15 @@ def plain_setting(value: Any) -> Any:
         items = [plain_setting(item) for item in value]
         return None if None in items else items
     return value if isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)) else None
+
+
+class OptimizerStorage(AdapterPart):
+    """Where a framework keeps its optimizers, and their state."""
+
+    def members(self, optimizer: Any) -> list[Optimizer] | None:
+        """If it only steps other optimizers, those. An empty list is for an engine that reports its own updates."""
+        return None
+
+    def optimizer_state(self, optimizer: Optimizer, parameter: Parameter) -> Mapping[str, Any] | None:
+        """The local state by slot, where it is kept elsewhere than in the optimizer's `state`."""
+        return None

@@ -1,15 +1,15 @@
 """A model's parameters under their unsharded names, whichever wrapper holds them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..adapters.registry import active, first
 from ..capture.layout import Block, Layout, Split, declared_layout
 from ..errors import InputError
+from ..registry import AdapterPart, active, first
 from .mesh import Mesh
 from .modules import Named, join
 from .tensors import Part, UnreadableError, is_distributed, part_of
@@ -40,7 +40,7 @@ class Parameter:
         self.name, self.owner = name, owner  # `owner` is the name of its module
         self.tensor = tensor  # what an optimizer or a clip is given
         self.unit = unit  # the wrapper's object for it, if that reduces a copy of its gradient
-        self._adapters = active()
+        self._adapters = active(ParameterStorage)
         self._mesh = Mesh()
         self._layouts = Layouts()
 
@@ -134,7 +134,7 @@ def ask(placement: Placement | None, name: str, tensor: Tensor, mesh: Mesh) -> L
 
 def find_parameters(modules: list[Named]) -> list[Parameter]:
     """In the unsharded model's order. A tied weight appears once, under its first name."""
-    adapters = active()
+    adapters = active(ParameterStorage)
     claims: dict[int, dict[str, Parameter | None]] = {}
     for claim in (claim for adapter in adapters for claim in adapter.claims(modules)):
         claims.setdefault(id(claim.module), {}).setdefault(claim.label, claim.parameter)
@@ -171,3 +171,26 @@ def find_buffers(modules: list[Named]) -> dict[str, Tensor]:
             if tensor is not None:
                 found.setdefault(id(tensor), (join(named.name, label), tensor))
     return dict(found.values())
+
+
+class ParameterStorage(AdapterPart):
+    """Where a framework keeps weights and gradients."""
+
+    def claims(self, modules: list[Named]) -> Iterable[Claim]:
+        """The parameters that a wrapper has taken over from their modules."""
+        return ()
+
+    def check_parameter(self, name: str, tensor: Tensor) -> None:
+        """Raises InputError for an unclaimed parameter that cannot be recorded."""
+
+    def spec(self, tensor: Tensor) -> Any:
+        """The framework's own description of a sharded weight."""
+        return None
+
+    def layouts(self, parameter: Parameter, mesh: Mesh, declared: Layout | None) -> Layouts | None:
+        """`declared` is what the user's placement function says of the weight."""
+        return None
+
+    def gradient(self, parameter: Parameter) -> Tensor | None:
+        """The local gradient, where it is kept elsewhere than in `grad`."""
+        return None

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from ..adapters.registry import active, first
 from ..capture.layout import Layout
 from ..capture.precision import STORED_DTYPES
 from ..errors import RecordingError
+from ..registry import AdapterPart, active, first
 from .mesh import Mesh
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -34,7 +34,7 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def is_pending(value: object) -> bool:
     """Whether the local value is only this rank's share of a sum or a norm."""
-    return isinstance(value, Tensor) and any(adapter.is_pending(value) for adapter in active())
+    return isinstance(value, Tensor) and any(adapter.is_pending(value) for adapter in active(TensorTypes))
 
 
 def local_of(tensor: Tensor) -> Tensor:
@@ -46,12 +46,12 @@ def local_of(tensor: Tensor) -> Tensor:
 
 def layout_of(tensor: Tensor, mesh: Mesh) -> Layout:
     """As far as the tensor itself tells: a plain one is whole."""
-    return first(adapter.tensor_layout(tensor, mesh) for adapter in active()) or Layout.whole(tensor.shape)
+    return first(adapter.tensor_layout(tensor, mesh) for adapter in active(TensorTypes)) or Layout.whole(tensor.shape)
 
 
 def traced_layout(output: Tensor, mesh: Mesh) -> Layout | None:
     """Where a plain tensor lies over the tensor axes, if its history tells."""
-    return first(adapter.traced_layout(output, mesh) for adapter in active())
+    return first(adapter.traced_layout(output, mesh) for adapter in active(TensorTypes))
 
 
 def part_of(tensor: Tensor, mesh: Mesh, outer: Layout | None = None) -> Part:
@@ -101,5 +101,27 @@ def byte_range(tensor: Tensor | None) -> range:
 
 
 def _inner(tensor: Tensor) -> Tensor:
-    inner = None if type(tensor) in _PLAIN else first(adapter.local_tensor(tensor) for adapter in active())
+    inner = None if type(tensor) in _PLAIN else first(adapter.local_tensor(tensor) for adapter in active(TensorTypes))
     return tensor if inner is None else inner
+
+
+class TensorTypes(AdapterPart):
+    """Tensors that know, or whose modules know, where they lie on the mesh."""
+
+    def local_tensor(self, tensor: Tensor) -> Tensor | None:
+        return None
+
+    def tensor_layout(self, tensor: Tensor, mesh: Mesh) -> Layout | None:
+        return None
+
+    def traced_layout(self, output: Tensor, mesh: Mesh) -> Layout | None:
+        """Of a plain tensor that was computed from such a one."""
+        return None
+
+    def is_pending(self, tensor: Tensor) -> bool:
+        """Whether its local value is still to be reduced."""
+        return False
+
+    def output_layout(self, module: nn.Module, output: Tensor, mesh: Mesh) -> tuple[Layout, int] | None:
+        """Where a module's plain output lies over the tensor axes, and the dimension of its rows."""
+        return None

@@ -18,9 +18,12 @@ from ..errors import InputError, RecordingError
 from ..model.mesh import MeshOption, find_mesh
 from ..model.optimizers import unwrap_optimizers
 from ..model.parameters import Placement
+from ..model.sharded import ShardedModel
 from ..model.stages import as_one_model
 from ..model.tensors import is_pending, part_of
+from .callbacks import RecorderCallbacks
 from .context import ORDERS
+from .destination import NewDestination
 from .hooks import Hooks
 from .losses import check_scalar, scalar
 from .options import Options
@@ -32,13 +35,13 @@ _active = threading.Lock()  # the patches are the process's
 class Recording:
     """What `record` returns. It records while its `with` block runs."""
 
-    def __init__(self, session: Session, overwrite: bool) -> None:
-        self._session, self._overwrite = session, overwrite
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._state = "new"
 
     @property
     def folder(self) -> Path:
-        return self._session.folder
+        return self._session.destination.folder
 
     @property
     def done(self) -> bool:
@@ -46,21 +49,24 @@ class Recording:
         return self._session.is_complete()
 
     def __enter__(self) -> "Recording":
+        self.open()
+        return self
+
+    def open(self) -> None:
+        """For a caller that has no `with` block, and ends the session itself."""
         if self._state != "new":
             raise InputError("a recording runs once; call record again")
         if not _active.acquire(blocking=False):
             raise InputError("another recording is under way in this process; end its `with` block first")
         hooks = Hooks(self._session)
         try:
-            self._session.start(self._overwrite)
-            self._session.on_done = hooks.remove
+            self._session.start(hooks.remove)
             hooks.install()
         except BaseException:
             hooks.remove()
             _active.release()
             raise
         self._state = "open"
-        return self
 
     def __exit__(self, _: type | None, error: BaseException | None, __: TracebackType | None) -> None:
         self._state = "closed"
@@ -193,23 +199,28 @@ def record(
         include=Patterns("include", include).of_keys(),
         exclude=Patterns("exclude", exclude).of_keys(),
         activations=Patterns("activations", "*" if activations is True else activations or ()),
-        placement=placement,
         precision=check_precision(precision or {}),
         data_reduction=data_reduction,
         row_dim=row_dim,
+        placement=placement,
         sketch=sketch,
         balance=balance,
         positions=positions,
         roles=tuple(roles or ()),
     )
-    session = Session(
-        Path(folder).absolute(),
-        as_one_model(parts),
-        unwrap_optimizers(optimizer),
-        range(start, start + steps),
-        options,
-        lambda modules, specs: find_mesh(modules, specs, mesh, roles or {}),
+    sharded = ShardedModel(
+        as_one_model(parts), lambda modules, specs: find_mesh(modules, specs, mesh, roles or {}), placement
     )
+    destination = NewDestination(Path(folder).absolute(), overwrite)
+    optimizers = unwrap_optimizers(optimizer)
+    return recording_of(
+        Session(destination, sharded, optimizers, range(start, start + steps), options, RecorderCallbacks())
+    )
+
+
+def recording_of(session: Session) -> Recording:
+    """Raises InputError if its options leave nothing to record."""
+    options = session.options
     if not any(p.tensor.requires_grad and options.wants(f"grad/{p.name}") for p in session.parameters):
         trained = [f"grad/{p.name}" for p in session.parameters if p.tensor.requires_grad]
         raise InputError(
@@ -219,4 +230,4 @@ def record(
         )
     if unmatched := options.activations.unmatched(named.name or WHOLE_MODEL for named in session.modules):
         raise InputError(f"activations: no module is named like {unmatched[0]!r}; see model.named_modules()")
-    return Recording(session, overwrite)
+    return Recording(session)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.registry import active, first
 from ..capture.files import WHOLE_MODEL
 from ..capture.layout import Layout
 from ..capture.sketch import Sketch, is_for_sketching, sketches_of
@@ -17,6 +16,7 @@ from ..model.mesh import Mesh
 from ..model.parameters import ask
 from ..model.tensors import (
     Part,
+    TensorTypes,
     UnreadableError,
     as_real,
     is_distributed,
@@ -26,8 +26,9 @@ from ..model.tensors import (
     readable,
     traced_layout,
 )
+from ..registry import active, first
+from .calls import Call, Plan
 from .context import Cut, find_cut, length_of
-from .guide import Call, Plan
 from .options import Options
 from .positions import Positions
 from .rows import count_rows, gradient_layout, is_count, join_rows, named_tensors, shared_rows
@@ -59,17 +60,11 @@ class Batch:
         cut = find_cut(inputs, self._mesh, length, self._options.positions)
         return Call(inputs, stage, self._passes[stage], count_rows(inputs, dim), length, cut)
 
-    def begin_forward(
-        self, inputs: dict[str, Tensor], recorded: dict[str, Tensor] | None = None, spans: list[range] | None = None
-    ) -> None:
-        """`begin_call` for a model of one stage."""
-        self.begin_call(self.call_of(inputs), Plan(recorded, spans))
-
     def begin_call(self, call: Call, plan: Plan) -> None:
         self.call, dim = call, self._options.row_dim
         self.forwards += 1
         self._passes[call.stage] += 1
-        if self._options.launched:
+        if self._options.folds_positions:
             found = Positions.of(call.inputs, call.rows, plan.spans, self._options.always_folds)
             found = found or (Positions(None) if plan.folds else None)
             self._positions = found and replace(found, numbers=call.cut.positions if call.cut else plan.numbers)
@@ -116,7 +111,9 @@ class Batch:
             if forward in self._outputs.get(key, ()):
                 raise UnreadableError("its module runs more than once in a forward pass")
             known = first(
-                adapter.output_layout(module, tensor, self._mesh) for adapter in active() if module is not None
+                adapter.output_layout(module, tensor, self._mesh)
+                for adapter in active(TensorTypes)
+                if module is not None
             )
             # A model's output is no term of a sum, and a shard's shape will tell. Its gradient may well be a term.
             unplaced = name == WHOLE_MODEL and self._known_layout(key, tensor) is None
@@ -127,7 +124,7 @@ class Batch:
             # A later stage's inputs need not show the rows.
             rows = tensor.ndim > own_dim and local_of(tensor).shape[own_dim]
             if not rows or (rows != call.rows and not (known and call.stage > 0)):
-                raise UnreadableError(f"its dimension {own_dim} is not the batch's rows")
+                raise UnreadableError(f"its dimension {own_dim} is not the batch dimension")
             kept_as = partial(self._kept_output, own_dim, self._positions, call.cut)
             self._outputs.setdefault(key, {})[forward] = kept_as(
                 shared_rows(Part(local_of(tensor), layout), own_dim, self._mesh)
@@ -188,7 +185,7 @@ class Batch:
             # still use them.
             ragged = len({tuple(part.values.shape[dim] for part in parts) for parts in self._inputs.values()}) == 1
             if not ragged:
-                self._left_out["input/*"] = "the inputs differ in their number of rows"
+                self._left_out["input/*"] = "the inputs differ in their batch size"
             for name, parts in self._inputs.items():
                 yield from ((f"input/{name}", part, fields) for part in parts if ragged)
                 yield from ((f"microbatch/{index}/{name}", part, fields) for index, part in enumerate(parts))

@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters.interface import EngineUpdate
 from ..capture.files import WHOLE_MODEL
 from ..model.modules import Named, wrappers
 from ..model.optimizers import unwrap_optimizers
-from .input_gradients import Entrance
+from .input_gradients import InputGradHook
 from .operators import eager
 from .rows import named_inputs, named_tensors
 from .session import Session
-from .step import Step
+from .step import EngineUpdate, Step
 
 _P = ParamSpec("_P")
 
@@ -109,7 +108,7 @@ class Events:
         if not step.is_staged and self._session.options.activations.match(WHOLE_MODEL):
             self._keep_model_output(step, output)
         step.end_forward()
-        self._session.guide.end_forward()
+        self._session.callbacks.end_forward(step)
         number = step.batch.call.number
         for _, tensor in named_tensors("", output) if step.is_staged else ():
             if tensor.grad_fn is not None:
@@ -154,12 +153,12 @@ class Events:
             on_gradient(self._session.guarded(lambda gradient: None if self._in_weights else keep(gradient)))
 
     @_guarded
-    def module_input(self, name: str, entrance: Entrance, output: Any, hold: Callable[[Any], None]) -> None:
+    def module_input(self, name: str, input_hook: InputGradHook, output: Any, hold: Callable[[Any], None]) -> None:
         """Called as the module returns. `hold` is given the handles of the hooks."""
         step = self._session.step
-        if keep := step.batch.add_input_gradient(name, entrance.tensor) if step and self._forwards else None:
+        if keep := step.batch.add_input_gradient(name, input_hook.tensor) if step and self._forwards else None:
             on_term = self._session.guarded(lambda term: None if self._in_weights else keep(term))
-            for handle in entrance.listen((tensor for _, tensor in named_tensors("", output)), eager(on_term)):
+            for handle in input_hook.listen((tensor for _, tensor in named_tensors("", output)), eager(on_term)):
                 hold(handle)
 
     # The backward pass.
@@ -262,7 +261,7 @@ class Events:
             return
         # A fused optimizer is called all the same.
         self._note_skip(optimizer, skipped, was_called=self._update_count != before)
-        self._tell_guide()
+        self._tell_callbacks()
 
     # The update.
 
@@ -279,7 +278,7 @@ class Events:
         finally:
             self._updates, self._in_engine = 0, False
         self.report(self._session.after_engine_update, outcome)
-        self._tell_guide()
+        self._tell_callbacks()
 
     def begin_update(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Callable[[], Any] | None:
         """Returns the closure to call in place of the given one, if that has to be watched."""
@@ -312,13 +311,13 @@ class Events:
             self._updates -= 1
             if not self._updates:
                 self.report(self._session.after_update)
-                self._tell_guide()
+                self._tell_callbacks()
 
     @_guarded
-    def _tell_guide(self) -> None:
+    def _tell_callbacks(self) -> None:
         """Once it is known whether a loss scaler skipped the update."""
         if self._session.step and not self._in_scaler:
-            self._session.guide.after_update()
+            self._session.callbacks.after_update()
 
     @_guarded
     def _note_skip(self, optimizer: Any, skipped: Callable[[], bool], was_called: bool) -> None:

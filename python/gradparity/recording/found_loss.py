@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ..adapters.registry import active, first
 from ..model.tensors import local_of
+from ..registry import active, first
 from .lifecycle import LifeCycle, Phase
 from .losses import Losses, scalar
 from .operators import Observer
+from .replay_support import ReplaySupport
 
 
 class FoundLoss:
@@ -31,7 +32,7 @@ class FoundLoss:
     def begin_forward(self, inputs: dict[str, Tensor]) -> None:
         own = {name: [local_of(values)] for name, values in inputs.items()}
         for name, values in inputs.items():
-            if counts := first(adapter.recounts(name, own) for adapter in active()):
+            if counts := first(adapter.recounts(name, own) for adapter in active(ReplaySupport)):
                 self._recounts[self._life.microbatch or 0], self._given = counts, float(values.flatten()[0])
 
     def begin_backward(self, root: Tensor | None, loss_scale: float) -> None:

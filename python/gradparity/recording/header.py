@@ -1,15 +1,13 @@
 """What a finished step's header says of it. docs/capture-format.md defines the fields."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..model.modules import classes_of
-
-if TYPE_CHECKING:
-    from .step import Step
+from .step import Step
 
 
-def header_of(step: "Step", aborted: str | None) -> dict[str, Any]:
+def header_of(step: Step, aborted: str | None) -> dict[str, Any]:
     """All but the fields that place the step in its run, and those that list its tensors."""
     always = {
         "device": step.devices.most_common(1)[0][0] if step.devices else step.parameters[0].tensor.device.type,
@@ -36,22 +34,22 @@ def header_of(step: "Step", aborted: str | None) -> dict[str, Any]:
     return always | {name: value for name, value in optional.items() if value}
 
 
-def warnings_of(step: "Step") -> Iterator[str]:
+def warnings_of(step: Step) -> Iterator[str]:
     """Those that came up on the way, and those that only the whole step shows."""
     yield from step.warnings
     if step.routers.split:
-        yield "the auxiliary routing loss was taken over each rank's own rows, as the run takes it"
+        yield "the auxiliary routing loss was taken over each rank's own batch, as the candidate takes it"
     if excluded := step.excluded():
         yield f"include and exclude leave {len(excluded)} gradients unchecked, such as grad/{excluded[0]}"
     if not step.clips.are_known():
         yield "the clip is not by a known norm; for a hand-written one, log max_norm="
 
 
-def left_out_of(step: "Step") -> dict[str, str]:
+def left_out_of(step: Step) -> dict[str, str]:
     return step.left_out | ({} if step.options.balance else {"contributions": "balance=False"})
 
 
-def _replay_hints(step: "Step") -> dict[str, Any]:
+def _replay_hints(step: Step) -> dict[str, Any]:
     known, excluded = step.clips.are_known(), step.excluded()
     return {
         **step.precision.replay_hints(),

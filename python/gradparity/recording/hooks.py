@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.registry import active
+from ..patching import Patches
+from ..registry import AdapterPart, active
 from .events import Events
-from .input_gradients import Entrance
+from .input_gradients import InputGradHook
 from .losses import backward_root, root_tensor
 from .operators import eager
-from .patches import Patches
 from .rows import named_tensors
 from .session import Session
 
@@ -36,13 +36,13 @@ class Hooks:
         self._events, self._activations = Events(session), session.options.activations
         self._entry = session.options.entry
         self._input_gradients = session.options.input_gradients
-        self._entrances: dict[str, Entrance | None] = {}
+        self._input_hooks: dict[str, InputGradHook | None] = {}
         self._patches = Patches()
 
     def install(self) -> None:
         self._hook_modules()
         self._patches.wrap(torch.autograd, "backward", self._backward)
-        for adapter in active():
+        for adapter in active(EventSource):
             adapter.attach(self._events, self._patches)
 
     def remove(self) -> None:
@@ -82,7 +82,7 @@ class Hooks:
 
     def _input(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def note() -> None:
-            self._entrances[name] = Entrance.of(args, kwargs) if self._events.is_in_model else None
+            self._input_hooks[name] = InputGradHook.of(args, kwargs) if self._events.is_in_model else None
 
         self._events.report(note)
 
@@ -93,11 +93,18 @@ class Hooks:
                 self._patches.hold(tensor.register_hook(eager(keep)))
 
         self._events.module_output(name, output, on_gradient, module)
-        if entrance := self._entrances.pop(name, None):
-            self._events.module_input(name, entrance, output, self._patches.hold)
+        if input_hook := self._input_hooks.pop(name, None):
+            self._events.module_input(name, input_hook, output, self._patches.hold)
 
     def _backward(
         self, backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *a: Any, **k: Any
     ) -> None:
         with self._events.backward(lambda: backward_root(tensors, grad_tensors), root_tensor(tensors, grad_tensors)):
             backward(tensors, grad_tensors, *a, **k)
+
+
+class EventSource(AdapterPart):
+    """How a framework's steps are followed."""
+
+    def attach(self, events: Events, patches: Patches) -> None:
+        """Makes the framework report to `events`. What goes through `patches` is undone when the recording ends."""

@@ -16,7 +16,7 @@ from .rows import named_tensors
 
 
 @dataclass(frozen=True)
-class Entrance:
+class InputGradHook:
     """A module's first input that needs a gradient, as it was when the module began."""
 
     tensor: Tensor
@@ -24,12 +24,12 @@ class Entrance:
     first_node: int  # later nodes are the module's
 
     @staticmethod
-    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Entrance | None":
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> "InputGradHook | None":
         tensor = next((each for _, each in named_tensors("", [args, kwargs]) if each.requires_grad), None)
         if tensor is None or not torch.is_grad_enabled():
             return None
         edge = get_gradient_edge(tensor)
-        return Entrance(tensor, (edge.node, edge.output_nr), torch._C._autograd._get_sequence_nr())
+        return InputGradHook(tensor, (edge.node, edge.output_nr), torch._C._autograd._get_sequence_nr())
 
     def listen(self, outputs: Iterable[Tensor], on_term: Callable[[Tensor], None]) -> Iterator[Any]:
         """Yields the hooks' handles."""

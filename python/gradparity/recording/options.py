@@ -1,14 +1,11 @@
 """The settings of a recording."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from ..capture.patterns import Patterns
 from ..model.parameters import Placement
-from ..routing.choices import Source
 
 _REVEALS = {
     "clipped": "grad",
@@ -24,16 +21,18 @@ class Options:
     include: Patterns
     exclude: Patterns
     activations: Patterns
-    placement: Placement | None
     precision: Mapping[str, Any]
     data_reduction: str | None
     row_dim: int
+    placement: Placement | None = None
     sketch: bool = False
     balance: bool = True
-    # For the launcher.
-    launched: bool = False  # nothing is logged, and what depends on the layout by right is provided for
+    finds_loss: bool = False  # the loop logs none, so it is what the backward passes start from
+    # A reference is given this run's random numbers, routing and BatchNorm statistics by pins, or this run is.
+    is_pinned: bool = False
     entry: str = ""  # the module whose call is the forward pass
-    always_folds: bool = False  # outputs' positions, also where no mask marks the padding
+    folds_positions: bool = False  # of outputs, onto a few per sample, where a mask marks the padding
+    always_folds: bool = False  # also where none does
     positions: str | None = None  # the order in which a context axis cuts them
     roles: Collection[str] = ()  # the axes whose roles were declared
     input_gradients: bool = True  # of the modules whose outputs are recorded
@@ -43,16 +42,3 @@ class Options:
         if kind in _REVEALS and self.exclude.match(f"{_REVEALS[kind]}/{name}"):
             return False  # it would reveal what was to stay private
         return self.include.match(key) and not self.exclude.match(key)
-
-
-@dataclass(frozen=True)
-class Replayed:
-    """What makes a recording that of one step of a replay, whose folder is claimed already."""
-
-    run: str
-    step: int
-    last_step: int
-    inputs: Mapping[str, Tensor]  # as captured, before any cast
-    copied: list[str]  # the kinds of key that come from the candidate
-    warnings: list[str]
-    sources: Sequence[Source] = ()  # whose routing to replay

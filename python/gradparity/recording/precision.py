@@ -3,16 +3,31 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..adapters.interface import Computation, Policy
-from ..adapters.registry import active, first
 from ..capture.precision import DTYPES, PRECISIONS, computes_in_fp32
 from ..model.modules import Named, join
 from ..model.parameters import Parameter
+from ..registry import AdapterPart, active, first
+from .replay_support import ReplaySupport
+
+
+class Policy(NamedTuple):
+    """The dtypes in which a wrapper computes with a parameter and reduces its gradient."""
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+
+
+class Computation(NamedTuple):
+    """What a step's forward pass was found to compute in."""
+
+    device: str
+    dtype: str | None  # of most of the model, by its short name
+    modules: list[tuple[nn.Module, str | None]]  # each with its own
 
 
 class Precision:
@@ -38,7 +53,7 @@ class Precision:
         seen = next(filter(None, self._autocast.values()), None)
         if seen:
             return PRECISIONS.get(seen)
-        hidden = first(adapter.autocast(self._modules) for adapter in active())
+        hidden = first(adapter.autocast(self._modules) for adapter in active(PrecisionSource))
         return hidden if hidden in DTYPES else None
 
     def header(self, declared: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,7 +70,7 @@ class Precision:
         dtype = usual.get("compute")
         each = [(named.module, by_module.get(named.name, {}).get("compute", dtype)) for named in self._modules]
         computation = Computation(self._device, dtype, each)
-        for adapter in active():
+        for adapter in active(PrecisionSource):
             header |= adapter.precision(computation)
         header |= declared
         if header.get("tf32") and not computes_in_fp32(header):
@@ -71,7 +86,7 @@ class Precision:
     def replay_hints(self) -> dict[str, Any]:
         """What a replay needs to round as this step did."""
         hints: dict[str, Any] = {"autocast": self.autocast(), "casts": self._casts()}
-        for adapter in active():
+        for adapter in active(ReplaySupport):
             hints |= adapter.replay_hints(self._device)
         return hints
 
@@ -117,10 +132,30 @@ class Precision:
 
     def _policies(self) -> dict[str, Policy]:
         policies: dict[str, Policy] = {}
-        for adapter in reversed(active()):
+        for adapter in reversed(active(PrecisionSource)):
             policies |= adapter.policies(self._modules, self._parameters)
         return policies
 
 
 def casts_buffers(modules: list[Named]) -> bool:
-    return any(adapter.casts_buffers(modules) for adapter in active())
+    return any(adapter.casts_buffers(modules) for adapter in active(PrecisionSource))
+
+
+class PrecisionSource(AdapterPart):
+    """The dtypes in which a framework computes."""
+
+    def policies(self, modules: list[Named], parameters: list[Parameter]) -> Mapping[str, Policy]:
+        """By the parameter's name."""
+        return {}
+
+    def autocast(self, modules: list[Named]) -> str | None:
+        """The short name of an autocast dtype that no hook may see."""
+        return None
+
+    def casts_buffers(self, modules: list[Named]) -> bool:
+        """Whether the buffers will be cast once the first forward pass has begun."""
+        return False
+
+    def precision(self, computation: Computation) -> Mapping[str, Any]:
+        """Further fields of the header's `precision`."""
+        return {}

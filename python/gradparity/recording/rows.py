@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..adapters.registry import active
 from ..capture.layout import Layout
 from ..model.mesh import Mesh
 from ..model.tensors import Part, UnreadableError, is_distributed, layout_of, local_of
+from ..registry import active
+from .replay_support import ReplaySupport
 
 
 def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
@@ -41,7 +42,7 @@ def count_rows(inputs: Mapping[str, Tensor], dim: int) -> int | None:
 
 def is_count(name: str) -> bool:
     """Whether an argument is the number by which a framework divides the loss. It has no rows, whatever its shape."""
-    return any(adapter.is_count(name) for adapter in active())
+    return any(adapter.is_count(name) for adapter in active(ReplaySupport))
 
 
 def named_tensors(prefix: str, value: Any) -> Iterator[tuple[str, Tensor]]:
@@ -72,7 +73,7 @@ def join_rows(parts: list[Part], row_dim: int) -> Part | None:
 def shared_rows(part: Part, row_dim: int, mesh: Mesh) -> Part:
     """Refuses rows that are dealt out over a tensor axis, as the format has no place for them."""
     if mesh.size("tensor") > 1 and part.layout.extent[row_dim] * mesh.size("data") < part.layout.shape[row_dim]:
-        raise UnreadableError("its rows are cut over a tensor axis")
+        raise UnreadableError("its batch dimension is sharded over a tensor axis")
     return part
 
 

@@ -2,31 +2,32 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ParamSpec
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..adapters.interface import EngineUpdate
-from ..adapters.registry import active
-from ..capture.files import claim_folder, file_name, new_run_id
+from ..capture.files import file_name
 from ..capture.writer import amend_header
 from ..errors import InputError, RecordingError, brief, say
-from ..model.mesh import Mesh
-from ..model.modules import walk
-from ..model.parameters import Parameter, are_hidden, find_parameters
+from ..model.mesh import Mesh, MeshSource
+from ..model.modules import Named
+from ..model.parameters import Parameter
+from ..model.sharded import ShardedModel
 from ..model.stages import stage_of
 from ..model.tensors import byte_range
+from ..registry import active
+from .callbacks import RecorderCallbacks
 from .context import find_context_axes
-from .guide import Guide, Plan
+from .destination import Destination
+from .header import header_of
 from .ledger import EarlyCalls
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
 from .operators import Intercept, Observer, Watch, together
-from .options import Options, Replayed
-from .step import Step
+from .options import Options
+from .step import EngineUpdate, Step
 from .turns import Turns
 
 _P = ParamSpec("_P")
@@ -37,33 +38,39 @@ class Session:
 
     def __init__(
         self,
-        folder: Path,
-        model: nn.Module,
+        destination: Destination,
+        model: ShardedModel,
         optimizers: list[Optimizer],
         steps: range,
         options: Options,
-        find_mesh: Callable[[list[Any], list[Any]], Mesh],
+        callbacks: RecorderCallbacks,
+        first_step: int = 0,
     ) -> None:
-        self.folder, self.optimizers, self.options, self._steps = folder, optimizers, options, steps
-        self._model, self._find_mesh = model, find_mesh
-        self._replayed: Replayed | None = None
+        """`first_step` is the number of the step with which the loop begins."""
+        self.destination, self._model, self.optimizers = destination, model, optimizers
+        self._steps, self.options, self.callbacks = steps, options, callbacks
         self.step: Step | None = None  # None between the steps that are recorded
         self._stopped: Step | None = None  # the step in which the recording failed
         self.written: list[int] = []
         self.failure: Exception | None = None
-        self.on_done: Callable[[], None] = lambda: None
-        self._life = LifeCycle()
+        self._remove_hooks: Callable[[], None] = lambda: None
+        self._life = LifeCycle(first_step)
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
         self.turns = Turns(optimizers)
         self._watches: dict[str, Watch | Intercept] = {}
         self._early = EarlyCalls()
-        self._roles: dict[str, str] | None = None  # that the first forward pass showed
-        self._run = ""
-        self._overwrite, self._claimed_for = False, 0  # ranks
-        self.guide = Guide()
-        self.modules = walk(model)
-        self.parameters: list[Parameter] = []
-        self._discover()
+
+    @property
+    def modules(self) -> list[Named]:
+        return self._model.modules
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return self._model.parameters
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._model.mesh
 
     @property
     def is_over(self) -> bool:
@@ -75,34 +82,22 @@ class Session:
         return self.step is not None and self._life.updated
 
     @property
-    def run(self) -> str:
-        return self._run
-
-    @property
     def microbatch(self) -> int | None:
         return self._life.microbatch
 
-    def start(self, overwrite: bool) -> None:
-        self._overwrite = overwrite
-        if self._replayed is None:
-            self._claim(announce=not any(adapter.joins_late(self.modules) for adapter in active()))
-            self._watch_early()
+    def start(self, remove_hooks: Callable[[], None]) -> None:
+        joins_late = any(adapter.joins_late(self.modules) for adapter in active(MeshSource))
+        self.destination.claim(self.mesh, None if joins_late else self._announcement)
+        self._watch_early()
+        self._remove_hooks = remove_hooks
 
     def end_with(self, index: int) -> None:
         """Makes that step the last."""
         self._steps = range(self._steps.start, index + 1)
 
-    def _claim(self, announce: bool) -> None:
-        self._run = new_run_id(self.mesh.world_size)
-        claim_folder(self.folder, self._run, self._overwrite)
-        if announce:
-            self._claimed_for = self.mesh.world_size
-            size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
-            self._say_once(announcement(self.folder, self._steps, self.mesh, size, self.options))
-
-    def replay(self, replayed: Replayed) -> None:
-        self._replayed, self._run = replayed, replayed.run
-        self._life, self._steps = LifeCycle(replayed.step), range(replayed.step, replayed.step + 1)
+    def _announcement(self) -> str:
+        size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
+        return announcement(self.destination.folder, self._steps, self.mesh, size, self.options)
 
     def guarded(self, function: Callable[_P, None]) -> Callable[_P, None]:
         """An error in `function` ends the recording, not the step: the other ranks would wait for this one."""
@@ -117,7 +112,7 @@ class Session:
                 self.failure = error
                 say(f"rank {self.mesh.rank} stops recording: {error}")
                 self._stop()
-                self.guide.failed(error)
+                self.callbacks.failed(error)
 
         return call
 
@@ -135,19 +130,16 @@ class Session:
         if self._life.index >= self._steps.stop:
             self._stop()
         elif self._life.index not in self._steps:
-            self.guide.begin_step(self._life.index)
+            self.callbacks.begin_step(self._life.index)
         else:
-            self._discover()
-            # A trainer may start its process group after the recording has begun.
-            if self._replayed is None and not self.written and self._claimed_for != self.mesh.world_size:
-                self._claim(announce=True)
-            self.guide.begin_step(self._life.index)
-            path = self.folder / file_name(self._life.index, self.mesh.rank)
+            self._model.discover()
+            if not self.written:
+                self.destination.claim(self.mesh, self._announcement)
+            self.callbacks.begin_step(self._life.index)
+            path = self.destination.folder / file_name(self._life.index, self.mesh.rank)
             self.step = Step(path, self._life, self.modules, self.parameters, self.mesh, self.options)
             self.step.begin(forward_has_run)
-            if self._replayed is not None:
-                self.step.batch.fix_inputs(self._replayed.inputs)
-                self.step.warnings += self._replayed.warnings
+            self.callbacks.step_opened(self.step)
             if self.mesh.world_size > 1:
                 self.step.ledger.adopt(early)
                 self._watch("c10d", self.step.ledger.observers())
@@ -175,22 +167,19 @@ class Session:
         """Of the model or one of its stages, in a step that is being recorded."""
         if self.step is None:
             return
-        if self._roles is None:
-            shown = find_context_axes(inputs, self.mesh, self._run)
-            self._roles = {name: "context" for name in shown if name not in self.options.roles}
-            self.mesh.recast(self._roles)
-        call = self.step.batch.call_of(inputs, stage_of(part, self._model, self.mesh))
-        plan = self.guide.begin_forward(call)
-        if self._replayed is not None and call.rows == len(self._replayed.sources):
-            plan = Plan(sources=self._replayed.sources)
-        self.step.begin_forward(call, plan)
+        if self._model.roles is None:
+            shown = find_context_axes(inputs, self.mesh, self.destination.run)
+            self._model.roles = {name: "context" for name in shown if name not in self.options.roles}
+            self.mesh.recast(self._model.roles)
+        call = self.step.batch.call_of(inputs, stage_of(part, self._model.root, self.mesh))
+        self.step.begin_forward(call, self.callbacks.begin_forward(call))
 
     def begin_backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> None:
         self.ensure_step(forward_has_run=True)
         self._enter(Phase.BACKWARD)
         if self.step:
             self.step.begin_backward(root(), tensor)
-            self.guide.begin_backward()
+            self.callbacks.begin_backward()
 
     def watch_contributions(self) -> None:
         if self.step:
@@ -216,7 +205,7 @@ class Session:
         self._enter(Phase.UPDATE)
         self.turns.stepped.append(optimizer)
         if self.step:
-            self.guide.before_update(optimizer)
+            self.callbacks.before_update(optimizer)
             self.step.take_state(optimizer)
             self.step.before_update(optimizer, self.turns.waiting(self.parameters))
 
@@ -229,7 +218,7 @@ class Session:
 
     def before_inner_update(self, optimizer: Optimizer) -> None:
         if self.step:
-            self.guide.before_update(optimizer)
+            self.callbacks.before_update(optimizer)
             self.step.take_state(optimizer)
             self.step.before_inner_update(optimizer)
 
@@ -240,7 +229,7 @@ class Session:
 
     def after_update(self) -> None:
         self._enter(Phase.UPDATED)
-        if self.turns.are_all_taken:
+        if self.turns.all_stepped:
             self._unwatch("c10d")
             self._watch_early()
 
@@ -256,14 +245,16 @@ class Session:
         if self.failure is not None:
             kind = InputError if isinstance(self.failure, InputError) else RecordingError
             kept = f"; the files of steps {self.written} are whole" if self.written else ""
-            raise kind(f"the capture in {self.folder} is incomplete: {self.failure}{kept}") from self.failure
+            raise kind(
+                f"the capture in {self.destination.folder} is incomplete: {self.failure}{kept}"
+            ) from self.failure
         if not self.written:
             raise RecordingError(
-                f"nothing was recorded in {self.folder}: the loop ended before the backward pass of step "
+                f"nothing was recorded in {self.destination.folder}: the loop ended before the backward pass of step "
                 f"{self._steps.start}; run the training loop inside the `with` block"
             )
         if len(self.written) < len(self._steps):
-            self._say_once(f"the loop ended after {len(self.written)} of {len(self._steps)} steps")
+            self.destination.tell(self.mesh, [f"the loop ended after {len(self.written)} of {len(self._steps)} steps"])
 
     def _top_k(self, _: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values, indices = run()
@@ -292,24 +283,10 @@ class Session:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self._life.phase is Phase.SYNC:
             self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
-        elif self.step and self._life.phase is Phase.UPDATED and not self.turns.are_all_taken:
+        elif self.step and self._life.phase is Phase.UPDATED and not self.turns.all_stepped:
             self._watch("aten", self.step.changes.observers())
         else:
             self._unwatch("aten")
-
-    def _discover(self) -> None:
-        """Looks again before each step, since a trainer may shard the model after the recording has begun."""
-        modules = walk(self._model)
-        parameters = find_parameters(modules)
-        if self.parameters and are_hidden(self.parameters, parameters):
-            return
-        self.modules, self.parameters = modules, parameters
-        self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
-        self.mesh.recast(self._roles or {})
-        for parameter in parameters:
-            if nn.parameter.is_lazy(parameter.tensor):
-                raise InputError(f"{parameter.name} is not initialised yet; run one forward pass before recording")
-            parameter.place(self.mesh, self.options.placement)
 
     def _close_last(self, error: BaseException | None) -> None:
         """A loop that ended well before its last step says so, or its capture would look like a killed job's."""
@@ -317,7 +294,11 @@ class Session:
         self._close(error, ended_early=well and self._life.index < last)
         if well and 0 < published == len(self.written):
             # A further forward pass had the previous step published, and came to nothing.
-            amend_header(self.folder / file_name(self.written[-1], self.mesh.rank), self._run, {"ended_early": True})
+            amend_header(
+                self.destination.folder / file_name(self.written[-1], self.mesh.rank),
+                self.destination.run,
+                {"ended_early": True},
+            )
 
     def _close(self, error: BaseException | None, ended_early: bool = False) -> None:
         step = self.step
@@ -325,7 +306,7 @@ class Session:
             self._unwatch(namespace)
         if step is None:
             return
-        whole = self._life.updated and self.turns.are_all_taken
+        whole = self._life.updated and self.turns.all_stepped
         aborted = None if whole or _ends_well(error) else brief(error)
         if aborted is None and not (self._life.differentiated or self._life.updated):
             step.file.discard()
@@ -336,22 +317,14 @@ class Session:
         if aborted is None:
             step.take_gradients()
         header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
-        header |= {"mesh": self.mesh.header(), "run": self._run, "last_step": self._steps[-1]}
-        header |= self.guide.header()
-        if self._replayed is not None:
-            header |= {"copied": self._replayed.copied, "last_step": self._replayed.last_step}
-        if ended_early:
-            header["ended_early"] = True
-        step.publish(header, updated=self._life.updated and aborted is None, aborted=aborted)
+        header |= {"mesh": self.mesh.header(), "run": self.destination.run, "last_step": self._steps[-1]}
+        header |= self.callbacks.end_step(step) | ({"ended_early": True} if ended_early else {})
+        step.take_rest(updated=self._life.updated and aborted is None, aborted=aborted)
+        step.file.publish(header | header_of(step, aborted), with_contributions=self.options.balance)
         self.step = None
-        if not self.written and aborted is None and self._replayed is None:
-            for message in gaps(step, self.options):
-                self._say_once(message)
+        if not self.written and aborted is None:
+            self.destination.tell(self.mesh, gaps(step, self.options))
         self.written.append(self._life.index)
-
-    def _say_once(self, message: str) -> None:
-        if self.mesh.rank == 0:
-            say(message)
 
     def _watch(self, namespace: str, observers: dict[str, Observer]) -> None:
         if namespace not in self._watches:
@@ -380,7 +353,8 @@ class Session:
             self._unwatch(namespace)
         if self._stopped is not None:
             self._stopped.contributions.unwatch()
-        self.on_done()
+        self._remove_hooks()
+        self.callbacks.stopped()
 
 
 def _ends_well(error: BaseException | None) -> bool:

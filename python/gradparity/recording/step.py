@@ -5,31 +5,29 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..adapters.interface import EngineUpdate
-from ..adapters.registry import active, first
 from ..errors import RecordingError
-from ..model.mesh import TOKENS, Mesh
+from ..model.mesh import TOKENS, Mesh, MeshSource
 from ..model.modules import Named, Stages, layout_dependent
 from ..model.optimizers import among, describe_optimizer, held_tensors, state_of
 from ..model.parameters import Parameter, ask, find_buffers
 from ..model.tensors import Part, UnreadableError, as_real, is_pending, part_of
+from ..registry import active, first
 from ..routing import stored
 from ..routing.choices import Share
 from ..routing.routers import Routers
 from .batch import Batch
 from .buffers import BufferWatch
+from .calls import Call, Plan
 from .changes import Changes
 from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
 from .found_loss import FoundLoss
-from .guide import Call, Plan
-from .header import header_of
 from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
 from .lines import user_line
@@ -37,6 +35,14 @@ from .losses import Losses, scalar
 from .options import Options
 from .precision import Precision, casts_buffers
 from .store import Store
+
+
+class EngineUpdate(NamedTuple):
+    """What an engine says of the update that it has just made."""
+
+    max_norm: float | None  # of its L2 clip over all gradients
+    norm: Tensor | float | None  # as it computed that, without a loss scale
+    skipped: bool = False
 
 
 class Step:
@@ -51,16 +57,16 @@ class Step:
     ) -> None:
         self.modules, self.parameters, self.mesh, self.options = modules, parameters, mesh, options
         self._life = life
-        self.warnings = [] if options.launched else list(layout_dependent(modules, mesh.size("data")))
+        self.warnings = [] if options.is_pinned else list(layout_dependent(modules, mesh.size("data")))
         self.losses = Losses()
-        self.found_loss = FoundLoss(life) if options.launched else None
+        self.found_loss = FoundLoss(life) if options.finds_loss else None
         self.precision = Precision(modules, parameters)
         self.ledger = Ledger(life, mesh, parameters, self._reduced_by_hand)
         self.clips = Clips(HandClip(parameters, mesh.world_size, self._begin_hand_clip))
         self.changes = Changes(parameters)
         self.routers = Routers()
         self.has_scaler = False
-        self._buffers = BufferWatch(modules, options.launched)
+        self._buffers = BufferWatch(modules, options.is_pinned)
         self.left_for_later: list[str] = []
         self.loss_scale = 1.0
         self.late_divisor = 1.0
@@ -86,7 +92,7 @@ class Step:
         for parameter in self.parameters:
             self._store.put(f"param/{parameter.name}", parameter.value)
         # Later buffers may hold statistics of a rank's own rows.
-        if not forward_has_run and not (self.options.launched and self._life.index > 0):
+        if not forward_has_run and not (self.options.is_pinned and self._life.index > 0):
             self._take_buffers(lambda _, __: True)
 
     @property
@@ -112,7 +118,7 @@ class Step:
         self.routers.end_forward()
         self.ledger.after_model = not self.is_staged
         call = self.batch.call
-        if call.rows and not (self.options.launched or self.options.sketch) and self.options.wants("routing/"):
+        if call.rows and not (self.options.is_pinned or self.options.sketch) and self.options.wants("routing/"):
             share = Share(self.routers.choices, call.length, call.cut.positions if call.cut else None)
             for entry in stored.entries(call.stage, call.number, call.rows, share):
                 self.file.add(*entry)
@@ -253,15 +259,14 @@ class Step:
                     self._store.put(key, partial(parameter.state, values), {"number": True} if number else {})
                 self.state_complete &= key in self.file
 
-    def publish(self, header: dict[str, Any], updated: bool, aborted: str | None) -> None:
-        """`header` has the fields that place the step in its run."""
+    def take_rest(self, updated: bool, aborted: str | None) -> None:
+        """The step has ended."""
         if updated:
             self._take_updated()
         self._take_passes(aborted)
         # Here and not earlier, since the loop may log its threshold after the update.
         for key, norm in self.described_clips()[1].items():
             self._store.put_whole(key, norm, {})
-        self.file.publish(header | header_of(self, aborted), with_contributions=self.options.balance)
 
     def excluded(self) -> list[str]:
         """The trained parameters whose gradients were not wanted."""
@@ -311,7 +316,7 @@ class Step:
             self._store.put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
     def _found_reduction(self) -> str:
-        return first(adapter.data_reduction(self.modules) for adapter in active()) or "avg"
+        return first(adapter.data_reduction(self.modules) for adapter in active(MeshSource)) or "avg"
 
     def _begin_hand_clip(self) -> None:
         self.changes.add_clip()

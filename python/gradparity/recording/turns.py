@@ -16,7 +16,7 @@ class Turns:
         self.stepped: list[Optimizer] = []
 
     @property
-    def are_all_taken(self) -> bool:
+    def all_stepped(self) -> bool:
         """Of the optimizers that were given."""
         return len(self.stepped) >= len(self._given)
 

@@ -1,7 +1,6 @@
 """Makes the unsharded run from a capture."""
 
 from .api import Replay, replay
-from .optimizers import OptimizerFactory
-from .step import LossFunction
+from .step import LossFunction, OptimizerFactory
 
 __all__ = ["LossFunction", "OptimizerFactory", "Replay", "replay"]

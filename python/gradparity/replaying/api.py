@@ -18,10 +18,9 @@ from ..judge import assert_parity, diff
 from ..judge.report import Report
 from ..model.modules import walk
 from ..model.parameters import find_parameters
-from .batch import whole_batch
-from .optimizers import OptimizerFactory
-from .step import LossFunction, ReplayRun, replay_step
-from .weights import load_weights
+from ..pins import weights
+from ..pins.captured_batch import whole_batch
+from .step import LossFunction, OptimizerFactory, ReplayRun, replay_step
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def replay(
     for run in runs:
         twin = copy.deepcopy(model)
         for files, batch in zip(steps, batches, strict=True):
-            load_weights(twin, files, run.dtype)
+            weights.restore_from_capture(twin, files, run.dtype)
             for warning in replay_step(run, files, twin, batch, loss, optimizer):
                 if warning not in said:
                     said.add(warning)

@@ -11,23 +11,31 @@ from torch import Tensor, nn
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 
-from ..adapters.interface import ReplayStep
-from ..adapters.registry import active
 from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
-from ..capture.precision import DTYPES, short_name
+from ..capture.precision import DTYPES, check_precision, short_name
 from ..capture.reader import RankFile, keys_of
 from ..errors import InputError
-from ..model.modules import walk
-from ..recording import Recording, record
-from ..recording.options import Replayed
-from ..routing.stored import sources_in
-from .batch import WholeBatch
-from .optimizers import OptimizerFactory, restored_optimizers
-from .weights import moved
+from ..model.mesh import find_mesh
+from ..model.optimizers import held_tensors, unwrap_optimizers
+from ..model.sharded import ShardedModel
+from ..pins import optimizer as optimizer_pin
+from ..pins.batches import CapturedBatch
+from ..pins.captured_batch import WholeBatch
+from ..pins.pin import PinnedRun
+from ..pins.routing import RestoreRouting
+from ..pins.settings import RestoreSettings
+from ..pins.tensor_files import moved
+from ..recording.api import recording_of
+from ..recording.destination import Destination
+from ..recording.options import Options
+from ..recording.replay_support import ReplayStep, ReplaySupport
+from ..recording.session import Session
+from ..recording.step import Step
+from ..registry import active
 
 LossFunction = Callable[[Any, dict[str, Tensor]], Tensor]
-_COPIED = ["input", "param", "buffer", "state"]
+OptimizerFactory = Callable[[Any], Optimizer | list[Optimizer]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,26 @@ class ReplayRun:
     name: str  # the header's `run`
     dtype: torch.dtype | None  # the truth's, or None for the precision of the candidate
     last_step: int
+
+
+class _Pins(PinnedRun):
+    def __init__(self, run: ReplayRun, files: list[RankFile], batch: WholeBatch) -> None:
+        super().__init__(files[0].header["step"])
+        self._run = run
+        self._copied = ["input", "param", "buffer", "state", *["argument"] * batch.copies_scale]
+        self.restored("weights")
+        self.pins = [
+            CapturedBatch(self, {name: batch.tensors[name] for name in keys_of(files, "input")}),
+            RestoreRouting.of_capture(self, files),
+            RestoreSettings(self, files[0].path.parent, notes_rate=False),  # a replay has no scheduler of its own
+        ]
+
+    def end_step(self, step: Step) -> dict[str, Any]:
+        warnings = list(step.warnings)
+        fields = super().end_step(step)
+        if self._run.dtype is not None:
+            step.warnings = warnings  # the reference has the same notes as the truth
+        return fields | {"copied": self._copied, "last_step": self._run.last_step}
 
 
 def replay_step(
@@ -54,11 +82,20 @@ def replay_step(
     clips = _known_clips(files)
     if clips is None:
         step.warnings.append(f"the clip of step {header['step']} is not replayed: the capture has no threshold for it")
-    optimizers = restored_optimizers(factory, model, files, step.warnings) if factory else []
+    unsharded = ShardedModel(model, lambda modules, specs: find_mesh(modules, specs, {}, {}))
+    optimizers = _optimizers(factory, unsharded, files, step.warnings) if factory else []
+    pins = _Pins(run, files, batch)
+    pins.restored(*["optimizer"] * bool(optimizers))
     with ExitStack() as stack:
-        for adapter in active():
+        for adapter in active(ReplaySupport):
             stack.enter_context(adapter.replaying(step))
-        recording = stack.enter_context(_recording(run, files, step, batch, optimizers, clips is not None))
+        pins.note(step.warnings)
+        options = _options(files, unsharded, step, batch.row_dim, clips is not None)
+        steps = range(pins.start, pins.start + 1)
+        pins.session = Session(
+            Destination(run.folder, run.name), unsharded, optimizers, steps, options, pins, pins.start
+        )
+        recording = stack.enter_context(recording_of(pins.session))
         with torch.enable_grad():
             loss = _differentiate(model, header, batch, loss_of, run.dtype)
             if any("loss" in file.entries for file in files):
@@ -70,35 +107,36 @@ def replay_step(
             for optimizer in optimizers:
                 optimizer.step()
     model.zero_grad()
-    return step.warnings
+    return list(pins.notes)
 
 
-def _recording(
-    run: ReplayRun, files: list[RankFile], step: ReplayStep, batch: WholeBatch, optimizers: list[Optimizer], clips: bool
-) -> Recording:
-    modules = {named.name or WHOLE_MODEL for named in walk(step.model)}
+def _optimizers(
+    factory: OptimizerFactory, model: ShardedModel, files: list[RankFile], warnings: list[str]
+) -> list[Optimizer]:
+    if not all(file.header.get("replay", {}).get("update") for file in files):
+        step = files[0].header["step"]
+        warnings.append(f"the update of step {step} is not replayed: it was skipped, or its state or clip is not known")
+        return []
+    optimizers = unwrap_optimizers(factory(model.root))
+    own = {id(parameter.tensor) for parameter in model.parameters}
+    for optimizer in optimizers:
+        if not own.issuperset(map(id, held_tensors(optimizer))):
+            raise InputError("optimizer(model) must use the parameters of the model that it is given, a copy")
+        optimizer_pin.restore_from_capture(optimizer, model.parameters, files)
+    return optimizers
+
+
+def _options(files: list[RankFile], model: ShardedModel, step: ReplayStep, row_dim: int, clips: bool) -> Options:
+    modules = {named.name or WHOLE_MODEL for named in model.modules}
     excluded = [f"grad/{name}" for name in step.candidate.get("replay", {}).get("excluded", ())]
-    recording = record(
-        run.folder,
-        step.model,
-        optimizers,
-        activations=[name for name in keys_of(files, "activation") if name in modules],
-        exclude=excluded if clips else [*excluded, "clipped/*"],
-        mesh={},
-        precision=step.precision,
-        row_dim=batch.row_dim,
+    return Options(
+        include=Patterns("include", "*").of_keys(),
+        exclude=Patterns("exclude", excluded if clips else [*excluded, "clipped/*"]).of_keys(),
+        activations=Patterns("activations", [name for name in keys_of(files, "activation") if name in modules]),
+        precision=check_precision(step.precision),
+        data_reduction=None,
+        row_dim=row_dim,
     )
-    replayed = Replayed(
-        run.name,
-        step.candidate["step"],
-        run.last_step,
-        inputs={name: batch.tensors[name] for name in keys_of(files, "input")},
-        copied=[*_COPIED, "argument"] if batch.copies_scale else _COPIED,
-        warnings=[] if step.is_truth else list(dict.fromkeys(step.warnings)),
-        sources=sources_in(files),
-    )
-    recording._session.replay(replayed)
-    return recording
 
 
 def _differentiate(
@@ -152,11 +190,7 @@ def _known_clips(files: list[RankFile]) -> list[dict[str, Any]] | None:
     clips: list[dict[str, Any]] = header.get("clips") or whole
 
     def is_known(file: RankFile) -> bool:
-        hints = file.header.get("replay")
-        if hints is None:  # another writer's
-            return bool(clips) or not keys_of([file], "clipped")
-        # The first release said so only by leaving the clipped gradients out.
-        earlier = "clipped/*" not in file.header.get("left_out", ()) and not hints.get("excluded")
-        return bool(hints.get("clip", earlier))
+        # Another writer may not say.
+        return bool(file.header.get("replay", {}).get("clip", clips or not keys_of([file], "clipped")))
 
     return clips if all(map(is_known, files)) else None

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
 
 Finding lost(Strings keys, const char* how, const std::set<int>& ranks, const Step& step) {
-  Finding finding{
-      .cause = "missing_gradient", .tensors = std::move(keys), .notes = {"autograd produced contributions to each"}};
+  Finding finding{.cause = Cause::missing_gradient,
+                  .tensors = std::move(keys),
+                  .notes = {"autograd produced contributions to each"}};
   finding.message = fmt::format("{} {}{}", with_verb(finding.tensors.size(), "gradient", "is", "are"), how,
                                 place_on(ranks, step, finding));
   finding.help =
@@ -19,11 +20,11 @@ Finding lost(Strings keys, const char* how, const std::set<int>& ranks, const St
 
 }  // namespace
 
-Answer absent(const Imbalance& found) {
+Answer absent(const Question& asked) {
   Strings keys;
   std::set<int> ranks;
   std::size_t zeros = 0;
-  for (const Account* account : found.suspects) {
+  for (const Account* account : asked.unbalanced) {
     std::set<int> own(account->lacking.begin(), account->lacking.end());
     if (account->gradient && own.empty()) {
       // A replica that was never summed may be zero too, but then the others are not right.
@@ -31,7 +32,7 @@ Answer absent(const Imbalance& found) {
       for (const Proportion& copy : account->copies) {
         const bool zero = copy.factor == 0 && copy.residual == 0;
         if (zero) own.merge(holders_of(*account, copy.copy));
-        others_right = others_right && (zero || account->distance_of(copy, found.balance.factor) <= account->allowed);
+        others_right = others_right && (zero || account->distance_of(copy, asked.balance().factor) <= account->allowed);
       }
       if (own.empty() || !others_right) continue;
       ++zeros;
@@ -40,12 +41,12 @@ Answer absent(const Imbalance& found) {
     ranks.merge(own);
   }
   if (keys.empty()) return std::nullopt;
-  return lost(keys, how_missing(zeros, keys.size()), ranks, found.step);
+  return lost(keys, how_missing(zeros, keys.size()), ranks, asked.step());
 }
 
 // What the other shards hold is right, so it is at right angles to what is missing.
-Answer zero_shards(const Imbalance& found) {
-  const auto explained = explain_each(found.suspects, [&](const Account& account) -> std::optional<std::set<int>> {
+Answer zero_shards(const Question& asked) {
+  const auto explained = explain_each(asked.unbalanced, [&](const Account& account) -> std::optional<std::set<int>> {
     std::set<int> ranks;
     for (const auto& part : account.gradient->sketch_parts(account.copies[account.worst].copy)) {
       if (part.sums.peak == 0) ranks.insert(part.ranks.begin(), part.ranks.end());
@@ -56,17 +57,17 @@ Answer zero_shards(const Imbalance& found) {
     const auto is_right = [&](double factor) {
       return std::abs(sum.factor - 1 / factor) * length <= NoiseModel::sketch_leak() * sum.residual + account.limit;
     };
-    const bool fits = is_right(found.balance.factor) || is_right(found.balance.usual);
+    const bool fits = is_right(asked.balance().factor) || is_right(asked.balance().usual);
     return !ranks.empty() && fits ? std::optional(ranks) : std::nullopt;
   });
   if (explained.empty()) return std::nullopt;
-  // An embedding's shards may be zero by right, so the ranks that all gradients share say more.
+  // An embedding's shards may be zero on purpose, so the ranks that all gradients share say more.
   std::set<int> everywhere = explained[0].second, anywhere;
   for (const auto& [account, ranks] : explained) {
     std::erase_if(everywhere, [&](int rank) { return !ranks.contains(rank); });
     anywhere.insert(ranks.begin(), ranks.end());
   }
-  return lost(keys_of(explained), "all zero", everywhere.empty() ? anywhere : everywhere, found.step);
+  return lost(keys_of(explained), "all zero", everywhere.empty() ? anywhere : everywhere, asked.step());
 }
 
 }  // namespace gradparity::diagnose::rules::balance

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
@@ -49,15 +49,15 @@ std::optional<Scaling> find_scaling(const Account& account, const Balance& balan
 
 }  // namespace
 
-Answer still_scaled(const Imbalance& found) {
-  const Balance& balance = found.balance;
+Answer still_scaled(const Question& asked) {
+  const Balance& balance = asked.balance();
   if (!balance.unchecked.empty()) return std::nullopt;
   const double scale = 1 / balance.accounts[0].terms.all[0].source->entry.scale;
   // A small scale may as well be a size of the mesh, or the number of microbatches.
-  const bool telling = scale > found.step.ranks() * static_cast<double>(std::max<std::size_t>(found.step.microbatches(),
-                                                                                              margin::kLeastLossScale));
+  const bool telling = scale > asked.step().ranks() * static_cast<double>(std::max<std::size_t>(
+                                                          asked.step().microbatches(), margin::kLeastLossScale));
   if (!telling || std::abs(balance.factor / balance.usual / scale - 1) > margin::kKnownFactor) return std::nullopt;
-  Finding finding{.cause = "wrong_scale",
+  Finding finding{.cause = Cause::wrong_scale,
                   .factor = scale,
                   .help = "step the optimizer through its loss scaler, or unscale the gradients first"};
   for (const Account& account : balance.accounts) finding.tensors.push_back(account.key);
@@ -66,9 +66,9 @@ Answer still_scaled(const Imbalance& found) {
   return finding;
 }
 
-Answer scaled(const Imbalance& found) {
+Answer scaled(const Question& asked) {
   const auto explained =
-      explain_each(found.suspects, [&](const Account& account) { return find_scaling(account, found.balance); });
+      explain_each(asked.unbalanced, [&](const Account& account) { return find_scaling(account, asked.balance()); });
   if (explained.empty()) return std::nullopt;
   const auto& [example, first] = explained[0];
   std::set<int> ranks;
@@ -77,11 +77,11 @@ Answer scaled(const Imbalance& found) {
     ranks.insert(scaling.ranks.begin(), scaling.ranks.end());
     std::tie(least, most) = std::pair(std::min(least, scaling.factor), std::max(most, scaling.factor));
   }
-  Finding finding = scale_finding(found.step, first.factor, first.doubt);
+  Finding finding = scale_finding(asked.step(), first.factor, first.doubt);
   finding.tensors = keys_of(explained);
   finding.message =
       fmt::format("{} {:.6g} times the sum of {} contributions{}", with_verb(explained.size(), "gradient", "is", "are"),
-                  *finding.factor, explained.size() == 1 ? "its" : "their", place_on(ranks, found.step, finding));
+                  *finding.factor, explained.size() == 1 ? "its" : "their", place_on(ranks, asked.step(), finding));
   finding.notes.push_back(fmt::format("that is beside the factor that is common to the rest; {} has an {}",
                                       example->key, describe(*example)));
   if (most - least > margin::kKnownFactor * std::abs(first.factor)) {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "harness/compare/pursuit.h"
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 #include "harness/noise/quantiles.h"
 
 namespace gradparity::diagnose::rules::balance {
@@ -51,21 +51,21 @@ void normalise(std::vector<double>& weights, const Balance& balance) {
   for (double& weight : weights) weight /= unit;
 }
 
-Answer unexplained(const Imbalance& found) {
+Answer unexplained(const Question& asked) {
   const Account& worst =
-      *std::ranges::max(found.suspects, {}, [](const Account* a) { return a->distance / a->allowed; });
+      *std::ranges::max(asked.unbalanced, {}, [](const Account* a) { return a->distance / a->allowed; });
   Finding finding{
-      .cause = "unexplained",
-      .message = with_verb(found.suspects.size(), "gradient", "is", "are") + " not the sum of what autograd produced",
+      .cause = Cause::unexplained,
+      .message = with_verb(asked.unbalanced.size(), "gradient", "is", "are") + " not the sum of what autograd produced",
       .notes = {fmt::format("furthest off is {} ({})", worst.key, describe(worst))},
       .help =
           "look at what changes these gradients between the backward pass and the optimizer; if that is "
           "meant, --ignore them",
       .evidence = {{"error", worst.relative(worst.distance)}, {"bound", worst.relative(worst.allowed)}}};
-  if (found.previous == nullptr && found.step.number() > 0)
+  if (asked.previous() == nullptr && asked.step().number() > 0)
     finding.notes.emplace_back(
         "gradients that were never cleared look like this; a capture with the step before can tell");
-  for (const Account* account : found.suspects) finding.tensors.push_back(account->key);
+  for (const Account* account : asked.unbalanced) finding.tensors.push_back(account->key);
   return finding;
 }
 

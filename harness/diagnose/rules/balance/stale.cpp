@@ -1,7 +1,7 @@
 // What is left beside the sum of the contributions is the previous step's gradient.
 
 #include "harness/compare/pursuit.h"
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
@@ -23,17 +23,17 @@ std::optional<double> share_kept(const Account& account, const Step& previous) {
 
 }  // namespace
 
-Answer stale(const Imbalance& found) {
-  if (found.previous == nullptr) return std::nullopt;
+Answer stale(const Question& asked) {
+  if (asked.previous() == nullptr) return std::nullopt;
   const auto explained =
-      explain_each(found.suspects, [&](const Account& account) { return share_kept(account, *found.previous); });
+      explain_each(asked.unbalanced, [&](const Account& account) { return share_kept(account, *asked.previous()); });
   if (explained.empty()) return std::nullopt;
   return Finding{
-      .cause = "stale_gradient",
+      .cause = Cause::stale_gradient,
       .tensors = keys_of(explained),
       .message = with_verb(explained.size(), "gradient", "still holds", "still hold") + " the previous step's",
       .notes = {fmt::format("beside its contributions, {} has {:.3g} times its gradient of step {}",
-                            explained[0].first->key, explained[0].second, found.previous->number())}};
+                            explained[0].first->key, explained[0].second, asked.previous()->number())}};
 }
 
 }  // namespace gradparity::diagnose::rules::balance

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/ledger.h"
-#include "harness/diagnose/rules/balance/detectors.h"
-#include "harness/diagnose/rules/shared/alone.h"
+#include "harness/diagnose/rules/balance/rules.h"
+#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
@@ -28,27 +28,32 @@ std::optional<std::pair<int, int>> find_twins(const Account& account) {
 }  // namespace
 
 // A second sum of all gradients is a common factor, so this asks of every account, and not of the suspects alone.
-Answer summed_again(const Imbalance& found) {
-  const auto twice = reduced_twice(found.step);
+Answer summed_again(const Question& asked) {
+  const auto twice = reduced_twice(asked.step());
   if (!twice) return std::nullopt;
   const std::set<std::string> listed(twice->keys.begin(), twice->keys.end());
-  const std::vector<double> sizes = second_sums(found.step, twice->axis);
+  const std::vector<double> sizes = second_sums(asked.step(), twice->axis);
   const auto too_large = [&](const Account& account) {
-    const double unit = account.ok ? found.balance.usual : found.balance.factor;
+    const double unit = account.ok ? asked.balance().usual : asked.balance().factor;
     const auto by = [&](double size) {
       return account.distance_at(size * unit) <= size * std::abs(unit) * account.limit;
     };
     return listed.contains(account.key) && !account.negligible() && std::ranges::any_of(sizes, by);
   };
-  return twice_in_ledger(found.step, std::ranges::any_of(found.balance.accounts, too_large));
+  Answer finding = twice_in_trace(asked.step(), std::ranges::any_of(asked.balance().accounts, too_large));
+  if (!finding) return std::nullopt;
+  std::erase_if(finding->tensors, [&](const std::string& key) { return asked.evidence.overrides.ignores(key); });
+  if (!asked.balance().accounts.empty()) finding->stage = Stage::balance;
+  return finding->tensors.empty() ? std::nullopt : finding;
 }
 
-Answer copied_shards(const Imbalance& found) {
-  const auto explained = explain_each(found.suspects, find_twins);
+Answer copied_shards(const Question& asked) {
+  const auto explained = explain_each(asked.unbalanced, find_twins);
   if (explained.empty()) return std::nullopt;
   const auto [first, second] = explained[0].second;
-  Finding finding{
-      .cause = "double_reduction", .tensors = keys_of(explained), .axis = axis_between(found.step, first, second)};
+  Finding finding{.cause = Cause::double_reduction,
+                  .tensors = keys_of(explained),
+                  .axis = axis_between(asked.step(), first, second)};
   finding.message = fmt::format("the shards of {} were reduced again over axis {}",
                                 counted(explained.size(), "gradient"), *finding.axis);
   finding.notes.push_back(fmt::format("different shards hold the same values, as on ranks {} and {}", first, second));

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
@@ -32,12 +32,12 @@ std::optional<Repair> find_repair(const Account& account, const Step& step) {
 
 }  // namespace
 
-Answer unsynced(const Imbalance& found) {
-  const Step& step = found.step;
-  auto explained = explain_each(found.suspects, [&](const Account& account) { return find_repair(account, step); });
+Answer unsynced(const Question& asked) {
+  const Step& step = asked.step();
+  auto explained = explain_each(asked.unbalanced, [&](const Account& account) { return find_repair(account, step); });
   if (explained.empty()) return std::nullopt;
   const auto& [example, repair] = explained[0];
-  Finding finding{.cause = "missing_sync", .tensors = keys_of(explained), .axis = repair.axes[0]};
+  Finding finding{.cause = Cause::missing_sync, .tensors = keys_of(explained), .axis = repair.axes[0]};
   finding.message = fmt::format("{} never reduced over {}", with_verb(explained.size(), "gradient", "was", "were"),
                                 name_axes(repair.axes));
   finding.notes.push_back(

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "harness/core/words.h"
-#include "harness/diagnose/rules/balance/detectors.h"
+#include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
@@ -12,11 +12,11 @@ constexpr int kAll = -1;
 using Label = std::pair<int, int>;  // a rank and a microbatch, either of which may be kAll
 using Weights = std::map<Label, double>;
 
-auto weigh_each(const Imbalance& found, bool ranks, bool microbatches) {
+auto weigh_each(const Question& asked, bool ranks, bool microbatches) {
   const auto label = [=](const Term& term) {
     return Label(ranks ? term.rank : kAll, microbatches ? term.microbatch() : kAll);
   };
-  return explain_each(found.suspects, [&](const Account& account) -> std::optional<Weights> {
+  return explain_each(asked.unbalanced, [&](const Account& account) -> std::optional<Weights> {
     Weights weights;
     std::vector<Buckets> parts;
     for (const auto& [own, sum] : sums_by(account.terms, label)) {
@@ -25,11 +25,11 @@ auto weigh_each(const Imbalance& found, bool ranks, bool microbatches) {
       parts.push_back(sum);
     }
     const Buckets gradient = worst_copy(account);
-    const double allowed =
-        account.limit * std::max(std::abs(found.balance.factor), moments_of(gradient, gradient).norm() / account.size);
+    const double allowed = account.limit * std::max(std::abs(asked.balance().factor),
+                                                    moments_of(gradient, gradient).norm() / account.size);
     auto fitted = fit_weights({gradient, account.sum, account.elements(), allowed, !ranks}, parts);
     if (!fitted) return std::nullopt;
-    normalise(*fitted, found.balance);
+    normalise(*fitted, asked.balance());
     auto next = fitted->begin();
     for (auto& [own, weight] : weights) weight = *next++;
     return weights;
@@ -77,8 +77,8 @@ std::size_t round_length(const std::vector<double>& weights) {
   return 1;
 }
 
-Answer wrong_accumulation(const Imbalance& found, bool by_ranks) {
-  const auto explained = weigh_each(found, by_ranks, true);
+Answer wrong_accumulation(const Question& asked, bool by_ranks) {
+  const auto explained = weigh_each(asked, by_ranks, true);
   if (explained.empty()) return std::nullopt;
   const auto& [example, weights] = explained[0];
   const Weights odd = odd_among(weights);
@@ -95,8 +95,8 @@ Answer wrong_accumulation(const Imbalance& found, bool by_ranks) {
   }
   for (double weight : series) shown.push_back(fmt::format("{:.4g}", all_lost(odd) && is_lost(weight) ? 0 : weight));
 
-  Finding finding{.cause = "wrong_accumulation", .tensors = keys_of(explained)};
-  const std::string where = place_on(ranks, found.step, finding), gradients = counted(explained.size(), "gradient");
+  Finding finding{.cause = Cause::wrong_accumulation, .tensors = keys_of(explained)};
+  const std::string where = place_on(ranks, asked.step(), finding), gradients = counted(explained.size(), "gradient");
   const std::size_t length = round_length(series);
   std::vector<double> rounds;
   for (std::size_t i = 0; i < series.size(); i += length) rounds.push_back(series[i]);
@@ -119,11 +119,11 @@ Answer wrong_accumulation(const Imbalance& found, bool by_ranks) {
 
 }  // namespace
 
-Answer by_microbatch(const Imbalance& found) { return wrong_accumulation(found, false); }
-Answer by_rank_and_microbatch(const Imbalance& found) { return wrong_accumulation(found, true); }
+Answer by_microbatch(const Question& asked) { return wrong_accumulation(asked, false); }
+Answer by_rank_and_microbatch(const Question& asked) { return wrong_accumulation(asked, true); }
 
-Answer by_rank(const Imbalance& found) {
-  const auto explained = weigh_each(found, true, false);
+Answer by_rank(const Question& asked) {
+  const auto explained = weigh_each(asked, true, false);
   if (explained.empty()) return std::nullopt;
   const auto& [example, weights] = explained[0];
   const Weights odd = odd_among(weights);
@@ -133,8 +133,8 @@ Answer by_rank(const Imbalance& found) {
   const auto holds_zeros = [&](int rank) { return held.contains(rank) && held.at(rank) == 0; };
   if (all_lost(odd) && std::ranges::all_of(ranks, holds_zeros)) return std::nullopt;
 
-  const Step& step = found.step;
-  Finding finding = all_lost(odd) ? Finding{.cause = "missing_sync"}
+  const Step& step = asked.step();
+  Finding finding = all_lost(odd) ? Finding{.cause = Cause::missing_sync}
                                   : scale_finding(step, odd.begin()->second, example->relative(example->allowed));
   finding.tensors = keys_of(explained);
   const std::string where = place_on(ranks, step, finding), gradients = counted(explained.size(), "gradient");

@@ -13,9 +13,6 @@ Answer in_transfer(const Question& asked);
 Answer by_underflow(const Question& asked);
 Answer by_bits(const Question& asked);
 
-// What `in_reduction` finds, which needs no reference.
-Answer in_ledger(const Step& step, const Overrides& overrides);
-
 // The narrowest dtype in which the candidate may keep a key.
 class Meant {
  public:

@@ -5,7 +5,7 @@
 
 namespace gradparity::diagnose::rules::cast {
 
-// Inputs are cast by right too, and what that does to values near 1 is within every bound. So the cast is blamed only
+// Inputs are cast on purpose too, and what that does to values near 1 is within every bound. So the cast is blamed only
 // where it moves a value by more than the relative error of the first output that differs.
 Answer in_inputs(const Question& asked) {
   const Evidence& evidence = asked.evidence;
@@ -20,7 +20,7 @@ Answer in_inputs(const Question& asked) {
     const TensorPtr cast = compare::tensor_of(std::move(*own)), wide = compare::tensor_of(std::move(*theirs));
     const double moved = comparable(*cast, *wide) ? compare::moments(cast->copy(), wide->copy()).peak_d : 0;
     if (!(moved >= first.error())) continue;
-    return Finding{.cause = "cast_mismatch",
+    return Finding{.cause = Cause::cast_mismatch,
                    .tensors = {key},
                    .message = fmt::format("{} is cast to {}, which moves its values by up to {:.3g}", key,
                                           name_of(candidate.dtype(key)), moved),

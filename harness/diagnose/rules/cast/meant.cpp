@@ -39,7 +39,8 @@ bool loses(DType used, DType wanted) {
 }
 
 Finding finding_for(const Strings& keys, std::string message, std::string note) {
-  Finding finding{.cause = "cast_mismatch", .tensors = keys, .message = std::move(message), .notes = {std::move(note)}};
+  Finding finding{
+      .cause = Cause::cast_mismatch, .tensors = keys, .message = std::move(message), .notes = {std::move(note)}};
   if (capture::has_rows(capture::kind(keys[0]))) {
     // What comes later only inherits the cast.
     finding.tensors.resize(1);

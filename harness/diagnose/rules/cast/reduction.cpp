@@ -2,17 +2,15 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/ledger.h"
 #include "harness/diagnose/rules/cast/detectors.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules::cast {
 
 Answer in_reduction(const Question& asked) {
-  return asked.stage == Stage::gradients ? in_ledger(asked.evidence.candidate(), asked.evidence.overrides)
-                                         : std::nullopt;
-}
-
-Answer in_ledger(const Step& step, const Overrides& overrides) {
+  if (asked.stage != Stage::gradients) return std::nullopt;
+  const Step& step = asked.step();
+  const Overrides& overrides = asked.evidence.overrides;
   const DType compute = noise::compute_dtype(step);
   const AxisNames data = step.axes(&Axis::splits_tokens);
   // Ranks with other positions or experts also sum the gradients of activations.
@@ -55,7 +53,7 @@ Answer in_ledger(const Step& step, const Overrides& overrides) {
       finding_for(ordered,
                   fmt::format("{} reduced in {} where {} is meant", with_verb(keys.size(), "gradient", "was", "were"),
                               name_of(*first->call.dtype), name_of(wanted)),
-                  "the ledger has " + describe(first->call));
+                  "the recorded collectives have " + describe(first->call));
   finding.axis = step.mesh().wide(first->call.axes)[0];
   return finding;
 }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/ledger.h"
 #include "harness/diagnose/rules/cast/detectors.h"
+#include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules::cast {
 
@@ -25,7 +25,7 @@ Answer in_transfer(const Question& asked) {
       Finding finding = finding_for(
           keys_of(suspects),
           fmt::format("values were sent in {} where {} is meant", name_of(*call.dtype), name_of(evidence.compute)),
-          "the ledger has " + describe(call));
+          "the recorded collectives have " + describe(call));
       finding.axis = step.mesh().wide(call.axes)[0];
       finding.collectives = {{{record.rank}, call}};
       return finding;

@@ -53,7 +53,7 @@ std::vector<Unpaired> find_unpaired(const capture::Step& step) {
 Finding finding_for(const Unpaired& transfer, const capture::Step& step) {
   const auto& [sender, receiver, position, send, receive] = transfer;
   // The ledger need not give the axes, but the ranks' places do.
-  Finding finding{.cause = "collective_mismatch",
+  Finding finding{.cause = Cause::collective_mismatch,
                   .axis = axis_between(step, sender, receiver),
                   .rank = transfer.has_both_ends() ? receiver : transfer.absent()};
   const char* flaw = transfer.has_both_ends() ? "has ends that disagree"

@@ -110,7 +110,7 @@ std::vector<MeshFactor> mesh_factors(const Step& step) {
 }
 
 Finding scale_finding(const Step& step, double fitted, double doubt) {
-  Finding finding{.cause = "wrong_scale", .factor = fitted, .evidence = {{"fitted_factor", fitted}}};
+  Finding finding{.cause = Cause::wrong_scale, .factor = fitted, .evidence = {{"fitted_factor", fitted}}};
   Strings meanings;
   for (const MeshFactor& known : mesh_factors(step)) {
     if (std::abs(fitted / known.value - 1) > doubt || (!meanings.empty() && known.value != finding.factor)) continue;
@@ -121,7 +121,7 @@ Finding scale_finding(const Step& step, double fitted, double doubt) {
                               ? "the factor is no size of the mesh, and not the number of microbatches or tokens"
                               : fmt::format("the factor is {}", fmt::join(meanings, ", and ")));
   if (*finding.factor > 1 && !meanings.empty() && !step.first().collectives) {
-    finding.notes.emplace_back("without a ledger, a second all-reduce of replicas looks the same");
+    finding.notes.emplace_back("without recorded collectives, a second all-reduce of replicas looks the same");
   }
   return finding;
 }

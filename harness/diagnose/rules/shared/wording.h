@@ -9,10 +9,6 @@
 namespace gradparity::diagnose::rules {
 
 using namespace evidence;
-// The released headers have types of these names too.
-using evidence::Comparison;
-using evidence::Evidence;
-using evidence::NormAudit;
 
 // "error 2.1e-2, bound 7.9e-2". For a tensor that fails in one rank's part alone, that part's figures.
 std::string against_bound(double error, double bound);

@@ -1,0 +1,71 @@
+#include "harness/diagnose/decision/pinned_reference.h"
+
+#include <fmt/format.h>
+
+#include "harness/core/words.h"
+#include "harness/diagnose/decision/order.h"
+
+namespace gradparity::diagnose::decision {
+namespace {
+
+std::optional<std::string> first_caveat(const capture::Capture& reference) {
+  for (Index number : reference.steps()) {
+    const auto step = reference.step(number);
+    for (const capture::Record& record : step->records()) {
+      if (!record.caveats.empty()) return record.caveats[0].text;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string describe_pins(const Strings& pins) {
+  static const std::map<std::string, std::string> kWords{{"optimizer", "optimizer state"},
+                                                         {"settings", "optimizer settings"},
+                                                         {"rng", "random numbers"},
+                                                         {"routing", "choice of experts"}};
+  Strings words;
+  for (const std::string& pin : pins) words.push_back(kWords.contains(pin) ? kWords.at(pin) : pin);
+  return in_words(words, "and", words.size());
+}
+
+}  // namespace
+
+bool wants_reference(const Judgement& alone) {
+  if (alone.findings.empty()) return alone.reason_code != Reason::unknown_axis_role;
+  const Finding& first = alone.findings[0];
+  return first.stage != Stage::state && first.stage != Stage::data && first.cause != Cause::collective_mismatch;
+}
+
+Judgement without_reference(Judgement alone, const NoVerdict& why) {
+  const std::string text = "there is no reference: " + why.text;
+  if (alone.verdict == Verdict::fail) {
+    alone.notes.push_back(text);
+  } else {
+    const char* verdict = alone.verdict == Verdict::pass ? ", which is a pass" : "";
+    alone.withhold({why.code, fmt::format("{}. Give `check` one with --reference, or take the verdict without one by "
+                                          "--no-reference{}",
+                                          text, verdict)});
+  }
+  return alone;
+}
+
+Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference) {
+  if (compared.verdict == Verdict::pass) {
+    const Strings pins = reference.step(reference.steps().back())->first().pins;
+    compared.notes.push_back(fmt::format("the reference was given the job's {}", describe_pins(pins)));
+    // Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.
+    if (!alone.findings.empty())
+      compared.notes.push_back("the job matches its reference, though by itself it shows this: " +
+                               alone.findings[0].message);
+    return compared;
+  }
+  const bool other_batch = !compared.findings.empty() && compared.findings[0].cause == Cause::data_mismatch;
+  if (const auto caveat = first_caveat(reference); caveat || other_batch) {
+    const std::string why =
+        "the one that ran is not like the job, since " + caveat.value_or("it got a different batch");
+    return without_reference(std::move(alone), {Reason::reference_differs, why});
+  }
+  return leads_over_comparison(alone, compared) ? std::move(alone) : std::move(compared);
+}
+
+}  // namespace gradparity::diagnose::decision

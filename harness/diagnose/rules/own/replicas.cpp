@@ -1,0 +1,60 @@
+#include <fmt/format.h>
+
+#include "harness/diagnose/rules/own/rules.h"
+#include "harness/diagnose/rules/shared/parts.h"
+
+namespace gradparity::diagnose::rules::own {
+namespace {
+
+Answer first_non_finite_in(const Anomalies& anomalies) {
+  for (const auto& [key, tensor, norm] : anomalies.non_finite) {
+    const Kind kind = capture::kind(key);
+    const Values first = tensor->copy();
+    Answer found = first_non_finite(key, *tensor, capture::may_be_masked(kind) ? &first : nullptr);
+    if (!found) continue;
+    found->stage = stage_of(kind);
+    return found;
+  }
+  return std::nullopt;
+}
+
+// Nothing shows what the replicas should have held, so the cause is known only where nothing came before.
+Answer disagreement_in(const Anomalies& anomalies, const Step& step, bool same_update_inputs) {
+  const auto& [non_finite, stage, axis, keys] = anomalies;
+  if (keys.empty()) return std::nullopt;
+  Finding finding{.cause = Cause::unexplained, .tensors = keys, .axis = axis, .stage = stage};
+  finding.message = fmt::format("the replicas of {} disagree along axis {}", counted(keys.size(), "tensor"), axis);
+  if (stage == Stage::state && step.number() == 0) {
+    finding.cause = Cause::initial_state;
+  } else if (stage == Stage::data) {
+    finding.cause = Cause::data_mismatch;
+    finding.message = fmt::format("the ranks of axis {} should share a batch, but have different ones", axis);
+  } else if (stage == Stage::update && same_update_inputs) {
+    finding.cause = Cause::wrong_update;
+    finding.message = fmt::format("the replicas of {} were updated differently along axis {}, from the same gradients",
+                                  counted(keys.size(), "parameter"), axis);
+    finding.help =
+        "look for what the optimizer has of its own on each rank: its settings, its state, or random numbers";
+  } else {
+    finding.help = "this is what a missing sync looks like; diff against a single-device run to confirm it";
+  }
+  return finding;
+}
+
+}  // namespace
+
+Answer non_finite(const Question& asked) { return first_non_finite_in(asked.replicas.faults); }
+
+Answer disagreeing_replicas(const Question& asked) {
+  return disagreement_in(asked.replicas.faults, asked.step(), asked.replicas.same_update_inputs);
+}
+
+std::vector<Finding> findings_for(const Anomalies& anomalies, const Step& step) {
+  std::vector<Finding> findings;
+  for (const Answer& answer : {first_non_finite_in(anomalies), disagreement_in(anomalies, step, false)}) {
+    if (answer) findings.push_back(*answer);
+  }
+  return findings;
+}
+
+}  // namespace gradparity::diagnose::rules::own

@@ -1,0 +1,35 @@
+"""A rank's share of a model: its modules, its parameters, and the mesh that they lie on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..errors import InputError
+from .mesh import Mesh
+from .modules import Named, walk
+from .parameters import Parameter, Placement, are_hidden, find_parameters
+
+
+class ShardedModel:
+    def __init__(
+        self, root: nn.Module, find_mesh: Callable[[list[Named], list[Any]], Mesh], placement: Placement | None = None
+    ) -> None:
+        self.root, self._find_mesh, self._placement = root, find_mesh, placement
+        self.roles: dict[str, str] | None = None  # of axes, as the first forward pass showed them
+        self.parameters: list[Parameter] = []
+        self.discover()
+
+    def discover(self) -> None:
+        """Call it before each step, since a trainer may shard the model after the recording has begun."""
+        modules = walk(self.root)
+        parameters = find_parameters(modules)
+        if self.parameters and are_hidden(self.parameters, parameters):
+            return
+        self.modules, self.parameters = modules, parameters
+        self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
+        self.mesh.recast(self.roles or {})
+        for parameter in parameters:
+            if nn.parameter.is_lazy(parameter.tensor):
+                raise InputError(f"{parameter.name} is not initialised yet; run one forward pass before recording")
+            parameter.place(self.mesh, self._placement)

@@ -1,0 +1,66 @@
+"""The one way in which the package changes others' code. Importing this imports nothing of PyTorch."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class Patches:
+    """Hooks and replaced functions. They stay until `remove`, or else for good."""
+
+    def __init__(self) -> None:
+        self._undo = ExitStack()
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any], traceable: bool = False) -> None:
+        """Replaces a function by `around(original, *args, **kwargs)`, which torch.compile skips unless `traceable`."""
+        original = getattr(owner, name)
+
+        # Through its attributes, the compiler would find the function inside a compiled one.
+        @functools.wraps(original, updated=functools.WRAPPER_UPDATES if traceable else ())
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(owner, name, patched if traceable else sys.modules["torch"].compiler.disable(patched))
+        self._undo.callback(setattr, owner, name, original)
+
+    def hold(self, handle: Any) -> None:
+        """Takes the handle of a hook."""
+        self._undo.callback(handle.remove)
+
+    def remove(self) -> None:
+        self._undo.close()
+
+
+class _Finder:
+    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
+        self._name, self._change, self._finding = name, change, False
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name != self._name or self._finding:
+            return None
+        self._finding = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding = False
+        if spec is not None and spec.loader is not None:
+            Patches().wrap(spec.loader, "exec_module", self._run, traceable=True)
+        return spec
+
+    def _run(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
+        run(module)
+        if module.__name__ == self._name:
+            self._change(module)
+
+
+def when_imported(name: str, change: Callable[[Any], None]) -> None:
+    """Calls `change(module)` as soon as the job has imported it, and not before."""
+    if name in sys.modules:
+        change(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Finder(name, change))

@@ -1,0 +1,151 @@
+"""Sees each random draw, and can put other values in its place.
+
+A draw is kept as the state of its generator, from which it can be made again, so a mask takes no room.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..patching import Patches
+from ..recording.lines import LIBRARIES
+from ..recording.operators import Intercept, find_operator
+from .loaders import Loaders
+
+_DROPOUT = "native_dropout"
+_FILLS = (
+    "bernoulli_.float",
+    "normal_",
+    "uniform_",
+    "exponential_",
+    "cauchy_",
+    "geometric_",
+    "log_normal_",
+    "random_",
+    "random_.from",
+    "random_.to",
+)
+# What these draw depends on a tensor, so their values are kept.
+_OTHERS = (
+    "bernoulli_.Tensor",
+    "multinomial",
+    "poisson",
+    "_standard_gamma",
+    "_sample_dirichlet",
+    "randperm.generator_out",
+    "normal.Tensor_Tensor",
+    "normal.Tensor_float",
+    "normal.float_Tensor",
+)
+
+
+def generator_state(device: torch.device) -> Tensor:
+    state: Tensor = (
+        torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    )
+    return state
+
+
+def _set_state(device: torch.device, state: Tensor) -> None:
+    torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(state, device)
+
+
+@dataclass(frozen=True)
+class Draw:
+    operator: str
+    arguments: tuple[Any, ...]  # beside the tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    state: Tensor
+    values: Tensor | None
+
+    def again(self, device: torch.device) -> Tensor:
+        if self.values is not None:
+            return self.values.to(device)
+        own = generator_state(device)
+        try:
+            _set_state(device, self.state)
+            blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+            drawn = find_operator("aten", self.operator)(blank, *self.arguments)
+        finally:
+            _set_state(device, own)
+        values: Tensor = drawn[1] if self.operator == _DROPOUT else drawn
+        return values
+
+
+class RngRecorder:
+    """`on_draw(draw, device)` may return the values to use. A factory such as `torch.randn` takes them in any shape."""
+
+    def __init__(self, on_draw: Callable[[Draw, torch.device], Tensor | None]) -> None:
+        self._on_draw = on_draw
+        self._paused = False
+        self._reshaped: Tensor | None = None
+        self.in_factory = False
+        self._kernels = Intercept([_DROPOUT, *_FILLS, *_OTHERS], self._draw)
+        for name in ("rand", "randn", "randint"):
+            Patches().wrap(torch, name, self._factory, traceable=True)
+        Patches().wrap(torch.nn.functional, "scaled_dot_product_attention", _attention, traceable=True)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def _factory(self, make: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            return make(*args, **kwargs)
+        self.in_factory, self._reshaped = True, None
+        try:
+            made = make(*args, **kwargs)
+        finally:
+            self.in_factory = False
+        return made if self._reshaped is None else self._reshaped.requires_grad_(made.requires_grad)
+
+    def _draw(self, operator: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        if self._paused or Loaders.fetching or first.is_meta or torch.utils.data.get_worker_info() is not None:
+            return run()
+        generator, device = kwargs.get("generator"), first.device
+        state = generator_state(device) if generator is None else generator.get_state()
+        with self.paused():
+            result = run()
+            drawn = result[1] if operator == _DROPOUT else result
+            kept = drawn.detach().to("cpu", copy=True) if operator in _OTHERS else None
+            arguments = () if operator in _OTHERS else args[1:]
+            dtype = first.dtype if operator == _DROPOUT else drawn.dtype
+            values = self._on_draw(
+                Draw(operator, arguments, tuple(drawn.shape), drawn.stride(), dtype, state, kept), device
+            )
+        if values is not None and values.shape != drawn.shape:
+            self._reshaped = values
+        elif values is not None:
+            drawn.copy_(values)
+            if operator == _DROPOUT:
+                result[0].copy_(first * drawn * (0 if args[1] == 1 else 1 / (1 - args[1])))
+        return result
+
+
+def call_site() -> tuple[str, int]:
+    """The innermost line that is the job's own."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARIES):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _attention(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """A fused kernel draws its mask where nothing can see it."""
+    if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+        return attend(*args, **kwargs)
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(*args, **kwargs)

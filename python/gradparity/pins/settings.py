@@ -1,0 +1,73 @@
+"""The pin `settings`: the optimizer's numbers that a scheduler may have set, such as the learning rate."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+from torch.optim import Optimizer
+
+from ..capture.files import list_files, read_header
+from ..model.optimizers import among, plain_setting
+from .pin import Pin, PinnedRun
+
+
+class RestoreSettings(Pin):
+    """They are in the headers of the other run's capture, so there is nothing to save."""
+
+    def __init__(self, run: PinnedRun, capture: Path, notes_rate: bool) -> None:
+        super().__init__(run)
+        self._capture, self._notes_rate = capture, notes_rate
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        run, groups = self.run, optimizer.param_groups
+        files = sorted(list_files(self._capture).items(), reverse=True)  # so that rank 0 prevails
+        headers = (read_header(path)[0] for (step, _), path in files if step == run.index)
+        entries = (entry for header in headers for entry in header.get("optimizers", ()))
+        theirs = {name: entry["settings"] for entry in entries for name in entry["parameters"]}
+        members = [among(run.session.parameters, group["params"]) for group in groups]
+        before = _rates(optimizer)
+        run.note(_restore(groups, [[theirs[p.name] for p in each if p.name in theirs] for each in members]))
+        run.restored("settings")
+        changed = [(own, taken) for own, taken in zip(before, _rates(optimizer), strict=True) if own != taken]
+        for own, taken in changed[:1] if self._notes_rate else ():
+            run.note([f"step {run.index} took the job's learning rate of {taken:g}; its own was {own:g}"])
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def _restore(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[str]:
+    """Copies what a scheduler may have changed, and yields a warning for what that hides.
+
+    `captured` has the candidate's settings for each parameter of each group. The groups themselves stay this run's,
+    so that a parameter in the wrong one still shows.
+    """
+    for key in dict.fromkeys(key for group in groups for key in group):
+        pairs = []
+        for group, members in zip(groups, captured, strict=True):
+            values = [_hashable(settings.get(key)) for settings in members if key in group]
+            if numbers := [value for value in values if _may_be_scheduled(key, value)]:
+                # Where the candidate's differ among themselves, those that agree with this run's are right.
+                value = _hashable(plain_setting(group[key]))
+                pairs.append((group, value if value in numbers else mode(numbers)))
+        own = [_hashable(plain_setting(group[key])) for group, _ in pairs]
+        # No scheduler makes groups alike that were made to differ, as those with and without weight decay are.
+        if key != "lr" and any(value != own[0] for value in own) and all(value == pairs[0][1] for _, value in pairs):
+            continue
+        for (group, value), before in zip(pairs, own, strict=True):
+            if value != before:
+                group[key] = value
+                if key != "lr":
+                    yield f"{key}={value} is copied from the candidate, and so unchecked; its own was {before}"
+
+
+def _hashable(setting: Any) -> Any:
+    return tuple(setting) if isinstance(setting, list) else setting
+
+
+def _may_be_scheduled(key: str, value: Any) -> bool:
+    """Numbers may, other than an epsilon. Switches such as `maximize` choose the algorithm."""
+    values = value if isinstance(value, tuple) else [value]
+    return not key.startswith("eps") and all(type(item) in (int, float) for item in values)

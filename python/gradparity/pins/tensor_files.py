@@ -1,0 +1,64 @@
+"""Hands sharded tensors from one run to another, in files laid out as a capture's are."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..capture.files import file_name, list_files
+from ..capture.reader import RankFile, assemble
+from ..capture.writer import StepFile
+from ..model.mesh import Mesh
+from ..model.tensors import Part, as_real, on_host
+
+Keyed = Iterator[tuple[str, Part]]
+
+
+class TensorsOut:
+    def __init__(self, folder: Path, step: int, mesh: Mesh) -> None:
+        folder.mkdir(exist_ok=True)
+        self._step, self._mesh = step, mesh
+        self._file = StepFile(folder / file_name(step, mesh.rank), 1 << 20)
+
+    def add(self, parts: Keyed) -> None:
+        for key, part in parts:
+            part = as_real(part)
+            replica = key.startswith(("param", "buffer")) and part.layout.is_whole and not self._mesh.is_first_holder()
+            if part.values.numel() and key not in self._file and not replica:
+                values = on_host(part.values)
+                for index, place in part.layout.blocks():
+                    self._file.add(key, values[index].contiguous(), place)
+
+    def publish(self) -> None:
+        self._file.publish({"step": self._step, "rank": self._mesh.rank})
+
+
+def read_step(folder: Path, step: int) -> list[RankFile]:
+    files = list_files(folder) if folder.exists() else {}
+    return [RankFile.open(path) for (own, _), path in sorted(files.items()) if own == step]
+
+
+def restore_shards(files: list[RankFile], parts: Keyed) -> int:
+    """Returns how many had a counterpart. One that has none, or of another shape, is left for the judge to name."""
+    restored = 0
+    for key, part in parts:
+        part = as_real(part)
+        entry = next((file.entries[key][0] for file in files if key in file.entries), None)
+        if entry is not None and tuple(entry["shape"]) == part.layout.shape:
+            restored += 1
+            values = _cut(assemble(files, key), part).to(part.values)
+            if not torch.equal(values, part.values):
+                part.values.copy_(values)
+    return restored
+
+
+def moved(values: Tensor, device: torch.device, dtype: torch.dtype | None) -> Tensor:
+    return values.to(device, dtype if dtype and values.is_floating_point() else values.dtype, copy=True)
+
+
+def _cut(whole: Tensor, part: Part) -> Tensor:
+    for dim, spans in enumerate(part.layout.spans):
+        pieces = [whole.narrow(dim, span.start, len(span)) for span in spans or (range(0),)]
+        whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
+    return whole if part.layout.flat is None else whole.reshape(-1)[part.layout.flat :][: part.values.numel()]

@@ -1,0 +1,32 @@
+"""A forward pass, and how to record it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..routing.choices import Source
+from .context import Cut
+
+
+@dataclass(frozen=True)
+class Call:
+    """One forward pass of the model, or of one of its stages."""
+
+    inputs: dict[str, Tensor]
+    stage: int = 0
+    number: int = 0  # among that stage's, in this step
+    rows: int | None = None
+    length: int | None = None  # of a row
+    cut: Cut | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to record a pass so that it can be compared with another run's."""
+
+    inputs: dict[str, Tensor] | None = None  # in place of the call's
+    spans: list[range] | None = None  # the positions of each row to compare, unless that is all of them
+    numbers: Sequence[int] | None = None  # that the other run gave those positions, unless it counted them in order
+    folds: bool = False  # outputs' positions, even if no input shows them
+    sources: Sequence[Source] = ()  # whose routing to replay

@@ -1,0 +1,89 @@
+"""Which adapters are in use. Each package states what it asks of them as an AdapterPart, and so knows none."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import TypeVar
+
+from .errors import InputError, brief
+
+
+class AdapterPart:
+    """The methods of an adapter for one job. `gradparity.adapters.Adapter` has all the parts."""
+
+
+_T = TypeVar("_T")
+_Part = TypeVar("_Part", bound=AdapterPart)
+
+# Each adapter's module, and the module that the job must have imported for it to be loaded. Earlier ones answer first.
+_BUILT_IN = {
+    "fsdp1": "torch",
+    "fsdp2": "torch",
+    "ddp": "torch",
+    "dtensor": "torch",
+    "pipelining": "torch.distributed.pipelining",
+    "checkpoint": "torch",
+    "compile": "torch",
+    "clip": "torch",
+    "amp": "torch",
+    "optim": "torch",
+    "cuda": "torch",
+    "accelerate": "accelerate.state",
+    "deepspeed": "deepspeed.runtime.engine",
+    "megatron_core": "megatron.core.optimizer.optimizer",
+    "lightning": "lightning_utilities",
+    "torchtitan": "torchtitan",
+    # These go by conventions that other code follows too, and import nothing of their framework.
+    "transformers": "torch",
+    "megatron": "torch",
+}
+_added: list[AdapterPart] = []
+
+
+def active(part: type[_Part]) -> list[_Part]:
+    built_in = (_load(name) for name, framework in _BUILT_IN.items() if framework in sys.modules)
+    return [adapter for adapter in (*_added, *_installed(), *built_in) if isinstance(adapter, part)]
+
+
+def dormant() -> dict[str, Callable[[], AdapterPart]]:
+    """What loads each of the others, by the module that the job has not imported yet."""
+    return {module: functools.partial(_load, name) for name, module in _BUILT_IN.items() if module not in sys.modules}
+
+
+@contextmanager
+def registered(adapter: AdapterPart) -> Iterator[None]:
+    """Puts an adapter before the built-in ones while the block runs."""
+    _added.insert(0, adapter)
+    try:
+        yield
+    finally:
+        _added.remove(adapter)
+
+
+def first(answers: Iterable[_T | None]) -> _T | None:
+    """The answer of the first adapter that has one."""
+    return next((answer for answer in answers if answer is not None), None)
+
+
+@functools.cache
+def _installed() -> list[AdapterPart]:
+    """Those that other packages name in the entry point group `gradparity.adapters`: instances, or their classes."""
+    adapters = []
+    for entry in entry_points(group="gradparity.adapters"):
+        try:
+            loaded = entry.load()
+            adapters.append(loaded() if isinstance(loaded, type) else loaded)
+        except Exception as error:
+            raise InputError(f"the adapter {entry.name} ({entry.value}) does not load: {brief(error)}") from error
+        if not isinstance(adapters[-1], AdapterPart):
+            raise InputError(f"the entry point {entry.name} ({entry.value}) must name a gradparity.adapters.Adapter")
+    return adapters
+
+
+@functools.cache
+def _load(name: str) -> AdapterPart:
+    adapter: AdapterPart = import_module(f".adapters.{name}", __package__).ADAPTER
+    return adapter
