@@ -3,7 +3,7 @@
 #include "harness/bisect/ingredients.h"
 #include "harness/bisect/sizes.h"
 #include "harness/diagnose/decision/sweep.h"
-#include "harness/report/fold.h"
+#include "harness/report/abbreviate.h"
 
 namespace gradparity::bisect {
 namespace {

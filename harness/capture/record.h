@@ -125,10 +125,10 @@ struct Record {
   std::optional<std::vector<Contribution>> contributions;
   bool found_loss = false;  // the loss is what the backward passes began with, before any scaling of the gradients
   std::vector<Flips> routing;
-  bool open_ledger = false;  // the step may have sent or received before its ledger began
+  bool trace_began_late = false;  // the step may have sent or received before its trace began
   std::optional<double> loss_scale;
   std::optional<DType> weights_in_use;  // the dtype in which the forward pass gets most weights
-  Strings waiting;                      // the parameters whose optimizer did not take this step, as another did
+  Strings params_not_stepped;           // their optimizer did not take this step, as another did
   std::vector<Change> changes;
   std::map<std::string, std::string> classes;  // by module
 

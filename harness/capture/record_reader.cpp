@@ -233,7 +233,7 @@ std::vector<Flips> read_routing(const Value& list) {
 void read_remarks(const Value& header, Record& record) {
   if (header["last_step"].json().is_number_unsigned()) record.last_step = header["last_step"].json().get<Index>();
   record.found_loss = header["found_loss"].json() == true;
-  record.open_ledger = header["open_ledger"].json() == true;
+  record.trace_began_late = header["open_ledger"].json() == true;
   record.ended_early = header["ended_early"].json() == true;
   if (header["device"].json().is_string()) record.device = header["device"].string();
   for (const Json& warning : header["warnings"].json()) {
@@ -258,7 +258,7 @@ void read_code(const Value& header, Record& record) {
   if (header["loss_scale"].json().is_number()) record.loss_scale = header["loss_scale"].json().get<double>();
   if (header["weights_in_use"].json().is_string())
     record.weights_in_use = parse_dtype(header["weights_in_use"].string());
-  record.waiting = texts_in(header["waiting"].json());
+  record.params_not_stepped = texts_in(header["waiting"].json());
   for (const Json& item : header["changes"].json()) {
     const auto has_text = [&](const char* field) { return item.contains(field) && item[field].is_string(); };
     if (has_text("op") && has_text("at") && item.contains("keys"))

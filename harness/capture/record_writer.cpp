@@ -93,7 +93,7 @@ void put_clips(Json& header, const std::vector<Clip>& clips) {
 void put_code(Json& header, const Record& record) {
   if (record.loss_scale) header["loss_scale"] = *record.loss_scale;
   put(header, "weights_in_use", record.weights_in_use);
-  if (!record.waiting.empty()) header["waiting"] = record.waiting;
+  if (!record.params_not_stepped.empty()) header["waiting"] = record.params_not_stepped;
   for (const auto& [op, at, keys] : record.changes)
     header["changes"].push_back({{"op", op}, {"at", at}, {"keys", keys}});
   for (const auto& [module, kind] : record.classes) header["classes"][kind].push_back(module);
@@ -136,7 +136,7 @@ Safetensors to_safetensors(const Record& record) {
   if (record.skipped) header["skipped"] = true;
   if (record.last_step) header["last_step"] = *record.last_step;
   if (record.found_loss) header["found_loss"] = true;
-  if (record.open_ledger) header["open_ledger"] = true;
+  if (record.trace_began_late) header["open_ledger"] = true;
   if (record.ended_early) header["ended_early"] = true;
   if (!record.device.empty()) header["device"] = record.device;
   if (!record.warnings.empty()) header["warnings"] = record.warnings;

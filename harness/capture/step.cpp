@@ -64,7 +64,7 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
       throw InputError("{}: mesh: has the same place as rank {}; give each rank its own index", record.source,
                        other->second);
     }
-    waiting_.insert(record.waiting.begin(), record.waiting.end());
+    not_stepped_.insert(record.params_not_stepped.begin(), record.params_not_stepped.end());
     for (const Entry& entry : record.entries) {
       std::vector<Piece>& pieces = pieces_[entry.key];
       if (pieces.empty()) keys_.push_back(entry.key);

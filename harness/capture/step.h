@@ -71,7 +71,7 @@ class Step {
   const std::vector<Contributed>& contributions(const std::string& key) const;
 
   // Whether the parameter's optimizer left this step to another.
-  bool is_waiting(const std::string& name) const { return waiting_.contains(name); }
+  bool was_not_stepped(const std::string& name) const { return not_stepped_.contains(name); }
 
   std::vector<int> skipped() const;  // ranks
   std::vector<int> aborted() const;  // ranks
@@ -87,7 +87,7 @@ class Step {
   std::map<Kind, Strings> keys_by_kind_;
   std::unordered_map<std::string, std::vector<Piece>> pieces_;
   bool has_sketches_ = false;
-  std::set<std::string> waiting_;
+  std::set<std::string> not_stepped_;
   Strings contributed_;
   std::unordered_map<std::string, std::vector<Contributed>> contributions_;
 };

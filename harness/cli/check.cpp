@@ -80,7 +80,7 @@ class Check {
     has_reference_ = false;
     job_.recording.saves_pins = !options_.no_reference;
     job_.capture_name = name_of("candidate");
-    const launch::Outcome outcome = record(job_);
+    const launch::RecordedRun outcome = record(job_);
     const Capture candidate = Capture::open(outcome.capture);
     report::Run result = run_of(candidate, diagnose::judge(candidate, overrides_));
     result.captures["candidate"] = out_ / name_of("candidate");
@@ -106,7 +106,7 @@ class Check {
                      .candidate = recorded,
                      .one_process = !given},
                     job_.timeout};
-    launch::Outcome outcome = record(job);
+    launch::RecordedRun outcome = record(job);
     if (outcome.again && !launch::is_interrupted()) {
       launch::say("the reference accumulates in place of the ranks, so it gets their microbatches in turn");
       job.recording.in_turn = true;
@@ -116,8 +116,8 @@ class Check {
     return outcome.capture;
   }
 
-  launch::Outcome record(const launch::Job& job) {
-    launch::Outcome outcome = launch::record_job(runner_, job);
+  launch::RecordedRun record(const launch::Job& job) {
+    launch::RecordedRun outcome = launch::record_job(runner_, job);
     runs_[job.capture_name] = outcome;
     if (protection_.empty() || outcome.protection == "diverted") protection_ = outcome.protection;
     if (outcome.problem && !outcome.again) launch::show_output(job, outcome);
@@ -136,9 +136,9 @@ class Check {
   std::vector<diagnose::Override> overrides_;
   Path out_;
   launch::Runner runner_;
-  std::string protection_;                       // the weakest that a run had
-  std::map<std::string, launch::Outcome> runs_;  // by the name of the capture
-  bool has_reference_ = false;                   // in the last attempt
+  std::string protection_;                           // the weakest that a run had
+  std::map<std::string, launch::RecordedRun> runs_;  // by the name of the capture
+  bool has_reference_ = false;                       // in the last attempt
 };
 
 int check(const CheckOptions& options, const Invocation& invocation) {

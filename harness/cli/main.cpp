@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "harness/cli/engine.h"
-#include "harness/cli/process.h"
+#include "harness/core/launcher_rank.h"
 #include "harness/isolation/supervisor.h"
 
 namespace gradparity::cli {
@@ -80,10 +80,10 @@ int parse_and_run(Invocation& invocation) {
   try {
     app.parse(Strings(own.rbegin(), own.rend()));
   } catch (const CLI::CallForVersion&) {
-    if (process_index() == 0) report::print(version_text(invocation));
+    if (launcher_rank().value_or(0) == 0) report::print(version_text(invocation));
     return 0;
   } catch (const CLI::CallForHelp&) {
-    if (process_index() == 0) report::print(app.help());
+    if (launcher_rank().value_or(0) == 0) report::print(app.help());
     return 0;
   } catch (const CLI::ParseError& error) {
     refuse_extras(app);
@@ -97,7 +97,7 @@ int parse_and_run(Invocation& invocation) {
 
 int complain(std::string_view message, int code) {
   std::string speaker = "gradparity";
-  if (const int index = process_index(); index != 0) {
+  if (const int index = launcher_rank().value_or(0); index != 0) {
     std::signal(SIGTERM, SIG_DFL);
     std::this_thread::sleep_for(std::chrono::seconds(10));
     speaker += fmt::format(" (process {})", index);

@@ -12,7 +12,7 @@ int record(const RecordOptions& options, const Invocation& invocation) {
   const launch::Job job = options.job(invocation);
   launch::Runner runner(options.out, "--out", launch::Sharing::with_other_nodes);
   launch::check_room_for_capture(options.out, options.overwrite);
-  const launch::Outcome outcome = launch::record_job(runner, job);
+  const launch::RecordedRun outcome = launch::record_job(runner, job);
   if (outcome.problem) {
     launch::show_output(job, outcome);
     throw Unavailable("{}", outcome.problem->text);

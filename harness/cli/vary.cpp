@@ -109,9 +109,9 @@ class Workspace {
   int count_ = 0;
 };
 
-class Job {
+class VariedCommand {
  public:
-  Job(const VaryOptions& vary, const bisect::Control& control)
+  VariedCommand(const VaryOptions& vary, const bisect::Control& control)
       : vary_(vary),
         control_(control),
         workspace_(vary.keep),
@@ -186,8 +186,8 @@ int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
   bisect::check_files(options.out, options.outputs);
   spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), vary, settings);
   const bisect::Control control{options.budget, launch::is_interrupted, bisect::print_progress};
-  Job job(vary, control);
-  report::Report report = bisect::bisect_settings(settings, std::ref(job), control);
+  VariedCommand command(vary, control);
+  report::Report report = bisect::bisect_settings(settings, std::ref(command), control);
   report.name = Path(vary.command[0]).filename().string();
   report.command = options.command;
   report.versions = report::base_versions();

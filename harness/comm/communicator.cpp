@@ -116,7 +116,7 @@ void Communicator::all_to_all(Buffer input, std::span<const std::size_t> sent, B
   }
   if (overlap(input, output)) refuse(line, "the input and the output overlap");
   if (trade.group.size() == 1) return transport_.copy(input, output, call.stream);
-  ledger_.push_back(line);
+  trace_.push_back(line);
   Counts counts{{sent.begin(), sent.end()}, {received.begin(), received.end()}};
   transport_.trade({.call = std::move(line), .counts = std::move(counts)}, trade);
 }
@@ -138,7 +138,7 @@ void Communicator::send_receive(Buffer outgoing, int to, Buffer incoming, int fr
   transport_.copy(outgoing, incoming, call.stream);
 }
 
-std::vector<Collective> Communicator::take_ledger() { return std::exchange(ledger_, {}); }
+std::vector<Collective> Communicator::take_trace() { return std::exchange(trace_, {}); }
 
 Collective Communicator::line_for(const char* op, const Call& call) const {
   return {
@@ -160,7 +160,7 @@ void Communicator::transfer(std::span<const Half> halves, void* stream) {
   for (const Half& half : halves) {
     if (half.call.peer == rank_) refuse(half.call, "a rank can be its own peer only in both halves of a send_receive");
   }
-  for (const Half& half : halves) ledger_.push_back(half.call);
+  for (const Half& half : halves) trace_.push_back(half.call);
   transport_.transfer(rank_, halves, stream);
 }
 
@@ -176,7 +176,7 @@ void Communicator::perform(Operation operation, const Call& call) {
   operation.stream = call.stream;
   if (const std::string flaw = flaw_of(operation); !flaw.empty()) refuse(line, flaw);
   if (operation.group.size() == 1) return transport_.copy(operation.input, operation.output, call.stream);
-  ledger_.push_back(line);
+  trace_.push_back(line);
   transport_.perform({std::move(line), operation.root}, operation);
 }
 

@@ -1,4 +1,4 @@
-// The front class that every collective passes: it checks that the ranks agree, and keeps the ledger.
+// The front class that every collective passes: it checks that the ranks agree, and keeps the trace.
 #pragma once
 
 #include <cstdint>
@@ -24,7 +24,7 @@ struct Buffer {
 
 enum class Reduce : std::uint8_t { sum, avg, max, min };
 
-// Who takes part in a collective, and what the ledger says of it.
+// Who takes part in a collective, and what the trace says of it.
 struct Call {
   AxisNames axes;  // the group: ranks that differ on these axes alone, in ascending order
   std::string phase;
@@ -33,7 +33,7 @@ struct Call {
   void* stream = nullptr;  // for device memory: the stream that the work is ordered on
 };
 
-// One rank's handle, valid inside World::run. Over a group of one rank a collective copies, and is not in the ledger.
+// One rank's handle, valid inside World::run. Over a group of one rank a collective copies, and is not in the trace.
 //
 // No data moves until the whole group has made the same call. A call throws if the run has failed: let that unwind the
 // rank. Input and output may overlap only where the smaller is this rank's part of the larger. Reductions round to the
@@ -67,11 +67,11 @@ class Communicator {
 
   // Posts both halves at once, and returns when both are done. Each frees its peer without waiting for the other half.
   // The buffers may not overlap. A rank may name itself only as both `to` and `from`: that copies, and is not in the
-  // ledger.
+  // trace.
   void send_receive(Buffer outgoing, int to, Buffer incoming, int from, const Call& call);
 
   // The calls since the last time. After a failure it ends with the pending call.
-  std::vector<Collective> take_ledger();
+  std::vector<Collective> take_trace();
 
  private:
   Collective line_for(const char* op, const Call& call) const;
@@ -82,7 +82,7 @@ class Communicator {
   Mesh mesh_;
   int rank_;
   Transport& transport_;
-  std::vector<Collective> ledger_;
+  std::vector<Collective> trace_;
 };
 
 }  // namespace gradparity::comm

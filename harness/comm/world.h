@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "harness/comm/communicator.h"
+#include "harness/core/launcher_rank.h"
 
 namespace gradparity::comm {
 
@@ -68,9 +69,6 @@ class World {
   // Gives the leader every process's bytes, by process; the others get nothing.
   virtual std::vector<std::string> collect(std::string bytes) = 0;
 };
-
-// This process's index, if an MPI launcher started it. Reads the environment alone.
-std::optional<int> launched_process();
 
 // The last call of `main`, on every path, once all is printed. A launcher kills the job when one process fails, so this
 // waits for all of them, and gives the code for all to exit with: the leader's, or if that is 0 the highest. Processes

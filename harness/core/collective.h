@@ -1,4 +1,4 @@
-// One line of a rank's ledger, as the capture format spells it.
+// One line of a rank's trace, as the capture format spells it.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// What the ranks' ledgers of collectives show.
+// What the ranks' traces of collectives show.
 #pragma once
 
 #include "harness/capture/step.h"
@@ -16,7 +16,7 @@ Strings gradient_keys(const Collective& call, const capture::Step& step);
 struct Twice {
   std::string axis;
   Strings keys;
-  bool certain = true;  // false if the ledger gives no microbatch, or one of the calls does not name the gradients
+  bool certain = true;  // false if the trace gives no microbatch, or one of the calls does not name the gradients
 };
 std::optional<Twice> reduced_twice(const capture::Step& step);
 

@@ -113,13 +113,13 @@ class Watch {
     return timed_out_ || has_failed ? Progress::given_up : Progress::running;
   }
 
-  Outcome outcome(const Result& ending) const {
+  RecordedRun outcome(const Result& ending) const {
     // What a process says after SIGTERM is about that.
     const std::vector<Json> statuses = ending.problem == "stopped" ? statuses_ : read_statuses(folder_);
-    Outcome result{.log = ending.output,
-                   .output = end_of(ending.output, first_in(statuses, "raised")),
-                   .protection = ending.protection,
-                   .again = first_in(statuses, "again") != nullptr};
+    RecordedRun result{.log = ending.output,
+                       .output = end_of(ending.output, first_in(statuses, "raised")),
+                       .protection = ending.protection,
+                       .again = first_in(statuses, "again") != nullptr};
     result.problem = why_not_done(statuses, ending);
     return result;
   }
@@ -170,7 +170,7 @@ class Watch {
 
 }  // namespace
 
-Outcome record_job(Runner& runner, const Job& job) {
+RecordedRun record_job(Runner& runner, const Job& job) {
   const Path work = runner.work();
   const bool is_reference = job.recording.candidate.has_value();
   const Path capture = work / job.capture_name;
@@ -188,13 +188,13 @@ Outcome record_job(Runner& runner, const Job& job) {
                          {"PYTHONUNBUFFERED", "1"},
                          {"PYTHONPATH", find_startup().string() + inherited}};
   say(fmt::format("starting {}", job.name));
-  Outcome outcome = watch.outcome(runner.run(command));
+  RecordedRun outcome = watch.outcome(runner.run(command));
   outcome.capture = capture;
   if (outcome.problem) leave_only_reason(capture, *outcome.problem);
   return outcome;
 }
 
-void show_output(const Job& job, const Outcome& outcome) {
+void show_output(const Job& job, const RecordedRun& outcome) {
   if (outcome.output.empty() || is_interrupted()) return;
   say(fmt::format("the output of {} ends with:", job.name));
   std::istringstream lines(outcome.output);

@@ -29,7 +29,7 @@ struct Job {
   double timeout = 0;
 };
 
-struct Outcome {
+struct RecordedRun {
   Path capture;                                // in the work folder, where a reference can read it
   std::optional<diagnose::NoVerdict> problem;  // why the capture holds only that; it may go into a report
   std::string log;                             // the end of the job's output, which may not
@@ -38,9 +38,9 @@ struct Outcome {
   bool again = false;  // a reference asks to be run in turn
 };
 
-Outcome record_job(Runner& runner, const Job& job);
+RecordedRun record_job(Runner& runner, const Job& job);
 
 // Prints the end of a job's output, on standard error.
-void show_output(const Job& job, const Outcome& outcome);
+void show_output(const Job& job, const RecordedRun& outcome);
 
 }  // namespace gradparity::launch

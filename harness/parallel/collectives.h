@@ -1,4 +1,4 @@
-// One rank's collectives over tensors. They go to the ledger with the phase and microbatch that the step is in.
+// One rank's collectives over tensors. They go to the trace with the phase and microbatch that the step is in.
 #pragma once
 
 #include "harness/comm/communicator.h"

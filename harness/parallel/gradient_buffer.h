@@ -21,7 +21,7 @@ class GradientBuffer {
   const std::vector<Shard*>& shards() const { return shards_; }
   Tensor of(std::size_t shard) const { return flat_.narrow(0, starts_[shard], shards_[shard]->held.size()); }
 
-  // The ledger's keys for these shards.
+  // The trace's keys for these shards.
   static Strings keys_of(const std::vector<Shard*>& shards);
 
   void clear();

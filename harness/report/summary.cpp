@@ -3,7 +3,7 @@
 #include <cctype>
 
 #include "harness/diagnose/stage.h"
-#include "harness/report/fold.h"
+#include "harness/report/abbreviate.h"
 
 namespace gradparity::report {
 namespace {
@@ -34,7 +34,7 @@ std::string list_runs(const Runs& runs) {
 }
 
 std::string place_of(const Finding& finding, const Strings& keys) {
-  Strings patterns = fold(finding.tensors, keys);
+  Strings patterns = abbreviate(finding.tensors, keys);
   constexpr std::string_view kUsual = "grad/";
   if (std::ranges::all_of(patterns, [&](const std::string& pattern) { return pattern.starts_with(kUsual); })) {
     for (std::string& pattern : patterns) pattern.erase(0, kUsual.size());

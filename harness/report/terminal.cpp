@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <unistd.h>
 
+#include "harness/core/launcher_rank.h"
 #include "harness/core/unicode.h"
 
 namespace gradparity::report {
@@ -93,9 +94,7 @@ std::string render(const Grid& grid, bool colour) {
 
 bool is_terminal(int file) {
   // A launcher gives its ranks a pseudo-terminal even where its own output goes to a file, and they cannot tell.
-  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
-    if (std::getenv(name) != nullptr) return false;
-  }
+  if (launcher_rank()) return false;
   const char* kind = std::getenv("TERM");
   return isatty(file) == 1 && (kind == nullptr || std::string_view(kind) != "dumb");
 }

@@ -19,7 +19,7 @@ void join_job(const cli::LaunchOptions& launch, bool git_bisect) {
   try {
     comm::World::open({comm::Backend::mpi, std::chrono::duration<double>(launch.timeout), on_fatal});
   } catch (const comm::LauncherMismatch&) {
-    if (comm::launched_process() != 0) throw;  // it would exit 0 with nothing run
+    if (launcher_rank() != 0) throw;  // it would exit 0 with nothing run
   }
 }
 
@@ -32,8 +32,8 @@ bool for_git(const auto& options) {
 template <class Options>
 std::function<int(const Options&)> quiet_unless_first(int (*command)(const Options&), std::string& why) {
   return [command, &why](const Options& options) -> int {
-    const bool on_threads = comm::launched_process() && options.launch.backend == "threads";
-    if (comm::launched_process().value_or(0) == 0) {
+    const bool on_threads = launcher_rank() && options.launch.backend == "threads";
+    if (launcher_rank().value_or(0) == 0) {
       if (on_threads) join_job(options.launch, for_git(options));
       return command(options);
     }

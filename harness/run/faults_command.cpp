@@ -70,7 +70,7 @@ std::string as_text() {
 }  // namespace
 
 int faults_command(bool json) {
-  if (comm::launched_process().value_or(0) == 0) report::print(json ? as_json() : as_text());
+  if (launcher_rank().value_or(0) == 0) report::print(json ? as_json() : as_text());
   return kParity;
 }
 

@@ -23,7 +23,7 @@ std::atomic<int> code_without_verdict = kNoVerdict;
 // Unlike fmt::print, it does not throw where standard error is closed too.
 void complain(std::string_view message) { std::fputs(("gradparity: " + printable(message) + "\n").c_str(), stderr); }
 
-bool leads() { return comm::launched_process().value_or(0) == 0; }
+bool leads() { return launcher_rank().value_or(0) == 0; }
 
 // It may fail, but never passes.
 report::Report unfinished(report::Report report, const std::string& note) {

@@ -78,7 +78,7 @@ void ShardedRun::be_rank(comm::Communicator& communicator) {
   capture::Record record = blank_record(job_, index, step_);
   Recorder recorder(record, policy_.mode.sketch);
   record.skipped = !seat.rank->step(step_, recorder);
-  record.collectives = communicator.take_ledger();
+  record.collectives = communicator.take_trace();
   recorder.finish();
   seat.record = policy_.as_evidence(std::move(record));
   seat.routing = recorder.routing();

@@ -270,20 +270,20 @@ TEST_CASE("on the host, no reduction hides a NaN or an overflow, and integers ke
   }));
 }
 
-TEST_CASE("the ledger has each call over more than one rank", "[contract]") {
+TEST_CASE("the trace has each call over more than one rank", "[contract]") {
   check_passes(open_world()->run(mesh_of(2, 1, 2), [](Communicator& comm) {
     Values whole(DType::bf16, 8), part(DType::bf16, 2);
     comm.reduce_scatter(whole.all(), part.all(), Reduce::avg, {{"c", "b", "a"}, "sync", 1, {"grad/w"}});
     comm.all_reduce(part.all(), Reduce::sum, {{"b"}});
     comm.barrier({{"c"}, "update"});
-    expect(comm.take_ledger() ==
+    expect(comm.take_trace() ==
            std::vector<Collective>{{"reduce_scatter", "avg", DType::bf16, {"a", "c"}, 8, "sync", 1, {"grad/w"}},
                                    {.op = "barrier", .axes = {"c"}, .phase = "update"}});
-    expect(comm.take_ledger().empty());
+    expect(comm.take_trace().empty());
   }));
 }
 
-TEST_CASE("the ledger has each half with its peer's rank, and each rank's own size of an all_to_all", "[contract]") {
+TEST_CASE("the trace has each half with its peer's rank, and each rank's own size of an all_to_all", "[contract]") {
   check_passes(open_world()->run(mesh_of(2, 2), [](Communicator& comm) {
     const int other = 1 - comm.rank() / 2, peer = (comm.rank() + 2) % 4;
     Values out(DType::bf16, 3 + other), in(DType::bf16, 4 - other);
@@ -293,7 +293,7 @@ TEST_CASE("the ledger has each half with its peer's rank, and each rank's own si
     sent.at(other) = out.all().count;
     received.at(other) = in.all().count;
     comm.all_to_all(out.all(), sent, in.all(), received, {{"a"}});
-    expect(comm.take_ledger() ==
+    expect(comm.take_trace() ==
            std::vector<Collective>{{"send", "", DType::bf16, {"a"}, 3 + other, "forward", 1, {"x"}, peer},
                                    {"receive", "", DType::bf16, {"a"}, 4 - other, "forward", 1, {"x"}, peer},
                                    {"all_to_all", "", DType::bf16, {"a"}, 3 + other}});

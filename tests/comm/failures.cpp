@@ -28,7 +28,7 @@ TEST_CASE("a call that differs in any way is a mismatch, and no data moves", "[c
       comm.all_reduce(values.all(), odd("reduction") ? Reduce::avg : Reduce::sum,
                       {odd("group") ? AxisNames{"a"} : AxisNames{"a", "b"}});
     } catch (...) {
-      if (values[0] != 1 || comm.take_ledger().size() != 2) touched = true;
+      if (values[0] != 1 || comm.take_trace().size() != 2) touched = true;
       throw;
     }
   });

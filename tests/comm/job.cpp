@@ -56,7 +56,7 @@ void work(Backend backend, const std::string& event, int victim) {
     fmt::print("fatal {}: {}\n", failure.culprits, failure.message);
     return 3;
   };
-  stage("start", launched_process().value_or(0));
+  stage("start", launcher_rank().value_or(0));
   const auto world = World::open({backend, std::chrono::seconds(event == "huge" ? 600 : 1), on_fatal});
   if (event == "huge") return check_huge(*world);
   std::string bytes(1 << 20, 'x');
@@ -84,7 +84,7 @@ int main(int argc, char** argv) {
     code = dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kNoVerdict;
     why = error.what();
   }
-  if (launched_process().value_or(0) == 0) {
+  if (launcher_rank().value_or(0) == 0) {
     // A slow printer: the others must not get the job killed meanwhile.
     if (code == kBadInput) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
     fmt::print("leader: {}\n", code == kParity ? "done" : why);

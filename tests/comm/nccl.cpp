@@ -134,7 +134,7 @@ TEST_CASE_METHOD(Double, "a kernel that never ends is aborted at the time-out", 
 TEST_CASE_METHOD(Double, "without a GPU for each rank, every process says what is missing", "[.nccl]") {
   vendor().devices = 2;
   CHECK_THROWS_WITH(open_world(), ContainsSubstring("6 ranks share a node with 2 visible GPUs"));
-  vendor().devices = launched_process() == 4 ? 0 : 8;
+  vendor().devices = launcher_rank() == 4 ? 0 : 8;
   CHECK_THROWS_WITH(open_world(), ContainsSubstring("on rank 4: no GPU can be used: no CUDA-capable device"));
   vendor().driver = 0;
   CHECK_THROWS_WITH(open_world(), ContainsSubstring("cannot run: no NVIDIA driver"));
@@ -146,7 +146,7 @@ TEST_CASE_METHOD(Double, "releases whose non-blocking communicators are faulty a
     vendor().release = release;
     CHECK_THROWS_WITH(open_world(), ContainsSubstring(name) && ContainsSubstring("Use NCCL 2.27 or later"));
   }
-  vendor().release = launched_process() == 4 ? 22501 : 22809;
+  vendor().release = launcher_rank() == 4 ? 22501 : 22809;
   CHECK_THROWS_WITH(open_world(), ContainsSubstring("on rank 4: NCCL 2.25.1 is loaded"));
   CHECK(vendor().connected == 0);
   for (const int release : {21403, 22203, 22700}) {

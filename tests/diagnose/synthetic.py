@@ -290,7 +290,7 @@ def simulate(layout="", precision="fp32", steps=1, *, shapes=SHAPES, seed=0, dat
 
 
 def call(op="all_reduce", axes=("ddp",), **fields):
-    """A line of the ledger."""
+    """A line of the trace."""
     usual = {"reduce": "avg", "dtype": "fp32", "elements": 1000, "phase": "backward", "microbatch": 0}
     return {"op": op, "axes": list(axes), **usual, **fields}
 

@@ -61,14 +61,14 @@ def test_stages_with_the_same_names_get_no_verdict():
 
 
 def test_a_data_axis_that_acts_as_a_pipeline_gets_no_verdict():
-    ledger = {"collectives": [call("send", ["x"], reduce=None, phase="forward")]}
-    diff(whole(), split("data", "abc", "de", **ledger)).undecided("--role x=pipeline")
-    diff(whole(), split("data", "abcde", "abcde", **ledger)).passes()
+    trace = {"collectives": [call("send", ["x"], reduce=None, phase="forward")]}
+    diff(whole(), split("data", "abc", "de", **trace)).undecided("--role x=pipeline")
+    diff(whole(), split("data", "abcde", "abcde", **trace)).passes()
 
 
 def test_a_data_axis_that_acts_as_experts_gets_no_verdict():
-    ledger = {"collectives": [call("all_to_all", ["x"], reduce=None, phase="forward")]}
-    diff(whole(), split("data", "abcde", "abcde", **ledger).scale("param/e", -1, ranks=[1])).undecided(
+    trace = {"collectives": [call("all_to_all", ["x"], reduce=None, phase="forward")]}
+    diff(whole(), split("data", "abcde", "abcde", **trace).scale("param/e", -1, ranks=[1])).undecided(
         "as experts would"
     )
     diff(whole(), split("data", "abcde", "abcde").scale("param/e", -1, ranks=[1])).fails("initial_state")
@@ -84,8 +84,8 @@ def in_two_blocks(run: Capture, pattern: str) -> Capture:
 
 
 def test_a_replica_in_several_blocks_is_no_placed_expert() -> None:
-    ledger = [call("all_to_all", ["x"], reduce=None, phase="forward")]
-    run = split("expert", "abcde", "abcde", collectives=ledger).scale("param/e", -1, ranks=[1])
+    trace = [call("all_to_all", ["x"], reduce=None, phase="forward")]
+    run = split("expert", "abcde", "abcde", collectives=trace).scale("param/e", -1, ranks=[1])
     diff(whole(), in_two_blocks(run, "param/a")).undecided("as experts would")
 
 
@@ -126,7 +126,7 @@ def test_counters_pass_if_the_ranks_add_up_to_the_reference():
     assert diff(counting("", [5, 7, 0]), counting("ddp=2", [1, 6, 0], [4, 2, 0])).code == 1
 
 
-def test_an_open_ledger_has_no_unpaired_send():
+def test_an_trace_began_late_has_no_unpaired_send():
     def run(**header):
         return simulate("tp=2").set(collectives=[], **header).set(ranks=[0], collectives=[{"op": "send", "peer": 1}])
 

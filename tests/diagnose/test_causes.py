@@ -191,7 +191,7 @@ def test_shards_that_are_copies_of_one_are_no_double_reduction(bench):
     bench.judge(run.edit(UP, lambda e: run.entries(UP)[0].values)).fails("unexplained", tensors=UP)
 
 
-def test_a_ledger_shows_a_second_reduction(bench):
+def test_a_trace_shows_a_second_reduction(bench):
     def judge(*calls, layout="ddp=2", factor=1, accumulation=1):
         run = bench.run(layout, accumulation=accumulation).set(collectives=calls)
         return bench.judge(run.scale(UP, factor))
@@ -287,17 +287,17 @@ def test_cast_mismatch(bench):
 
 
 @pytest.mark.parametrize("keys", [[UP], []])
-def test_a_ledger_shows_a_narrow_reduction(bench, keys):
+def test_a_trace_shows_a_narrow_reduction(bench, keys):
     run = bench.run("ddp=2", accumulation=2).set(collectives=[call(dtype="bf16", keys=keys)])
     bench.judge(run).fails("cast_mismatch", "reduced in bf16", axis="ddp")
     bench.judge(run.set(precision={"compute": bench.precision, "reduce": "bf16"})).passes()
 
 
-def test_a_ledger_shows_weights_gathered_narrow():
-    ledger = [call("all_gather", ["fsdp"], reduce=None, dtype="bf16", phase="forward")]
-    run = simulate("fsdp=2").set(collectives=ledger).perturb("activation/*|*grad/*", 0.01)
+def test_a_trace_shows_weights_gathered_narrow():
+    trace = [call("all_gather", ["fsdp"], reduce=None, dtype="bf16", phase="forward")]
+    run = simulate("fsdp=2").set(collectives=trace).perturb("activation/*|*grad/*", 0.01)
     diff(simulate(), run).fails("cast_mismatch", "sent in bf16", axis="fsdp")
-    run = simulate("fsdp=2").set(collectives=ledger).perturb("activation/block", 0.9)
+    run = simulate("fsdp=2").set(collectives=trace).perturb("activation/block", 0.9)
     diff(simulate(), run).fails("forward_divergence")
 
 

@@ -1,4 +1,4 @@
-"""Sends and receives in the ledger: when they are a mismatch, and when the judge stays silent."""
+"""Sends and receives in the trace: when they are a mismatch, and when the judge stays silent."""
 
 import pytest
 from diagnose.synthetic import call, diff, simulate
@@ -12,11 +12,11 @@ def receive(peer, elements=8, **fields):
     return send(peer, elements, **fields) | {"op": "receive"}
 
 
-def judge(*ledgers, errors=()):
+def judge(*traces, errors=()):
     """Ranks 0 and 1 are one "tp" group, and 2 and 3 the other. `errors` cuts the step short, with one for each rank."""
     run = simulate("ddp=2,tp=2").set(collectives=[])
-    for rank, ledger in enumerate(ledgers):
-        run.set(ranks=[rank], collectives=ledger)
+    for rank, trace in enumerate(traces):
+        run.set(ranks=[rank], collectives=trace)
     for rank, error in enumerate(errors):
         run.keep("input/*|param/*").set(ranks=[rank], aborted=error)
     return diff(simulate(), run)
@@ -45,7 +45,7 @@ def test_a_line_without_a_peer_excuses_no_other_pair():
     judge([send(2), receive(1)], [], [receive(None)]).fails("collective_mismatch", "from rank 1 to rank 0")
 
 
-def test_stages_may_have_ledgers_of_their_own():
+def test_stages_may_have_traces_of_their_own():
     first, second = [over_tp(), over_tp("barrier")], [over_tp("broadcast", elements=3)]
     judge([*first, send(2)], [*first, send(3)], [receive(0), *second], [receive(1), *second]).passes()
 

@@ -20,19 +20,19 @@ def captures():
         "grad/h*|*loss|*tokens",
         "input/*|act*/head|grad/h*",
     ]
-    ledger = [call("reduce_scatter", ["flat"], keys=["grad/head.weight"]), call(axes=["tp"], dtype="bf16")]
+    trace = [call("reduce_scatter", ["flat"], keys=["grad/head.weight"]), call(axes=["tp"], dtype="bf16")]
     for kept in groups:
         for layout, precision in (("flat=2", "fp32"), ("tp=2", "bf16"), ("ddp=2", "bf16")):
             reference = simulate("", "fp64" if layout == "ddp=2" else precision, shapes=SHAPES)
-            candidate = simulate(layout, precision, shapes=SHAPES, accumulation=2).set(collectives=ledger[:1])
+            candidate = simulate(layout, precision, shapes=SHAPES, accumulation=2).set(collectives=trace[:1])
             if kept == groups[0]:
-                candidate.set(collectives=ledger).scale("grad/*", 2, ranks=[1])
+                candidate.set(collectives=trace).scale("grad/*", 2, ranks=[1])
             files = reference.keep(kept).files + candidate.keep(kept).files
             yield b"--next--".join(container(*file.parts()) for file in files)
     shapes = {"head.weight": (29, 24), "block.norm.weight": (3,)}
     for layout in ("flat=2", "ddp=2", "tp=2"):
         for kept in ("grad/*", "grad/h*|param/h*|updated/h*"):
-            candidate = simulate(layout, shapes=shapes).set(collectives=ledger[:1] if "flat" in layout else [])
+            candidate = simulate(layout, shapes=shapes).set(collectives=trace[:1] if "flat" in layout else [])
             candidate = with_contributions(candidate).scale("grad/h*", 2, ranks=[1] if kept == "grad/*" else [0, 1])
             files = simulate(shapes=shapes).keep(kept).files + sketched(candidate).keep(kept).files
             yield b"--next--".join(container(*file.parts()) for file in files)

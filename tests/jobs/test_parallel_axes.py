@@ -98,7 +98,7 @@ def test_routing_is_replayed_also_when_a_layer_is_recomputed(tmp_path):
 
 
 def test_an_auxiliary_loss_over_each_rank_passes_with_a_note(tmp_path):
-    assert "taken over each rank's own rows" in check(tmp_path, "mixtral.py fsdp", "--sketch").passes(ALL).notes
+    assert "taken over each rank's own batch" in check(tmp_path, "mixtral.py fsdp", "--sketch").passes(ALL).notes
 
 
 def test_padded_rows_keep_their_own_routing_in_the_auxiliary_loss(tmp_path):

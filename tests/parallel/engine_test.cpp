@@ -37,12 +37,12 @@ struct Fixture {
     REQUIRE(!failure);
   }
 
-  std::vector<Collective> ledger() const {
+  std::vector<Collective> trace() const {
     std::vector<Collective> calls;
     each_rank([&](Rank& rank, comm::Communicator& communicator, Meter&) {
       Observer nobody;
       rank.step(0, nobody);
-      if (communicator.rank() == 0) calls = communicator.take_ledger();
+      if (communicator.rank() == 0) calls = communicator.take_trace();
     });
     return calls;
   }
@@ -65,18 +65,18 @@ Fixture small(const std::string& layout, const std::string& more = "") {
 }
 
 // The calls that carry a key, in order, as "op phase microbatch".
-Strings calls_with(const std::vector<Collective>& ledger, const std::string& key) {
+Strings calls_with(const std::vector<Collective>& trace, const std::string& key) {
   Strings found;
-  for (const Collective& call : ledger) {
+  for (const Collective& call : trace) {
     if (std::ranges::count(call.keys, key) > 0)
       found.push_back(fmt::format("{} {} {} {}", call.op, call.axes[0], call.phase, *call.microbatch));
   }
   return found;
 }
 
-std::ptrdiff_t position_of(const std::vector<Collective>& ledger, const std::string& key) {
-  return std::ranges::find_if(ledger, [&](const Collective& call) { return std::ranges::count(call.keys, key) > 0; }) -
-         ledger.begin();
+std::ptrdiff_t position_of(const std::vector<Collective>& trace, const std::string& key) {
+  return std::ranges::find_if(trace, [&](const Collective& call) { return std::ranges::count(call.keys, key) > 0; }) -
+         trace.begin();
 }
 
 }  // namespace
@@ -108,38 +108,38 @@ TEST_CASE("an FSDP rank keeps 1/n of the weights, gradients and optimizer state,
 }
 
 TEST_CASE("DDP reduces each gradient once, in the last backward pass, and the last layers first") {
-  const auto ledger =
-      small("ddp=2", R"(, "sharding": {"bucket_bytes": 1}, "train": {"freeze": ["layers.1.mlp"]})").ledger();
-  CHECK(calls_with(ledger, "grad/layers.0.mlp.up.weight") == Strings{"all_reduce ddp backward 1"});
-  CHECK(calls_with(ledger, "grad/layers.1.mlp.up.weight").empty());
-  CHECK(position_of(ledger, "grad/head.weight") < position_of(ledger, "grad/embed.weight"));
+  const auto trace =
+      small("ddp=2", R"(, "sharding": {"bucket_bytes": 1}, "train": {"freeze": ["layers.1.mlp"]})").trace();
+  CHECK(calls_with(trace, "grad/layers.0.mlp.up.weight") == Strings{"all_reduce ddp backward 1"});
+  CHECK(calls_with(trace, "grad/layers.1.mlp.up.weight").empty());
+  CHECK(position_of(trace, "grad/head.weight") < position_of(trace, "grad/embed.weight"));
 }
 
 TEST_CASE("DDP's buckets go out while the backward pass is still running") {
-  const auto ledger = small("ddp=2,tp=2", R"(, "sharding": {"bucket_bytes": 1})").ledger();
-  const auto later = ledger.begin() + position_of(ledger, "grad/head.weight");
-  CHECK(std::any_of(later, ledger.end(),
+  const auto trace = small("ddp=2,tp=2", R"(, "sharding": {"bucket_bytes": 1})").trace();
+  const auto later = trace.begin() + position_of(trace, "grad/head.weight");
+  CHECK(std::any_of(later, trace.end(),
                     [](const Collective& call) { return call.axes == kTp && call.phase == "backward"; }));
 }
 
 TEST_CASE("FSDP gathers a unit again for the backward pass, unless told to keep it") {
   const std::string weight = "param/layers.1.mlp.up.weight", one_pass = R"(, "train": {"accumulation": 1})";
-  CHECK(calls_with(small("fsdp=2", one_pass).ledger(), weight) ==
+  CHECK(calls_with(small("fsdp=2", one_pass).trace(), weight) ==
         Strings{"all_gather fsdp forward 0", "all_gather fsdp backward 0"});
-  CHECK(calls_with(small("fsdp=2", one_pass + R"(, "sharding": {"reshard_after_forward": false})").ledger(), weight) ==
+  CHECK(calls_with(small("fsdp=2", one_pass + R"(, "sharding": {"reshard_after_forward": false})").trace(), weight) ==
         Strings{"all_gather fsdp forward 0"});
 }
 
 TEST_CASE("hybrid sharding reduce-scatters every microbatch, and all-reduces its replicas once") {
-  const auto ledger = small("ddp=2,fsdp=2").ledger();
-  CHECK(calls_with(ledger, "grad/layers.1.mlp.up.weight") ==
+  const auto trace = small("ddp=2,fsdp=2").trace();
+  CHECK(calls_with(trace, "grad/layers.1.mlp.up.weight") ==
         Strings{"reduce_scatter fsdp backward 0", "reduce_scatter fsdp backward 1", "all_reduce ddp backward 1"});
-  CHECK(position_of(ledger, "grad/layers.2.mlp.up.weight") < position_of(ledger, "grad/layers.1.mlp.up.weight"));
+  CHECK(position_of(trace, "grad/layers.2.mlp.up.weight") < position_of(trace, "grad/layers.1.mlp.up.weight"));
 }
 
 TEST_CASE("recomputation runs the forward pass's collectives again in the backward pass") {
   const auto sums_in_backward = [](const std::string& more) {
-    return std::ranges::count_if(small("tp=2", more).ledger(),
+    return std::ranges::count_if(small("tp=2", more).trace(),
                                  [](const Collective& call) { return call.phase == "backward"; });
   };
   // Two row-parallel linears in each of three layers, in two microbatches.

@@ -102,12 +102,12 @@ def test_a_main_grad_is_the_gradient(tmp_path):
     assert toy.value(toy.read(tmp_path), "grad/weight").tolist() == [[5, 6]]
 
 
-def test_the_ledgers_phase_and_microbatch_follow_the_life_cycle():
+def test_the_traces_phase_and_microbatch_follow_the_life_cycle():
     life, seen = LifeCycle(), []
     passes = ["FORWARD", "BACKWARD", "SYNC"]
     for name in [*passes, *passes, "CLIP", None, "UPDATE", "UPDATED", "CLIP", None, "CLOSED", "FORWARD"]:
         life.move(Phase[name]) if name else life.end_clip()
-        seen.append(f"{life.ledger_phase}{'' if life.microbatch is None else life.microbatch}")
+        seen.append(f"{life.trace_phase}{'' if life.microbatch is None else life.microbatch}")
     assert " ".join(seen) == (
         "forward0 backward0 sync0 forward1 backward1 sync1 clip sync1 update update clip update closed forward0"
     )

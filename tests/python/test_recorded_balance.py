@@ -69,7 +69,7 @@ def test_a_pass_claims_no_more_than_the_capture_can_show(captures):
     assert "no known threshold" in run_of("by_value").unchecked["clipping"]
     assert any(note.startswith("no clip covers 2 gradients") for note in run_of("some_clipped").notes)
     notes = "\n".join(run_of("little_recorded").notes)
-    assert "too little to show data ranks with the same rows or weights" in notes and ONE[0] in notes
+    assert "too little to show data ranks with the same batch or weights" in notes and ONE[0] in notes
     assert gradparity.inspect(captures("no_balance")).verdict == "inconclusive"
 
 
@@ -80,7 +80,7 @@ def test_the_balance_sees_what_a_comparison_in_bf16_cannot(captures):
 
 def test_an_imbalance_that_the_reference_shares_is_a_note(captures):
     report = gradparity.diff(captures("ddp_scaled_on_purpose"), captures("fsdp_scaled_on_purpose"))
-    assert report.passed and any("as the reference has it" in note for note in report.runs[0].notes), report
+    assert report.passed and any("both runs change it alike" in note for note in report.runs[0].notes), report
 
 
 def test_a_meant_imbalance_can_be_left_out_or_bounded(captures):

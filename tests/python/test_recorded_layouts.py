@@ -142,7 +142,7 @@ def test_a_factor_of_all_gradients_is_reported_and_left_to_a_reference(results, 
 
 
 @pytest.mark.parametrize("name", ["fsdp1", "fsdp1_hybrid", "fsdp2", "fsdp2_hybrid", "fsdp2_wrapped"])
-def test_the_ledger_has_each_gradient_once_per_axis_and_microbatch(results, folder, name):
+def test_the_trace_has_each_gradient_once_per_axis_and_microbatch(results, folder, name):
     results(name)
     header = toy.read(folder / name, rank=1).header
     carried = [
@@ -156,7 +156,7 @@ def test_the_ledger_has_each_gradient_once_per_axis_and_microbatch(results, fold
     assert sorted(carried) == sorted((k, a["name"], m) for k in keys for a in header["mesh"] for m in microbatches)
 
 
-def test_the_ledger_has_functional_collectives(results, folder):
+def test_the_trace_has_functional_collectives(results, folder):
     results("fsdp_tp_sp")
     calls = toy.read(folder / "fsdp_tp_sp").header["collectives"]
     seen = {(call["op"], *call["axes"], call["phase"]) for call in calls}
@@ -202,7 +202,7 @@ def test_every_rank_refuses_a_folder_in_use(results):
     assert all("holds an earlier capture" in refusal for refusal in results("folder_in_use"))
 
 
-def test_ranks_that_wait_for_one_that_raised_end_their_ledger_with_that_call(results, folder):
+def test_ranks_that_wait_for_one_that_raised_end_their_trace_with_that_call(results, folder):
     assert results("one_rank_raises")[2] == "ZeroDivisionError"
     headers = [file.header for file in next(read_steps(folder / "one_rank_raises"))]
     assert headers[2]["aborted"] == "ZeroDivisionError: the user's own"

@@ -11,7 +11,7 @@ import toy
 import transformers
 from gradparity.capture.reader import read_steps
 from gradparity.capture.writer import amend_header
-from gradparity.replaying.batch import whole_batch
+from gradparity.pins.captured_batch import whole_batch
 from safetensors.torch import save_file
 from torch import nn
 
@@ -80,7 +80,7 @@ def test_the_count_is_that_of_all_ranks_labels(tmp_path, counts, total, confirme
 
 def test_any_two_ranks_with_the_same_rows_are_pointed_out(tmp_path):
     assert not ranks_batch(tmp_path, [[1, 2], [3, 4], [4, 3]], [6] * 3).warnings
-    assert "same rows" in ranks_batch(tmp_path, [[1, 2], [3, 4], [3, 4]], [6] * 3).warnings[0]
+    assert "same batch" in ranks_batch(tmp_path, [[1, 2], [3, 4], [3, 4]], [6] * 3).warnings[0]
 
 
 class Scaled(nn.Linear):

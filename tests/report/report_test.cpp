@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "harness/diagnose/decision/sweep.h"
-#include "harness/report/fold.h"
+#include "harness/report/abbreviate.h"
 #include "harness/report/privacy.h"
 #include "harness/report/terminal.h"
 
@@ -67,14 +67,14 @@ TEST_CASE("a sweep blames no ingredient that the runs do not single out") {
         Strings{"every layout with tp fails; the fault cannot apply to the others"});
 }
 
-TEST_CASE("folding claims only the layers that it was given") {
+TEST_CASE("abbreviating claims only the layers that it was given") {
   const Strings names{"h.0.q_norm.w", "h.0.k_norm.w", "h.1.q_norm.w", "h.1.k_norm.w"};
-  CHECK(report::fold(names) == Strings{"h.*.{q,k}_norm.w"});
-  CHECK(report::fold(names, {"h.2.q_norm.w", "h.2.k_norm.w"}) == Strings{"h.{0-1}.{q,k}_norm.w"});
-  CHECK(report::fold({"h.0.w", "h.3.w", "h.4.w", "h.5.w", "head"}) == Strings{"h.{0,3-5}.w", "head"});
-  CHECK(report::fold({"h.0.q", "h.1.k"}) == Strings{"h.0.q", "h.1.k"});
-  CHECK(report::fold({"h.0.e.0", "h.0.e.1", "h.1.e.0", "h.1.e.1"}, {"h.1.e.2"}) == Strings{"h.*.e.{0-1}"});
-  CHECK(report::fold({"grad/a", "grad/a", ""}) == Strings{"grad/a", ""});
+  CHECK(report::abbreviate(names) == Strings{"h.*.{q,k}_norm.w"});
+  CHECK(report::abbreviate(names, {"h.2.q_norm.w", "h.2.k_norm.w"}) == Strings{"h.{0-1}.{q,k}_norm.w"});
+  CHECK(report::abbreviate({"h.0.w", "h.3.w", "h.4.w", "h.5.w", "head"}) == Strings{"h.{0,3-5}.w", "head"});
+  CHECK(report::abbreviate({"h.0.q", "h.1.k"}) == Strings{"h.0.q", "h.1.k"});
+  CHECK(report::abbreviate({"h.0.e.0", "h.0.e.1", "h.1.e.0", "h.1.e.1"}, {"h.1.e.2"}) == Strings{"h.*.e.{0-1}"});
+  CHECK(report::abbreviate({"grad/a", "grad/a", ""}) == Strings{"grad/a", ""});
 }
 
 TEST_CASE("a report names no user, and its paths can be restored") {

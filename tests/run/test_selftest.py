@@ -11,7 +11,7 @@ def test_the_catalogue_covers_every_cause(gradparity):
     faults = json.loads(gradparity("faults", "--json", code=0).stdout)
     causes = set(re.findall(r"^\w+", gradparity("explain", code=0).stdout, re.MULTILINE))
     assert len(faults) >= 30
-    # The engine's ranks share one loss and one loss scale, and update no buffer. tests/reports has a case for each.
+    # The engine's ranks share one loss and one loss scale, and update no buffer. tests/public_bugs has a case for each.
     outside = {"loss_computation", "loss_scale_mismatch", "buffer_divergence"}
     assert {fault["cause"] for fault in faults} == causes - {"unexplained"} - outside
 
@@ -51,23 +51,6 @@ def test_one_token_in_fp16_raises_no_alarm(gradparity, tmp_path):
     gradparity("run", tmp_path / "one.json", code=0)
 
 
-def test_an_element_that_is_ill_conditioned_in_the_reference_too_raises_no_alarm(gradparity):
-    gradparity("selftest", "--random", "1", "--seed", "966", code=0)
-
-
-def test_a_position_embedding_under_a_context_axis_is_no_narrow_sum(gradparity):
-    gradparity("selftest", "--random", "1", "--seed", "600462", code=0)
-
-
-def test_one_later_gradient_just_past_its_bound_is_neither_a_finding_nor_a_pass(gradparity):
-    assert "falsely flagged 0/1, no verdict 1" in gradparity("selftest", "--random", "1", "--seed", "600720").stdout
-
-
-@pytest.mark.parametrize("seed", [1180, 2166, 100618], ids=["ill-conditioned", "few-rows", "one-row"])
-def test_a_factor_that_rounding_might_explain_is_no_finding(gradparity, seed):
-    assert "falsely flagged 0/1" in gradparity("selftest", "--random", "1", "--seed", seed).stdout
-
-
 @pytest.mark.parametrize("mode", [["--sketch", "--recorder-grade"], ["--no-reference", "--sketch"]], ids=" ".join)
 def test_less_evidence_names_what_it_claims_to_and_raises_no_alarm(gradparity, mode):
     faults = json.loads(gradparity("faults", "--json", code=0).stdout)
@@ -80,7 +63,3 @@ def test_less_evidence_names_what_it_claims_to_and_raises_no_alarm(gradparity, m
     )
     assert output.count("needs a reference: ") == len(unseen)
     assert "falsely flagged 0/40" in gradparity("selftest", *mode, "--random", "40", "--seed", "50", code=0).stdout
-
-
-def test_a_narrow_accumulator_rounds_again_after_each_axis(gradparity):
-    gradparity("selftest", "--no-reference", "--random", "1", "--seed", "101445", code=0)

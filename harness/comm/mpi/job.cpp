@@ -49,7 +49,7 @@ Job& Job::join(const WorldOptions& options) {
     return *joined;
   }
   // There are no heartbeats yet. The leader speaks first, and the next process if it is the leader that is missing.
-  const double patience = options.timeout.count() + kStartUp + 2 * std::min(launched_process().value_or(0), 2);
+  const double patience = options.timeout.count() + kStartUp + 2 * std::min(launcher_rank().value_or(0), 2);
   const Deadline deadline(patience, [&] {
     Failure failure{Failure::Kind::timeout, stopped_siblings(),
                     fmt::format("not every process joined the MPI job within {:g} s", patience)};
@@ -117,7 +117,7 @@ int Job::finish(int code, const std::string& why) {
 
 int finish_job(int code, const std::string& why) {
   if (mpi::joined != nullptr) return mpi::joined->finish(code, why);
-  if (!launched_process()) return code;
+  if (!launcher_rank()) return code;
   // A higher code says "no verdict" too, in the words of `git bisect`.
   const auto on_fatal = [code](const Failure& failure) { return std::max(code, last_words({}, failure)); };
   return mpi::Job::join({.on_fatal = on_fatal}).finish(code, why);

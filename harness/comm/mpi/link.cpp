@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 
 void choose_defaults() {
   const char *all = std::getenv("OMPI_COMM_WORLD_SIZE"), *here = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
-  const bool one_node = !launched_process() || (all != nullptr && here != nullptr && std::string_view(all) == here);
+  const bool one_node = !launcher_rank() || (all != nullptr && here != nullptr && std::string_view(all) == here);
   const bool chosen = std::ranges::any_of(std::array{"OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_mtl"},
                                           [](const char* name) { return std::getenv(name) != nullptr; });
   if (one_node && !chosen) {

@@ -20,7 +20,7 @@ int report_failure(const WorldOptions* options) {
       {.message = "MPI could not start, so there is no verdict; check what it printed and its settings, such as "
                   "OMPI_MCA_pml and OMPI_MCA_btl, or run without a launcher on --backend threads"});
   // mpirun can hang if one process ends while another is still connecting to it, so slower ones get a moment.
-  if (launched_process()) std::this_thread::sleep_for(std::chrono::seconds(1));
+  if (launcher_rank()) std::this_thread::sleep_for(std::chrono::seconds(1));
   return code;
 }
 

@@ -27,7 +27,7 @@ std::size_t count_disagreeing(const Step& step, const std::string& axis) {
   });
 }
 
-// Whether the ledger has the op between ranks of the axis, while the model runs.
+// Whether the trace has the op between ranks of the axis, while the model runs.
 bool carries(const Step& step, const std::string& op, const std::string& axis) {
   return std::ranges::any_of(step.records(), [&](const capture::Record& record) {
     return record.collectives && std::ranges::any_of(*record.collectives, [&](const Collective& call) {

@@ -36,10 +36,10 @@ Doubt aborted(const Step& step) {
 void Extent::add(const Step& step, const Overrides& overrides) {
   if (steps_.empty()) {
     for (const capture::Record& record : step.records())
-      never_stepped_.insert(record.waiting.begin(), record.waiting.end());
+      never_stepped_.insert(record.params_not_stepped.begin(), record.params_not_stepped.end());
   }
   std::erase_if(never_stepped_, [&](const std::string& name) {
-    return !step.is_waiting(name) || overrides.ignores(key_of(Kind::grad, name));
+    return !step.was_not_stepped(name) || overrides.ignores(key_of(Kind::grad, name));
   });
   steps_.push_back(step.number());
   asked_ = step.first().last_step;

@@ -88,17 +88,17 @@ std::string layout_note(const Strings& failing, const Strings& passing, const St
 
 }  // namespace
 
-Verdict overall_verdict(const Outcomes& runs) {
+Verdict overall_verdict(const RunVerdicts& runs) {
   const auto any = [&](Verdict verdict) {
-    return std::ranges::any_of(runs, [&](const Outcome& run) { return !run.refused && run.verdict == verdict; });
+    return std::ranges::any_of(runs, [&](const RunVerdict& run) { return !run.refused && run.verdict == verdict; });
   };
   if (any(Verdict::fail)) return Verdict::fail;
   return any(Verdict::pass) && !any(Verdict::inconclusive) ? Verdict::pass : Verdict::inconclusive;
 }
 
-Strings blame_axes(const Outcomes& runs) {
+Strings blame_axes(const RunVerdicts& runs) {
   Strings failing_layouts, failing_precisions, passing_layouts, passing_precisions, refused_layouts;
-  for (const Outcome& run : runs) {
+  for (const RunVerdict& run : runs) {
     if (run.refused || run.verdict != Verdict::fail) continue;
     add(failing_layouts, run.layout);
     add(failing_precisions, run.precision);
@@ -106,7 +106,7 @@ Strings blame_axes(const Outcomes& runs) {
   if (failing_layouts.empty()) return {};
   // A pass is evidence only where it differs from a failure in layout or in precision, and not in both.
   bool mixed = false;
-  for (const Outcome& run : runs) {
+  for (const RunVerdict& run : runs) {
     if (run.refused && !has(failing_layouts, run.layout)) add(refused_layouts, run.layout);
     if (run.refused || run.verdict != Verdict::pass) continue;
     const bool layout_fails = has(failing_layouts, run.layout),

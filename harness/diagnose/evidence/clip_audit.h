@@ -55,7 +55,7 @@ ClipAudit audit_clipping(const Step& step, const std::vector<capture::Clip>& cli
 constexpr double kClipEpsilon = 1e-6;
 double clip_coefficient(double max_norm, double norm);
 
-// The clips that a step declares, or one that never bites.
+// The clips that a step declares, or one that never takes effect.
 std::vector<capture::Clip> clips_or_none(const Step& step);
 
 }  // namespace gradparity::diagnose::evidence

@@ -50,7 +50,7 @@ Balance balance_beside_reference(const Evidence& so_far) {
 Balance balance_alone(const Step& step, const Step* previous, const Overrides& overrides) {
   Balance balance = balance_of(step, overrides);
   std::erase_if(balance.accounts, [&](const Account& account) {
-    if (account.ok || previous == nullptr || !previous->is_waiting(capture::name_in(account.key))) return false;
+    if (account.ok || previous == nullptr || !previous->was_not_stepped(capture::name_in(account.key))) return false;
     balance.left_out["it may include the gradients of a step that its optimizer did not take"].push_back(account.key);
     return true;
   });

@@ -1,4 +1,4 @@
-// How a parameter lies over one axis: cut into shards, or dealt out as an expert's is.
+// How a parameter lies over one axis: cut into shards, or assigned to a rank as an expert is.
 #pragma once
 
 #include "harness/capture/step.h"

@@ -70,7 +70,7 @@ Terms terms_of(const Step& step, const std::string& key, double alike) {
       terms.unclear = "its contributions are not finite";
   }
 
-  // Ranks that deal out experts compute different ones on purpose, and each expert's terms hold all of its tokens.
+  // Ranks that shard the experts compute different ones on purpose, and each expert's terms hold all of its tokens.
   AxisNames alike_in_shape = data;
   std::erase_if(alike_in_shape,
                 [&](const std::string& axis) { return step.mesh().axes[*step.mesh().find(axis)].experts; });

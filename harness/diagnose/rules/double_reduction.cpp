@@ -1,4 +1,4 @@
-// A gradient was reduced once more after it was complete: the ledger says so, or different shards hold one sum.
+// A gradient was reduced once more after it was complete: the trace says so, or different shards hold one sum.
 
 #include <algorithm>
 
@@ -100,7 +100,7 @@ Answer double_reduction(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const Selection& suspects = asked.suspects;
   const Step& step = evidence.candidate();
-  // A ledger without microbatches or keys counts only if the values show a second sum too.
+  // A trace without microbatches or keys counts only if the values show a second sum too.
   const auto twice = reduced_twice(step);
   const auto summed_again = [&](const Comparison* tensor) {
     const auto by = [&](double size) { return tensor->explained_by(tensor->baseline() * size, size); };

@@ -70,7 +70,7 @@ Answer missing_gradient(const Question& asked) {
   const bool has_experts = std::ranges::any_of(candidate.mesh().axes, &Axis::experts);
   const bool with_weights = !shards_gradients_alone(candidate);
   for (const std::string& key : evidence.reference().keys(Kind::grad)) {
-    if (evidence.overrides.ignores(key) || candidate.is_waiting(capture::name_in(key))) continue;
+    if (evidence.overrides.ignores(key) || candidate.was_not_stepped(capture::name_in(key))) continue;
     // An expert that got no token has a gradient of zeros or none, as the kernel pleases.
     if (!candidate.has(key) && has_experts &&
         tensor_if_whole(&evidence.reference(), key, evidence.reference().shape(key))->norm(0, 2) == 0)

@@ -49,7 +49,9 @@ Answer not_updated(const Question& asked) {
   finding.message = finding.tensors.empty() ? "the update was skipped"
                                             : counted(finding.tensors.size(), "parameter") + " did not move";
   finding.message += place_on(ranks, evidence.candidate(), finding);
-  const auto waits = [&](const std::string& key) { return evidence.candidate().is_waiting(capture::name_in(key)); };
+  const auto waits = [&](const std::string& key) {
+    return evidence.candidate().was_not_stepped(capture::name_in(key));
+  };
   if (!finding.tensors.empty() && std::ranges::all_of(finding.tensors, waits)) {
     finding.notes.emplace_back("another optimizer took this step and theirs did not, as it does in the reference");
     finding.help = "step every optimizer, in the same turns as the reference";

@@ -9,7 +9,7 @@ namespace {
 
 // A step holds no gradients of an optimizer that did not take it, so only the balance can show that they stayed.
 Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects, const Step& previous) {
-  const auto waited = [&](const Comparison* tensor) { return previous.is_waiting(capture::name_in(tensor->key)); };
+  const auto waited = [&](const Comparison* tensor) { return previous.was_not_stepped(capture::name_in(tensor->key)); };
   if (!std::ranges::all_of(suspects, waited)) return std::nullopt;
   const auto holds_more = [](const Balance& balance, const std::string& key) {
     const auto account = std::ranges::find(balance.accounts, key, &Account::key);

@@ -61,7 +61,7 @@ Answer structure(const Question& asked) {
       blame(key, twin ? fmt::format("is a copy of {}, where the reference has one tied weight", *twin)
                       : "is not in the reference");
     } else if (kind == Kind::grad && !reference.has(key) && !reference.keys(Kind::grad).empty() &&
-               !reference.is_waiting(name)) {
+               !reference.was_not_stepped(name)) {
       // Wrappers fill in zeros for parameters that took no part.
       const auto values = whole_values(&candidate, key, candidate.shape(key));
       if (values && compare::moments(*values, {}).aa == 0) continue;

@@ -26,7 +26,7 @@ void explain(const Evidence& evidence, const Selection& suspects, Finding& findi
     return std::ranges::all_of(suspects, [&](const Comparison* update) { return test(capture::name_in(update->key)); });
   };
   const std::string moved = counted(suspects.size(), "parameter") + " moved";
-  if (all([&](const std::string& name) { return reference.is_waiting(name); })) {
+  if (all([&](const std::string& name) { return reference.was_not_stepped(name); })) {
     finding.message = moved + " in a step in which the reference does not step their optimizer";
     finding.help = "check that the optimizers take their turns alike in both runs";
     return;

@@ -131,8 +131,8 @@ class Run(PinnedRun):
             finds_loss=True,
             is_pinned=True,
             entry=next(named.name for named in model.modules if named.module is called),
-            folds_positions=True,
-            always_folds=bool(self.pins),
+            pools_positions=True,
+            always_pools=bool(self.pins),
             input_gradients=job.every_module,
             roles=tuple(roles),
         )

@@ -214,7 +214,7 @@ def _adapters_groups(modules: list[Named], specs: Sequence[Any]) -> list[Group]:
 
 
 def _role_of(over: list[Group]) -> tuple[str, bool]:
-    """Of an axis within these groups, and whether it deals out experts."""
+    """Of an axis within these groups, and whether it shards the experts."""
     best = max(over, key=lambda group: group.evidence, default=Group((), ""))
     roles = {group.role for group in over}
     if best.evidence is Evidence.DECLARED:

@@ -76,7 +76,7 @@ def join(prefix: str, name: str) -> str:
 
 
 def layout_dependent(modules: list[Named], data_ranks: int) -> Iterator[str]:
-    """Warnings about modules that compute something else under another layout by right."""
+    """Warnings about modules that compute something else under another layout on purpose."""
     training = [named for named in modules if named.module.training]
     for named in training:
         module = named.module

@@ -35,11 +35,11 @@ class SaveBatches(Pin):
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         # Not every stage sees the tokens, and not every rank all of a row.
-        self.feed.folds = self.run.session.mesh.size("pipeline", "context") > 1
+        self.feed.pools = self.run.session.mesh.size("pipeline", "context") > 1
         inputs = with_rows(call.inputs) if call.stage == 0 else {}
         self.forward = Forward(inputs, stage=call.stage, number=call.number, length=call.length, cut=call.cut)
         self.feed.forwards.setdefault(self.run.index, []).append(self.forward)
-        return replace(plan, folds=self.feed.folds)
+        return replace(plan, pools=self.feed.pools)
 
     def finish(self) -> None:
         mesh = self.run.session.mesh
@@ -93,7 +93,7 @@ class RestoreBatches(Pin):
         self._unused, self._forwards = [], 0
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
-        plan = replace(plan, folds=self.first_feed.folds or self.run.session.mesh.size("pipeline") > 1)
+        plan = replace(plan, pools=self.first_feed.pools or self.run.session.mesh.size("pipeline") > 1)
         self.matches = None
         if call.stage > 0:
             return plan

@@ -39,7 +39,7 @@ class Feed:
     forwards: dict[int, list[Forward]] = field(default_factory=dict)  # by step
     batch_norms: list[str] = field(default_factory=list)
     caveats: dict[str, str] = field(default_factory=dict)  # as PinnedRun has them
-    folds: bool = False  # every output's positions
+    pools: bool = False  # every output's positions
 
     def write(self, folder: Path, rank: int) -> None:
         torch.save(self, folder / f"{rank}.feed")
@@ -55,7 +55,7 @@ def read_feeds(folder: Path) -> list[list[Feed]]:
 
 
 def _over_stages(feeds: list[Feed]) -> Feed:
-    whole = Feed(feeds[0].data_place, feeds[0].place, folds=feeds[0].folds)
+    whole = Feed(feeds[0].data_place, feeds[0].place, pools=feeds[0].pools)
     for feed in feeds:
         whole.batches = feed.batches | whole.batches
         whole.draws = feed.draws | whole.draws

@@ -64,9 +64,9 @@ class Batch:
         self.call, dim = call, self._options.row_dim
         self.forwards += 1
         self._passes[call.stage] += 1
-        if self._options.folds_positions:
-            found = Positions.of(call.inputs, call.rows, plan.spans, self._options.always_folds)
-            found = found or (Positions(None) if plan.folds else None)
+        if self._options.pools_positions:
+            found = Positions.of(call.inputs, call.rows, plan.spans, self._options.always_pools)
+            found = found or (Positions(None) if plan.pools else None)
             self._positions = found and replace(found, numbers=call.cut.positions if call.cut else plan.numbers)
         for name, tensor in () if self._fixed else (plan.inputs or call.inputs).items():
             # What a later stage gets from the one before is no input of the model.
@@ -228,8 +228,8 @@ class Batch:
         dim = self._options.row_dim
         part = as_real(Part(part.values.movedim(own_dim, dim), part.layout.moved(own_dim, dim)))
         if positions and positions.fits(part.layout):
-            part = positions.fold(part, self._mesh)
-        elif cut and (self._options.always_folds or cut.dim_in(part.layout.shape, dim) is None):
+            part = positions.pool(part, self._mesh)
+        elif cut and (self._options.always_pools or cut.dim_in(part.layout.shape, dim) is None):
             raise UnreadableError("nothing tells how it lies over the context axis")
         elif cut:
             part = cut.place(part, dim)

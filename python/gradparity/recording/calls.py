@@ -28,5 +28,5 @@ class Plan:
     inputs: dict[str, Tensor] | None = None  # in place of the call's
     spans: list[range] | None = None  # the positions of each row to compare, unless that is all of them
     numbers: Sequence[int] | None = None  # that the other run gave those positions, unless it counted them in order
-    folds: bool = False  # outputs' positions, even if no input shows them
+    pools: bool = False  # outputs' positions, even if no input shows them
     sources: Sequence[Source] = ()  # whose routing to replay

@@ -73,7 +73,7 @@ class Events:
         if self._is_training() and not self._forwards:
             self._session.ensure_step()
             if (step := self._session.step) and (not step.batch.forwards or step.batch.call.stage == 0):
-                step.ledger.is_open = False
+                step.trace.is_open = False
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -204,7 +204,7 @@ class Events:
     def reducing(self, units: list[Any]) -> AbstractContextManager[None]:
         """Collectives in this block carry copies of the gradients of the parameters that have these units."""
         step = self._session.step
-        return step.ledger.carrying(units) if step else nullcontext()
+        return step.trace.carrying(units) if step else nullcontext()
 
     # Clipping.
 

@@ -17,8 +17,8 @@ def header_of(step: Step, aborted: str | None) -> dict[str, Any]:
     optional = {
         "found_loss": step.found_loss is not None,
         "optimizers": step.optimizers,
-        "collectives": step.ledger.calls,
-        "open_ledger": step.ledger.is_open and step.mesh.world_size > 1,
+        "collectives": step.trace.calls,
+        "open_ledger": step.trace.is_open and step.mesh.world_size > 1,
         "routing": step.routers.header(),
         "loss_scale": step.has_scaler and step.loss_scale,
         "weights_in_use": step.precision.weights_in_use(),

@@ -50,7 +50,7 @@ class LifeCycle:
         return self._phase
 
     @property
-    def ledger_phase(self) -> str:
+    def trace_phase(self) -> str:
         """The phase in the format's words."""
         return "update" if self._phase is Phase.UPDATED else self._phase.name.lower()
 

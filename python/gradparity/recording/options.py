@@ -31,8 +31,8 @@ class Options:
     # A reference is given this run's random numbers, routing and BatchNorm statistics by pins, or this run is.
     is_pinned: bool = False
     entry: str = ""  # the module whose call is the forward pass
-    folds_positions: bool = False  # of outputs, onto a few per sample, where a mask marks the padding
-    always_folds: bool = False  # also where none does
+    pools_positions: bool = False  # of outputs, onto a few per sample, where a mask marks the padding
+    always_pools: bool = False  # also where none does
     positions: str | None = None  # the order in which a context axis cuts them
     roles: Collection[str] = ()  # the axes whose roles were declared
     input_gradients: bool = True  # of the modules whose outputs are recorded

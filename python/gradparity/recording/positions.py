@@ -1,4 +1,4 @@
-"""Folds an output's positions onto a few, so that it has one shape however its batch was padded."""
+"""Pools an output's positions onto a few, so that it has one shape however its batch was padded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Positions:
         length = self.real.shape[1] if self.real is not None else len(self.numbers) if self.numbers else None
         return len(layout.shape) == 3 and layout.flat is None and length in (None, layout.shape[1])
 
-    def fold(self, part: Part, mesh: Mesh) -> Part:
+    def pool(self, part: Part, mesh: Mesh) -> Part:
         """A [rows, length, features] that `fits` becomes [rows, 1, 16, features], unlike any module's own output."""
         layout = part.layout
         axes = mesh.names("context") + (mesh.names("tensor") if layout.extent[1] != layout.shape[1] else [])
@@ -49,10 +49,10 @@ class Positions:
         sums = values.new_zeros((len(values), _COLUMNS + 1, values.shape[2]), dtype=wide)
         for row, columns, terms in zip(sums, held, values, strict=True):
             row.index_add_(0, columns, terms.to(wide))
-        folded = sums[:, None, :_COLUMNS].to(wide if values.dtype == torch.float16 else values.dtype)
+        pooled = sums[:, None, :_COLUMNS].to(wide if values.dtype == torch.float16 else values.dtype)
         spans = (layout.spans[0], (range(1),), (range(_COLUMNS),), layout.spans[2])
         partial = {**layout.partial, **dict.fromkeys(axes, "sum")}
-        return Part(folded, Layout((layout.shape[0], 1, _COLUMNS, layout.shape[2]), spans, partial=partial))
+        return Part(pooled, Layout((layout.shape[0], 1, _COLUMNS, layout.shape[2]), spans, partial=partial))
 
     def _columns(self, rows: int, length: int) -> Tensor:
         """Where each position is added; _COLUMNS for padding."""

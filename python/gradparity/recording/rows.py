@@ -71,7 +71,7 @@ def join_rows(parts: list[Part], row_dim: int) -> Part | None:
 
 
 def shared_rows(part: Part, row_dim: int, mesh: Mesh) -> Part:
-    """Refuses rows that are dealt out over a tensor axis, as the format has no place for them."""
+    """Refuses rows that are sharded over a tensor axis, as the format has no place for them."""
     if mesh.size("tensor") > 1 and part.layout.extent[row_dim] * mesh.size("data") < part.layout.shape[row_dim]:
         raise UnreadableError("its batch dimension is sharded over a tensor axis")
     return part

@@ -22,12 +22,12 @@ from .callbacks import RecorderCallbacks
 from .context import find_context_axes
 from .destination import Destination
 from .header import header_of
-from .ledger import EarlyCalls
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
 from .operators import Intercept, Observer, Watch, together
 from .options import Options
 from .step import EngineUpdate, Step
+from .trace import EarlyCalls
 from .turns import Turns
 
 _P = ParamSpec("_P")
@@ -141,8 +141,8 @@ class Session:
             self.step.begin(forward_has_run)
             self.callbacks.step_opened(self.step)
             if self.mesh.world_size > 1:
-                self.step.ledger.adopt(early)
-                self._watch("c10d", self.step.ledger.observers())
+                self.step.trace.adopt(early)
+                self._watch("c10d", self.step.trace.observers())
             self._watches["aten:topk"] = Intercept(["topk"], self._top_k)
             if self.step.found_loss:
                 self._watch("aten:loss", self.step.found_loss.observers())

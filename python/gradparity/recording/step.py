@@ -28,13 +28,13 @@ from .changes import Changes
 from .clipping import Clip, Clips, HandClip, MeasuredNorm
 from .contributions import Contributions, Guard
 from .found_loss import FoundLoss
-from .ledger import Ledger
 from .lifecycle import LifeCycle, Phase
 from .lines import user_line
 from .losses import Losses, scalar
 from .options import Options
 from .precision import Precision, casts_buffers
 from .store import Store
+from .trace import CollectiveTrace
 
 
 class EngineUpdate(NamedTuple):
@@ -61,7 +61,7 @@ class Step:
         self.losses = Losses()
         self.found_loss = FoundLoss(life) if options.finds_loss else None
         self.precision = Precision(modules, parameters)
-        self.ledger = Ledger(life, mesh, parameters, self._reduced_by_hand)
+        self.trace = CollectiveTrace(life, mesh, parameters, self._reduced_by_hand)
         self.clips = Clips(HandClip(parameters, mesh.world_size, self._begin_hand_clip))
         self.changes = Changes(parameters)
         self.routers = Routers()
@@ -103,7 +103,7 @@ class Step:
     def begin_forward(self, call: Call, plan: Plan) -> None:
         if self.is_staged:
             self._life.name_microbatch(call.number)
-        self.ledger.after_model = False
+        self.trace.after_model = False
         self.batch.begin_call(call, plan)
         self.routers.begin_forward(plan.sources, call.length)
         if self.found_loss:
@@ -116,7 +116,7 @@ class Step:
 
     def end_forward(self) -> None:
         self.routers.end_forward()
-        self.ledger.after_model = not self.is_staged
+        self.trace.after_model = not self.is_staged
         call = self.batch.call
         if call.rows and not (self.options.is_pinned or self.options.sketch) and self.options.wants("routing/"):
             share = Share(self.routers.choices, call.length, call.cut.positions if call.cut else None)
@@ -129,7 +129,7 @@ class Step:
     def begin_backward(self, root: float, tensor: Tensor | None = None) -> None:
         self._forget_gradients()
         self._unscaled.clear()
-        self.ledger.backward_line, self.ledger.after_model = user_line(), False
+        self.trace.backward_line, self.trace.after_model = user_line(), False
         if tensor is None and self.is_staged:
             return  # it begins with what the next stage sent
         self.losses.backward.append(root / self.loss_scale)
@@ -195,8 +195,8 @@ class Step:
             return
         value: Tensor | None = norm
         if is_pending(norm):
-            # The clip has had to reduce it, and the ledger knows where that all-reduce left the sum of powers.
-            powers = self.ledger.clip_scalar
+            # The clip has had to reduce it, and the trace knows where that all-reduce left the sum of powers.
+            powers = self.trace.clip_scalar
             value = powers if powers is None or norm_type == torch.inf else scalar(powers) ** (1 / norm_type)
         if not self._only_measures(tensors, max_norm, norm_type):
             self.clips.add(Clip(names, max_norm, norm_type, None if value is None else scalar(value)))

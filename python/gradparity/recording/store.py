@@ -15,7 +15,7 @@ from .options import Options
 
 _HEADER_ROOM = 1 << 14
 _KEY_ROOM = 160  # for one key's entry and table row, beside the name
-_KEYS_PER_PARAMETER = 10  # with the optimizer's state and the ledger
+_KEYS_PER_PARAMETER = 10  # with the optimizer's state and the trace
 _CONTRIBUTIONS_ROOM = 1 << 13  # for one parameter's, at most
 
 

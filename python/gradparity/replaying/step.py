@@ -190,7 +190,11 @@ def _known_clips(files: list[RankFile]) -> list[dict[str, Any]] | None:
     clips: list[dict[str, Any]] = header.get("clips") or whole
 
     def is_known(file: RankFile) -> bool:
-        # Another writer may not say.
-        return bool(file.header.get("replay", {}).get("clip", clips or not keys_of([file], "clipped")))
+        hints = file.header.get("replay")
+        if hints is None:  # another writer's
+            return bool(clips) or not keys_of([file], "clipped")
+        # Stored captures without the field say so by leaving the clipped gradients out.
+        kept_clipped = "clipped/*" not in file.header.get("left_out", ()) and not hints.get("excluded")
+        return bool(hints.get("clip", kept_clipped))
 
     return clips if all(map(is_known, files)) else None

@@ -1,4 +1,4 @@
-// The ledger has gradients reduced in a narrower dtype than meant.
+// The trace has gradients reduced in a narrower dtype than meant.
 
 #include <algorithm>
 

@@ -24,7 +24,7 @@ std::vector<Unpaired> find_unpaired(const capture::Step& step) {
   std::set<int> vague_senders, vague_receivers;
   for (const capture::Record& record : step.records()) {
     if (!record.collectives) return {};
-    if (record.open_ledger) {
+    if (record.trace_began_late) {
       vague_senders.insert(record.rank);
       vague_receivers.insert(record.rank);
     }
@@ -52,7 +52,7 @@ std::vector<Unpaired> find_unpaired(const capture::Step& step) {
 
 Finding finding_for(const Unpaired& transfer, const capture::Step& step) {
   const auto& [sender, receiver, position, send, receive] = transfer;
-  // The ledger need not give the axes, but the ranks' places do.
+  // The trace need not give the axes, but the ranks' places do.
   Finding finding{.cause = Cause::collective_mismatch,
                   .axis = axis_between(step, sender, receiver),
                   .rank = transfer.has_both_ends() ? receiver : transfer.absent()};

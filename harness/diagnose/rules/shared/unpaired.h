@@ -1,4 +1,4 @@
-// Sends and receives in the ledgers that do not pair up.
+// Sends and receives in the traces that do not pair up.
 #pragma once
 
 #include <vector>
@@ -21,7 +21,7 @@ struct Unpaired {
 
 // Transfers may be asynchronous, so only the order between one sender and one receiver counts. A line without a peer
 // could belong to any pair, so that rank's sends, or its receives, are left out. It finds nothing unless every rank has
-// a ledger.
+// a trace.
 std::vector<Unpaired> find_unpaired(const capture::Step& step);
 
 Finding finding_for(const Unpaired& transfer, const capture::Step& step);

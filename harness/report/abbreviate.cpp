@@ -1,4 +1,4 @@
-#include "harness/report/fold.h"
+#include "harness/report/abbreviate.h"
 
 #include <algorithm>
 #include <cctype>
@@ -86,7 +86,7 @@ void merge_at(std::vector<Strings>& names, std::size_t at, bool numbers, const s
 
 }  // namespace
 
-Strings fold(const Strings& names, const Strings& all) {
+Strings abbreviate(const Strings& names, const Strings& all) {
   std::set<std::string> seen;
   std::vector<Strings> parts, others;
   std::size_t longest = 0;
@@ -98,7 +98,7 @@ Strings fold(const Strings& names, const Strings& all) {
   }
   for (std::size_t at = 1; at < longest; ++at) {
     merge_at(parts, at, true, others);
-    // The others must be spelt as the folded names are, for the next number to find them.
+    // The others must be spelt as the abbreviated names are, for the next number to find them.
     for (Strings& other : others) {
       if (at < other.size() && is_number(other[at])) other[at].replace(1, std::string::npos, "*");
     }

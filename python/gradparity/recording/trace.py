@@ -17,7 +17,7 @@ from .lines import user_line
 from .operators import Observer
 
 # Functional collectives and the process groups' own methods all end in one of these. For each: its name in the
-# ledger, and the argument that is the local input, unless ranks may pass different amounts.
+# trace, and the argument that is the local input, unless ranks may pass different amounts.
 _OPERATORS = {
     "allreduce_": ("all_reduce", "tensors"),
     "allreduce_coalesced_": ("all_reduce", "tensors"),
@@ -81,7 +81,7 @@ class EarlyCalls:
         return _observers(lambda call, group, _: self.calls.append((call, group)))
 
 
-class Ledger:
+class CollectiveTrace:
     """`on_gradients` is called before a collective that works on the gradients' own storage."""
 
     def __init__(
@@ -124,7 +124,7 @@ class Ledger:
     def _add(self, call: dict[str, Any], group: dist.ProcessGroup, tensors: list[Tensor]) -> None:
         phase = self._life.phase
         call = self._placed(call, group)
-        call["phase"] = "loss" if phase is Phase.FORWARD and self.after_model else self._life.ledger_phase
+        call["phase"] = "loss" if phase is Phase.FORWARD and self.after_model else self._life.trace_phase
         if "at" not in call and phase is Phase.BACKWARD and self.backward_line:
             call["at"] = self.backward_line
         if self._life.microbatch is not None:
@@ -137,7 +137,7 @@ class Ledger:
 
     def _keys(self, op: str, axes: list[str], tensors: list[Tensor]) -> list[str]:
         if self._carried is not None:
-            # A module that ran twice is reduced twice by right, each time with another share of its gradient.
+            # A module that ran twice is reduced twice on purpose, each time with another share of its gradient.
             marks = {(key, axis, self._life.microbatch) for key in self._carried for axis in axes}
             again = {key for key, _, _ in marks & self._reduced}
             self._reduced |= marks

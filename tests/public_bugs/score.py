@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import gradparity
-from runner import CASES, DEVELOPMENT, HELD_OUT, VARIANTS, soundness, train_all
+from runner import CASES, DEVELOPMENT, FURTHER, VARIANTS, soundness, train_all
 
-SETS = {"development": DEVELOPMENT, "held-out": HELD_OUT}
+SETS = {"development": DEVELOPMENT, "further": FURTHER}
 
 
 def is_in_place(case, finding):

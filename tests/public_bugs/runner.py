@@ -27,9 +27,9 @@ def cases_in(*modules):
     return {value.name: value for module in modules for value in vars(module).values() if isinstance(value, Case)}
 
 
-HELD_OUT = cases_in(cases_losses, cases_modules, cases_buffers, cases_precision, cases_optimizers, cases_loop)
+FURTHER = cases_in(cases_losses, cases_modules, cases_buffers, cases_precision, cases_optimizers, cases_loop)
 DEVELOPMENT = cases_in(cases_development)
-CASES = DEVELOPMENT | HELD_OUT
+CASES = DEVELOPMENT | FURTHER
 
 
 def train(name, out, run, rank=0, world=1):

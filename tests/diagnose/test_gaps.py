@@ -1,0 +1,30 @@
+"""The judge takes steps with gaps between them, where the capture says that they are meant."""
+
+import pytest
+from diagnose.synthetic import diff, inspect, simulate
+
+
+def sampled(layout):
+    """Steps 0, 1 and 4."""
+    return simulate(layout, steps=5).steps(0, 1, 4).set(step=4, previous_step=1)
+
+
+def test_a_correct_run_passes_across_a_gap():
+    assert [step["step"] for step in diff(sampled(""), sampled("ddp=2")).passes().run["steps"]] == [0, 1, 4]
+    code, shown = inspect(sampled("ddp=2"))
+    assert code == 0 and "steps 0, 1 and 4" in shown
+
+
+def test_a_fault_after_the_gap_is_found_with_a_reference_and_without():
+    diff(sampled(""), sampled("ddp=2").scale("grad/*", 2, step=4)).fails("wrong_scale", step=4)
+    code, shown = inspect(sampled("ddp=2").scale("clipped/*", 2, step=4), "--brief")
+    assert code == 1 and "wrong_clip_norm" in shown and "step 4" in shown
+
+
+def test_the_reference_may_have_the_steps_that_the_candidate_left_out():
+    assert "steps 0, 1 and 4" in diff(simulate(steps=5), sampled("ddp=2")).passes().notes[0]
+
+
+@pytest.mark.parametrize("declared", [None, 2, 3, 4])
+def test_a_gap_that_is_not_declared_is_a_lost_file(declared):
+    diff(sampled(""), sampled("ddp=2").set(step=4, previous_step=declared)).refused("step2.rank0")

@@ -1,0 +1,30 @@
+"""Correct scenarios that once raised an alarm. Each raises it again if the code that is named beside it is taken out."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SCENARIOS = Path(__file__).with_name("false_alarms")
+
+
+@pytest.mark.parametrize(
+    ("name", "reason_code"),
+    [
+        ("ill_conditioned_element", None),  # the reference's own peak, in evidence/comparison.cpp
+        ("position_embedding_under_cp", None),  # the context axis, in rules/cast/bits.cpp
+        ("ill_conditioned_tokens", "may_be_rounding"),  # margin::kIllConditioned
+        ("few_tokens", "may_be_rounding"),  # margin::kFewTerms
+        ("factor_in_the_reference_too", "may_be_rounding"),  # margin::kAlong
+        ("later_gradient_at_its_bound", "may_be_rounding"),  # margin::kNearMiss
+    ],
+)
+def test_a_correct_scenario_is_not_accused(gradparity, name, reason_code):
+    done = gradparity("run", SCENARIOS / f"{name}.json", "--json", "-", code=3 if reason_code else 0)
+    assert json.loads(done.stdout)["runs"][0].get("reason_code") == reason_code
+
+
+def test_a_narrow_accumulator_rounds_again_after_each_axis(gradparity, tmp_path):
+    """`stores`, in NoiseModel::balance. The alarm was raised with no reference."""
+    done = gradparity("run", SCENARIOS / "narrow_accumulator_over_two_axes.json", "--capture", tmp_path, "--json", "-")
+    gradparity("inspect", json.loads(done.stdout)["runs"][0]["captures"]["candidate"], code=0)
