@@ -133,9 +133,10 @@ struct Record {
   std::map<std::string, std::string> classes;  // by module
 
   std::string recorded_by;
-  Strings pins;                      // what this run was given from the other, such as "weights"
-  std::vector<Remark> caveats;       // why it may differ from the other though both are right
-  std::optional<Remark> unrecorded;  // why the run left no capture but this header
+  std::optional<std::string> made_for;  // the `run` of the job that `check` made this reference for
+  Strings pins;                         // what this run was given from the other, such as "weights"
+  std::vector<Remark> caveats;          // why it may differ from the other though both are right
+  std::optional<Remark> unrecorded;     // why the run left no capture but this header
 };
 
 std::string file_name(Index step, int rank);

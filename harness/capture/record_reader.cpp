@@ -280,6 +280,7 @@ void read_origin(const Value& header, Record& record) {
   if (header["recorded_by"].json().is_string()) record.recorded_by = header["recorded_by"].string();
   if (const Json& previous = header["previous_step"].json(); previous.is_number_unsigned())
     record.previous_step = previous.get<Index>();
+  if (header["made_for"].json().is_string()) record.made_for = header["made_for"].string();
   record.pins = texts_in(header["pins"].json());
   for (const Json& item : header["caveats"].json()) {
     if (const auto caveat = remark_in(item)) record.caveats.push_back(*caveat);

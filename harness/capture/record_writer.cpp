@@ -144,6 +144,7 @@ Safetensors to_safetensors(const Record& record) {
   if (!record.copied.empty()) header["copied"] = record.copied;
   if (record.previous_step) header["previous_step"] = *record.previous_step;
   if (!record.recorded_by.empty()) header["recorded_by"] = record.recorded_by;
+  if (record.made_for) header["made_for"] = *record.made_for;
   if (!record.pins.empty()) header["pins"] = record.pins;
   for (const auto& [code, text] : record.caveats) header["caveats"].push_back({{"code", code}, {"text", text}});
   if (const auto& why = record.unrecorded) header["unrecorded"] = {{"code", why->code}, {"text", why->text}};

@@ -23,13 +23,13 @@ struct CheckOptions : JobOptions, JudgingOptions {
   bool no_reference = false;
 };
 
-std::string describe_choices(const Capture& capture, bool finer) {
+std::string describe_choices(const Capture& capture) {
   const auto step = capture.step(capture.steps().front());
-  const std::size_t blocks = step->keys(capture::Kind::activation).size() -
-                             (step->has(key_of(capture::Kind::activation, capture::kWholeModel)) ? 1 : 0);
+  const std::size_t modules = step->keys(capture::Kind::activation).size() -
+                              (step->has(key_of(capture::Kind::activation, capture::kWholeModel)) ? 1 : 0);
   return fmt::format("it recorded {}, as {}{}", list_steps(capture.steps()),
                      step->has_sketches() ? "sketches" : "whole tensors",
-                     blocks > 0 ? ", with the outputs of " + counted(blocks, finer ? "module" : "block") : "");
+                     modules > 0 ? ", with the outputs of " + counted(modules, "module") : "");
 }
 
 class Check {
@@ -90,7 +90,7 @@ class Check {
       result.captures["reference"] = out_ / name_of("reference");
       result.judgement = diagnose::judge(reference, candidate, {.overrides = overrides_});
     }
-    result.judgement.notes.push_back(describe_choices(candidate, job_.recording.every_module));
+    result.judgement.notes.push_back(describe_choices(candidate));
     return result;
   }
 

@@ -52,6 +52,7 @@ std::string table_of(const diagnose::StepSummary& step) {
 void list_contents(const std::string& folder, const capture::Capture& capture) {
   const auto steps = capture.steps();
   const auto first = capture.step(steps.front());
+  if (first->first().unrecorded) return;  // it holds only the reason, which the verdict gives
   const auto line = [](std::string_view label, const std::string& text) {
     return report::wrap(fmt::format("{:<11}", label), text, 11);
   };

@@ -28,19 +28,18 @@ Overrides checked_overrides(const std::vector<const Capture*>& captures, const s
   return {list, keys};
 }
 
-std::optional<capture::Record> first_header(const Capture& capture) {
-  if (capture.steps().empty()) return std::nullopt;
-  const auto step = capture.step(capture.steps().front());
-  return capture::Record{
-      .recorded_by = step->first().recorded_by, .pins = step->first().pins, .unrecorded = step->first().unrecorded};
-}
-
 // A run that left no whole capture has one that says why.
 Doubt why_unrecorded(const Capture& capture) {
-  const auto header = first_header(capture);
-  if (!header || !header->unrecorded) return std::nullopt;
-  return NoVerdict{Named<Reason>(header->unrecorded->code).known().value_or(Reason::run_failed),
-                   header->unrecorded->text};
+  if (capture.steps().empty()) return std::nullopt;
+  const auto why = capture.step(capture.steps().front())->first().unrecorded;
+  if (!why) return std::nullopt;
+  return NoVerdict{Named<Reason>(why->code).known().value_or(Reason::run_failed), why->text};
+}
+
+bool is_made_for(const Capture& reference, const Capture& candidate) {
+  if (reference.steps().empty() || candidate.steps().empty()) return false;
+  const auto made_for = reference.step(reference.steps().front())->first().made_for;
+  return made_for && made_for == candidate.step(candidate.steps().front())->first().run;
 }
 
 Judgement judge_steps(const Capture* reference, const Capture& candidate, const JudgeOptions& options,
@@ -73,8 +72,7 @@ Judgement judge(const Capture& reference, const Capture& candidate, const JudgeO
   }
   const Overrides overrides = checked_overrides({&reference, &candidate}, options.overrides);
   Judgement compared = judge_steps(&reference, candidate, options, overrides);
-  const auto header = first_header(reference);
-  if (!header || header->recorded_by != capture::kLauncher || header->pins.empty()) return compared;
+  if (!is_made_for(reference, candidate)) return compared;
   return decision::with_pinned_reference(judge_steps(nullptr, candidate, {}, overrides), std::move(compared),
                                          reference);
 }

@@ -67,8 +67,9 @@ void StepJudge::add(const Sides& steps) {
 void StepJudge::take(const Sides& steps, const Sides& next) {
   const Sides before = std::exchange(last_, steps);
   const bool follows = (before.reference || before.candidate) && before.number() + 1 == steps.number();
-  // What went before a gap says nothing of the weights and the optimizer after it.
-  if (!follows) history_ = {.failed = history_.failed, .counters = history_.counters};
+  // What was compared before a gap, in either run, says nothing of the weights and the optimizer after it.
+  const bool continues = follows && before.candidate && (before.reference || !setup_.has_reference);
+  if (!continues) history_ = {.failed = history_.failed, .counters = history_.counters};
   if (!steps.candidate) return;
   if (!setup_.has_reference) return stopped_ ? void() : judge_alone(steps, next);
   if (!steps.reference) return judge_unpaired(steps);

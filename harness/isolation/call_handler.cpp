@@ -149,7 +149,8 @@ class CallHandler::Handling {
     const bool creates = (how & O_CREAT) != 0, must_be_new = creates && (how & O_EXCL) != 0;
     const bool empties = (how & O_TRUNC) != 0, writes = empties || (how & O_ACCMODE) != O_RDONLY;
     const Node node = find_argument(0, (how & O_NOFOLLOW) == 0 && !must_be_new);
-    if (node.is_direct || (!creates && !writes)) return look(node);
+    if ((!creates && !writes) || (node.is_direct && !node.is_diverted)) return look(node);
+    if (node.is_direct) return divert(node.path);
     if ((how & O_TMPFILE) == O_TMPFILE) return divert(editor_.writable_folder(node));
     if (must_be_new || (creates && !node.exists())) return divert(editor_.place_to_create(node));
     if (writes && node.type == S_IFBLK) refuse(fmt::format("it writes to the disk {}; write to a file", node.path));

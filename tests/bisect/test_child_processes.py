@@ -51,3 +51,9 @@ def test_the_exit_is_seen_whatever_we_inherit(shell, prepare):
 
 def test_the_command_does_not_inherit_our_ignored_signals(shell):
     assert f"killed by signal {signal.SIGPIPE}" in shell("kill -PIPE $$")
+
+
+def test_the_capture_s_folder_is_real_by_whatever_path_it_is_reached(gradparity, tmp_path):
+    script = "mkdir work; ln -s {capture} work/out; cd work; echo {a} >out/notes; exit 1"
+    gradparity("bisect", "--vary", "a=0,1", "--capture", "kept", "--", "sh", "-ec", script, cwd=tmp_path, code=3)
+    assert [path.read_text() for path in tmp_path.rglob("notes")] == ["0\n"] and not (tmp_path / "work").exists()

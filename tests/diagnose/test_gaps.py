@@ -4,9 +4,9 @@ import pytest
 from diagnose.synthetic import diff, inspect, simulate
 
 
-def sampled(layout):
+def sampled(layout, precision="fp32"):
     """Steps 0, 1 and 4."""
-    return simulate(layout, steps=5).steps(0, 1, 4).set(step=4, previous_step=1)
+    return simulate(layout, precision, steps=5).steps(0, 1, 4).set(step=4, previous_step=1)
 
 
 def test_a_correct_run_passes_across_a_gap():
@@ -21,8 +21,15 @@ def test_a_fault_after_the_gap_is_found_with_a_reference_and_without():
     assert code == 1 and "wrong_clip_norm" in shown and "step 4" in shown
 
 
-def test_the_reference_may_have_the_steps_that_the_candidate_left_out():
-    assert "steps 0, 1 and 4" in diff(simulate(steps=5), sampled("ddp=2")).passes().notes[0]
+@pytest.mark.parametrize("gapped", ["reference", "candidate"])
+def test_a_gap_in_one_run_alone_is_a_gap(gapped):
+    def runs(precision):
+        sides = {"reference": "", "candidate": "ddp=2"}.items()
+        return [sampled(mesh, precision) if side == gapped else simulate(mesh, precision, 5) for side, mesh in sides]
+
+    assert "steps 0, 1 and 4" in diff(*runs("bf16")).passes().notes[0]
+    reference, candidate = runs("fp32")
+    diff(reference, candidate.scale("state/*", 0, step=4)).fails("initial_state", step=4)
 
 
 @pytest.mark.parametrize("declared", [None, 2, 3, 4])

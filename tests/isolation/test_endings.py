@@ -121,7 +121,7 @@ def test_two_checks_share_a_project_but_not_a_folder(tmp_path, gradparity):
 
 @in_both_ways
 def test_a_task_that_a_daemon_starts_joins_the_job_s_view(way, tmp_path):
-    """As under srun. The test is the daemon: it starts the task with the job's environment, outside its process tree."""
+    """As under srun. The test is the daemon: it starts the task with the job's environment, but not as its child."""
     before = state_of(fill(tmp_path, {"last.pt": "old"}))
     job = """
 import json, os, socket, sys

@@ -44,7 +44,7 @@ def test_random_calls_give_what_they_give_on_real_files(way, seed, tmp_path):
         ("ln run/last.pt best.pt; echo new >best.pt; cat run/last.pt", "new"),
         ("chmod 600 notes; touch -d 2001-01-01 notes; chmod 700 run; stat -c %a notes; date -r notes +%Y", "600 2001"),
         ("exec 3<notes; echo new >/proc/self/fd/3; echo er >>/proc/self/cwd/notes; cat notes", "new er"),
-        ("mkdir new; cd new; /bin/pwd | xargs basename; readlink /proc/self/cwd | grep -c gradparity- || true", "new 0"),
+        ("mkdir new; cd new; /bin/pwd | xargs basename; readlink /proc/self/cwd | grep -c view- || true", "new 0"),
         ("mkdir bin; cp /bin/sh bin; printf '#!%s/bin/sh -e\\necho $0 $1' $PWD >go; chmod +x go; ./go on", "./go on"),
         ("cp -a run copy; chmod 750 copy; tar cf all.tar copy; rm -r copy; tar xpf all.tar; stat -c %a copy", "750"),
         ("mkdir bin; cp /bin/echo bin/made; PATH=$PWD/bin:$PATH; nice made new", "new"),
@@ -146,7 +146,8 @@ def test_caches_gain_new_files_and_lose_none(way, tmp_path):
     hub = fill(tmp_path / "home/hub", {"models--m/refs/main": "old"})
     project = fill(tmp_path / "home/project", {"helper.py": ""})
     script = f"""{sys.executable} -S -c 'import helper'; cd {hub}; echo new | tee models--m/refs/main last.pt
-                 mkdir models--m/blobs; cd models--m/blobs; echo new | tee 1 tmp.lock 2.incomplete; ln -s blobs/1 ../weights"""
+                 mkdir models--m/blobs; cd models--m/blobs; echo new | tee 1 tmp.lock 2.incomplete
+                 ln -s blobs/1 ../weights"""
     variables = {"HF_HOME": str(hub.parent), "HF_HUB_CACHE": "", "PYTHONDONTWRITEBYTECODE": ""}
     before = set(state_of(tmp_path))
     Tried(way, project, script + "; false", **variables)

@@ -1,4 +1,4 @@
-"""Correct scenarios that once raised an alarm. Each raises it again if the code that is named beside it is taken out."""
+"""Correct scenarios that once raised an alarm. Each raises it again without the code that is named beside it."""
 
 import json
 from pathlib import Path

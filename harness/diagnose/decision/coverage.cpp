@@ -42,7 +42,8 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
       const Kind kind = capture::kind(name);
       if (kind == Kind::param && is_launched(evidence.candidate())) {
         coverage.unchecked[Stage::state] =
-            "the reference was given the job's weights; to check them, record both runs and diff";
+            "the reference was given the job's starting weights; to check those too, diff two runs of `gradparity "
+            "record`";
       } else if (kind == Kind::input || kind == Kind::param) {
         coverage.unchecked[stage_of(kind)] =
             "one capture copied it from the other; record a second run that makes its own";

@@ -1,6 +1,7 @@
 // What a step shows, and leaves open, with no reference.
 
 #include <algorithm>
+#include <fmt/ranges.h>
 
 #include "harness/core/words.h"
 #include "harness/diagnose/decision/coverage.h"
@@ -91,7 +92,7 @@ Strings describe_other_checks(const Step& first, bool has_later_steps) {
       .emplace_back("weights that should have moved and did not");
   (first.first().collectives || first.ranks() == 1 ? ruled_out : open)
       .emplace_back("repeated or mismatched collectives");
-  Strings notes{"there are no " + in_words(ruled_out, "or", ruled_out.size())};
+  Strings notes{fmt::format("none of these was found: {}", fmt::join(ruled_out, "; "))};
   if (!open.empty()) notes.push_back("the capture holds too little to show " + in_words(open, "or"));
   return notes;
 }

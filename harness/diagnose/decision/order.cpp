@@ -114,11 +114,17 @@ std::span<const Inquiry> inquiries() {
         {gradients, sum::summed_again, decisive, differing, certain}}},
       {{compared, alone}, no_decisive_finding, kBalance},
       {{alone}, no_decisive_finding, {{balance, sum::still_scaled, cause_in_sum}}},
-      {{alone}, nothing, {{clipping, own::wrong_clip}, {update, own::unmoved_weights}}},
+      {{alone},
+       nothing,
+       {{clipping, own::wrong_clip}, {update, own::unmoved_weights}, {update, own::diverging_update}}},
       {{alone, unpaired}, anything, {{state, own::disagreeing_replicas, replicas}}},
 
       // What a comparison that found nothing has left open.
-      {{matched}, anything, {{state, own::non_finite, decisive}, {state, own::disagreeing_replicas, replicas}}},
+      {{matched},
+       anything,
+       {{state, own::non_finite, decisive},
+        {update, own::diverging_update},
+        {state, own::disagreeing_replicas, replicas}}},
   };
   return kInquiries;
 }

@@ -41,10 +41,10 @@ Judgement without_reference(Judgement alone, const NoVerdict& why) {
   if (alone.verdict == Verdict::fail) {
     alone.notes.push_back(text);
   } else {
-    const char* verdict = alone.verdict == Verdict::pass ? ", which is a pass" : "";
-    alone.withhold({why.code, fmt::format("{}. Give `check` one with --reference, or take the verdict without one by "
-                                          "--no-reference{}",
-                                          text, verdict)});
+    const char* passes = alone.verdict == Verdict::pass ? "The job passes the checks that need none. " : "";
+    alone.withhold(
+        {why.code,
+         fmt::format("{}. {}Run `gradparity check` with --reference COMMAND, or with --no-reference", text, passes)});
   }
   return alone;
 }

@@ -58,7 +58,8 @@ struct OnPath {
       const int size = static_cast<int>(std::strcspn(folders, ":"));
       std::snprintf(path, sizeof path, "%.*s%s%s", size, folders, size == 0 ? "./" : "/", name);
       if (in_view(SYS_faccessat, kHere, &path[0], X_OK) == 0) return;
-      if (*(folders += size) == '\0') break;
+      folders += size;
+      if (*folders == '\0') break;
     }
     std::snprintf(path, sizeof path, "%s", std::strchr(name, '/') != nullptr ? name : "");
   }

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.optim import Optimizer
 
-from ..capture.files import WHOLE_MODEL
+from ..capture.files import WHOLE_MODEL, list_files, read_header
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, InputError, brief
 from ..model.mesh import find_mesh
@@ -46,7 +46,10 @@ class Run(PinnedRun):
         self._batches: SaveBatches | RestoreBatches | None = None
         self._stepped: set[int] = set()  # the optimizers that took a recorded step
         self._moved = self._over = False
+        self._header: dict[str, Any] = {"recorded_by": "launcher"}
         if job.candidate:
+            theirs = read_header(min(list_files(Path(job.candidate)).values()))[0]
+            self._header |= {"made_for": theirs["run"], "copied": ["param"]}
             self._batches = batches = RestoreBatches(self, job.pins, job.in_turn, lambda: job.stop("again"))
             self.pins = [batches, RestoreWeights(self, job.pins), RestoreOptimizer(self, job.pins)]
             self.pins += [RestoreSettings(self, Path(job.candidate), notes_rate=True), RestoreRng(batches)]
@@ -73,8 +76,7 @@ class Run(PinnedRun):
         if not self.job.candidate and step.mesh.size("data", "pipeline") > 1:
             names = batch_norms(step.modules)[:1]
             self.note(f"{name} normalises over each rank's own batch, which is taken to be meant" for name in names)
-        copied = {"copied": ["param"]} if self.job.candidate else {}
-        return super().end_step(step) | copied | {"recorded_by": "launcher"}
+        return super().end_step(step) | self._header
 
     def stopped(self) -> None:
         if not self._over and self.session.failure is None:

@@ -31,7 +31,7 @@ class RestoreSettings(Pin):
         run.restored("settings")
         changed = [(own, taken) for own, taken in zip(before, _rates(optimizer), strict=True) if own != taken]
         for own, taken in changed[:1] if self._notes_rate else ():
-            run.note([f"step {run.index} took the job's learning rate of {taken:g}; its own was {own:g}"])
+            run.note([f"step {run.index} took the job's learning rate of {taken:g} in place of {own:g}"])
 
 
 def _rates(optimizer: Optimizer) -> list[float]:
@@ -60,7 +60,7 @@ def _restore(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]
             if value != before:
                 group[key] = value
                 if key != "lr":
-                    yield f"{key}={value} is copied from the candidate, and so unchecked; its own was {before}"
+                    yield f"{key}={value} is copied from the candidate, and so unchecked; the reference had {before}"
 
 
 def _hashable(setting: Any) -> Any:

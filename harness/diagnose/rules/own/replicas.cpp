@@ -19,7 +19,7 @@ Answer first_non_finite_in(const Anomalies& anomalies) {
 }
 
 // Nothing shows what the replicas should have held, so the cause is known only where nothing came before.
-Answer disagreement_in(const Anomalies& anomalies, const Step& step, bool same_update_inputs) {
+Answer disagreement_in(const Anomalies& anomalies, const Step& step) {
   const auto& [non_finite, stage, axis, keys] = anomalies;
   if (keys.empty()) return std::nullopt;
   Finding finding{.cause = Cause::unexplained, .tensors = keys, .axis = axis, .stage = stage};
@@ -29,12 +29,6 @@ Answer disagreement_in(const Anomalies& anomalies, const Step& step, bool same_u
   } else if (stage == Stage::data) {
     finding.cause = Cause::data_mismatch;
     finding.message = fmt::format("the ranks of axis {} should share a batch, but have different ones", axis);
-  } else if (stage == Stage::update && same_update_inputs) {
-    finding.cause = Cause::wrong_update;
-    finding.message = fmt::format("the replicas of {} were updated differently along axis {}, from the same gradients",
-                                  counted(keys.size(), "parameter"), axis);
-    finding.help =
-        "look for what the optimizer has of its own on each rank: its settings, its state, or random numbers";
   } else {
     finding.help = "this is what a missing sync looks like; diff against a single-device run to confirm it";
   }
@@ -45,13 +39,23 @@ Answer disagreement_in(const Anomalies& anomalies, const Step& step, bool same_u
 
 Answer non_finite(const Question& asked) { return first_non_finite_in(asked.replicas.faults); }
 
-Answer disagreeing_replicas(const Question& asked) {
-  return disagreement_in(asked.replicas.faults, asked.step(), asked.replicas.same_update_inputs);
+Answer disagreeing_replicas(const Question& asked) { return disagreement_in(asked.replicas.faults, asked.step()); }
+
+Answer diverging_update(const Question& asked) {
+  const auto& [non_finite, stage, axis, keys] = asked.replicas.faults;
+  if (keys.empty() || stage != Stage::update || !asked.replicas.same_update_inputs) return std::nullopt;
+  return Finding{
+      .cause = Cause::wrong_update,
+      .tensors = keys,
+      .axis = axis,
+      .message = fmt::format("the replicas of {} were updated differently along axis {}, from the same gradients",
+                             counted(keys.size(), "parameter"), axis),
+      .help = "look for what the optimizer has of its own on each rank: its settings, its state, or random numbers"};
 }
 
 std::vector<Finding> findings_for(const Anomalies& anomalies, const Step& step) {
   std::vector<Finding> findings;
-  for (const Answer& answer : {first_non_finite_in(anomalies), disagreement_in(anomalies, step, false)}) {
+  for (const Answer& answer : {first_non_finite_in(anomalies), disagreement_in(anomalies, step)}) {
     if (answer) findings.push_back(*answer);
   }
   return findings;
