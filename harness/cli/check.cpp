@@ -52,8 +52,10 @@ class Check {
       throw;
     }
     keep_runs();
-    result.protection = protection_;
-    if (!protection_.empty()) result.judgement.notes.push_back(launch::describe_protection(protection_));
+    for (const auto& [name, outcome] : runs_) {  // the weakest that any had
+      if (result.protection.empty() || outcome.protection == "diverted") result.protection = outcome.protection;
+    }
+    if (!result.protection.empty()) result.judgement.notes.push_back(launch::describe_protection(result.protection));
     return result;
   }
 
@@ -61,12 +63,12 @@ class Check {
   report::Run judge_job() {
     report::Run result = attempt();
     const auto& findings = result.judgement.findings;
-    if (findings.empty() || findings[0].cause != diagnose::Cause::unexplained || !has_reference_) return result;
+    if (findings.empty() || findings[0].cause != diagnose::Cause::unexplained || !has_reference()) return result;
 
     launch::say("no rule fits, so both runs are recorded once more, with every module");
     job_.recording.every_module = true;
     report::Run finer = attempt();
-    const bool narrowed = finer.judgement.verdict == diagnose::Verdict::fail && has_reference_;
+    const bool narrowed = finer.judgement.verdict == diagnose::Verdict::fail && has_reference();
     report::Run& better = narrowed ? finer : result;
     better.judgement.notes.emplace_back(
         narrowed ? "the first runs left the difference unexplained, so these recorded every module"
@@ -77,7 +79,6 @@ class Check {
 
   // Record, record, judge. The verdict is that of `diff` on the two folders, or of `inspect` where there is one.
   report::Run attempt() {
-    has_reference_ = false;
     job_.recording.saves_pins = !options_.no_reference;
     job_.capture_name = name_of("candidate");
     const launch::RecordedRun outcome = record(job_);
@@ -112,14 +113,12 @@ class Check {
       job.recording.in_turn = true;
       outcome = record(job);
     }
-    has_reference_ = !outcome.problem;
     return outcome.capture;
   }
 
   launch::RecordedRun record(const launch::Job& job) {
     launch::RecordedRun outcome = launch::record_job(runner_, job);
     runs_[job.capture_name] = outcome;
-    if (protection_.empty() || outcome.protection == "diverted") protection_ = outcome.protection;
     if (outcome.problem && !outcome.again) launch::show_output(job, outcome);
     return outcome;
   }
@@ -129,6 +128,12 @@ class Check {
     for (const auto& [name, outcome] : runs_) launch::keep_run(outcome.capture, outcome.log, out_ / name);
   }
 
+  // In the last attempt.
+  bool has_reference() const {
+    const auto found = runs_.find(name_of("reference"));
+    return found != runs_.end() && !found->second.problem;
+  }
+
   std::string name_of(const char* role) const { return (job_.recording.every_module ? kFiner : "") + role; }
 
   const CheckOptions& options_;
@@ -136,9 +141,7 @@ class Check {
   std::vector<diagnose::Override> overrides_;
   Path out_;
   launch::Runner runner_;
-  std::string protection_;                           // the weakest that a run had
   std::map<std::string, launch::RecordedRun> runs_;  // by the name of the capture
-  bool has_reference_ = false;                       // in the last attempt
 };
 
 int check(const CheckOptions& options, const Invocation& invocation) {

@@ -93,10 +93,15 @@ class CallHandler::Handling {
     return view_.find(caller_.link_of(number_in(rule_.descriptor)), true, caller_.thread());
   }
 
-  // `which` is 1 for the second path of a rename or a link.
+  // A path and the folder that it is relative to. `which` is 1 for the second path of a rename or a link.
+  std::pair<int, std::string> path_argument(int which) const {
+    if (rule_.descriptor == kNone) return {AT_FDCWD, caller_.read_text(after_path(which))};
+    return {number_in(rule_.descriptor + 2 * which), caller_.read_text(after_path(2 * which))};
+  }
+
   Node find_argument(int which, bool follow) const {
-    if (rule_.descriptor == kNone) return find_path(AT_FDCWD, caller_.read_text(after_path(which)), follow);
-    return find_path(number_in(rule_.descriptor + 2 * which), caller_.read_text(after_path(2 * which)), follow);
+    const auto [folder, path] = path_argument(which);
+    return find_path(folder, path, follow);
   }
 
   Node find_path(int folder, const std::string& path, bool follow) const {
@@ -188,11 +193,10 @@ class CallHandler::Handling {
 
   // The kernel does not remove or rename what a link leads to, nor a folder by the name of ".".
   Node find_entry(int which) const {
-    const int step = rule_.descriptor == kNone ? which : 2 * which;
-    const std::string given = caller_.read_text(after_path(step));
+    const auto [folder, given] = path_argument(which);
     const std::string path = given.substr(0, std::max<std::size_t>(given.find_last_not_of('/') + 1, 1));
     if (name_of(path) == "." || name_of(path) == "..") fail(EINVAL);
-    Node node = find_path(rule_.descriptor == kNone ? AT_FDCWD : number_in(rule_.descriptor + step), path, false);
+    Node node = find_path(folder, path, false);
     if (path != given && node.exists() && !node.is_folder()) fail(ENOTDIR);
     return node;
   }
