@@ -1,4 +1,4 @@
-// Patterns, suggestions and the wording of numbers.
+// Patterns, suggestions, and the wording of numbers and lists.
 #pragma once
 
 #include <cstdint>

@@ -39,6 +39,9 @@ class RankFile:
     def data_place(self) -> tuple[int, ...]:
         return tuple(axis["index"] for axis in self.header["mesh"] if axis["role"] == "data")
 
+    def dtype_of(self, key: str) -> torch.dtype:
+        return DTYPES_BY_STORED_NAME[self._table[self.entries[key][0].get("data", key)]["dtype"]]
+
     def load(self, entry: dict[str, Any]) -> Tensor:
         stored = self._table[entry.get("data", entry["key"])]
         begin, end = stored["data_offsets"]

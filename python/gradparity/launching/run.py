@@ -17,7 +17,7 @@ from ..model.sharded import ShardedModel
 from ..pins.batch_norm import RestoreBatchNorms, SaveBatchNorms
 from ..pins.batches import RestoreBatches, SaveBatches
 from ..pins.optimizer import RestoreOptimizer, SaveOptimizer
-from ..pins.pin import PinnedRun
+from ..pins.pin import Pin, PinnedRun
 from ..pins.rng import RestoreRng, SaveRng
 from ..pins.routing import RestoreRouting, SaveRouting
 from ..pins.settings import RestoreSettings
@@ -43,20 +43,22 @@ class Run(PinnedRun):
         super().__init__(job.start)
         self.job = job
         self._finder = Finder(self._begin, self.failed)
+        self.pins: list[Pin] = []
         self._batches: SaveBatches | RestoreBatches | None = None
         self._stepped: set[int] = set()  # the optimizers that took a recorded step
         self._moved = self._over = False
         self._header: dict[str, Any] = {"recorded_by": "launcher"}
+        weights, optimizer = job.pins / "weights", job.pins / "optimizer"
         if job.candidate:
             theirs = read_header(min(list_files(Path(job.candidate)).values()))[0]
             self._header |= {"made_for": theirs["run"], "copied": ["param"]}
             self._batches = batches = RestoreBatches(self, job.pins, job.in_turn, lambda: job.stop("again"))
-            self.pins = [batches, RestoreWeights(self, job.pins), RestoreOptimizer(self, job.pins)]
+            self.pins = [batches, RestoreWeights(self, weights), RestoreOptimizer(self, optimizer)]
             self.pins += [RestoreSettings(self, Path(job.candidate), notes_rate=True), RestoreRng(batches)]
             self.pins += [RestoreRouting.of_batches(batches), RestoreBatchNorms(batches)]
         elif job.saves_pins:
             self._batches = saved = SaveBatches(self, job.pins)
-            self.pins = [saved, SaveWeights(self, job.pins), SaveOptimizer(self, job.pins)]
+            self.pins = [saved, SaveWeights(self, weights), SaveOptimizer(self, optimizer)]
             self.pins += [SaveRng(saved), SaveRouting(saved), SaveBatchNorms(saved)]
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -66,11 +68,10 @@ class Run(PinnedRun):
         if self._batches:
             self._batches.loaders.add(iterator)
 
-    def begin_step(self, index: int) -> None:
-        mesh = self.session.mesh
+    def begin_step(self) -> None:
+        mesh, index = self.session.mesh, self.index
         ranks.post_step(self.session.destination.run, mesh, index)
         self.job.tell("recording", step=index, mesh=mesh.describe(), waiting=index < self.start)
-        super().begin_step(index)
 
     def end_step(self, step: Step) -> dict[str, Any]:
         if not self.job.candidate and step.mesh.size("data", "pipeline") > 1:
@@ -83,7 +84,6 @@ class Run(PinnedRun):
             self._finish()
 
     def after_update(self) -> None:
-        super().after_update()
         session, count = self.session, self.index + 1 - self.job.start
         self._moved |= session.step is not None and session.step.has_moved_weights()
         self._stepped.update(map(id, session.turns.stepped if session.step else ()))
@@ -139,7 +139,7 @@ class Run(PinnedRun):
             roles=tuple(roles),
         )
         destination = NewDestination(job.out, overwrite=False)
-        self.session = Session(destination, model, self._finder.separate_optimizers(root), steps, options, self)
+        self.session = Session(destination, model, self._finder.separate_optimizers(root), steps, options, [*self.pins, self])
         Recording(self.session).open()
         atexit.register(self._at_exit)
 

@@ -159,9 +159,10 @@ class CapturedBatch(Pin):
         super().__init__(run)
         self._inputs = inputs
 
-    def step_opened(self, step: Step) -> None:
-        step.batch.fix_inputs(self._inputs)
+    def end_step(self, step: Step) -> dict[str, Any]:
+        step.batch.replace_inputs(self._inputs)
         self.run.restored("batches")
+        return {}
 
 
 def is_distributed() -> bool:

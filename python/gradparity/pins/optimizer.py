@@ -18,7 +18,7 @@ from .tensor_files import Keyed, TensorsOut, moved, read_step, restore_shards
 class SaveOptimizer(Pin):
     def __init__(self, run: PinnedRun, folder: Path) -> None:
         super().__init__(run)
-        self._folder = folder / "optimizer"
+        self._folder = folder
         self._saved: TensorsOut | None = None
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -33,26 +33,31 @@ class SaveOptimizer(Pin):
 
 
 class RestoreOptimizer(Pin):
+    """From the folder that SaveOptimizer wrote, or from a capture."""
+
     def __init__(self, run: PinnedRun, folder: Path) -> None:
         super().__init__(run)
-        self._folder = folder / "optimizer"
+        self._folder = folder
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if restore_shards(read_step(self._folder, self.run.index), _state(optimizer, self.run.session.parameters)):
+        files, parameters = read_step(self._folder, self.run.index), self.run.session.parameters
+        if not optimizer.state:
+            _create_state(optimizer, parameters, files)
+        if restore_shards(files, _state(optimizer, parameters)):
             self.run.restored("optimizer")
 
 
-def restore_from_capture(optimizer: Optimizer, parameters: list[Parameter], files: list[RankFile]) -> None:
-    """Into an optimizer that has not stepped yet, and so has no state to copy into."""
+def _create_state(optimizer: Optimizer, parameters: list[Parameter], files: list[RankFile]) -> None:
+    """For an unsharded optimizer that has not stepped yet, and so has no state to copy into."""
     slots: dict[str, list[str]] = {}
     for key in keys_of(files, "state"):
         name, _, slot = key.rpartition("/")
         slots.setdefault(name, []).append(slot)
+    plain = {id(p.tensor): p.name for p in parameters if p.unit is None and p.spec is None}
     for group in optimizer.param_groups:
-        for parameter in among(parameters, group["params"]):
-            for slot in slots.get(parameter.name, ()):
-                key = f"state/{parameter.name}/{slot}"
-                optimizer.state[parameter.tensor][slot] = _captured_slot(files, key, parameter.tensor, group)
+        for tensor in group["params"]:
+            for slot in slots.get(name := plain.get(id(tensor), ""), ()):
+                optimizer.state[tensor][slot] = _captured_slot(files, f"state/{name}/{slot}", tensor, group)
 
 
 def _state(optimizer: Optimizer, parameters: list[Parameter]) -> Keyed:

@@ -2,23 +2,17 @@
 
 from pathlib import Path
 
-import torch
-from torch import nn
-
-from ..capture.reader import RankFile, assemble, keys_of
-from ..errors import InputError
-from ..model.modules import join, walk
-from ..model.parameters import find_buffers, find_parameters
+from ..model.modules import join
 from ..model.tensors import part_of
 from ..recording.session import Session
 from .pin import Pin, PinnedRun
-from .tensor_files import Keyed, TensorsOut, moved, read_step, restore_shards
+from .tensor_files import Keyed, TensorsOut, read_step, restore_shards
 
 
 class SaveWeights(Pin):
     def __init__(self, run: PinnedRun, folder: Path) -> None:
         super().__init__(run)
-        self._folder = folder / "weights"
+        self._folder = folder
 
     def begin_step(self) -> None:
         run, session = self.run, self.run.session
@@ -26,52 +20,31 @@ class SaveWeights(Pin):
         if run.is_recorded and (run.index == run.start or not session.options.sketch):
             saved = TensorsOut(self._folder, run.index, session.mesh)
             saved.add((f"param/{parameter.name}", parameter.value()) for parameter in session.parameters)
-            saved.add(_saved_buffers(session))
+            # The reference makes the other buffers itself, so a fault in them still shows.
+            saved.add(_buffers(session, persistent_only=True))
             saved.publish()
 
 
 class RestoreWeights(Pin):
+    """From the folder that SaveWeights wrote, or from a capture."""
+
     def __init__(self, run: PinnedRun, folder: Path) -> None:
         super().__init__(run)
-        self._folder = folder / "weights"
+        self._folder = folder
 
     def begin_step(self) -> None:
         session = self.run.session
         if files := read_step(self._folder, self.run.index):
             self.run.restored("weights")
-            if not restore_shards(
-                files, ((f"param/{p.name}", part) for p in session.parameters for part in p.copies())
-            ):
+            parts = ((f"param/{parameter.name}", part) for parameter in session.parameters for part in parameter.copies())
+            if not restore_shards(files, parts):
                 self.run.caveat("weights", "its model has none of the job's parameters under their names")
-            restore_shards(files, _saved_buffers(session))
+            restore_shards(files, _buffers(session, persistent_only=False))
 
 
-def restore_from_capture(model: nn.Module, files: list[RankFile], dtype: torch.dtype | None) -> None:
-    """Into an unsharded model, whose parameters take `dtype`, or else the capture's. All must be there."""
-    modules = walk(model)
-    folder = files[0].path.parent
-    parameters = {parameter.name: parameter.tensor for parameter in find_parameters(modules)}
-    captured = keys_of(files, "param")
-    if missing := [name for name in parameters if name not in captured]:
-        example = f"its parameters are named like {captured[0]}" if captured else "record with param/* included"
-        raise InputError(f"{folder} lacks param/{missing[0]}, which the model has; {example}")
-    buffers = set(keys_of(files, "buffer"))
-    for kind, tensors in (("param", parameters), ("buffer", find_buffers(modules))):
-        for name, tensor in tensors.items():
-            values = tensor.data
-            if kind == "param" or name in buffers:
-                values = assemble(files, f"{kind}/{name}")
-                values = torch.view_as_complex(values) if tensor.is_complex() else values
-            if values.shape != tensor.shape:
-                shapes = f"{list(values.shape)}, but the model's has {list(tensor.shape)}"
-                raise InputError(f"{folder}: {kind}/{name} has the shape {shapes}")
-            # A buffer keeps the model's dtype, so that a cast in the candidate still shows.
-            tensor.data = moved(values, tensor.device, dtype or (tensor.dtype if kind == "buffer" else None))
-
-
-def _saved_buffers(session: Session) -> Keyed:
-    """Those that a checkpoint holds. The reference makes the others itself, so a fault in them still shows."""
+def _buffers(session: Session, persistent_only: bool) -> Keyed:
     for named in session.modules:
+        left_out = named.module._non_persistent_buffers_set if persistent_only else set()
         for label, buffer in named.module._buffers.items():
-            if buffer is not None and label not in named.module._non_persistent_buffers_set and not buffer.is_sparse:
+            if buffer is not None and label not in left_out and not buffer.is_sparse:
                 yield f"buffer/{join(named.name, label)}", part_of(buffer, session.mesh)

@@ -21,7 +21,6 @@ from ..model.parameters import Placement
 from ..model.sharded import ShardedModel
 from ..model.stages import as_one_model
 from ..model.tensors import is_pending, part_of
-from .callbacks import RecorderCallbacks
 from .context import ORDERS
 from .destination import NewDestination
 from .hooks import Hooks
@@ -214,7 +213,7 @@ def record(
     destination = NewDestination(Path(folder).absolute(), overwrite)
     optimizers = unwrap_optimizers(optimizer)
     return recording_of(
-        Session(destination, sharded, optimizers, range(start, start + steps), options, RecorderCallbacks())
+        Session(destination, sharded, optimizers, range(start, start + steps), options)
     )
 
 

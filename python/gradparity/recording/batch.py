@@ -42,7 +42,6 @@ class Batch:
 
     def __init__(self, mesh: Mesh, options: Options, wants: Callable[[str], bool], left_out: dict[str, str]) -> None:
         self.forwards = 0
-        self._fixed = False
         self._mesh, self._options, self._wants, self._left_out = mesh, options, wants, left_out
         self.call = Call({})  # the last
         self._passes: Counter[int] = Counter()  # by stage
@@ -68,7 +67,7 @@ class Batch:
             found = Positions.of(call.inputs, call.rows, plan.spans, self._options.always_pools)
             found = found or (Positions(None) if plan.pools else None)
             self._positions = found and replace(found, numbers=call.cut.positions if call.cut else plan.numbers)
-        for name, tensor in () if self._fixed else (plan.inputs or call.inputs).items():
+        for name, tensor in (plan.inputs or call.inputs).items():
             # What a later stage gets from the one before is no input of the model.
             if call.stage > 0 and (tensor.is_floating_point() or tensor.dtype == torch.bool):
                 continue
@@ -76,11 +75,9 @@ class Batch:
             if self._stages.setdefault(f"input/{name}", call.stage) == call.stage:
                 self._add_input(name, tensor, has_rows)
 
-    def fix_inputs(self, inputs: Mapping[str, Tensor]) -> None:
-        """Records these in place of what the model is called with, which a replay may have cast."""
-        self._fixed = True
-        for name, tensor in inputs.items():
-            self.add_logged(name, tensor)
+    def replace_inputs(self, inputs: Mapping[str, Tensor]) -> None:
+        """Records these in place of what the model was called with, which a replay may have cast."""
+        self._inputs, self._arguments, self._logged = {}, {}, {name: [tensor] for name, tensor in inputs.items()}
 
     def add_logged(self, name: str, tensor: Tensor) -> None:
         """An input that the loop logged. One that the model was given as well is there already."""

@@ -9,16 +9,14 @@ from .step import Step
 
 
 class RecorderCallbacks:
-    """This one, for a loop that calls `record` itself, does nothing. An exception in any method ends the recording."""
+    """A session tells each of its callbacks in turn. An exception in any method ends the recording."""
 
-    def begin_step(self, index: int) -> None:
+    def begin_step(self) -> None:
         """Of any step, recorded or not, before its weights are read."""
 
-    def step_opened(self, step: Step) -> None:
-        """Of a recorded step, as are the rest."""
-
-    def begin_forward(self, call: Call) -> Plan:
-        return Plan()
+    def begin_forward(self, call: Call, plan: Plan) -> Plan:
+        """Of a recorded step, as are the rest. `plan` is that of the callbacks before this one."""
+        return plan
 
     def end_forward(self, step: Step) -> None:
         pass

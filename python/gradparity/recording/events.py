@@ -14,6 +14,7 @@ from ..capture.files import WHOLE_MODEL
 from ..model.modules import Named, wrappers
 from ..model.optimizers import unwrap_optimizers
 from .input_gradients import InputGradHook
+from .lifecycle import Phase
 from .operators import eager
 from .rows import named_inputs, named_tensors
 from .session import Session
@@ -55,7 +56,7 @@ class Events:
 
     @property
     def microbatch(self) -> int | None:
-        return self._session.microbatch
+        return self._session.life.microbatch
 
     @property
     def is_in_model(self) -> bool:
@@ -108,7 +109,7 @@ class Events:
         if not step.is_staged and self._session.options.activations.match(WHOLE_MODEL):
             self._keep_model_output(step, output)
         step.end_forward()
-        self._session.callbacks.end_forward(step)
+        self._session.tell(lambda each: each.end_forward(step))
         number = step.batch.call.number
         for _, tensor in named_tensors("", output) if step.is_staged else ():
             if tensor.grad_fn is not None:
@@ -181,7 +182,7 @@ class Events:
             if adds and (step := self._session.step):
                 step.contributions.unwatch()
             if outermost:
-                self.report(self._session.end_backward)
+                self.report(self._session.enter, Phase.SYNC)
 
     @contextmanager
     def weights_backward(self, microbatch: int | None) -> Iterator[None]:
@@ -317,7 +318,7 @@ class Events:
     def _tell_callbacks(self) -> None:
         """Once it is known whether a loss scaler skipped the update."""
         if self._session.step and not self._in_scaler:
-            self._session.callbacks.after_update()
+            self._session.tell(lambda each: each.after_update())
 
     @_guarded
     def _note_skip(self, optimizer: Any, skipped: Callable[[], bool], was_called: bool) -> None:
@@ -332,7 +333,7 @@ class Events:
     def _clipping(self) -> Iterator[None]:
         outermost = not self._clips and not self._backwards
         if outermost:
-            self.report(self._session.begin_clip)
+            self.report(self._session.enter, Phase.CLIP)
         self._clips += 1
         try:
             yield

@@ -12,7 +12,7 @@ from ..registry import AdapterPart
 class ReplayStep(NamedTuple):
     """One step that is about to be replayed. Adapters add to the last two fields."""
 
-    model: nn.Module  # the replay's own copy, with its weights loaded
+    model: nn.Module  # the replay's own copy
     device: str
     candidate: Mapping[str, Any]  # that step's header
     is_truth: bool

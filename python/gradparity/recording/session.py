@@ -1,7 +1,8 @@
 """Follows the loop from step to step, and keeps the recorder's own failures away from it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, ParamSpec
 
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from ..model.stages import stage_of
 from ..model.tensors import byte_range
 from ..registry import active
 from .callbacks import RecorderCallbacks
+from .calls import Plan
 from .context import find_context_axes
 from .destination import Destination
 from .header import header_of
@@ -43,18 +45,18 @@ class Session:
         optimizers: list[Optimizer],
         steps: range,
         options: Options,
-        callbacks: RecorderCallbacks,
+        callbacks: Sequence[RecorderCallbacks] = (),
         first_step: int = 0,
     ) -> None:
         """`first_step` is the number of the step with which the loop begins."""
         self.destination, self._model, self.optimizers = destination, model, optimizers
-        self._steps, self.options, self.callbacks = steps, options, callbacks
+        self._steps, self.options, self._callbacks = steps, options, callbacks
         self.step: Step | None = None  # None between the steps that are recorded
         self._stopped: Step | None = None  # the step in which the recording failed
         self.written: list[int] = []
         self.failure: Exception | None = None
         self._remove_hooks: Callable[[], None] = lambda: None
-        self._life = LifeCycle(first_step)
+        self.life = LifeCycle(first_step)
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
         self.turns = Turns(optimizers)
         self._watches: dict[str, Watch | Intercept] = {}
@@ -74,16 +76,16 @@ class Session:
 
     @property
     def is_over(self) -> bool:
-        return self._life.phase is Phase.OVER
+        return self.life.phase is Phase.OVER
 
     @property
     def is_updated(self) -> bool:
         """Whether a step that is being recorded has had its update."""
-        return self.step is not None and self._life.updated
+        return self.step is not None and self.life.updated
 
-    @property
-    def microbatch(self) -> int | None:
-        return self._life.microbatch
+    def tell(self, event: Callable[[RecorderCallbacks], None]) -> None:
+        for callbacks in self._callbacks:
+            event(callbacks)
 
     def start(self, remove_hooks: Callable[[], None]) -> None:
         joins_late = any(adapter.joins_late(self.modules) for adapter in active(MeshSource))
@@ -112,7 +114,7 @@ class Session:
                 self.failure = error
                 say(f"rank {self.mesh.rank} stops recording: {error}")
                 self._stop()
-                self.callbacks.failed(error)
+                self.tell(methodcaller("failed", error))
 
         return call
 
@@ -120,26 +122,25 @@ class Session:
 
     def ensure_step(self, forward_has_run: bool = False) -> None:
         """Opens the next step, unless one is under way."""
-        if self._life.is_open and not self._life.updated:
+        if self.life.is_open and not self.life.updated:
             return
         self._close(None)
-        self._life.move(Phase.CLOSED)
-        self._life.move(Phase.FORWARD)
+        self.life.move(Phase.CLOSED)
+        self.life.move(Phase.FORWARD)
         self.turns, self._logged_early = Turns(self.optimizers), set()
         early, self._early = self._early, EarlyCalls()
-        if self._life.index >= self._steps.stop:
+        if self.life.index >= self._steps.stop:
             self._stop()
-        elif self._life.index not in self._steps:
-            self.callbacks.begin_step(self._life.index)
+        elif self.life.index not in self._steps:
+            self.tell(lambda each: each.begin_step())
         else:
             self._model.discover()
             if not self.written:
                 self.destination.claim(self.mesh, self._announcement)
-            self.callbacks.begin_step(self._life.index)
-            path = self.destination.folder / file_name(self._life.index, self.mesh.rank)
-            self.step = Step(path, self._life, self.modules, self.parameters, self.mesh, self.options)
+            self.tell(lambda each: each.begin_step())
+            path = self.destination.folder / file_name(self.life.index, self.mesh.rank)
+            self.step = Step(path, self.life, self.modules, self.parameters, self.mesh, self.options)
             self.step.begin(forward_has_run)
-            self.callbacks.step_opened(self.step)
             if self.mesh.world_size > 1:
                 self.step.trace.adopt(early)
                 self._watch("c10d", self.step.trace.observers())
@@ -151,17 +152,17 @@ class Session:
         """A name that this loop logs before its update, and now logs again after it, begins the next step."""
         saw_forward = self.step is None or self.step.batch.forwards > 0
         early = self._logged_early - {"loss", "grad_norm", "max_norm"} if saw_forward else self._logged_early
-        if not self._life.is_open or (self._life.updated and names <= early):
+        if not self.life.is_open or (self.life.updated and names <= early):
             self.ensure_step(forward_has_run="loss" in names)
-        if not self._life.updated:
+        if not self.life.updated:
             self._logged_early |= names
 
     def is_complete(self) -> bool:
-        return self.is_over or (self._life.updated and self._life.index == self._steps[-1])
+        return self.is_over or (self.life.updated and self.life.index == self._steps[-1])
 
     def begin_forward(self) -> None:
         self.ensure_step()
-        self._enter(Phase.FORWARD)
+        self.enter(Phase.FORWARD)
 
     def begin_call(self, part: nn.Module, inputs: dict[str, Tensor]) -> None:
         """Of the model or one of its stages, in a step that is being recorded."""
@@ -172,53 +173,47 @@ class Session:
             self._model.roles = {name: "context" for name in shown if name not in self.options.roles}
             self.mesh.recast(self._model.roles)
         call = self.step.batch.call_of(inputs, stage_of(part, self._model.root, self.mesh))
-        self.step.begin_forward(call, self.callbacks.begin_forward(call))
+        self.step.begin_forward(call, functools.reduce(lambda plan, each: each.begin_forward(call, plan), self._callbacks, Plan()))
 
     def begin_backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> None:
         self.ensure_step(forward_has_run=True)
-        self._enter(Phase.BACKWARD)
+        self.enter(Phase.BACKWARD)
         if self.step:
             self.step.begin_backward(root(), tensor)
-            self.callbacks.begin_backward()
+            self.tell(lambda each: each.begin_backward())
 
     def watch_contributions(self) -> None:
         if self.step:
             self.step.watch_contributions(self.guarded, len(self.optimizers) > 1)
 
-    def end_backward(self) -> None:
-        self._enter(Phase.SYNC)
-
-    def begin_clip(self) -> None:
-        self._enter(Phase.CLIP)
-
     def end_clip(self) -> None:
-        if self._life.is_open:
-            self._life.end_clip()
+        if self.life.is_open:
+            self.life.end_clip()
             self._watch_gradients()
 
     def follows(self, optimizer: Optimizer) -> bool:
         return self.turns.follows(optimizer, self.parameters)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self.turns.has_stepped(optimizer) or not self._life.is_open:
+        if self.turns.has_stepped(optimizer) or not self.life.is_open:
             self.ensure_step(forward_has_run=True)
-        self._enter(Phase.UPDATE)
+        self.enter(Phase.UPDATE)
         self.turns.stepped.append(optimizer)
         if self.step:
-            self.callbacks.before_update(optimizer)
+            self.tell(lambda each: each.before_update(optimizer))
             self.step.take_state(optimizer)
             self.step.before_update(optimizer, self.turns.waiting(self.parameters))
 
     def before_engine_update(self) -> None:
         self.ensure_step(forward_has_run=True)
-        self._enter(Phase.UPDATE)
+        self.enter(Phase.UPDATE)
         self.turns.stepped += self.optimizers
         if self.step:
             self.step.take_gradients()
 
     def before_inner_update(self, optimizer: Optimizer) -> None:
         if self.step:
-            self.callbacks.before_update(optimizer)
+            self.tell(lambda each: each.before_update(optimizer))
             self.step.take_state(optimizer)
             self.step.before_inner_update(optimizer)
 
@@ -228,7 +223,7 @@ class Session:
         self.after_update()
 
     def after_update(self) -> None:
-        self._enter(Phase.UPDATED)
+        self.enter(Phase.UPDATED)
         if self.turns.all_stepped:
             self._unwatch("c10d")
             self._watch_early()
@@ -270,20 +265,20 @@ class Session:
         return values, indices
 
     def _watch_early(self) -> None:
-        if self._life.index + 1 in self._steps and dist.is_available():
+        if self.life.index + 1 in self._steps and dist.is_available():
             self._watch("c10d", self._early.observers())
 
-    def _enter(self, phase: Phase) -> None:
+    def enter(self, phase: Phase) -> None:
         """Events before the first step and after the last belong to none."""
-        if self._life.is_open:
-            self._life.move(phase)
+        if self.life.is_open:
+            self.life.move(phase)
             self._watch_gradients()
 
     def _watch_gradients(self) -> None:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
-        if self.step and self._life.phase is Phase.SYNC:
+        if self.step and self.life.phase is Phase.SYNC:
             self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
-        elif self.step and self._life.phase is Phase.UPDATED and not self.turns.all_stepped:
+        elif self.step and self.life.phase is Phase.UPDATED and not self.turns.all_stepped:
             self._watch("aten", self.step.changes.observers())
         else:
             self._unwatch("aten")
@@ -291,7 +286,7 @@ class Session:
     def _close_last(self, error: BaseException | None) -> None:
         """A loop that ended well before its last step says so, or its capture would look like a killed job's."""
         well, last, published = _ends_well(error), self._steps[-1], len(self.written)
-        self._close(error, ended_early=well and self._life.index < last)
+        self._close(error, ended_early=well and self.life.index < last)
         if well and 0 < published == len(self.written):
             # A further forward pass had the previous step published, and came to nothing.
             amend_header(
@@ -306,25 +301,26 @@ class Session:
             self._unwatch(namespace)
         if step is None:
             return
-        whole = self._life.updated and self.turns.all_stepped
+        whole = self.life.updated and self.turns.all_stepped
         aborted = None if whole or _ends_well(error) else brief(error)
-        if aborted is None and not (self._life.differentiated or self._life.updated):
+        if aborted is None and not (self.life.differentiated or self.life.updated):
             step.file.discard()
             self.step = None
             return
-        if self._life.updated:
+        if self.life.updated:
             step.leave_for_later(self.turns.waiting(self.parameters))
         if aborted is None:
             step.take_gradients()
-        header: dict[str, Any] = {"step": self._life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
+        header: dict[str, Any] = {"step": self.life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}
         header |= {"mesh": self.mesh.header(), "run": self.destination.run, "last_step": self._steps[-1]}
-        header |= self.callbacks.end_step(step) | ({"ended_early": True} if ended_early else {})
-        step.take_rest(updated=self._life.updated and aborted is None, aborted=aborted)
+        header |= {"ended_early": True} if ended_early else {}
+        self.tell(lambda each: header.update(each.end_step(step)))
+        step.take_rest(updated=self.life.updated and aborted is None, aborted=aborted)
         step.file.publish(header | header_of(step, aborted), with_contributions=self.options.balance)
         self.step = None
         if not self.written and aborted is None:
             self.destination.tell(self.mesh, gaps(step, self.options))
-        self.written.append(self._life.index)
+        self.written.append(self.life.index)
 
     def _watch(self, namespace: str, observers: dict[str, Observer]) -> None:
         if namespace not in self._watches:
@@ -337,7 +333,7 @@ class Session:
             self._watches.pop(namespace).close()
 
     def _stop(self) -> None:
-        self._life.move(Phase.OVER)
+        self.life.move(Phase.OVER)
         step, self.step = self.step, None
         try:
             if step is not None:
@@ -354,7 +350,7 @@ class Session:
         if self._stopped is not None:
             self._stopped.contributions.unwatch()
         self._remove_hooks()
-        self.callbacks.stopped()
+        self.tell(lambda each: each.stopped())
 
 
 def _ends_well(error: BaseException | None) -> bool:

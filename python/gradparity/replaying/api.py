@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 from ..capture.files import claim_folder, list_files
-from ..capture.reader import read_steps
+from ..capture.reader import RankFile, keys_of, read_steps
 from ..errors import InputError, say
 from ..judge import assert_parity, diff
 from ..judge.report import Report
 from ..model.modules import walk
-from ..model.parameters import find_parameters
-from ..pins import weights
+from ..model.parameters import find_buffers, find_parameters
 from ..pins.captured_batch import whole_batch
 from .step import LossFunction, OptimizerFactory, ReplayRun, replay_step
 
@@ -91,12 +90,29 @@ def replay(
     for run in runs:
         twin = copy.deepcopy(model)
         for files, batch in zip(steps, batches, strict=True):
-            weights.restore_from_capture(twin, files, run.dtype)
+            _fit_to_capture(twin, files, run.dtype)
             for warning in replay_step(run, files, twin, batch, loss, optimizer):
                 if warning not in said:
                     said.add(warning)
                     say(warning)
     return result
+
+
+def _fit_to_capture(model: nn.Module, files: list[RankFile], dtype: torch.dtype | None) -> None:
+    """Checks names and shapes, and casts the parameters to `dtype`, or else to the capture's."""
+    modules, folder = walk(model), files[0].path.parent
+    tensors = {f"param/{parameter.name}": parameter.tensor for parameter in find_parameters(modules)}
+    for key, tensor in (tensors | {f"buffer/{name}": each for name, each in find_buffers(modules).items()}).items():
+        file = next((file for file in files if key in file.entries), None)
+        if file is None and key in tensors:
+            names = keys_of(files, "param")
+            example = f"its parameters are named like {names[0]}" if names else "record with param/* included"
+            raise InputError(f"{folder} lacks {key}, which the model has; {example}")
+        if file and (shape := file.entries[key][0]["shape"]) != [*tensor.shape, *[2] * tensor.is_complex()]:
+            raise InputError(f"{folder}: {key} has the shape {shape}, but the model's has {list(tensor.shape)}")
+        if tensor.is_floating_point():
+            # A buffer keeps the model's dtype, so that a cast in the candidate still shows.
+            tensor.data = tensor.data.to(dtype or (file.dtype_of(key) if file and key in tensors else tensor.dtype))
 
 
 def _holds(folder: Path, capture: Path) -> bool:

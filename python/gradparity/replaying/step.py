@@ -19,13 +19,14 @@ from ..errors import InputError
 from ..model.mesh import find_mesh
 from ..model.optimizers import held_tensors, unwrap_optimizers
 from ..model.sharded import ShardedModel
-from ..pins import optimizer as optimizer_pin
 from ..pins.batches import CapturedBatch
 from ..pins.captured_batch import WholeBatch
+from ..pins.optimizer import RestoreOptimizer
 from ..pins.pin import PinnedRun
 from ..pins.routing import RestoreRouting
 from ..pins.settings import RestoreSettings
 from ..pins.tensor_files import moved
+from ..pins.weights import RestoreWeights
 from ..recording.api import recording_of
 from ..recording.destination import Destination
 from ..recording.options import Options
@@ -48,17 +49,10 @@ class ReplayRun:
     last_step: int
 
 
-class _Pins(PinnedRun):
-    def __init__(self, run: ReplayRun, files: list[RankFile], batch: WholeBatch) -> None:
-        super().__init__(files[0].header["step"])
-        self._run = run
-        self._copied = ["input", "param", "buffer", "state", *["argument"] * batch.copies_scale]
-        self.restored("weights")
-        self.pins = [
-            CapturedBatch(self, {name: batch.tensors[name] for name in keys_of(files, "input")}),
-            RestoreRouting.of_capture(self, files),
-            RestoreSettings(self, files[0].path.parent, notes_rate=False),  # a replay has no scheduler of its own
-        ]
+class _Header(PinnedRun):
+    def __init__(self, run: ReplayRun, step: int, batch: WholeBatch) -> None:
+        super().__init__(step)
+        self._run, self._copied = run, ["input", "param", "buffer", "state", *["argument"] * batch.copies_scale]
 
     def end_step(self, step: Step) -> dict[str, Any]:
         warnings = list(step.warnings)
@@ -84,18 +78,23 @@ def replay_step(
         step.warnings.append(f"the clip of step {header['step']} is not replayed: the capture has no threshold for it")
     unsharded = ShardedModel(model, lambda modules, specs: find_mesh(modules, specs, {}, {}))
     optimizers = _optimizers(factory, unsharded, files, step.warnings) if factory else []
-    pins = _Pins(run, files, batch)
-    pins.restored(*["optimizer"] * bool(optimizers))
+    pinned, capture = _Header(run, header["step"], batch), files[0].path.parent
+    pins = [
+        RestoreWeights(pinned, capture),
+        RestoreOptimizer(pinned, capture),
+        RestoreSettings(pinned, capture, notes_rate=False),  # a replay has no scheduler of its own
+        CapturedBatch(pinned, {name: batch.tensors[name] for name in keys_of(files, "input")}),
+        RestoreRouting.of_capture(pinned, files),
+    ]
     with ExitStack() as stack:
         for adapter in active(ReplaySupport):
             stack.enter_context(adapter.replaying(step))
-        pins.note(step.warnings)
+        pinned.note(step.warnings)
         options = _options(files, unsharded, step, batch.row_dim, clips is not None)
-        steps = range(pins.start, pins.start + 1)
-        pins.session = Session(
-            Destination(run.folder, run.name), unsharded, optimizers, steps, options, pins, pins.start
-        )
-        recording = stack.enter_context(recording_of(pins.session))
+        destination, steps = Destination(run.folder, run.name), range(pinned.start, pinned.start + 1)
+        pinned.session = Session(destination, unsharded, optimizers, steps, options, [*pins, pinned], steps.start)
+        recording = stack.enter_context(recording_of(pinned.session))
+        pinned.session.ensure_step()  # which restores the weights, before any is cast
         with torch.enable_grad():
             loss = _differentiate(model, header, batch, loss_of, run.dtype)
             if any("loss" in file.entries for file in files):
@@ -107,7 +106,7 @@ def replay_step(
             for optimizer in optimizers:
                 optimizer.step()
     model.zero_grad()
-    return list(pins.notes)
+    return list(pinned.notes)
 
 
 def _optimizers(
@@ -119,10 +118,8 @@ def _optimizers(
         return []
     optimizers = unwrap_optimizers(factory(model.root))
     own = {id(parameter.tensor) for parameter in model.parameters}
-    for optimizer in optimizers:
-        if not own.issuperset(map(id, held_tensors(optimizer))):
-            raise InputError("optimizer(model) must use the parameters of the model that it is given, a copy")
-        optimizer_pin.restore_from_capture(optimizer, model.parameters, files)
+    if not all(id(tensor) in own for optimizer in optimizers for tensor in held_tensors(optimizer)):
+        raise InputError("optimizer(model) must use the parameters of the model that it is given, a copy")
     return optimizers
 
 
