@@ -51,8 +51,8 @@ Shares shares_of(const Capture& reference, const Capture& candidate, const Captu
     History history;
     const diagnose::Overrides none;
     for (Index step : candidate.steps()) {
-      const Sides sides{reference.step(step), candidate.step(step), measured ? truth.step(step) : nullptr};
-      const Evidence evidence = gather(sides, {}, history, none);
+      const RunSteps runs{reference.step(step), candidate.step(step), measured ? truth.step(step) : nullptr};
+      const Evidence evidence = gather(runs, {}, history, none);
       const Coverage coverage = coverage_of(evidence);
       add_step(evidence, coverage, shares);
       remember(evidence, coverage, history);

@@ -11,7 +11,7 @@ int main(int argc, char** argv) {
   at::set_num_threads(1);
   const scenario::Scenario scenario = scenario::read_scenario(argv[1]);
   const auto model = reference::make_model(scenario);
-  const parallel::Job job{*model, scenario, scenario.layouts[0], scenario.precisions[0]};
+  const parallel::RunSetup job{*model, scenario, scenario.layouts[0], scenario.precisions[0]};
   auto world = comm::World::open({.backend = comm::Backend::mpi});
   const auto failure = world->run(job.layout.mesh(), [&](comm::Communicator& communicator) {
     const parallel::Seams none;

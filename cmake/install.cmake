@@ -16,7 +16,7 @@ set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN/${to_bundle}"
 install(TARGETS gradparity RUNTIME)
 get_property(modules GLOBAL PROPERTY GRADPARITY_MODULES)
 install(TARGETS ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_BINDIR})
-foreach(library fmt::fmt hwy::hwy libuv::libuv)
+foreach(library fmt::fmt hwy::hwy)
   get_target_property(kind ${library} TYPE)
   get_target_property(location ${library} LOCATION)
   if(NOT kind STREQUAL SHARED_LIBRARY OR location MATCHES "^(/usr)?/lib")
@@ -42,7 +42,8 @@ install(FILES README.md CHANGELOG.md DESTINATION ${data_dir})
 # The headers that docs/install.md names, and those that they include.
 set(judge_headers
   harness/capture/capture.h harness/capture/key.h harness/capture/record.h harness/capture/safetensors.h
-  harness/capture/step.h harness/core/box.h harness/core/collective.h harness/core/dtype.h harness/core/error.h
+  harness/capture/step.h harness/core/box.h harness/core/collective.h harness/core/dtype.h harness/core/enums.h
+  harness/core/error.h
   harness/core/fields.h harness/core/files.h harness/core/json.h harness/core/mesh.h harness/core/text.h
   harness/diagnose/judge.h harness/diagnose/judgement.h harness/diagnose/names.h harness/report/formats.h
   harness/report/report.h harness/report/summary.h harness/report/terminal.h)
@@ -55,7 +56,6 @@ set(with_headers FILE_SET HEADERS DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/gradpa
 target_sources(gradparity_core INTERFACE FILE_SET HEADERS FILES ${judge_headers})
 install(TARGETS ${judge_libraries} EXPORT judge ${with_headers})
 install(EXPORT judge NAMESPACE gradparity:: DESTINATION ${package_dir})
-install(FILES third_party/Findlibuv.cmake DESTINATION ${package_dir})
 if(GRADPARITY_ENGINE)
   get_property(engine_libraries GLOBAL PROPERTY GRADPARITY_LIBRARIES)
   list(REMOVE_ITEM engine_libraries ${judge_libraries})

@@ -2,9 +2,9 @@
 
 # Installs from conda-forge the libraries that CMake does not find, at the versions that the manifest pins.
 function(gradparity_fetch_missing)
-  set(packages nlohmann_json fmt CLI11 hwy libuv utfcpp Taskflow)
-  set(least_versions 3.11 9 2.3 1.1 1.41)  # any version of the rest will do
-  set(conda_names nlohmann_json fmt cli11 libhwy libuv utfcpp taskflow)
+  set(packages nlohmann_json fmt CLI11 hwy utfcpp Taskflow)
+  set(least_versions 3.11 9 2.3 1.1)  # any version of the rest will do
+  set(conda_names nlohmann_json fmt cli11 libhwy utfcpp taskflow)
   set(missing)
   foreach(package least conda_name IN ZIP_LISTS packages least_versions conda_names)
     find_package(${package} ${least} QUIET)
@@ -57,7 +57,7 @@ function(gradparity_bundle)
   get_target_property(links gradparity_core LINK_LIBRARIES)
   list(TRANSFORM links REPLACE fmt::fmt ${fmt})
   set_target_properties(gradparity_core PROPERTIES LINK_LIBRARIES "${links}" INTERFACE_LINK_LIBRARIES "${links}")
-  foreach(library ${fmt} hwy::hwy libuv::libuv)
+  foreach(library ${fmt} hwy::hwy)
     get_target_property(kind ${library} TYPE)
     if(kind STREQUAL SHARED_LIBRARY)
       # A wheel holds no links, so the file takes the name that the loader asks for.

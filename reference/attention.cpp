@@ -4,17 +4,6 @@
 #include <limits>
 
 namespace gradparity::reference {
-namespace {
-
-Tensor rotate_by(const Tensor& places, const Tensor& x, const Tensor& inverse_frequencies) {
-  const Tensor wide = widen(x);
-  const Tensor angles = at::outer(places.to(wide.options()), inverse_frequencies.to(wide.scalar_type()));
-  const Tensor cos = angles.cos(), sin = angles.sin();
-  const Tensors halves = wide.chunk(2, -1);
-  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1).to(x.scalar_type());
-}
-
-}  // namespace
 
 Tensor Attention::hidden(const Tensor& queries, const Tensor& keys) const {
   const Tensor behind = queries.unsqueeze(1) - keys.unsqueeze(0);
@@ -51,12 +40,13 @@ Tensor attend(Context& context, const std::string& site, const Attention& attent
   return mixed.transpose(1, 2).flatten(2).to(v.scalar_type());
 }
 
-Tensor rotate(const Tensor& x, const Tensor& inverse_frequencies) {
-  return rotate_by(at::arange(x.size(2), at::kLong), x, inverse_frequencies);
-}
-
 Tensor rotate(Context& context, const Tensor& x, const Tensor& inverse_frequencies) {
-  return rotate_by(context.places(x.size(2)), x, inverse_frequencies);
+  const Tensor places = context.places(x.size(2));
+  const Tensor wide = widen(x);
+  const Tensor angles = at::outer(places.to(wide.options()), inverse_frequencies.to(wide.scalar_type()));
+  const Tensor cos = angles.cos(), sin = angles.sin();
+  const Tensors halves = wide.chunk(2, -1);
+  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1).to(x.scalar_type());
 }
 
 }  // namespace gradparity::reference

@@ -27,10 +27,7 @@ Tensor split_heads(const Tensor& x, Index head_dim);
 Tensor attend(Context& context, const std::string& site, const Attention& attention, const Tensor& q, const Tensor& k,
               const Tensor& v);
 
-// Rotary position embedding of split heads with whole sequences. It pairs the two halves of each head.
-Tensor rotate(const Tensor& x, const Tensor& inverse_frequencies);
-
-// The same for the positions that this rank has.
+// Rotary position embedding of split heads, at the positions that this rank has. It pairs the two halves of each head.
 Tensor rotate(Context& context, const Tensor& x, const Tensor& inverse_frequencies);
 
 }  // namespace gradparity::reference

@@ -21,7 +21,7 @@ Obstacle obstacle_to_pp(const Blueprint& blueprint, const scenario::Layout& layo
                        layout.name());
   if (std::ssize(blueprint.blocks) >= *layout.pp) return std::nullopt;
   return fmt::format(
-      "model.layers: {0} cannot be cut among the {1} pp ranks of layout {2}; choose a pp that is at most {0}, or "
+      "model.layers: {0} cannot be split among the {1} pp ranks of layout {2}; choose a pp that is at most {0}, or "
       "change model.layers",
       blueprint.blocks.size(), *layout.pp, layout.name());
 }
@@ -33,7 +33,8 @@ Obstacle obstacle_to_cp(const Blueprint& blueprint, const scenario::Layout& layo
                        layout.name());
   if (*layout.cp == 1 || data.sequence % (2 * Index{*layout.cp}) == 0) return std::nullopt;
   return fmt::format(
-      "data.sequence: {0} cannot be cut into two chunks for each of the {1} cp ranks of layout {2}; make it a multiple "
+      "data.sequence: {0} cannot be split into two chunks for each of the {1} cp ranks of layout {2}; make it a "
+      "multiple "
       "of {3}",
       data.sequence, *layout.cp, layout.name(), 2 * *layout.cp);
 }
@@ -52,8 +53,9 @@ Obstacle obstacle_to_tp(const Blueprint& blueprint, const scenario::Layout& layo
         {layout.cp > 1 ? "data.sequence / cp" : "data.sequence", data.sequence / layout.cp.value_or(1), false});
   for (const auto& [field, size, divides] : checks) {
     if (divides ? size % *layout.tp == 0 : size >= *layout.tp) continue;
-    return fmt::format("{}: {} cannot be cut among the {} tp ranks of layout {}; choose a tp that {} {}, or change {}",
-                       field, size, *layout.tp, name, divides ? "divides" : "is at most", size, field);
+    return fmt::format(
+        "{}: {} cannot be split among the {} tp ranks of layout {}; choose a tp that {} {}, or change {}", field, size,
+        *layout.tp, name, divides ? "divides" : "is at most", size, field);
   }
   return std::nullopt;
 }
@@ -66,7 +68,8 @@ Obstacle obstacle_to_ep(const Blueprint& blueprint, const scenario::Layout& layo
         "llama with model.experts",
         layout.name());
   return fmt::format(
-      "model.experts: {0} cannot be cut among the {1} ep ranks of layout {2}; choose an ep that divides {0}, or change "
+      "model.experts: {0} cannot be split among the {1} ep ranks of layout {2}; choose an ep that divides {0}, or "
+      "change "
       "model.experts",
       blueprint.experts, *layout.ep, layout.name());
 }

@@ -5,7 +5,6 @@
 
 #include "harness/capture/safetensors.h"
 #include "harness/core/error.h"
-#include "harness/core/suggestions.h"
 #include "harness/scenario/sources.h"
 
 namespace gradparity::reference {

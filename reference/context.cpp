@@ -4,8 +4,8 @@
 #include <span>
 
 #include "reference/model.h"
-#include "reference/narrow_product.h"
 #include "reference/random.h"
+#include "reference/tensor.h"
 
 namespace gradparity::reference {
 
@@ -84,15 +84,13 @@ Tensor Context::add_bias(const Linear& linear, const Tensor& y) {
   return linear.bias ? y + param(linear.name + ".bias").to(y.scalar_type()) : y;
 }
 
-Tensor Context::amax(Operand /*operand*/, const Tensor& local) { return local; }
-
 // Scales the largest magnitude to the format's, rounds, and scales back. Gradients pass straight through.
 Tensor Context::to_float8(const Linear& linear, Operand operand, const Tensor& x) {
   const bool gradient = operand == Operand::gradient;
   const double largest = gradient ? 57344 : 448;
   const Tensor values = widen(x.detach());
   const Tensor local = values.numel() == 0 ? at::zeros({}, values.options()) : values.abs().max();
-  const Tensor unit = amax_in(linear, operand, local).clamp_min(1e-30) / largest;
+  const Tensor unit = amax(linear, operand, local).clamp_min(1e-30) / largest;
   const Tensor narrow = (values / unit).clamp(-largest, largest).to(gradient ? at::kFloat8_e5m2 : at::kFloat8_e4m3fn);
   const Tensor rounded = (narrow.to(values.scalar_type()) * unit).to(x.scalar_type());
   return x.requires_grad() ? rounded + (x - x.detach()) : rounded;

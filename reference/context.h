@@ -143,12 +143,7 @@ class Context {
 
   // The largest magnitude of an operand in the whole microbatch, from the `local` one: a scalar in fp32 or fp64.
   // The gradient's is asked for during the backward pass.
-  virtual Tensor amax(Operand operand, const Tensor& local);
-
-  // The same, where it matters whose operand it is.
-  virtual Tensor amax_in(const Linear& /*linear*/, Operand operand, const Tensor& local) {
-    return amax(operand, local);
-  }
+  virtual Tensor amax(const Linear& /*linear*/, Operand /*operand*/, const Tensor& local) { return local; }
 
   const scenario::Scenario& scenario_;
 

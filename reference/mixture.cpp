@@ -2,10 +2,6 @@
 
 namespace gradparity::reference {
 
-Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert) {
-  return mix(context, name, x, top_k, expert, {});
-}
-
 Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert,
             const Mixture& mixture) {
   const std::string router = name + "." + mixture.router;

@@ -5,16 +5,15 @@
 
 namespace gradparity::reference {
 
-// Call inside the module `name`, which holds the linear NAME.router. Returns the weighted outputs of each token's
-// `top_k` experts, and the tally [rows, 2, experts]: each row's sum of the router's probabilities, and how many of its
-// tokens chose each expert. Tallies add up over layers.
-Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert);
-
-// Where other mixtures differ from that one.
+// By default as in Mixtral.
 struct Mixture {
   std::string router = "router";
   bool normalised = true;  // the chosen experts' weights add up to 1
 };
+
+// Call inside the module `name`, which holds the linear that routes. Returns the weighted outputs of each token's
+// `top_k` experts, and the tally [rows, 2, experts]: each row's sum of the router's probabilities, and how many of its
+// tokens chose each expert. Tallies add up over layers.
 Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert,
             const Mixture& mixture);
 

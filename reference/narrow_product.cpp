@@ -1,6 +1,6 @@
-#include "reference/narrow_product.h"
-
 #include <torch/csrc/autograd/custom_function.h>
+
+#include "reference/tensor.h"
 
 namespace gradparity::reference {
 namespace {

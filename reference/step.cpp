@@ -123,13 +123,6 @@ void PlainStep::clip(NamedTensors& grads, const Keep& keep) const {
   record("clipped/", grads, keep);
 }
 
-StepResult PlainStep::step(int number) {
-  std::vector<Record> records;
-  StepResult result = step(number, [&](const Record& record) { records.push_back(record); });
-  result.records = std::move(records);
-  return result;
-}
-
 StepResult PlainStep::step(int number, const Keep& keep) {
   StepResult result;
   NamedTensors grads = backward(number, result, keep);

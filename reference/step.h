@@ -13,9 +13,6 @@
 namespace gradparity::reference {
 
 struct StepResult {
-  // In the capture format's order. Nothing writes to these tensors again. They are on the step's device, except for
-  // inputs and token counts. A skipped step has no grad_norm or clipped/, and a parameter without a gradient no grad/.
-  std::vector<Record> records;
   bool skipped = false;  // the loss scaler met an overflow
   std::vector<capture::Flips> flips;
 };
@@ -27,9 +24,8 @@ class PlainStep {
             at::Device device = at::kCPU, bool activations = false);
 
   // Runs step `number`. Microbatch m takes the m-th run of batch / accumulation consecutive rows.
-  StepResult step(int number);
-
-  // The same, but each record goes to `keep` as it is made, so that the step need not hold what `keep` lets go.
+  // Each record goes to `keep` as it is made, in the capture format's order, and nothing writes to its tensor again.
+  // A skipped step has no grad_norm or clipped/, and a parameter without a gradient no grad/.
   using Keep = std::function<void(const Record&)>;
   StepResult step(int number, const Keep& keep);
 

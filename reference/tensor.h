@@ -31,4 +31,8 @@ Shape numbers_in(const Tensor& tensor);
 // In fp32, or as it is if that is fp64.
 inline Tensor widen(const Tensor& x) { return x.scalar_type() == at::kDouble ? x : x.to(at::kFloat); }
 
+// x [..., in] times the transpose of weight [out, in], summed in fp32 and rounded once, as on a GPU. Most CPUs' own
+// 16-bit products are ten to a hundred times slower. Autograd keeps the tensors as they are, and no widened copy.
+Tensor narrow_linear(const Tensor& x, const Tensor& weight);
+
 }  // namespace gradparity::reference

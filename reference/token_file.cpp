@@ -50,15 +50,15 @@ TokenRows read_token_rows(const scenario::Scenario& scenario, Index vocab) {
   const Index rows = scenario.train.steps * data.batch, count = std::ssize(ids), wanted = rows * data.sequence + 1;
   if (count < data.sequence + rows) {
     throw InputError("{}: {} cannot fill {} of {} positions; give a longer text, best of {} tokens or more",
-                     file->string(), counted(count, "token"), counted(rows, "row"), data.sequence, wanted);
+                     file->string(), counted(count, "token"), counted(rows, "sample"), data.sequence, wanted);
   }
   const Index stride = count >= wanted ? data.sequence : (count - data.sequence - 1) / (rows - 1);
   return {at::tensor(ids, at::kLong)
               .as_strided({scenario.train.steps, data.batch, data.sequence + 1}, {data.batch * stride, stride, 1}),
           *file,
-          count >= wanted
-              ? ""
-              : fmt::format("the rows overlap, since the data has {} tokens of the {} that they take", count, wanted)};
+          count >= wanted ? ""
+                          : fmt::format("the samples overlap, since the data has {} tokens of the {} that they take",
+                                        count, wanted)};
 }
 
 }  // namespace gradparity::reference

@@ -75,9 +75,9 @@ void locate(const report::Run& run, report::Bisection& bisection) {
   bisection.module = of_module ? name : name.substr(0, name.rfind('.'));
 }
 
-void check_files(const std::string& out, const report::Outputs& outputs) {
-  report::check(outputs, {{"--out", out}});
+report::Targets check_files(const std::string& out, const report::Outputs& outputs) {
   if (out == "-") throw InputError("--out: give a file; the JSON report, as with --json -, also holds the case");
+  return report::Targets(outputs, {{"--out", out}});
 }
 
 void write_smallest(report::Report& report, const std::string& out) {

@@ -76,6 +76,6 @@ void write_smallest(report::Report& report, const std::string& out);
 int conclude(report::Report report, const std::string& out, const std::function<void(const report::Report&)>& publish);
 
 // Throws InputError unless all these files can be written and are distinct. Call it before the search.
-void check_files(const std::string& out, const report::Outputs& outputs);
+report::Targets check_files(const std::string& out, const report::Outputs& outputs);
 
 }  // namespace gradparity::bisect

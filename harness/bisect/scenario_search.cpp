@@ -1,9 +1,7 @@
-#include "harness/bisect/scenario_search.h"
-
 #include "harness/bisect/ingredients.h"
-#include "harness/bisect/sizes.h"
+#include "harness/bisect/search.h"
 #include "harness/diagnose/decision/sweep.h"
-#include "harness/report/abbreviate.h"
+#include "harness/report/summary.h"
 
 namespace gradparity::bisect {
 namespace {
@@ -146,7 +144,7 @@ class Search {
       relevant.insert(either.begin(), either.end());
       Strings names;
       for (const std::size_t one : either) names.push_back(ingredients_[one].name);
-      found_.needs.push_back(report::in_words(names, "or"));
+      found_.needs.push_back(in_words(names, "or"));
     }
     for (std::size_t i = 0; i < ingredients_.size(); ++i) {
       if (!relevant.contains(i)) found_.irrelevant.push_back(ingredients_[i].name);

@@ -1,7 +1,6 @@
-#include "harness/bisect/settings_search.h"
-
 #include <cctype>
 
+#include "harness/bisect/search.h"
 #include "harness/diagnose/decision/sweep.h"
 
 namespace gradparity::bisect {
@@ -144,10 +143,7 @@ Setting parse_setting(const std::string& flag) {
   if (equals == std::string::npos || setting.name.empty() || !std::ranges::all_of(setting.name, in_name)) {
     throw InputError("--vary {}: give NAME=A,B,... with a name of letters, digits, _, - and .", flag);
   }
-  for (std::size_t end = equals; end != std::string::npos;) {
-    const std::size_t begin = end + 1;
-    end = flag.find(',', begin);
-    const std::string value = flag.substr(begin, end - begin);
+  for (const std::string& value : split(flag.substr(equals + 1), ',')) {
     if (std::ranges::count(setting.values, value) > 0) {
       throw InputError("--vary {}: the value \"{}\" is given twice; keep one", flag, value);
     }

@@ -1,4 +1,3 @@
-#include "harness/bisect/sizes.h"
 
 #include <numeric>
 

@@ -1,5 +1,5 @@
 gradparity_library(capture
-  SOURCES capture.cpp field.cpp fold.cpp key.cpp parts.cpp record_reader.cpp record_writer.cpp safetensors.cpp sketch.cpp
+  SOURCES capture.cpp field.cpp fold.cpp parts.cpp record_reader.cpp record_writer.cpp safetensors.cpp sketch.cpp
           sketch_fields.cpp step.cpp view.cpp
   LINK gradparity::core)
 set_source_files_properties(fold.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

@@ -5,42 +5,30 @@
 #include <string>
 #include <string_view>
 
+#include "harness/core/enums.h"
+
 namespace gradparity::capture {
 
-enum class Kind : std::uint8_t {
-  param,
-  buffer,
-  state,
-  input,
-  activation,
-  loss,
-  tokens,
-  microbatch_loss,
-  microbatch_tokens,
-  activation_grad,
-  input_grad,
-  grad,
-  grad_norm,
-  clipped,
-  updated,
-  updated_buffer,
-  local_grad,  // an input's gradient as one rank has it, which may be a shard or a term of a sum
-  argument,    // from here on, the judge reads none; this one is for a replay
-  other,       // not of this format, or the key under which a clip logs its norm
-};
+// `local_grad` is an input's gradient as one rank has it, which may be a shard or a term of a sum. The judge reads no
+// `argument`, which is for a replay. `other` is not of this format, or the key under which a clip logs its norm.
+GRADPARITY_ENUM(Kind, param, buffer, state, input, activation, loss, tokens, microbatch_loss, microbatch_tokens,
+                activation_grad, input_grad, grad, grad_norm, clipped, updated, updated_buffer, local_grad, argument,
+                other);
 
 // Stands in a key where a module's name would, for the whole model.
 constexpr std::string_view kWholeModel = "(model)";
 
 // The kind of a key, or the kind that has this name.
-Kind kind(std::string_view key);
+inline Kind kind(std::string_view key) { return value_named<Kind>(key.substr(0, key.find('/'))).value_or(Kind::other); }
+// "head.weight" of "grad/head.weight".
+inline std::string name_in(std::string_view key) { return std::string(key.substr(key.find('/') + 1)); }
 
 // The key of a kind that has no names, such as "loss"; for any other, the kind's own name.
-std::string key_of(Kind kind);
-std::string key_of(Kind kind, std::string_view name);
+inline std::string key_of(Kind kind) { return name_of(kind); }
+inline std::string key_of(Kind kind, std::string_view name) { return key_of(kind).append("/").append(name); }
 
 // The key of another kind with the same name: `sibling(Kind::param, "grad/w")` is "param/w".
-std::string sibling(Kind kind, std::string_view key);
+inline std::string sibling(Kind kind, std::string_view key) { return key_of(kind, name_in(key)); }
 
 // Whether tensors of this kind have the batch's rows.
 constexpr bool has_rows(Kind kind) {

@@ -18,10 +18,7 @@ constexpr int kFormat = 1;
 constexpr int kMostRanks = 65536;
 constexpr std::size_t kMostAxes = 16;
 
-// "head.weight" of "grad/head.weight". key.h has the kinds.
-inline std::string name_in(const std::string& key) { return key.substr(key.find('/') + 1); }
-
-enum class Partial : std::uint8_t { sum, avg };
+GRADPARITY_ENUM(Partial, sum, avg);
 using PartialAxes = std::map<std::string, Partial>;
 
 // What is kept of a block in place of its values. NaNs and infinities are counted, and otherwise taken for zeros.

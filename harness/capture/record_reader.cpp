@@ -2,9 +2,9 @@
 #include <fmt/ranges.h>
 #include <limits>
 
+#include "harness/capture/header_fields.h"
 #include "harness/capture/record.h"
 #include "harness/capture/sketch.h"
-#include "harness/capture/sketch_fields.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
@@ -59,15 +59,14 @@ void read_mesh(const Value& header, Record& record) {
   Index ranks = 1;
   for (const Value& item : header["mesh"].items()) {
     const std::string name = item["name"].string(), role = item["role"].string();
-    const auto known = std::ranges::find(kRoleNames, role == "expert" ? name_of(Role::data) : role);
-    if (known == kRoleNames.end()) {
+    const auto known = role == "expert" ? Role::data : value_named<Role>(role);
+    if (!known) {
       item["role"].refuse(
-          fmt::format("the role \"{}\" is not supported; give {} or expert", role, fmt::join(kRoleNames, ", ")));
+          fmt::format("the role \"{}\" is not supported; give {} or expert", role, fmt::join(names_of(Role{}), ", ")));
     }
     if (record.mesh.find(name)) item["name"].refuse(fmt::format("\"{}\" names two axes; give each its own name", name));
     const int size = static_cast<int>(item["size"].integer(1, kMostRanks));
-    record.mesh.axes.push_back({name, static_cast<Role>(known - kRoleNames.begin()), size,
-                                role == "expert" || item["experts"].json() == true});
+    record.mesh.axes.push_back({name, *known, size, role == "expert" || item["experts"].json() == true});
     record.place.push_back(static_cast<int>(item["index"].integer(0, size - 1)));
     ranks = std::min<Index>(ranks * size, kMostRanks + 1);
   }
@@ -193,7 +192,7 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh, b
     const Value how = item["partial"][axis];
     if (!mesh.find(axis))
       how.refuse(fmt::format("no such axis in the mesh ({}); name one of its axes", mesh.describe()));
-    entry.partial[axis] = how.choice({"sum", "avg"}) == "sum" ? Partial::sum : Partial::avg;
+    entry.partial[axis] = *value_named<Partial>(how.choice(names_of(Partial{})));
   }
   entry.scale = item["scale"].number_or(1, -kLargest, kLargest);
   return entry;
@@ -229,63 +228,24 @@ std::vector<Flips> read_routing(const Value& list) {
   return all;
 }
 
-// Writers were always free to add fields of their own, so one of these names with another type is skipped.
-void read_remarks(const Value& header, Record& record) {
-  if (header["last_step"].json().is_number_unsigned()) record.last_step = header["last_step"].json().get<Index>();
-  record.found_loss = header["found_loss"].json() == true;
-  record.trace_began_late = header["open_ledger"].json() == true;
-  record.ended_early = header["ended_early"].json() == true;
-  if (header["device"].json().is_string()) record.device = header["device"].string();
-  for (const Json& warning : header["warnings"].json()) {
-    if (warning.is_string()) record.warnings.push_back(warning);
-  }
-  if (!header["left_out"].json().is_object()) return;
-  for (const auto& [key, reason] : header["left_out"].json().items()) {
-    if (reason.is_string()) record.left_out[key] = reason;
+// Writers are free to add fields of their own, so one that has a name of ours and another type is skipped.
+template <class T>
+std::optional<T> if_it_fits(const Json& json) {
+  if (json.is_null() || (std::is_same_v<T, Index> && !json.is_number_unsigned())) return std::nullopt;
+  try {
+    return json.get<T>();
+  } catch (const Json::exception&) {
+    return std::nullopt;
   }
 }
 
-Strings texts_in(const Json& list) {
-  Strings texts;
-  for (const Json& item : list) {
-    if (list.is_array() && item.is_string()) texts.push_back(item);
+template <class T>
+void take(const Json& json, T& member) {
+  if constexpr (requires { member.has_value(); }) {
+    member = if_it_fits<typename T::value_type>(json);
+  } else {
+    member = if_it_fits<T>(json).value_or(T{});
   }
-  return texts;
-}
-
-// Likewise, what the recorder saw of the user's code.
-void read_code(const Value& header, Record& record) {
-  if (header["loss_scale"].json().is_number()) record.loss_scale = header["loss_scale"].json().get<double>();
-  if (header["weights_in_use"].json().is_string())
-    record.weights_in_use = parse_dtype(header["weights_in_use"].string());
-  record.params_not_stepped = texts_in(header["waiting"].json());
-  for (const Json& item : header["changes"].json()) {
-    const auto has_text = [&](const char* field) { return item.contains(field) && item[field].is_string(); };
-    if (has_text("op") && has_text("at") && item.contains("keys"))
-      record.changes.push_back({item["op"], item["at"], texts_in(item["keys"])});
-  }
-  if (!header["classes"].json().is_object()) return;
-  for (const auto& [kind, modules] : header["classes"].json().items()) {
-    for (const std::string& module : texts_in(modules)) record.classes[module] = kind;
-  }
-}
-
-std::optional<Remark> remark_in(const Json& item) {
-  const auto has_text = [&](const char* field) { return item.contains(field) && item[field].is_string(); };
-  return has_text("code") && has_text("text") ? std::optional(Remark{item["code"], item["text"]}) : std::nullopt;
-}
-
-// Likewise, how the run came about.
-void read_origin(const Value& header, Record& record) {
-  if (header["recorded_by"].json().is_string()) record.recorded_by = header["recorded_by"].string();
-  if (const Json& previous = header["previous_step"].json(); previous.is_number_unsigned())
-    record.previous_step = previous.get<Index>();
-  if (header["made_for"].json().is_string()) record.made_for = header["made_for"].string();
-  record.pins = texts_in(header["pins"].json());
-  for (const Json& item : header["caveats"].json()) {
-    if (const auto caveat = remark_in(item)) record.caveats.push_back(*caveat);
-  }
-  record.unrecorded = remark_in(header["unrecorded"].json());
 }
 
 }  // namespace
@@ -319,9 +279,13 @@ Record read_record(const Safetensors& file, const std::string& source) {
                 .optimizers = header["optimizers"].json(),
                 .source = source};
   read_mesh(header, record);
-  read_remarks(header, record);
-  read_code(header, record);
-  read_origin(header, record);
+  each_plain_field(record, [&](const char* name, auto& member) { take(header[name].json(), member); });
+  record.weights_in_use = parse_dtype(if_it_fits<std::string>(header["weights_in_use"].json()).value_or(""));
+  std::map<std::string, Strings> classes;
+  take(header["classes"].json(), classes);
+  for (const auto& [name, modules] : classes) {
+    for (const std::string& module : modules) record.classes[module] = name;
+  }
   record.routing = read_routing(header["routing"]);
   if (header["run"]) record.run = header["run"].string();
   if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {

@@ -1,8 +1,8 @@
 #include <cmath>
 #include <fmt/format.h>
 
+#include "harness/capture/header_fields.h"
 #include "harness/capture/record.h"
-#include "harness/capture/sketch_fields.h"
 
 namespace gradparity::capture {
 namespace {
@@ -57,7 +57,7 @@ Json to_json(const Entry& entry) {
     json["shape"][*entry.row_dim] = nullptr;
     json["offset"][*entry.row_dim] = entry.row_offset ? Json(*entry.row_offset) : Json();
   }
-  for (const auto& [axis, how] : entry.partial) json["partial"][axis] = how == Partial::sum ? "sum" : "avg";
+  for (const auto& [axis, how] : entry.partial) json["partial"][axis] = name_of(how);
   if (entry.scale != 1) json["scale"] = entry.scale;
   if (entry.sketch) json[kSketch] = describe_sketch(entry);
   return json;
@@ -90,13 +90,13 @@ void put_clips(Json& header, const std::vector<Clip>& clips) {
   }
 }
 
-void put_code(Json& header, const Record& record) {
-  if (record.loss_scale) header["loss_scale"] = *record.loss_scale;
-  put(header, "weights_in_use", record.weights_in_use);
-  if (!record.params_not_stepped.empty()) header["waiting"] = record.params_not_stepped;
-  for (const auto& [op, at, keys] : record.changes)
-    header["changes"].push_back({{"op", op}, {"at", at}, {"keys", keys}});
-  for (const auto& [module, kind] : record.classes) header["classes"][kind].push_back(module);
+template <class T>
+void put_if_set(Json& header, const char* name, const T& member) {
+  if constexpr (requires { member.has_value(); }) {
+    if (member) header[name] = *member;
+  } else if (Json(member) != Json(T{})) {
+    header[name] = member;
+  }
 }
 
 }  // namespace
@@ -130,24 +130,13 @@ Safetensors to_safetensors(const Record& record) {
                                  {"taken", flips.taken}});
   }
   put_clips(header, record.clips);
-  put_code(header, record);
-  if (record.run) header["run"] = *record.run;
-  if (record.aborted) header["aborted"] = *record.aborted;
-  if (record.skipped) header["skipped"] = true;
-  if (record.last_step) header["last_step"] = *record.last_step;
-  if (record.found_loss) header["found_loss"] = true;
-  if (record.trace_began_late) header["open_ledger"] = true;
-  if (record.ended_early) header["ended_early"] = true;
-  if (!record.device.empty()) header["device"] = record.device;
-  if (!record.warnings.empty()) header["warnings"] = record.warnings;
-  if (!record.left_out.empty()) header["left_out"] = record.left_out;
-  if (!record.copied.empty()) header["copied"] = record.copied;
-  if (record.previous_step) header["previous_step"] = *record.previous_step;
-  if (!record.recorded_by.empty()) header["recorded_by"] = record.recorded_by;
-  if (record.made_for) header["made_for"] = *record.made_for;
-  if (!record.pins.empty()) header["pins"] = record.pins;
-  for (const auto& [code, text] : record.caveats) header["caveats"].push_back({{"code", code}, {"text", text}});
-  if (const auto& why = record.unrecorded) header["unrecorded"] = {{"code", why->code}, {"text", why->text}};
+  each_plain_field(record, [&](const char* name, const auto& member) { put_if_set(header, name, member); });
+  put_if_set(header, "run", record.run);
+  put_if_set(header, "aborted", record.aborted);
+  put_if_set(header, "skipped", record.skipped);
+  put_if_set(header, "copied", record.copied);
+  put(header, "weights_in_use", record.weights_in_use);
+  for (const auto& [module, name] : record.classes) header["classes"][name].push_back(module);
   if (!record.optimizers.is_null()) header["optimizers"] = record.optimizers;
   if (record.collectives) {
     header["collectives"] = Json::array();

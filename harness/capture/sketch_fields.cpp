@@ -1,8 +1,7 @@
-#include "harness/capture/sketch_fields.h"
-
 #include <cmath>
 #include <fmt/format.h>
 
+#include "harness/capture/header_fields.h"
 #include "harness/capture/sketch.h"
 
 namespace gradparity::capture {

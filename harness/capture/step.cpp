@@ -167,13 +167,6 @@ const Strings& Step::keys(Kind kind) const {
   return found == keys_by_kind_.end() ? kNone : found->second;
 }
 
-Strings Step::keys(std::string_view kind) const {
-  Strings found;
-  const std::string prefix = std::string(kind) + "/";
-  std::ranges::copy_if(keys_, std::back_inserter(found), [&](const auto& key) { return key.starts_with(prefix); });
-  return found;
-}
-
 std::vector<int> Step::holders(const std::string& key) const {
   std::set<int> ranks;
   for (const auto& [rank, entry] : pieces(key)) {

@@ -46,7 +46,6 @@ class Step {
   // The keys of one kind, in the order in which the step produced them. Those that no rank stores are left out,
   // and so are the rows, scalars and partial values that an aborted rank never got to.
   const Strings& keys(Kind kind) const;
-  Strings keys(std::string_view kind) const;
   const Strings& keys() const { return keys_; }
   bool has(const std::string& key) const;
 

@@ -1,5 +1,4 @@
-#include "harness/cli/engine.h"
-#include "harness/cli/vary.h"
+#include "harness/cli/commands.h"
 
 namespace gradparity::cli {
 namespace {

@@ -1,14 +1,13 @@
 #include <algorithm>
 
-#include "harness/cli/job_flags.h"
-#include "harness/cli/judging.h"
-#include "harness/core/words.h"
+#include "harness/cli/commands.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/pinned_reference.h"
 #include "harness/diagnose/judge.h"
-#include "harness/launch/one_process.h"
+#include "harness/launch/job.h"
 #include "harness/launch/out_folder.h"
+#include "harness/report/outputs.h"
 #include "harness/report/privacy.h"
-#include "harness/report/targets.h"
 
 namespace gradparity::cli {
 namespace {
@@ -145,7 +144,6 @@ class Check {
 };
 
 int check(const CheckOptions& options, const Invocation& invocation) {
-  report::check(options.outputs);
   const report::Targets targets(options.outputs);
   for (const std::string& word : invocation.user_command) targets.spare(word, "a file of your command");
   for (const std::string& name : kCaptures) targets.keep_out_of(Path(options.out) / name);

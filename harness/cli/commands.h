@@ -4,10 +4,13 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
+#include "harness/capture/capture.h"
 #include "harness/cli/cli11.h"
 #include "harness/cli/options.h"
+#include "harness/launch/job.h"
 
 namespace gradparity::cli {
 
@@ -49,7 +52,7 @@ CLI::Option* add_seconds(CLI::App& command, const std::string& flag, double& sec
 CLI::Option* add_count(CLI::App& command, const std::string& flag, std::function<void(Index)> take,
                        const std::string& help);
 
-// --json, --junit, --markdown and --html. The action calls report::check before its work, and report::publish after.
+// --json, --junit, --markdown and --html. The action makes report::Targets before its work, and publishes after.
 void add_output_flags(CLI::App& command, report::Outputs& outputs);
 
 // --git-bisect. `main` maps the exit code.
@@ -63,5 +66,56 @@ void add_launch_flags(CLI::App& command, LaunchOptions& launch);
 
 // For `Report::command`: this command line without the flags that say where the report goes.
 std::string repeatable_command(const Invocation& invocation);
+
+// The engine that is linked in. If there is none, this process becomes the `gradparity-engine` beside it, with the
+// same arguments. Throws Unavailable, with what is missing and how to get it, where that cannot run.
+const Engine& engine_of(const Invocation& invocation);
+
+// What `check` and `record` share.
+struct JobOptions {
+  std::optional<Index> steps;
+  Index start = 0;
+  std::string out;
+  bool sketch = false;
+  double timeout = 1800;
+  Strings roles;  // each AXIS=ROLE
+
+  // Throws InputError if the user gave no command.
+  launch::Job job(const Invocation& invocation) const;
+};
+
+// All but --out.
+void add_job_flags(CLI::App& command, JobOptions& options);
+
+// What the commands that judge captures share.
+struct JudgingOptions {
+  Strings bounds, ignored;
+  report::Outputs outputs;
+
+  // Throws InputError for a bound that is no number.
+  std::vector<diagnose::Override> overrides() const;
+};
+
+// --bound, --ignore, --git-bisect and the reports.
+void add_judging_flags(CLI::App& command, JudgingOptions& options, Invocation& invocation);
+
+// The run that a capture holds, with its judgement.
+report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgement);
+
+// Writes the reports of one run, and returns the exit code. Without a name, it has its capture's.
+int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation,
+                const std::string& name = "");
+
+// `bisect --vary`: runs a user's recording command under different settings, and judges each capture.
+struct VaryOptions {
+  Strings settings;  // NAME=A,B,...
+  Strings command;
+  std::string reference, truth;   // captures; without a reference, the baseline's is
+  std::string keep;               // a folder that keeps the captures
+  std::optional<double> timeout;  // of one run, in seconds
+};
+
+// Returns the exit code.
+int bisect_command(const VaryOptions& vary, const BisectOptions& options);
 
 }  // namespace gradparity::cli

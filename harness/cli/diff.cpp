@@ -1,6 +1,6 @@
-#include "harness/cli/judging.h"
+#include "harness/cli/commands.h"
 #include "harness/diagnose/judge.h"
-#include "harness/report/targets.h"
+#include "harness/report/outputs.h"
 
 namespace gradparity::cli {
 namespace {
@@ -16,7 +16,6 @@ std::optional<Capture> open_if_given(const std::string& folder) {
 }
 
 int diff(const DiffOptions& options, const Invocation& invocation) {
-  report::check(options.outputs);
   const report::Targets targets(options.outputs);
   targets.spare_capture(options.reference, "the reference");
   targets.spare_capture(options.candidate, "the candidate");

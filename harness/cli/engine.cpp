@@ -1,9 +1,8 @@
-#include "harness/cli/engine.h"
-
-#include <sstream>
 #include <unistd.h>
 
+#include "harness/cli/commands.h"
 #include "harness/core/files.h"
+#include "harness/core/launcher.h"
 #include "harness/isolation/posix.h"
 #include "harness/launch/child.h"
 
@@ -15,21 +14,12 @@ namespace {
 std::string load_problems(const Path& program) {
   const launch::Ending ending = launch::run_child({{program.string(), "--help"}, {{"LD_TRACE_LOADED_OBJECTS", "1"}}});
   std::set<std::string> problems;
-  std::istringstream lines(ending.output);
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string& line : split(ending.output, '\n')) {
     if (line.find("not found") != std::string::npos || line.find("error while loading") != std::string::npos) {
       problems.insert(line.substr(line.find_first_not_of(" \t")));
     }
   }
   return problems.empty() ? ending.problem : fmt::format("{}", fmt::join(problems, "; "));
-}
-
-bool may_need_mpi(const Strings& arguments) {
-  for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (matches_any({"OMPI_COMM_WORLD_*", "PMI_*", "PMIX_RANK=*", "MV2_COMM_WORLD_*", "SLURM_*"}, *variable))
-      return true;
-  }
-  return std::ranges::any_of(arguments, [](const std::string& word) { return word.starts_with("--backend"); });
 }
 
 }  // namespace
@@ -46,7 +36,9 @@ const Engine& engine_of(const Invocation& invocation) {
   }
   // MPI's libraries bring UCX, which hooks the memory calls as it loads, and waits after each. That takes longer than a
   // small run does, and serves only a network.
-  if (!may_need_mpi(invocation.arguments)) setenv("UCX_MEM_EVENTS", "no", 0);
+  const auto chooses_backend = [](const std::string& word) { return word.starts_with("--backend"); };
+  if (!find_launcher() && std::ranges::none_of(invocation.arguments, chooses_backend))
+    setenv("UCX_MEM_EVENTS", "no", 0);
   std::string problem;
   try {
     problem = load_problems(program);
@@ -62,6 +54,54 @@ const Engine& engine_of(const Invocation& invocation) {
   throw Unavailable(
       "the sharding engine {} cannot start: {}. Put its libraries on LD_LIBRARY_PATH, or build it anew. {}",
       program.string(), problem, kRemedy);
+}
+
+void add_run(CLI::App& app, Invocation& invocation) {
+  CLI::App& command = *app.add_subcommand("run", "Run a scenario under each layout and precision, and judge it");
+  const auto options = std::make_shared<RunOptions>();
+  add_path(command, "SCENARIO", options->scenario.path,
+           "A scenario, a JSON report to repeat, or a Hugging Face model: its config.json, folder or hub id")
+      ->required();
+  add_scenario_flags(command, options->scenario);
+  add_launch_flags(command, options->launch);
+  add_path(command, "--capture", options->capture, "Keep the captures in this folder")->type_name("DIR");
+  CLI::Option* sketch = command.add_flag("--sketch", options->evidence.sketch,
+                                         "Keep and judge sketches in place of whole tensors (default for large runs)");
+  command.add_flag("--no-sketch", options->evidence.whole, "Keep whole tensors, or refuse the run")->excludes(sketch);
+  command.add_flag("--expect", options->expect, "Exit 0 only if the outcome is the one in the scenario's `expect`");
+  add_git_bisect_flag(command, invocation);
+  add_output_flags(command, options->outputs);
+  on_command(command, invocation, [options, &invocation] {
+    options->git_bisect = invocation.git_bisect;
+    options->command = repeatable_command(invocation);
+    return engine_of(invocation).run(*options);
+  });
+}
+
+void add_selftest(CLI::App& app, Invocation& invocation) {
+  CLI::App& command = *app.add_subcommand("selftest", "Check that every fault is named and no correct run is flagged");
+  const auto options = std::make_shared<SelftestOptions>();
+  const auto take_random = [options](Index count) {
+    if (count == 0) throw InputError("--random: 0 scenarios would check nothing; give at least 1");
+    options->random = count;
+  };
+  CLI::Option* fault = add_repeated(command, "--fault", options->faults, "Only this fault; may be repeated");
+  fault->type_name("NAME");
+  add_count(command, "--random", take_random, "Run this many generated correct scenarios instead")->excludes(fault);
+  add_count(command, "--seed", [options](Index seed) { options->seed = seed; }, "Seed of the scenarios (default 0)");
+  command.add_flag("--sketch", options->evidence.sketch, "Judge sketches in place of whole tensors");
+  command.add_flag("--no-reference", options->evidence.no_reference, "Judge each sharded run alone, as inspect does");
+  command.add_flag("--recorder-grade", options->evidence.recorder_grade,
+                   "Judge only what the recorder can know of a run");
+  add_launch_flags(command, options->launch);
+  on_command(command, invocation, [options, &invocation] { return engine_of(invocation).selftest(*options); });
+}
+
+void add_faults(CLI::App& app, Invocation& invocation) {
+  CLI::App& command = *app.add_subcommand("faults", "List the faults that the engine can inject");
+  const auto json = std::make_shared<bool>(false);
+  command.add_flag("--json", *json, "Print the list as JSON");
+  on_command(command, invocation, [json, &invocation] { return engine_of(invocation).faults(*json); });
 }
 
 }  // namespace gradparity::cli

@@ -1,7 +1,7 @@
 #include <charconv>
 
 #include "harness/cli/commands.h"
-#include "harness/core/launcher_rank.h"
+#include "harness/core/launcher.h"
 #include "harness/report/privacy.h"
 
 namespace gradparity::cli {
@@ -137,7 +137,8 @@ void add_launch_flags(CLI::App& command, LaunchOptions& launch) {
 std::string repeatable_command(const Invocation& invocation) {
   static const std::set<std::string> kOutputs{"--json", "--junit", "--markdown", "--html"};
   Strings words{"gradparity"};
-  if (const int count = launcher_size(); count > 1) words = {"mpirun", "-n", std::to_string(count), "gradparity"};
+  if (const int count = launcher_rank() ? find_launcher()->processes.value_or(1) : 1; count > 1)
+    words = {"mpirun", "-n", std::to_string(count), "gradparity"};
   const Strings& arguments = invocation.arguments;
   auto argument = arguments.begin();
   for (; argument != arguments.end() && *argument != "--"; ++argument) {

@@ -1,26 +1,26 @@
 #include "harness/diagnose/inspect.h"
 
-#include "harness/cli/judging.h"
-#include "harness/core/words.h"
+#include "harness/cli/commands.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/judge.h"
-#include "harness/noise/rounding.h"
-#include "harness/report/targets.h"
+#include "harness/noise/model.h"
+#include "harness/report/outputs.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::cli {
 namespace {
 
 std::string describe_precision(const capture::Step& step) {
-  const capture::Precision& meant = step.first().precision;
-  Strings parts{
-      fmt::format("compute {}{}", name_of(noise::compute_dtype(step)), meant.compute ? "" : " (the gradients' dtype)")};
-  for (const auto& [label, type] : {std::pair("reduce", meant.reduce), std::pair("master", meant.master),
-                                    std::pair("accumulate", meant.accumulate), std::pair("floor", meant.floor)}) {
+  const capture::Precision& intended = step.first().precision;
+  Strings parts{fmt::format("compute {}{}", name_of(noise::compute_dtype(step)),
+                            intended.compute ? "" : " (the gradients' dtype)")};
+  for (const auto& [label, type] : {std::pair("reduce", intended.reduce), std::pair("master", intended.master),
+                                    std::pair("accumulate", intended.accumulate), std::pair("floor", intended.floor)}) {
     if (type) parts.push_back(fmt::format("{} {}", label, name_of(*type)));
   }
-  if (meant.tf32) parts.emplace_back("tf32");
-  if (meant.float8) parts.emplace_back("float8");
-  if (!meant.overrides.empty()) parts.push_back(counted(meant.overrides.size(), "override"));
+  if (intended.tf32) parts.emplace_back("tf32");
+  if (intended.float8) parts.emplace_back("float8");
+  if (!intended.overrides.empty()) parts.push_back(counted(intended.overrides.size(), "override"));
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -83,7 +83,6 @@ struct InspectOptions : JudgingOptions {
 };
 
 int inspect(const InspectOptions& options, const Invocation& invocation) {
-  report::check(options.outputs);
   report::Targets(options.outputs).spare_capture(options.folder, "the capture");
   const auto overrides = options.overrides();
   const auto capture = capture::Capture::open(options.folder);

@@ -1,8 +1,7 @@
-#include "harness/cli/job_flags.h"
-
 #include <algorithm>
 #include <fmt/ranges.h>
 
+#include "harness/cli/commands.h"
 #include "harness/core/mesh.h"
 
 namespace gradparity::cli {
@@ -16,9 +15,9 @@ launch::Job JobOptions::job(const Invocation& invocation) const {
   for (const std::string& given : roles) {
     const std::size_t equals = given.rfind('=');
     const std::string role = equals == std::string::npos ? "" : given.substr(equals + 1);
-    if (equals == 0 || (role != "expert" && std::ranges::count(kRoleNames, role) == 0)) {
+    if (equals == 0 || (role != "expert" && !value_named<Role>(role))) {
       throw InputError("--role {}: give an axis and one of {} or expert, as in --role dp=context", given,
-                       fmt::join(kRoleNames, ", "));
+                       fmt::join(names_of(Role{}), ", "));
     }
     recording.roles[given.substr(0, equals)] = role;
   }

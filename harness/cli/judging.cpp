@@ -1,8 +1,7 @@
-#include "harness/cli/judging.h"
-
 #include <cmath>
 
-#include "harness/noise/rounding.h"
+#include "harness/cli/commands.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::cli {
 namespace {

@@ -1,11 +1,10 @@
-#include "harness/cli/main.h"
-
 #include <csignal>
 #include <cstdio>
 #include <thread>
 
-#include "harness/cli/engine.h"
-#include "harness/core/launcher_rank.h"
+#include "harness/cli/commands.h"
+#include "harness/cli/options.h"
+#include "harness/core/launcher.h"
 #include "harness/isolation/supervisor.h"
 
 namespace gradparity::cli {

@@ -1,4 +1,5 @@
-// What the command line says to the engine. The light program parses it too, so that --help needs no LibTorch.
+// The command line of both programs, and what it says to the engine. The light program parses all of it too, so that
+// --help needs no LibTorch.
 #pragma once
 
 #include <functional>
@@ -74,5 +75,12 @@ struct Engine {
 // `git bisect run` skips a commit on 125, and would call it bad on 2 or 3. `main` applies this to what a command
 // returns; only code that exits by itself needs to call it.
 constexpr int for_git_bisect(int code) { return code == kParity || code == kDivergence ? code : 125; }
+
+// Runs the command and returns its exit code; errors are printed, never thrown. Without an `engine`, a command that
+// needs one replaces this process with the `gradparity-engine` beside it.
+//
+// Under mpirun, a process other than 0 that meets an error keeps quiet and waits for mpirun to end it, so that
+// process 0 can say it first, and once. If it is still alive after some seconds, the error was its own, and it speaks.
+int main(int argc, char** argv, const Engine* engine);
 
 }  // namespace gradparity::cli

@@ -1,4 +1,4 @@
-#include "harness/cli/job_flags.h"
+#include "harness/cli/commands.h"
 #include "harness/launch/out_folder.h"
 
 namespace gradparity::cli {

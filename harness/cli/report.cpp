@@ -1,7 +1,7 @@
 #include "harness/cli/commands.h"
 #include "harness/core/files.h"
 #include "harness/report/formats.h"
-#include "harness/report/targets.h"
+#include "harness/report/outputs.h"
 
 namespace gradparity::cli {
 
@@ -13,7 +13,6 @@ void add_report(CLI::App& app, Invocation& invocation) {
   add_output_flags(command, *outputs);
   on_command(command, invocation, [path, outputs] {
     constexpr std::size_t kLargestReport = std::size_t{512} << 20U;
-    report::check(*outputs);
     const std::string source = *path == "-" ? "/dev/stdin" : *path;
     report::Targets(*outputs).spare(source, "the report that is read");
     const report::Report saved = report::from_json(read_file(source, kLargestReport), source);

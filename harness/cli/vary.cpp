@@ -1,14 +1,13 @@
-#include "harness/cli/vary.h"
-
 #include <cstdlib>
 #include <sstream>
 #include <unistd.h>
 
-#include "harness/bisect/settings_search.h"
+#include "harness/bisect/search.h"
+#include "harness/cli/commands.h"
 #include "harness/diagnose/judge.h"
 #include "harness/launch/runner.h"
-#include "harness/noise/rounding.h"
-#include "harness/report/targets.h"
+#include "harness/noise/model.h"
+#include "harness/report/outputs.h"
 
 namespace gradparity::cli {
 namespace {
@@ -183,8 +182,8 @@ class VariedCommand {
 int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
   const std::vector<bisect::Setting> settings = bisect::parse_settings(vary.settings);
   check_placeholders(settings, vary.command);
-  bisect::check_files(options.out, options.outputs);
-  spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), vary, settings);
+  const report::Targets targets = bisect::check_files(options.out, options.outputs);
+  spare_inputs(targets, vary, settings);
   const bisect::Control control{options.budget, launch::is_interrupted, bisect::print_progress};
   VariedCommand command(vary, control);
   report::Report report = bisect::bisect_settings(settings, std::ref(command), control);

@@ -3,8 +3,8 @@ if(NOT GRADPARITY_ENGINE)
 endif()
 
 gradparity_library(comm
-  SOURCES communicator.cpp history.cpp launcher.cpp memory.cpp reduce.cpp referee.cpp threads.cpp transfers.cpp
-          transport.cpp watchdog.cpp world.cpp
+  SOURCES communicator.cpp history.cpp memory.cpp reduce.cpp referee.cpp threads.cpp transfers.cpp
+          watchdog.cpp world.cpp
   LINK gradparity::core)
 # GCC vectorises these loops only at -O3.
 set_source_files_properties(reduce.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
@@ -15,7 +15,7 @@ if(NOT GRADPARITY_MPI)
 endif()
 
 target_sources(gradparity_comm PRIVATE mpi/backend.cpp mpi/collectives.cpp mpi/job.cpp mpi/link.cpp mpi/native.cpp
-               mpi/reductions.cpp mpi/start.cpp mpi/watcher.cpp mpi/wire.cpp nccl/collectives.cpp nccl/loader.cpp)
+               mpi/start.cpp mpi/watcher.cpp nccl/collectives.cpp nccl/loader.cpp)
 target_link_libraries(gradparity_comm PUBLIC ${CMAKE_DL_LIBS} $<LINK_ONLY:MPI::MPI_CXX>)
 # MPI's compiler flags, -pthread among them, would not fit the shared precompiled header.
 target_include_directories(gradparity_comm SYSTEM PRIVATE ${MPI_CXX_INCLUDE_DIRS})

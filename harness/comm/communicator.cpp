@@ -6,14 +6,11 @@
 #include <fmt/ranges.h>
 #include <utility>
 
-#include "harness/comm/transfers.h"
+#include "harness/comm/history.h"
 #include "harness/comm/transport.h"
 
 namespace gradparity::comm {
 namespace {
-
-constexpr std::array kOpNames{"all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier"};
-constexpr std::array kReduceNames{"sum", "avg", "max", "min"};
 
 bool reduces(Op op) { return op == Op::all_reduce || op == Op::reduce_scatter; }
 
@@ -25,12 +22,10 @@ bool overlap(const Buffer& a, const Buffer& b) {
 bool is_null(const Buffer& buffer) { return buffer.count != 0 && buffer.data == nullptr; }
 
 bool overlaps_badly(const Operation& o) {
-  if (o.op == Op::all_reduce || o.op == Op::broadcast) return false;
+  if (o.op == Op::all_reduce) return false;
   const bool gathers = o.op == Op::all_gather;
   const Buffer &part = gathers ? o.input : o.output, &whole = gathers ? o.output : o.input;
-  if (!overlap(part, whole)) return false;
-  if (o.op == Op::all_to_all && o.group.size() > 1) return true;
-  return part.data != at(whole, o.index * bytes_of(part));
+  return overlap(part, whole) && part.data != at(whole, o.index * bytes_of(part));
 }
 
 // What is wrong with one rank's own arguments, if anything.
@@ -38,12 +33,11 @@ std::string flaw_of(const Operation& o) {
   const std::size_t ranks = o.group.size();
   const std::size_t in = o.input.count * (o.op == Op::all_gather ? ranks : 1);
   const std::size_t out = o.output.count * (o.op == Op::reduce_scatter ? ranks : 1);
-  if (in != out || (o.op == Op::all_to_all && in % ranks != 0)) {
+  if (in != out) {
     return fmt::format("{} elements in and {} out do not fit {} ranks", o.input.count, o.output.count, ranks);
   }
   if (o.input.dtype != o.output.dtype) return fmt::format("the output is {}", name_of(o.output.dtype));
   if (in != 0 && (o.input.data == nullptr || o.output.data == nullptr)) return "a buffer is null";
-  if (o.root < 0 || o.root >= ranks) return fmt::format("root {} is not among {} ranks", o.root, ranks);
   if (reduces(o.op) && o.input.dtype == DType::boolean) return "bool cannot be reduced; use uint8";
   return overlaps_badly(o) ? "the input and the output overlap" : "";
 }
@@ -91,14 +85,6 @@ void Communicator::all_gather(Buffer input, Buffer output, const Call& call) {
   perform({.op = Op::all_gather, .input = input, .output = output}, call);
 }
 
-void Communicator::all_to_all(Buffer input, Buffer output, const Call& call) {
-  perform({.op = Op::all_to_all, .input = input, .output = output}, call);
-}
-
-void Communicator::broadcast(Buffer values, int root, const Call& call) {
-  perform({.op = Op::broadcast, .input = values, .output = values, .root = root}, call);
-}
-
 void Communicator::barrier(const Call& call) { perform({.op = Op::barrier}, call); }
 
 void Communicator::all_to_all(Buffer input, std::span<const std::size_t> sent, Buffer output,
@@ -106,19 +92,20 @@ void Communicator::all_to_all(Buffer input, std::span<const std::size_t> sent, B
   Collective line = line_for("all_to_all", call);
   line.dtype = input.dtype;
   line.elements = static_cast<Index>(input.count);
-  Trade trade{.group = mesh_.group_of(rank_, line.axes), .stream = call.stream};
-  trade.index = index_in(trade.group, rank_);
-  trade.sends = cut(line, input, sent, trade.group.size());
-  trade.receives = cut(line, output, received, trade.group.size());
+  Exchange exchange{.group = mesh_.group_of(rank_, line.axes), .stream = call.stream};
+  exchange.index = index_in(exchange.group, rank_);
+  exchange.sends = cut(line, input, sent, exchange.group.size());
+  exchange.receives = cut(line, output, received, exchange.group.size());
   if (input.dtype != output.dtype) refuse(line, fmt::format("the output is {}", name_of(output.dtype)));
-  if (sent[trade.index] != received[trade.index]) {
-    refuse(line, fmt::format("it sends itself {} elements, and expects {}", sent[trade.index], received[trade.index]));
+  if (sent[exchange.index] != received[exchange.index]) {
+    refuse(line,
+           fmt::format("it sends itself {} elements, and expects {}", sent[exchange.index], received[exchange.index]));
   }
   if (overlap(input, output)) refuse(line, "the input and the output overlap");
-  if (trade.group.size() == 1) return transport_.copy(input, output, call.stream);
+  if (exchange.group.size() == 1) return transport_.copy(input, output, call.stream);
   trace_.push_back(line);
   Counts counts{{sent.begin(), sent.end()}, {received.begin(), received.end()}};
-  transport_.trade({.call = std::move(line), .counts = std::move(counts)}, trade);
+  transport_.exchange({.call = std::move(line), .counts = std::move(counts)}, exchange);
 }
 
 void Communicator::send(Buffer values, int to, const Call& call) {
@@ -165,8 +152,8 @@ void Communicator::transfer(std::span<const Half> halves, void* stream) {
 }
 
 void Communicator::perform(Operation operation, const Call& call) {
-  Collective line = line_for(kOpNames.at(static_cast<std::size_t>(operation.op)), call);
-  if (reduces(operation.op)) line.reduce = kReduceNames.at(static_cast<std::size_t>(operation.how));
+  Collective line = line_for(name_of(operation.op).c_str(), call);
+  if (reduces(operation.op)) line.reduce = name_of(operation.how);
   if (operation.op != Op::barrier) {
     line.dtype = operation.input.dtype;
     line.elements = static_cast<Index>(operation.input.count);
@@ -177,7 +164,7 @@ void Communicator::perform(Operation operation, const Call& call) {
   if (const std::string flaw = flaw_of(operation); !flaw.empty()) refuse(line, flaw);
   if (operation.group.size() == 1) return transport_.copy(operation.input, operation.output, call.stream);
   trace_.push_back(line);
-  transport_.perform({std::move(line), operation.root}, operation);
+  transport_.perform({std::move(line)}, operation);
 }
 
 }  // namespace gradparity::comm

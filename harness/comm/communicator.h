@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "harness/core/collective.h"
+#include "harness/core/enums.h"
 
 namespace gradparity::comm {
 
@@ -22,7 +23,7 @@ struct Buffer {
   DType dtype = DType::fp32;
 };
 
-enum class Reduce : std::uint8_t { sum, avg, max, min };
+GRADPARITY_ENUM(Reduce, sum, avg, max, min);
 
 // Who takes part in a collective, and what the trace says of it.
 struct Call {
@@ -51,11 +52,9 @@ class Communicator {
   void all_reduce(Buffer values, Reduce how, const Call& call);
   void reduce_scatter(Buffer input, Buffer output, Reduce how, const Call& call);  // input: one output per rank
   void all_gather(Buffer input, Buffer output, const Call& call);                  // output: one input per rank
-  void all_to_all(Buffer input, Buffer output, const Call& call);
-  void broadcast(Buffer values, int root, const Call& call);  // `root` is an index within the group
   void barrier(const Call& call);
 
-  // Uneven: `sent` and `received` count the elements to and from each rank of the group, in its order, and add up to
+  // `sent` and `received` count the elements to and from each rank of the group, in its order, and add up to
   // the buffers' sizes. A count may be zero. The buffers may not overlap.
   void all_to_all(Buffer input, std::span<const std::size_t> sent, Buffer output, std::span<const std::size_t> received,
                   const Call& call);

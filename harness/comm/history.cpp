@@ -7,7 +7,6 @@
 #include <set>
 #include <utility>
 
-#include "harness/comm/transfers.h"
 #include "harness/core/text.h"
 
 namespace gradparity::comm {
@@ -16,7 +15,6 @@ namespace {
 std::string wording(const Request& request) {
   std::string text = (request.counts ? "uneven " : "") + describe(request.call);
   if (request.call.microbatch) text += fmt::format(" of microbatch {}", *request.call.microbatch);
-  if (request.call.op == "broadcast") text += fmt::format(", from root {}", request.root);
   return text;
 }
 
@@ -26,7 +24,7 @@ History::History(Mesh mesh) : mesh_(std::move(mesh)), entries_(mesh_.size()), co
 
 void History::called(int rank, const Request& request) {
   const Collective& call = request.call;
-  Request kind{{call.op, call.reduce, call.dtype, call.axes, 0, call.phase, call.microbatch}, request.root};
+  Request kind{{call.op, call.reduce, call.dtype, call.axes, 0, call.phase, call.microbatch}};
   if (request.counts) kind.counts.emplace();
   counts_[rank] = request.counts;
   const auto [found, fresh] = kind_by_name_.try_emplace(wording(kind), kinds_.size());
@@ -230,7 +228,7 @@ class History::Replay {
     return std::nullopt;
   }
 
-  std::string deeds(Ranks ranks, bool by_size) const {
+  std::string describe_calls(Ranks ranks, bool by_size) const {
     std::ranges::sort(ranks);
     Strings texts;
     for (const auto& [key, alike] : split(ranks, by_size)) {
@@ -264,8 +262,8 @@ class History::Replay {
     const Ranks culprits(odd.begin(), odd.end());
     const bool even = std::ranges::count(sides, weight(best), weight) > 1;
     return {Failure::Kind::mismatch, culprits,
-            fmt::format("at collective {}, {}{}", next_[culprits[0]] + 1, deeds(culprits, true),
-                        even ? "; neither side is a majority" : ", while " + deeds(best.present, false))};
+            fmt::format("at collective {}, {}{}", next_[culprits[0]] + 1, describe_calls(culprits, true),
+                        even ? "; neither side is a majority" : ", while " + describe_calls(best.present, false))};
   }
 
   const History& history_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,19 @@
 #include "harness/comm/world.h"
 
 namespace gradparity::comm {
+
+// The sends and receives that a rank has posted, and that have not moved yet: at most one of each.
+using OpenHalves = std::vector<Collective>;
+
+// Among the halves of the peer of `half`, which `rank` has posted, the one that is its other end; or their end().
+OpenHalves::const_iterator other_end(int rank, const Collective& half, const OpenHalves& peers);
+
+// Whether the two ends of a transfer agree on what moves.
+bool fit(const Collective& a, const Collective& b);
+
+// Looks for a mismatch that transfers alone prove: ends that disagree, a peer that has finished, or a cycle of waits.
+// Both lists are by rank, and no two of the halves can move.
+std::optional<Failure> blame_transfers(const std::vector<OpenHalves>& open, const std::vector<bool>& finished);
 
 // A rank that skips a call may pair its next calls with the wrong ones, and block ranks in other groups, before
 // anything shows. So the calls are replayed in lockstep. Whole groups may rightly make calls that others do not, as

@@ -1,5 +1,3 @@
-#include "harness/comm/reduce.h"
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -7,6 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 #include <type_traits>
+
+#include "harness/comm/transport.h"
 
 namespace gradparity::comm {
 namespace {
@@ -57,7 +57,7 @@ T divide(T sum, std::size_t ranks) {
 }
 
 template <class Codec>
-void fold(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how, std::size_t ranks) {
+void reduce_as(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how, std::size_t ranks) {
   using Stored = typename Codec::Stored;
   // The running block stays in the first-level cache, and lets the output be any of the inputs.
   std::array<Stored, 4096 / sizeof(Stored)> block;
@@ -87,22 +87,22 @@ void fold(std::span<const std::byte* const> inputs, const Buffer& output, Reduce
 }
 
 // `ranks` is what a mean divides by.
-void fold_any(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how, std::size_t ranks) {
+void reduce_as_any(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how, std::size_t ranks) {
   switch (output.dtype) {
-    case DType::fp64: return fold<Native<double>>(inputs, output, how, ranks);
-    case DType::fp32: return fold<Native<float>>(inputs, output, how, ranks);
-    case DType::bf16: return fold<Bf16>(inputs, output, how, ranks);
-    case DType::fp16: return fold<Emulated<std::uint16_t, DType::fp16>>(inputs, output, how, ranks);
-    case DType::e4m3: return fold<Emulated<std::uint8_t, DType::e4m3>>(inputs, output, how, ranks);
-    case DType::e5m2: return fold<Emulated<std::uint8_t, DType::e5m2>>(inputs, output, how, ranks);
-    case DType::i64: return fold<Native<std::int64_t>>(inputs, output, how, ranks);
-    case DType::i32: return fold<Native<std::int32_t>>(inputs, output, how, ranks);
-    case DType::i16: return fold<Native<std::int16_t>>(inputs, output, how, ranks);
-    case DType::i8: return fold<Native<std::int8_t>>(inputs, output, how, ranks);
-    case DType::u64: return fold<Native<std::uint64_t>>(inputs, output, how, ranks);
-    case DType::u32: return fold<Native<std::uint32_t>>(inputs, output, how, ranks);
-    case DType::u16: return fold<Native<std::uint16_t>>(inputs, output, how, ranks);
-    case DType::u8: return fold<Native<std::uint8_t>>(inputs, output, how, ranks);
+    case DType::fp64: return reduce_as<Native<double>>(inputs, output, how, ranks);
+    case DType::fp32: return reduce_as<Native<float>>(inputs, output, how, ranks);
+    case DType::bf16: return reduce_as<Bf16>(inputs, output, how, ranks);
+    case DType::fp16: return reduce_as<Emulated<std::uint16_t, DType::fp16>>(inputs, output, how, ranks);
+    case DType::e4m3: return reduce_as<Emulated<std::uint8_t, DType::e4m3>>(inputs, output, how, ranks);
+    case DType::e5m2: return reduce_as<Emulated<std::uint8_t, DType::e5m2>>(inputs, output, how, ranks);
+    case DType::i64: return reduce_as<Native<std::int64_t>>(inputs, output, how, ranks);
+    case DType::i32: return reduce_as<Native<std::int32_t>>(inputs, output, how, ranks);
+    case DType::i16: return reduce_as<Native<std::int16_t>>(inputs, output, how, ranks);
+    case DType::i8: return reduce_as<Native<std::int8_t>>(inputs, output, how, ranks);
+    case DType::u64: return reduce_as<Native<std::uint64_t>>(inputs, output, how, ranks);
+    case DType::u32: return reduce_as<Native<std::uint32_t>>(inputs, output, how, ranks);
+    case DType::u16: return reduce_as<Native<std::uint16_t>>(inputs, output, how, ranks);
+    case DType::u8: return reduce_as<Native<std::uint8_t>>(inputs, output, how, ranks);
     case DType::boolean: throw std::invalid_argument("bool cannot be reduced");
   }
 }
@@ -110,11 +110,11 @@ void fold_any(std::span<const std::byte* const> inputs, const Buffer& output, Re
 }  // namespace
 
 void reduce(std::span<const std::byte* const> inputs, const Buffer& output, Reduce how) {
-  fold_any(inputs, output, how, inputs.size());
+  reduce_as_any(inputs, output, how, inputs.size());
 }
 
 void average(const Buffer& sums, std::size_t ranks) {
-  fold_any(std::array{static_cast<const std::byte*>(sums.data)}, sums, Reduce::avg, ranks);
+  reduce_as_any(std::array{static_cast<const std::byte*>(sums.data)}, sums, Reduce::avg, ranks);
 }
 
 }  // namespace gradparity::comm

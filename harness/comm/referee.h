@@ -48,7 +48,7 @@ class Referee {
 
  private:
   enum class Phase : std::uint8_t { running, blocked, refused, left };
-  struct Seat {
+  struct RankSlot {
     Phase phase = Phase::running;
     std::optional<Request> pending;
     std::vector<int> group;        // of the pending call
@@ -60,7 +60,7 @@ class Referee {
     std::optional<Collective> waits_in() const;
   };
 
-  static bool agree(const Seat& a, const Seat& b);
+  static bool agree(const RankSlot& a, const RankSlot& b);
   void close(int rank, std::vector<Collective>::const_iterator half);
 
   std::vector<int> ranks_in(Phase phase) const;
@@ -70,7 +70,7 @@ class Referee {
   Mesh mesh_;
   double timeout_;
   double quiet_ = 0;  // seconds since a rank last arrived or left
-  std::vector<Seat> seats_;
+  std::vector<RankSlot> slots_;
   History history_;
   std::map<int, std::string> errors_;
   std::optional<Failure> failure_;

@@ -1,11 +1,10 @@
-#include "harness/comm/threads.h"
-
 #include <fmt/format.h>
 #include <variant>
 
-#include "harness/comm/reduce.h"
 #include "harness/comm/referee.h"
+#include "harness/comm/transport.h"
 #include "harness/comm/watchdog.h"
+#include "harness/comm/world.h"
 
 namespace gradparity::comm {
 namespace {
@@ -22,24 +21,18 @@ void move_data(const std::vector<const Operation*>& members) {
   if (first.op == Op::all_reduce) reduce_into(first, 0);
   for (const Operation* to : members) {
     switch (first.op) {
-      case Op::all_reduce:
-      case Op::broadcast: copy_bytes(to->output.data, members[first.root]->output.data, out); break;
+      case Op::all_reduce: copy_bytes(to->output.data, first.output.data, out); break;
       case Op::reduce_scatter: reduce_into(*to, to->index * out); break;
       case Op::all_gather:
         for (const Operation* from : members) copy_bytes(at(to->output, from->index * in), from->input.data, in);
-        break;
-      case Op::all_to_all:
-        for (const std::size_t part = in / ranks; const Operation* from : members) {
-          copy_bytes(at(to->output, from->index * part), at(from->input, to->index * part), part);
-        }
         break;
       case Op::barrier: break;
     }
   }
 }
 
-void move_data(const std::vector<const Trade*>& members) {
-  for (const Trade* from : members) {
+void move_data(const std::vector<const Exchange*>& members) {
+  for (const Exchange* from : members) {
     for (const auto& [to, values] : from->sends) {
       copy_bytes(members[to]->receives[from->index].values.data, values.data, bytes_of(values));
     }
@@ -49,38 +42,38 @@ void move_data(const std::vector<const Trade*>& members) {
 class Run final : public Transport {
  public:
   Run(const Mesh& mesh, const WorldOptions& options)
-      : options_(options), referee_(mesh, options.timeout.count()), seats_(mesh.size()) {}
+      : options_(options), referee_(mesh, options.timeout.count()), slots_(mesh.size()) {}
 
   void perform(const Request& request, const Operation& operation) override { join(request, operation); }
-  void trade(const Request& request, const Trade& trade) override { join(request, trade); }
+  void exchange(const Request& request, const Exchange& exchange) override { join(request, exchange); }
 
   // Of a transfer's two ranks, the later one copies.
   void transfer(int rank, std::span<const Half> halves, void* /*stream*/) override {
     std::vector<Collective> calls;
     for (const Half& half : halves) calls.push_back(half.call);
-    Seat& seat = seats_[rank];
+    RankSlot& slot = slots_[rank];
     std::unique_lock lock(mutex_);
-    seat.halves = halves;
-    seat.met = seat.moved = 0;
-    seat.answer = Answer::none;
+    slot.halves = halves;
+    slot.met = slot.moved = 0;
+    slot.answer = Answer::none;
     const std::vector<Handover> met = referee_.post(rank, std::move(calls));
-    for (const auto& [from, to] : met) ++seats_[from].met, ++seats_[to].met;
+    for (const auto& [from, to] : met) ++slots_[from].met, ++slots_[to].met;
     answer(referee_.take_refused(), Answer::refused);
     for (const auto& [from, to] : met) {
-      const Buffer source = seats_[from].halves.front().values, target = seats_[to].halves.back().values;
+      const Buffer source = slots_[from].halves.front().values, target = slots_[to].halves.back().values;
       lock.unlock();
       copy_bytes(target.data, source.data, bytes_of(source));
       lock.lock();
       for (const int end : {from, to}) {
-        ++seats_[end].moved;
-        seats_[end].wake.notify_one();
+        ++slots_[end].moved;
+        slots_[end].wake.notify_one();
       }
     }
     // Even a rank that is refused must keep a buffer that its peer is copying.
-    seat.wake.wait(lock, [&] {
-      return seat.moved == halves.size() || (seat.answer == Answer::refused && seat.moved == seat.met);
+    slot.wake.wait(lock, [&] {
+      return slot.moved == halves.size() || (slot.answer == Answer::refused && slot.moved == slot.met);
     });
-    if (seat.moved != halves.size()) throw Aborted();
+    if (slot.moved != halves.size()) throw Aborted();
   }
 
   void leave(int rank, const std::optional<std::string>& error) {
@@ -96,15 +89,15 @@ class Run final : public Transport {
     for (Stopwatch watch; !over_.wait_for(lock, std::chrono::milliseconds(50), [&] { return referee_.over(); });) {
       referee_.tick(watch.lap());
       answer(referee_.take_refused(), Answer::refused);
-      if (referee_.stuck()) std::_Exit(last_words(options_, *referee_.outcome()));
+      if (referee_.stuck()) std::_Exit(report_fatal(options_, *referee_.outcome()));
     }
     return referee_.outcome();
   }
 
  private:
   enum class Answer : std::uint8_t { none, done, refused };
-  struct Seat {
-    std::variant<const Operation*, const Trade*> work;
+  struct RankSlot {
+    std::variant<const Operation*, const Exchange*> work;
     std::span<const Half> halves;
     std::size_t met = 0, moved = 0;  // of the halves
     Answer answer = Answer::none;
@@ -114,10 +107,10 @@ class Run final : public Transport {
   template <class Work>
   void join(const Request& request, const Work& work) {
     const int rank = work.group[work.index];
-    Seat& seat = seats_[rank];
+    RankSlot& slot = slots_[rank];
     std::unique_lock lock(mutex_);
-    seat.work = &work;
-    seat.answer = Answer::none;
+    slot.work = &work;
+    slot.answer = Answer::none;
     const std::vector<int> group = referee_.arrive(rank, request);
     answer(referee_.take_refused(), Answer::refused);
     if (!group.empty()) {
@@ -125,21 +118,21 @@ class Run final : public Transport {
       // The others sleep on until they are answered, so their buffers stay put.
       const auto error = error_of([&] {
         std::vector<const Work*> members(group.size());
-        for (std::size_t m = 0; m < group.size(); ++m) members[m] = std::get<const Work*>(seats_[group[m]].work);
+        for (std::size_t m = 0; m < group.size(); ++m) members[m] = std::get<const Work*>(slots_[group[m]].work);
         move_data(members);
       });
       lock.lock();
       answer(group, error ? Answer::refused : Answer::done);
       if (error) throw std::runtime_error(*error);
     }
-    seat.wake.wait(lock, [&] { return seat.answer != Answer::none; });
-    if (seat.answer == Answer::refused) throw Aborted();
+    slot.wake.wait(lock, [&] { return slot.answer != Answer::none; });
+    if (slot.answer == Answer::refused) throw Aborted();
   }
 
   void answer(const std::vector<int>& ranks, Answer answer) {
     for (const int rank : ranks) {
-      seats_[rank].answer = answer;
-      seats_[rank].wake.notify_one();
+      slots_[rank].answer = answer;
+      slots_[rank].wake.notify_one();
     }
   }
 
@@ -147,7 +140,7 @@ class Run final : public Transport {
   std::mutex mutex_;
   std::condition_variable over_;
   Referee referee_;
-  std::vector<Seat> seats_;
+  std::vector<RankSlot> slots_;
 };
 
 class ThreadWorld final : public World {

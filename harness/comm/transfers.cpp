@@ -1,10 +1,9 @@
-#include "harness/comm/transfers.h"
-
 #include <algorithm>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <utility>
 
+#include "harness/comm/history.h"
 #include "harness/core/text.h"
 
 namespace gradparity::comm {
@@ -12,7 +11,7 @@ namespace {
 
 constexpr std::size_t kMostShown = 4;  // waits of a cycle
 
-std::string deed(int rank, const Collective& half) {
+std::string describe_calls(int rank, const Collective& half) {
   return fmt::format("rank {} called {}{}", rank, describe(half),
                      half.microbatch ? fmt::format(" of microbatch {}", *half.microbatch) : "");
 }
@@ -22,10 +21,10 @@ std::optional<Failure> find_disagreement(const std::vector<OpenHalves>& open) {
     for (const Collective& half : open[rank]) {
       const auto other = other_end(rank, half, open[*half.peer]);
       if (other == open[*half.peer].end()) continue;
-      return Failure{
-          Failure::Kind::mismatch,
-          {rank, *half.peer},
-          fmt::format("the ends of a transfer disagree: {}, while {}", deed(rank, half), deed(*half.peer, *other))};
+      return Failure{Failure::Kind::mismatch,
+                     {rank, *half.peer},
+                     fmt::format("the ends of a transfer disagree: {}, while {}", describe_calls(rank, half),
+                                 describe_calls(*half.peer, *other))};
     }
   }
   return std::nullopt;
@@ -37,7 +36,7 @@ std::optional<Failure> find_absent_peer(const std::vector<OpenHalves>& open, con
       if (!finished[*half.peer]) continue;
       return Failure{Failure::Kind::mismatch,
                      {*half.peer},
-                     fmt::format("rank {} had finished, while {}", *half.peer, deed(rank, half))};
+                     fmt::format("rank {} had finished, while {}", *half.peer, describe_calls(rank, half))};
     }
   }
   return std::nullopt;
@@ -60,7 +59,7 @@ std::optional<Failure> find_cycle(const std::vector<OpenHalves>& open) {
   for (; std::ranges::count(cycle, rank) == 0; rank = *onward(rank)->peer) cycle.push_back(rank);
   cycle.erase(cycle.begin(), std::ranges::find(cycle, rank));
   Strings waits;
-  for (const int member : cycle) waits.push_back(deed(member, *onward(member)));
+  for (const int member : cycle) waits.push_back(describe_calls(member, *onward(member)));
   if (waits.size() > kMostShown) {
     waits.resize(kMostShown);
     waits.emplace_back("and so on");

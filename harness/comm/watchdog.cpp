@@ -35,7 +35,7 @@ Deadline::~Deadline() {
   thread_.join();
 }
 
-int last_words(const WorldOptions& options, const Failure& failure) {
+int report_fatal(const WorldOptions& options, const Failure& failure) {
   int code = kNoVerdict;
   const auto error = error_of([&] {
     // Saving may block, on a full pipe or on a lock that a stuck rank holds.

@@ -38,6 +38,6 @@ class Deadline {
 
 // Lets `on_fatal` save what there is, or prints the message if there is none. Gives the exit code, which is never 0.
 // End with _Exit, since the stuck threads may still use what destructors would free.
-int last_words(const WorldOptions& options, const Failure& failure);
+int report_fatal(const WorldOptions& options, const Failure& failure);
 
 }  // namespace gradparity::comm

@@ -1,7 +1,6 @@
 #include "harness/comm/world.h"
 
 #include "harness/comm/mpi/backend.h"
-#include "harness/comm/threads.h"
 
 namespace gradparity::comm {
 

@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "harness/comm/communicator.h"
-#include "harness/core/launcher_rank.h"
+#include "harness/core/launcher.h"
 
 namespace gradparity::comm {
 
-enum class Backend : std::uint8_t { threads, mpi, nccl };
+GRADPARITY_ENUM(Backend, threads, mpi, nccl);
 
 struct RankState {
   std::optional<Collective> last, pending;
@@ -35,7 +35,7 @@ struct Failure {
 
 struct WorldOptions {
   Backend backend = Backend::threads;
-  // How long ranks may wait while no rank makes a call, and how long a process may give no sign of life.
+  // How long ranks may wait while no rank makes a call, and how long a process may fail to respond.
   std::chrono::duration<double> timeout{60};
   // Called from any thread of one process, the leader if it is alive, when a rank cannot be made to return. It should
   // save what there is, and gives the code with which the whole job then ends. A frozen leader that is woken to be
@@ -77,5 +77,8 @@ int finish_job(int code, const std::string& why = "");
 
 // The back ends in this build, each with its library's version.
 std::vector<std::string> describe_backends();
+
+// The back end that runs every rank as a thread of this process.
+std::unique_ptr<World> open_threads(const WorldOptions& options);
 
 }  // namespace gradparity::comm

@@ -14,7 +14,7 @@ using capture::kSamples;
 
 [[noreturn]] void refuse(const capture::Step& step, int rank, const std::string& key) {
   throw InputError(
-      "{}: sketch: the ranks' blocks of {} overlap in part, so their sketches do not add up; cut replicas alike, or "
+      "{}: sketch: the ranks' blocks of {} overlap in part, so their sketches do not add up; shard replicas alike, or "
       "record whole tensors",
       step.records()[rank].source, key);
 }

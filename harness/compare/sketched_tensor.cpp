@@ -1,9 +1,8 @@
-#include "harness/compare/sketched_tensor.h"
-
 #include <algorithm>
 #include <mutex>
 
 #include "harness/compare/patches.h"
+#include "harness/compare/viewed_tensor.h"
 #include "harness/core/error.h"
 #include "harness/noise/model.h"
 

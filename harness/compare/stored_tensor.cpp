@@ -1,8 +1,7 @@
-#include "harness/compare/stored_tensor.h"
-
 #include <algorithm>
 
 #include "harness/compare/narrow.h"
+#include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::compare {
 namespace {

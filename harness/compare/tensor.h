@@ -179,4 +179,7 @@ void add_by_rank(const std::vector<Part<Sums>>& parts, std::map<int, Part<Sums>>
 // Over the elements that each rank holds: the moments of its own replica, or else of `a`, against `b`.
 std::map<int, Moments> moments_by_rank(const Tensor& tensor, const Values& b, const Values* a = nullptr);
 
+// The key as `step` has it, or null unless all of it is there in that shape. `step` may be null.
+TensorPtr whole_tensor(const capture::Step* step, const std::string& key, const Shape& shape);
+
 }  // namespace gradparity::compare

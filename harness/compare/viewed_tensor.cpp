@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "harness/compare/sketched_tensor.h"
-#include "harness/compare/stored_tensor.h"
-
 namespace gradparity::compare {
 
 using capture::Step;

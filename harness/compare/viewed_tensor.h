@@ -11,9 +11,6 @@ namespace gradparity::compare {
 TensorPtr tensor_of(const capture::Step& step, const std::string& key);
 TensorPtr tensor_of(capture::TensorView view);
 
-// The key as `step` has it, or null unless all of it is there in that shape. `step` may be null.
-TensorPtr whole_tensor(const capture::Step* step, const std::string& key, const Shape& shape);
-
 using ViewPtr = std::shared_ptr<const capture::TensorView>;
 
 // A view takes some 600 bytes a rank, so one of a key is made anew for each use.
@@ -33,5 +30,12 @@ std::vector<int> holders(const capture::Cell& cell, std::size_t copy, const Tens
 
 // The norm of some elements and of others together.
 double joint_norm(double a, double b, double type);
+
+// The Tensor of a capture that stores every value.
+TensorPtr stored_tensor(const capture::Step& step, const std::string& key);
+TensorPtr stored_tensor(capture::TensorView view);
+
+// Throws InputError if the ranks' blocks overlap so that their sketches do not add up to a copy's.
+TensorPtr sketched_tensor(ViewSource source);
 
 }  // namespace gradparity::compare

@@ -1,6 +1,6 @@
 gradparity_library(core
-  SOURCES box.cpp collective.cpp dtype.cpp fields.cpp files.cpp json.cpp launcher_rank.cpp mesh.cpp
-          parallel.cpp text.cpp patterns.cpp suggestions.cpp unicode.cpp words.cpp
+  SOURCES box.cpp collective.cpp dtype.cpp fields.cpp files.cpp json.cpp launcher.cpp mesh.cpp
+          parallel.cpp text.cpp suggestions.cpp unicode.cpp
   LINK nlohmann_json::nlohmann_json fmt::fmt Threads::Threads)
 # Both are headers alone and used in one file each, so neither reaches the installed package.
 target_include_directories(gradparity_core SYSTEM PRIVATE ${utfcpp_INCLUDE_DIR}

@@ -25,4 +25,7 @@ class Unavailable : public std::runtime_error {
       : std::runtime_error(fmt::format(format, std::forward<Args>(args)...)) {}
 };
 
+// For what the engine does not have, and a user's own job does.
+constexpr const char* kUseCheck = "put `gradparity check --` before your own training command";
+
 }  // namespace gradparity::inline core

@@ -6,14 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "harness/core/enums.h"
+
 namespace gradparity::inline core {
 
 // What an axis splits: the rows, nothing that ranks compute on, the layers, or the positions of each row.
-enum class Role : std::uint8_t { data, tensor, pipeline, context };
-
-// As captures and reports spell them, in the order of the roles.
-inline const std::vector<std::string> kRoleNames{"data", "tensor", "pipeline", "context"};
-inline const std::string& name_of(Role role) { return kRoleNames.at(static_cast<std::size_t>(role)); }
+GRADPARITY_ENUM(Role, data, tensor, pipeline, context);
 
 struct Axis {
   std::string name;

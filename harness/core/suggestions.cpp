@@ -1,10 +1,9 @@
-#include "harness/core/suggestions.h"
-
 #include <algorithm>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <numeric>
 
+#include "harness/core/error.h"
 #include "harness/core/text.h"
 
 namespace gradparity::inline core {
@@ -14,7 +13,7 @@ namespace {
 struct Usage {
   std::string_view among;
   std::string_view typed;        // patterns, apart by spaces, with _ for -
-  std::string_view advice = {};  // by default, that `among` is meant
+  std::string_view advice = {};  // by default, that `among` is intended
   bool needs_check = false;      // the advice ends by pointing at `gradparity check`
 };
 
@@ -76,15 +75,6 @@ constexpr Usage kUsages[] = {
     {"description", "comment* _comment* note* remark*"},
 };
 
-bool fits(const Usage& usage, const std::string& word) {
-  for (std::string_view rest = usage.typed; !rest.empty();) {
-    const std::size_t space = std::min(rest.find(' '), rest.size());
-    if (matches(rest.substr(0, space), word)) return true;
-    rest.remove_prefix(std::min(space + 1, rest.size()));
-  }
-  return false;
-}
-
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -106,7 +96,7 @@ std::string guess(const std::string& typed, const Strings& valid, bool always) {
   std::string word = typed;
   std::ranges::replace(word, '-', '_');
   for (const Usage& usage : kUsages) {
-    if (std::ranges::count(valid, usage.among) == 0 || !fits(usage, word)) continue;
+    if (std::ranges::count(valid, usage.among) == 0 || !matches_any(split(usage.typed, ' '), word)) continue;
     if (usage.advice.empty()) return question(usage.among);
     return fmt::format("{}{}.", usage.advice, usage.needs_check ? kUseCheck : "");
   }

@@ -58,6 +58,12 @@ bool covers_any(const Strings& patterns, std::string_view name) {
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return covers(pattern, name); });
 }
 
+Strings split(std::string_view text, char separator) {
+  Strings parts(1);
+  for (char letter : text) letter == separator ? void(parts.emplace_back()) : parts.back().push_back(letter);
+  return parts;
+}
+
 std::string squeeze(std::string_view text) {
   std::string kept;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -127,6 +133,48 @@ std::string list_ranks(const std::vector<int>& ranks) {
     runs.push_back(first == last ? std::to_string(ranks[first]) : fmt::format("{}-{}", ranks[first], ranks[last]));
   }
   return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
+}
+
+std::string in_words(const Strings& items, const std::string& conjunction, std::size_t most) {
+  if (items.size() < 2) return items.empty() ? "" : items[0];
+  const bool cut = items.size() > most;
+  const auto end = cut ? items.begin() + most : items.end() - 1;
+  return fmt::format("{} {} {}", fmt::join(items.begin(), end, ", "), conjunction,
+                     cut ? fmt::format("{} more", items.size() - most) : items.back());
+}
+
+std::string list_steps(const std::vector<std::int64_t>& steps) {
+  if (steps.size() <= 1) return steps.empty() ? "none" : "step " + std::to_string(steps[0]);
+  Strings numbers;
+  for (const std::int64_t step : steps) numbers.push_back(std::to_string(step));
+  const bool has_gaps = steps.back() - steps.front() >= std::ssize(steps);
+  return "steps " + (has_gaps ? in_words(numbers) : numbers.front() + " to " + numbers.back());
+}
+
+PatternIndex::PatternIndex(const Strings& patterns) {
+  for (const std::string& pattern : patterns) add(pattern);
+}
+
+void PatternIndex::add(const std::string& pattern) {
+  (pattern.find_first_of("*?") == std::string::npos ? plain_ : wild_)[pattern].push_back(count_++);
+}
+
+bool PatternIndex::matches(std::string_view text) const {
+  return plain_.contains(text) ||
+         std::ranges::any_of(wild_, [&](const auto& item) { return core::matches(item.first, text); });
+}
+
+std::vector<std::size_t> PatternIndex::covering(std::string_view name) const {
+  std::vector<std::size_t> places;
+  for (std::size_t end = 0; end <= name.size(); ++end) {
+    const auto found = end == name.size() || name[end] == '.' ? plain_.find(name.substr(0, end)) : plain_.end();
+    if (found != plain_.end()) places.insert(places.end(), found->second.begin(), found->second.end());
+  }
+  for (const auto& [pattern, own] : wild_) {
+    if (covers(pattern, name)) places.insert(places.end(), own.begin(), own.end());
+  }
+  std::ranges::sort(places);
+  return places;
 }
 
 }  // namespace gradparity::inline core

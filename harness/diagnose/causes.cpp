@@ -23,7 +23,7 @@ const std::vector<Explanation>& explanations() {
        "of an axis.",
        "load one checkpoint in both runs, or build the model from one seed on every rank before sharding",
        "Each rank seeds with its rank before building the model: DDP broadcasts rank 0's weights, but fully_shard does "
-       "not. Buffers stay uninitialised after to_empty().",
+       "not. Buffers weight uninitialised after to_empty().",
        "Weights initialised on the GPU depend on the TP size unless --use-cpu-initialization is set; "
        "--data-parallel-random-init gives each replica its own.",
        "zero.Init partitions each module as it is built, so a later init function writes into empty tensors.",
@@ -132,9 +132,9 @@ const std::vector<Explanation>& explanations() {
       {Cause::wrong_scale,
        "Gradients are a constant multiple of the reference's, in all tensors or some. Clipping and Adam hide this from "
        "the loss curve.",
-       "look for a sum where a mean is meant, or a division by the wrong size",
+       "look for a sum where a mean is intended, or a division by the wrong size",
        "The loss is divided by the accumulation steps twice or never; DDP's mean is undone with the world size where "
-       "the data-parallel size is meant; GradScaler.unscale_ is missing.",
+       "the data-parallel size is intended; GradScaler.unscale_ is missing.",
        "A gradient that is complete on every TP rank is summed over them; a loss is scaled by the wrong group's size.",
        "The loop divides by gradient_accumulation_steps although the engine does.",
        "Change one mesh size, or the accumulation, and see whether the factor follows it."},
@@ -162,7 +162,8 @@ const std::vector<Explanation>& explanations() {
        "The loop clips by itself, on gradients that ZeRO has partitioned, instead of setting gradient_clipping.",
        "Print the norm on every rank: all must be equal, and equal to the single-device run's."},
       {Cause::cast_mismatch,
-       "A tensor, an input, the master weights or a reduction has a narrower dtype than meant; or values that should "
+       "A tensor, an input, the master weights or a reduction has a narrower dtype than intended; or values that "
+       "should "
        "be wide carry only a narrow "
        "type's bits; or they lie on fp16's underflow grid of 2^-24.",
        "check the mixed-precision policy's reduce, buffer and output dtypes, and any cast of the whole model",
@@ -218,7 +219,7 @@ const Explanation& explanation_of(Cause cause) {
 Cause cause_named(std::string_view name) {
   std::string word = squeeze(name);
   std::ranges::replace(word, '-', '_');
-  if (const auto cause = Named<Cause>(word).known()) return *cause;
+  if (const auto cause = value_named<Cause>(word)) return *cause;
   throw InputError("unknown cause \"{}\"; {}", name, suggest(word, names_of(Cause{})));
 }
 

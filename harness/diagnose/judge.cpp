@@ -33,7 +33,7 @@ Doubt why_unrecorded(const Capture& capture) {
   if (capture.steps().empty()) return std::nullopt;
   const auto why = capture.step(capture.steps().front())->first().unrecorded;
   if (!why) return std::nullopt;
-  return NoVerdict{Named<Reason>(why->code).known().value_or(Reason::run_failed), why->text};
+  return NoVerdict{value_named<Reason>(why->code).value_or(Reason::run_failed), why->text};
 }
 
 bool is_made_for(const Capture& reference, const Capture& candidate) {

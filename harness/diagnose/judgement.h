@@ -13,7 +13,7 @@
 
 namespace gradparity::diagnose {
 
-enum class Verdict : std::uint8_t { pass, fail, inconclusive };
+GRADPARITY_ENUM(Verdict, pass, fail, inconclusive);
 
 // The ranks that made the same call, as evidence for a finding.
 struct Witness {
@@ -75,7 +75,7 @@ struct Power {
   std::string weakest_tensor;
   std::optional<double> rank;       // over all the gradients that one rank holds, where there are several
   std::optional<double> clip_norm;  // these two where their stage was checked
-  std::optional<double> update;     // over the moves of all weights together, where rounding does not hide them
+  std::optional<double> update;     // over the updates of all weights together, where rounding does not hide them
   std::optional<double> balance;    // of any one gradient from the sum of its contributions
 };
 

@@ -23,10 +23,8 @@ inline constexpr std::array kAllStages{Stage::structure, Stage::state,    Stage:
 // Why there is no verdict, if there is a reason.
 using Doubt = std::optional<NoVerdict>;
 
-inline std::string stage_name(Stage stage) { return Named(stage).name(); }
-
 // Whether the key of a result is that of a gradient's balance, as "balance/w".
-inline bool is_balance_key(const std::string& key) { return key.starts_with(stage_name(Stage::balance) + "/"); }
+inline bool is_balance_key(const std::string& key) { return key.starts_with(name_of(Stage::balance) + "/"); }
 
 // Whether the stage's tensors come out of the model's own arithmetic.
 constexpr bool is_computed(Stage stage) {

@@ -4,14 +4,12 @@
 
 #include "harness/capture/sketch.h"
 #include "harness/core/error.h"
-#include "harness/core/words.h"
-#include "harness/diagnose/decision/axes.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/doubts.h"
 #include "harness/diagnose/decision/power.h"
 #include "harness/diagnose/decision/root_cause.h"
-#include "harness/diagnose/evidence/found_loss.h"
-#include "harness/diagnose/rules/own/rules.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/evidence/balance.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose {
 namespace {
@@ -52,11 +50,11 @@ void note_reference(const Step& reference, const Replicas& replicas, Strings& no
 
 }  // namespace
 
-void StepJudge::add(const Sides& steps) {
+void StepJudge::add(const RunSteps& steps) {
   if (steps.reference) reference_.add(*steps.reference, setup_.overrides);
   if (steps.candidate) candidate_.add(*steps.candidate, setup_.overrides);
   if (const auto waiting = std::exchange(waiting_, std::nullopt))
-    take(*waiting, steps.number() == waiting->number() + 1 ? steps : Sides{});
+    take(*waiting, steps.number() == waiting->number() + 1 ? steps : RunSteps{});
   if (steps.shows_update_in_next_step()) {
     waiting_ = steps;
   } else {
@@ -64,8 +62,8 @@ void StepJudge::add(const Sides& steps) {
   }
 }
 
-void StepJudge::take(const Sides& steps, const Sides& next) {
-  const Sides before = std::exchange(last_, steps);
+void StepJudge::take(const RunSteps& steps, const RunSteps& next) {
+  const RunSteps before = std::exchange(last_, steps);
   const bool follows = (before.reference || before.candidate) && before.number() + 1 == steps.number();
   // What was compared before a gap, in either run, says nothing of the weights and the optimizer after it.
   const bool continues = follows && before.candidate && (before.reference || !setup_.has_reference);
@@ -84,7 +82,7 @@ void StepJudge::take(const Sides& steps, const Sides& next) {
   stopped_ = stopped_ || obstacle_;
 }
 
-Sides StepJudge::comparable(Sides steps) const {
+RunSteps StepJudge::comparable(RunSteps steps) const {
   for (auto* step : {&steps.reference, &steps.candidate, &steps.truth, &steps.repeat}) {
     if (*step) *step = at_final_scale(*step);
     if (*step && setup_.sketched) *step = capture::sketched(*step);
@@ -92,7 +90,7 @@ Sides StepJudge::comparable(Sides steps) const {
   return steps;
 }
 
-void StepJudge::compare(const Sides& steps, const Sides& next) {
+void StepJudge::compare(const RunSteps& steps, const RunSteps& next) {
   obstacle_ = missing_data(*steps.reference, *steps.candidate);
   if (obstacle_) return;
   if (common_steps_ == 1) {
@@ -136,11 +134,11 @@ void StepJudge::decide(const Evidence& evidence, const Coverage& coverage) {
     note_reference(evidence.reference(), references, notes);
     note_once(notes);
   }
-  if (!doubt_) doubt_ = too_blunt_to_pass(evidence, coverage, !result_.power);
+  if (!doubt_) doubt_ = why_no_pass(evidence, coverage, !result_.power);
   unseen_clip_.add(evidence, coverage);
 }
 
-void StepJudge::judge_alone(const Sides& steps, const Sides& next) {
+void StepJudge::judge_alone(const RunSteps& steps, const RunSteps& next) {
   const Step& step = *steps.candidate;
   obstacle_ = misread_axis(step);
   stopped_ = obstacle_.has_value();
@@ -159,7 +157,7 @@ void StepJudge::judge_alone(const Sides& steps, const Sides& next) {
   stopped_ = !result_.findings.empty();  // later steps only inherit what went wrong
 }
 
-void StepJudge::judge_unpaired(const Sides& steps) {
+void StepJudge::judge_unpaired(const RunSteps& steps) {
   const Step& step = *steps.candidate;
   if (history_.failed || obstacle_ || !unpaired_findings_.empty()) return;
   if (!doubt_) doubt_ = aborted(step);
@@ -208,7 +206,7 @@ void StepJudge::note_limits() {
   if (const auto update = setup_.sketched && result_.power ? result_.power->update : std::nullopt) {
     result_.notes.push_back(
         fmt::format("with sketches, a dense update is judged on {} elements of each weight", capture::kSamples));
-    if (update > Sharpness::kLastResort) {
+    if (update > OverallPower::kAlwaysCaught) {
       result_.notes.push_back(
           fmt::format("an error of {:.0f}% in the update could pass, as sketches judge a sparse one loosely, such as "
                       "an embedding's; whole tensors or a higher precision would sharpen that",

@@ -21,18 +21,18 @@ class StepJudge {
 
   // One step of each run that has it. Their numbers must rise, and may leave gaps. Throws InputError for a truth or a
   // repeat that has nothing to compare.
-  void add(const evidence::Sides& steps);
+  void add(const evidence::RunSteps& steps);
 
   // Call once, after the last step.
   Judgement finish();
 
  private:
-  void take(const evidence::Sides& steps, const evidence::Sides& next);
-  evidence::Sides comparable(evidence::Sides steps) const;
-  void compare(const evidence::Sides& steps, const evidence::Sides& next);
+  void take(const evidence::RunSteps& steps, const evidence::RunSteps& next);
+  evidence::RunSteps comparable(evidence::RunSteps steps) const;
+  void compare(const evidence::RunSteps& steps, const evidence::RunSteps& next);
   void decide(const evidence::Evidence& evidence, const decision::Coverage& coverage);
-  void judge_alone(const evidence::Sides& steps, const evidence::Sides& next);
-  void judge_unpaired(const evidence::Sides& steps);
+  void judge_alone(const evidence::RunSteps& steps, const evidence::RunSteps& next);
+  void judge_unpaired(const evidence::RunSteps& steps);
   void note_once(const Strings& notes);
   Doubt doubt_about_run();
   void note_limits();
@@ -41,10 +41,10 @@ class StepJudge {
   Judgement result_;
   decision::Summary summary_{result_};
   evidence::History history_;
-  evidence::Sides last_;
-  std::optional<evidence::Sides> waiting_;  // for the next step, whose weights show its update
+  evidence::RunSteps last_;
+  std::optional<evidence::RunSteps> waiting_;  // for the next step, whose weights show its update
 
-  decision::Extent reference_, candidate_;
+  decision::StepsSeen reference_, candidate_;
   decision::UnseenClip unseen_clip_;
   decision::UnmatchedScalerSkips skips_;
   Index common_steps_ = 0;

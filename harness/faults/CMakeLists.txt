@@ -1,5 +1,5 @@
 gradparity_library(faults
   SOURCES arithmetic.cpp casts.cpp catalogue.cpp clipping.cpp context.cpp experts.cpp needs.cpp pipeline.cpp ranks.cpp
-          reductions.cpp scaling.cpp needs_reference.cpp state.cpp updates.cpp
+          reductions.cpp scaling.cpp state.cpp updates.cpp
   LINK gradparity::parallel
   PCH reference)

@@ -38,61 +38,58 @@ auto skip_sum(TpSum skipped, Style style) {
 Faults arithmetic_faults() {
   return {
       {"missing_output_sum",
-       "missing_sync",
+       Cause::missing_sync,
        "A row-parallel linear's partial outputs are never summed.",
        kParameters | kStep,
        {needs::tp(), needs::no_sp(), row_linear("a row-parallel linear without a bias", false), needs::activations()},
-       "{}",
        skip_sum(TpSum::output, Style::row)},
       {"missing_input_gradient_sum",
-       "missing_sync",
+       Cause::missing_sync,
        "The partial gradients of a column-parallel input are never summed.",
        kStep,
        {needs::tp(), needs::no_sp(), needs::activations()},
-       "{}",
        skip_sum(TpSum::input_gradient, Style::region)},
       {"missing_sp_gradient_sum",
-       "backward_divergence",
+       Cause::backward_divergence,
        "The backward pass of SP's all-gather splits where it should reduce-scatter.",
        kStep,
        {needs::tp(), {"sp", [](const Facts& facts) { return facts.job.layout.sp; }}, needs::activations()},
-       "{}",
        skip_sum(TpSum::input_gradient, Style::region)},
       {"bias_on_every_rank",
-       "forward_divergence",
+       Cause::forward_divergence,
        "A row-parallel bias is added before the sum, and so tp times.",
        kParameters | kStep,
        {needs::tp(), row_linear("a row-parallel linear with a bias", true), needs::activations()},
-       R"({"model": {"bias": true}})",
        [](Seams& seams, const Scope& scope) {
          seams.bias_before_sum +=
              [scope](const std::string& module, bool& before) { before = before || scope.hits(module); };
-       }},
+       },
+       R"({"model": {"bias": true}})"},
       {"same_dropout_everywhere",
-       "forward_divergence",
+       Cause::forward_divergence,
        "Every rank draws the dropout masks of the first rows, heads and positions.",
        kStep,
        {needs::ranks(), needs::dropout(), needs::activations()},
-       R"({"model": {"dropout": 0.2}})",
        [](Seams& seams, const Scope& scope) {
          seams.dropout_window += [scope](reference::Window& window, const reference::Cut&) {
            if (scope.now()) std::ranges::fill(window.offset, 0);
          };
-       }},
+       },
+       R"({"model": {"dropout": 0.2}})"},
       {"new_masks_in_recomputation",
-       "backward_divergence",
+       Cause::backward_divergence,
        "Activation checkpointing does not restore the random state.",
        kStep,
        {{"train.recompute", [](const Facts& f) { return !f.blueprint().recomputed(f.job.scenario.train).empty(); }},
         needs::dropout(),
         needs::activations()},
-       R"({"model": {"dropout": 0.2}, "train": {"recompute": true}})",
        [](Seams& seams, const Scope& scope) {
          seams.dropout_site +=
              [scope](std::string& site, bool recomputing) { site += scope.now() && recomputing ? " again" : ""; };
-       }},
+       },
+       R"({"model": {"dropout": 0.2}, "train": {"recompute": true}})"},
       {"local_amax",
-       "forward_divergence",
+       Cause::forward_divergence,
        "Each rank takes float8's scale from its own shard.",
        kStep,
        {needs::ranks(),
@@ -103,10 +100,10 @@ Faults arithmetic_faults() {
         {"fp64, as float8's own noise hides it otherwise",
          [](const Facts& facts) { return facts.job.precision.compute == DType::fp64; }},
         needs::activations()},
-       R"({"model": {"float8": true}})",
        [](Seams& seams, const Scope& scope) {
          seams.amax_axes += [scope](AxisNames& axes) { axes = scope.now() ? AxisNames{} : axes; };
-       }},
+       },
+       R"({"model": {"float8": true}})"},
   };
 }
 

@@ -37,7 +37,7 @@ void norm_output_dtype(Seams& seams, const Scope& scope) {
 Faults cast_faults() {
   return {
       {"narrow_reduce",
-       "cast_mismatch",
+       Cause::cast_mismatch,
        "Gradients are reduced in bf16.",
        kParameters | kStep,
        {needs::reduction(),
@@ -45,39 +45,35 @@ Faults cast_faults() {
          [](const Facts& f) {
            return f.any([&](const Placement& p) { return size_of(f.job.precision.policy(p.name()).reduce) > 2; });
          }}},
-       "{}",
        [](Seams& seams, const Scope& scope) {
          seams.route += [scope](const Shard& shard, parallel::Route& route) {
            route.dtype = scope.hits(shard.name()) ? DType::bf16 : route.dtype;
          };
        }},
       {"narrow_accumulation",
-       "cast_mismatch",
+       Cause::cast_mismatch,
        "Microbatches' gradients are added up in bf16.",
        0,
        {needs::microbatches(),
         {"accumulation in fp32 or fp64", [](const Facts& f) { return size_of(f.job.precision.accumulate) > 2; }}},
-       "{}",
        [](Seams& seams, const Scope&) {
          seams.precision += [](Precision& precision) { precision.accumulate = DType::bf16; };
        }},
       {"buffers_cast",
-       "cast_mismatch",
+       Cause::cast_mismatch,
        "A cast of the whole model rounds its buffers to bf16.",
        0,
        {needs::buffers()},
-       "{}",
        [](Seams& seams, const Scope& scope) {
          seams.initial += [scope](const std::string& name, Tensor& whole) {
            if (whole.defined() && scope.facts().blueprint().find(name) == nullptr) whole = whole.to(at::kBFloat16);
          };
        }},
       {"master_weights_rounded",
-       "cast_mismatch",
+       Cause::cast_mismatch,
        "The updated master weights pass through bf16.",
        kParameters | kStep,
        {needs::trained()},
-       "{}",
        [](Seams& seams, const Scope& scope) {
          seams.after_update += [scope](Rank& rank) {
            for (const Shard& shard : rank.shards()) {
@@ -86,7 +82,7 @@ Faults cast_faults() {
          };
        }},
       {"fp16_autocast",
-       "cast_mismatch",
+       Cause::cast_mismatch,
        "An fp16 autocast runs over a bf16 policy with no loss scaling, so small gradients underflow.",
        0,
        {{"bf16 without autocast",
@@ -94,17 +90,16 @@ Faults cast_faults() {
         {"small gradients: train.loss_weight <= 0.01",
          [](const Facts& facts) { return facts.job.scenario.train.loss_weight <= 0.01; }},
         needs::activations()},
-       R"({"train": {"loss_weight": 0.001}})",
-       fp16_autocast},
+       fp16_autocast,
+       R"({"train": {"loss_weight": 0.001}})"},
       {"norm_output_dtype",
-       "cast_mismatch",
+       Cause::cast_mismatch,
        "A norm returns fp16.",
        kParameters | kStep,
        {{"norms that return another dtype",
          [](const Facts& f) { return f.job.precision.compute != DType::fp16 || f.job.precision.autocast; }},
         {"a norm whose output is captured",
          [](const Facts& facts) { return facts.job.activations && !watched_norms(facts).empty(); }}},
-       "{}",
        norm_output_dtype},
   };
 }

@@ -14,10 +14,10 @@ const Fault& fault_named(const std::string& name, const std::string& where);
 void check_faults(const scenario::Scenario& scenario, const reference::Blueprint& blueprint);
 
 // Why one of the faults would change nothing in this job. Nothing if all apply.
-std::optional<std::string> obstacle(const std::vector<scenario::Fault>& faults, const Job& job);
+std::optional<std::string> obstacle(const std::vector<scenario::Fault>& faults, const RunSetup& job);
 
 // `step` is read whenever a hook runs, so it must outlive the seams, as must the other arguments.
-Seams attach(const std::vector<scenario::Fault>& faults, const Job& job, int rank, const int& step);
+Seams attach(const std::vector<scenario::Fault>& faults, const RunSetup& job, int rank, const int& step);
 
 // "tp > 1; no sp"
 std::string where_it_applies(const Fault& fault);

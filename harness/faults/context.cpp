@@ -33,65 +33,65 @@ Faults context_faults() {
   const Need rotary{"rotary position embeddings", needs::buffers().met};
   return {
       {"stray_context_factor",
-       "wrong_scale",
+       Cause::wrong_scale,
        "The loss is multiplied by cp, to undo a mean that is in fact a sum.",
        kStep,
        {cut},
-       kGathered,
        [](Seams& seams, const Scope& scope) {
          seams.weighting += [scope](parallel::Weighting& weighting) {
            weighting.backward *= scope.now() ? scope.facts().size(kCp) : 1;
          };
-       }},
+       },
+       kGathered},
       {"context_not_reduced",
-       "missing_sync",
+       Cause::missing_sync,
        "Gradients are reduced over the data axes, and not over cp.",
        kStep,
        {cut},
-       kGathered,
        [](Seams& seams, const Scope& scope) {
          seams.route += [scope](const Shard&, parallel::Route& route) {
            if (scope.now()) route.axes = parallel::without(route.axes, kCp);
          };
-       }},
+       },
+       kGathered},
       {"labels_shifted_after_split",
-       "data_mismatch",
+       Cause::data_mismatch,
        "Labels are shifted within each chunk, so its last position has none.",
        kStep,
        {cut},
-       kGathered,
-       shift_after_split},
+       shift_after_split,
+       kGathered},
       {"positions_without_offset",
-       "forward_divergence",
+       Cause::forward_divergence,
        "Each rank rotates its positions as if they began the row.",
        kStep,
        {cut, rotary, needs::activations()},
-       kGathered,
        [](Seams& seams, const Scope& scope) {
          seams.rotary_places += [scope](Tensor& places) {
            if (scope.now()) counted_from_zero(places);
          };
-       }},
+       },
+       kGathered},
       {"local_causal_mask",
-       "forward_divergence",
+       Cause::forward_divergence,
        "Every block of keys is masked as if it were the rank's own.",
        kStep,
        {cut, needs::activations()},
-       kRing,
        [](Seams& seams, const Scope& scope) {
          seams.mask_places += [scope](Tensor& queries, Tensor& keys) {
            if (scope.now()) keys = queries.repeat({keys.size(0) / queries.size(0)});
          };
-       }},
+       },
+       kRing},
       {"key_gradients_not_returned",
-       "backward_divergence",
+       Cause::backward_divergence,
        "The backward pass of the keys' gather drops the other ranks' terms.",
        kStep,
        {cut, needs::activations()},
-       kGathered,
        [](Seams& seams, const Scope& scope) {
          seams.return_key_gradients += [scope](bool& returns) { returns = returns && !scope.now(); };
-       }},
+       },
+       kGathered},
   };
 }
 

@@ -3,20 +3,22 @@
 
 #include <functional>
 
+#include "harness/diagnose/names.h"
 #include "harness/parallel/rank.h"
 
 namespace gradparity::faults {
 
-using parallel::Job;
+using diagnose::Cause;
 using parallel::Placement;
 using parallel::Rank;
+using parallel::RunSetup;
 using parallel::Seams;
 using parallel::Shard;
 using reference::Tensor;
 
 // What is known before any rank starts.
 struct Facts {
-  const Job& job;
+  const RunSetup& job;
   const scenario::Fault& limits;
   std::vector<Placement> chosen;  // the trained parameters that the fault is limited to
 
@@ -38,7 +40,7 @@ class Scope {
       : facts_(std::move(facts)), rank_(rank), step_(&step) {}
 
   const Facts& facts() const { return *facts_; }
-  const Job& job() const { return facts_->job; }
+  const RunSetup& job() const { return facts_->job; }
   int index(const std::string& axis) const { return job().layout.mesh().index_of(rank_, axis); }
   double factor(double usual) const { return facts_->limits.factor.value_or(usual); }
 
@@ -61,12 +63,12 @@ enum Limit : std::uint8_t { kParameters = 1, kRanks = 2, kStep = 4, kFactor = 8 
 
 struct Fault {
   std::string name;
-  std::string cause;  // that the judge must name; empty for a drill, which tests the harness's own endings
+  diagnose::Named<Cause> cause;  // that the judge must name; empty for a crash or a hang, which tests how a job ends
   std::string mechanism;
   unsigned limits = 0;
   std::vector<Need> needs;
-  std::string example;  // JSON, merged into the self-test's scenario so that the needs can be met
   std::function<void(Seams&, const Scope&)> attach;
+  std::string example = "{}";  // JSON, merged into the self-test's scenario so that the needs can be met
 };
 
 using Faults = std::vector<Fault>;

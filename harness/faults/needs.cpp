@@ -2,7 +2,7 @@
 
 namespace gradparity::faults {
 
-using parallel::Keeper;
+using parallel::Wrapper;
 
 bool has_replicas(const Facts& facts, const Placement& placement) { return facts.size(placement.replica_axes) > 1; }
 
@@ -14,7 +14,7 @@ namespace needs {
 namespace {
 
 bool fsdp_cuts(const Facts& facts, const Placement& placement) {
-  return placement.keeper == Keeper::fsdp && facts.size(placement.shard_axes) > 1;
+  return placement.wrapper == Wrapper::fsdp && facts.size(placement.shard_axes) > 1;
 }
 
 Need of_some_parameter(const std::string& words, bool (*test)(const Facts&, const Placement&)) {

@@ -52,66 +52,66 @@ Faults pipeline_faults() {
                  [](const Facts& facts) { return facts.any([](const Placement& p) { return p.stages.size() > 1; }); }};
   return {
       {"never_divided_by_tokens",
-       "wrong_scale",
+       Cause::wrong_scale,
        "The schedule differentiates the summed loss, and only the logged loss is divided by the tokens.",
        kStep,
        {stages, needs::no_scaler()},
-       kExample,
-       never_divided},
+       never_divided,
+       kExample},
       {"last_stage_divided_again",
-       "wrong_scale",
+       Cause::wrong_scale,
        "The last stage divides its gradients by the number of microbatches, though the loss already was.",
        kStep,
        {stages, needs::microbatches()},
-       kExample,
-       last_stage_divided},
+       last_stage_divided,
+       kExample},
       {"stage_clip_norm",
-       "wrong_clip_norm",
+       Cause::wrong_clip_norm,
        "Each stage clips by the norm of its own gradients.",
        kStep,
        {stages},
-       kExample,
        [](Seams& seams, const Scope& scope) {
          seams.norm += [scope](NormPlan& plan) {
            if (!scope.now()) return;
            plan.axes = parallel::without(plan.axes, kPp);
            plan.count_tied_twice = true;
          };
-       }},
+       },
+       kExample},
       {"tied_stages_not_summed",
-       "missing_sync",
+       Cause::missing_sync,
        "The two stages that hold a tied weight never sum its gradient.",
        kStep,
        {tie},
-       kExample,
        [](Seams& seams, const Scope& scope) {
          seams.route += [scope](const Shard&, parallel::Route& route) {
            if (scope.now() && route.over == parallel::Route::Over::stages) route.axes.clear();
          };
-       }},
+       },
+       kExample},
       {"tied_weight_twice_in_norm",
-       "wrong_clip_norm",
+       Cause::wrong_clip_norm,
        "The norm counts a tied weight on both of its stages.",
        kStep,
        {tie},
-       kExample,
        [](Seams& seams, const Scope& scope) {
          seams.norm += [scope](NormPlan& plan) { plan.count_tied_twice = plan.count_tied_twice || scope.now(); };
-       }},
+       },
+       kExample},
       {"stage_gradients_reused",
-       "backward_divergence",
+       Cause::backward_divergence,
        "A stage reads every microbatch's output gradients from the first one's buffer.",
        kStep,
        {stages, needs::microbatches(), needs::activations()},
-       kExample,
-       first_gradients_reused},
+       first_gradients_reused,
+       kExample},
       {"unreceived_send",
-       "collective_mismatch",
+       Cause::collective_mismatch,
        "The last stage sends its loss to the first, which never receives it.",
        kStep,
        {stages},
-       kExample,
-       unreceived_send},
+       unreceived_send,
+       kExample},
   };
 }
 

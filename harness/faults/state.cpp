@@ -37,25 +37,23 @@ void seed_per_replica(Seams& seams, const Scope& scope) {
 Faults state_faults() {
   return {
       {"untied_weights",
-       "structure",
+       Cause::structure,
        "Sharding leaves the embedding and the head as two parameters.",
        0,
        {{"tied weights", [](const Facts& facts) { return tied_weight(facts) != nullptr; }}},
-       R"({"model": {"tied": true}})",
-       untied_weights},
+       untied_weights,
+       R"({"model": {"tied": true}})"},
       {"seed_per_replica",
-       "initial_state",
+       Cause::initial_state,
        "Each replica initialises from its own seed, and nothing is broadcast.",
        kParameters,
        {needs::several("ddp > 1", parallel::kDdp)},
-       "{}",
        seed_per_replica},
       {"buffers_not_initialised",
-       "initial_state",
+       Cause::initial_state,
        "Buffers are left at zero after the model is materialised.",
        kRanks,
        {needs::buffers()},
-       "{}",
        [](Seams& seams, const Scope& scope) {
          seams.initial += [scope](const std::string& name, Tensor& whole) {
            if (scope.now() && whole.defined() && scope.facts().blueprint().find(name) == nullptr)

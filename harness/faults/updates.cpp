@@ -40,7 +40,7 @@ bool block_spans_ranks(const Facts& facts) {
     const bool flat = facts.job.scenario.sharding.fsdp == scenario::Sharding::Fsdp::flat;
     const Shape local = placement.local_shape(facts.size(parallel::kTp), 0);
     const Index rows = local.empty() ? 1 : chunk(local[0], facts.size(parallel::kFsdp), 0).size();
-    const bool by_fsdp = placement.keeper == parallel::Keeper::fsdp && facts.size(parallel::kFsdp) > 1 &&
+    const bool by_fsdp = placement.wrapper == parallel::Wrapper::fsdp && facts.size(parallel::kFsdp) > 1 &&
                          (flat || blocks.dim != 0 || rows % blocks.span != 0);
     return !blocks.per_element && (by_tp || by_fsdp);
   });
@@ -51,42 +51,40 @@ bool block_spans_ranks(const Facts& facts) {
 Faults update_faults() {
   return {
       {"never_zeroed",
-       "stale_gradient",
+       Cause::stale_gradient,
        "Gradients carry over from the step before.",
        kParameters | kStep,
        {needs::trained(), needs::second_step()},
-       R"({"train": {"steps": 2, "max_norm": 1}})",
-       never_zeroed},
+       never_zeroed,
+       R"({"train": {"steps": 2, "max_norm": 1}})"},
       {"optimizer_before_sharding",
-       "not_updated",
+       Cause::not_updated,
        "The optimizer holds the tensors from before FSDP replaced them.",
        kParameters | kRanks | kStep,
        {needs::fsdp_shards()},
-       "{}",
        change_update([](const Scope&, const Shard& shard, UpdatePlan& plan) {
-         plan.apply = shard.placement.keeper != parallel::Keeper::fsdp;
+         plan.apply = shard.placement.wrapper != parallel::Wrapper::fsdp;
        })},
       {"local_block_mean",
-       "wrong_update",
+       Cause::wrong_update,
        "Adam-mini takes a block's mean over the local shard.",
        kParameters | kRanks | kStep,
        {{"adam_mini, with a block that spans ranks", block_spans_ranks}},
-       R"({"train": {"optimizer": "adam_mini"}})",
-       change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.local_blocks = true; })},
+       change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.local_blocks = true; }),
+       R"({"train": {"optimizer": "adam_mini"}})"},
       {"scaled_learning_rate",
-       "wrong_update",
+       Cause::wrong_update,
        "The learning rate is multiplied by a factor, 2 by default.",
        kParameters | kRanks | kStep | kFactor,
        {needs::trained()},
-       "{}",
        change_update([](const Scope& scope, const Shard&, UpdatePlan& plan) { plan.settings.lr *= scope.factor(2); })},
       {"optimizer_state_lost",
-       "wrong_update",
+       Cause::wrong_update,
        "The optimizer starts afresh in every step.",
        kParameters | kStep,
        {needs::trained(), needs::second_step()},
-       R"({"train": {"steps": 2, "max_norm": 1}})",
-       change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.keep_state = false; })},
+       change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.keep_state = false; }),
+       R"({"train": {"steps": 2, "max_norm": 1}})"},
   };
 }
 

@@ -1,5 +1,5 @@
 gradparity_library(isolation
-  SOURCES caches.cpp call_handler.cpp call_server.cpp call_table.cpp caller.cpp confinement.cpp descendants.cpp
+  SOURCES caches.cpp call_handler.cpp call_server.cpp call_table.cpp caller.cpp confinement.cpp
           job_start.cpp large_files.cpp listings.cpp mailbox.cpp posix.cpp programs.cpp scratch_folder.cpp stores.cpp
           supervisor.cpp tracer.cpp view.cpp view_editor.cpp
   LINK gradparity::core)

@@ -1,5 +1,3 @@
-#include "harness/isolation/caches.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <fmt/format.h>
@@ -7,6 +5,7 @@
 #include <regex>
 
 #include "harness/core/files.h"
+#include "harness/isolation/supervisor.h"
 
 namespace gradparity::isolation {
 namespace {

@@ -1,5 +1,3 @@
-#include "harness/isolation/confinement.h"
-
 #include <fcntl.h>
 #include <filesystem>
 #include <linux/audit.h>
@@ -8,6 +6,7 @@
 #include <sys/prctl.h>
 
 #include "harness/isolation/call_table.h"
+#include "harness/isolation/job_start.h"
 #include "harness/isolation/posix.h"
 
 namespace gradparity::isolation {

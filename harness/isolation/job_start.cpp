@@ -6,7 +6,6 @@
 #include <sys/resource.h>
 
 #include "harness/core/error.h"
-#include "harness/isolation/confinement.h"
 #include "harness/isolation/tracer.h"
 #include "harness/isolation/wire.h"
 

@@ -1,7 +1,9 @@
 // Starts the first process of a job, under the best protection that this machine allows.
 #pragma once
 
+#include "harness/core/text.h"
 #include "harness/isolation/call_server.h"
+#include "harness/isolation/protection.h"
 
 namespace gradparity::isolation {
 
@@ -17,5 +19,12 @@ pid_t start_protected(const JobStart& start, const View& view, const Mailbox& ma
 
 // For a process that is protected already, as when `bisect` runs `record`. Its job shares that view.
 pid_t start_in_own_view(const JobStart& start, const Mailbox& mailbox);
+
+// Whether Landlock can forbid every change to a file's content, truncating too. That takes Linux 6.2.
+bool can_forbid_writes();
+
+// Confines this process, which can then write only to devices and in `writable`. Under a private view Landlock is a
+// second line of defence, and is used if the kernel has it. Throws std::system_error.
+void confine(Protection protection, const Strings& writable);
 
 }  // namespace gradparity::isolation

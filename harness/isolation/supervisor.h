@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "harness/core/text.h"
+#include "harness/isolation/view.h"
 
 namespace gradparity::isolation {
 
@@ -17,5 +18,12 @@ bool is_supervisor(const Strings& arguments);
 // Runs the job until its first process ends, a signal comes, or the launcher is gone. Then it ends all the job's
 // processes, throws the view away, and ends as the first process did.
 int supervise(const Strings& arguments);
+
+// Adds the job's new files to the real caches, and replaces none. Call it only after a job that was not cut short,
+// whose files are whole. What cannot be added is left out.
+void keep_new_cache_files(const View& view);
+
+// Sends the signal to all descendants of this process, parents first. Orphans are among them if it is a subreaper.
+void signal_descendants(int signal);
 
 }  // namespace gradparity::isolation

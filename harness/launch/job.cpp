@@ -86,7 +86,7 @@ void leave_only_reason(const Path& folder, const diagnose::NoVerdict& why) {
   fs::create_directory(folder);
   const capture::Record header{.run = "unrecorded",
                                .recorded_by = std::string(capture::kLauncher),
-                               .unrecorded = capture::Remark{diagnose::Named(why.code).name(), why.text}};
+                               .unrecorded = capture::Remark{name_of(why.code), why.text}};
   write_safetensors(folder / capture::file_name(0, 0), to_safetensors(header));
 }
 

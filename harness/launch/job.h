@@ -1,6 +1,7 @@
 // Runs a user's command with the recorder inside it. python/gradparity/launching/job.py is the other side.
 #pragma once
 
+#include "harness/core/text.h"
 #include "harness/diagnose/judgement.h"
 #include "harness/launch/runner.h"
 
@@ -42,5 +43,8 @@ RecordedRun record_job(Runner& runner, const Job& job);
 
 // Prints the end of a job's output, on standard error.
 void show_output(const Job& job, const RecordedRun& outcome);
+
+// Changes what mpirun, deepspeed or accelerate is asked for. torchrun is told from within, wherever it is called.
+Strings as_one_process(Strings command);
 
 }  // namespace gradparity::launch

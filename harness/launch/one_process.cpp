@@ -1,8 +1,7 @@
-#include "harness/launch/one_process.h"
-
 #include <algorithm>
 
 #include "harness/core/files.h"
+#include "harness/launch/job.h"
 
 namespace gradparity::launch {
 namespace {

@@ -36,10 +36,6 @@ constexpr double kRepeatNearness = 2;
 constexpr double kCommonRoundingsBf16 = 1.7, kCommonRoundings = 4;
 // The share of the gradients' error that may lie along the gradients, however many or few the tokens are.
 constexpr double kLeastCommonShare = 0.2, kMostCommonShare = 0.7;
-// From this many times the assumed error on, a few ill-conditioned tokens may carry all of it, however many there are.
-constexpr double kIllConditioned = 2;
-// So few terms come from a handful of rows, and all of their error can lie along the gradients.
-constexpr double kFewTerms = 72;
 // The share of a drift that lies along the gradients, and the share that reaches the loss.
 constexpr double kDriftInFactor = 1.0 / 8, kDriftInLoss = 1.0 / 4;
 // One large tensor can carry a fit, so the median tensor must show this share of the factor's distance from 1.
@@ -77,15 +73,15 @@ constexpr Index kLeastComputed = 32;
 
 // Updates and later steps
 
-// Adam gives a gradient that is lost in its noise a full step, of either sign. So a move is judged only on the
+// Adam gives a gradient that is lost in its noise a full step, of either sign. So an update is judged only on the
 // elements whose gradient is this many times its error.
 constexpr double kClearGradient = 8;
-// A move may be off by this many times what its gradient's errors predict, and no element may move further than this
+// An update may be off by this many times what its gradient's errors predict, and no element may move further than this
 // many times the reference's furthest.
-constexpr double kMove = 4;
+constexpr double kUpdate = 4;
 // With this many elements, the prediction is cut to this many times the share of it that the reference showed.
 constexpr double kLeastToLearn = 64, kLearnedShare = 1.5;
-// An earlier step's errors are known only on average, and can turn some elements' moves round. So many in one part.
+// An earlier step's errors are known only on average, and can turn some elements' updates round. So many in one part.
 constexpr double kFlips = 2;
 // A weight that never moved is a fault if the reference moved this many of its judged elements, and 1 in this many.
 constexpr double kLeastMoved = 8;
@@ -93,8 +89,8 @@ constexpr double kLeastMoved = 8;
 constexpr double kCarried = 2;
 // Rounding the weights to bf16 moves gradients by 5 to 15 times as much, and so does any other small change to them.
 constexpr double kSensitivity = 16;
-// Where a capture shows no move, a step is taken to move the weights by this share: generously, and typically.
-constexpr double kGenerousMove = 0.05, kTypicalMove = 0.02;
+// Where a capture shows no update, a step is taken to move the weights by this share: generously, and typically.
+constexpr double kGenerousUpdate = 0.05, kTypicalUpdate = 0.02;
 
 // Truths and repeats
 
@@ -109,7 +105,7 @@ constexpr double kAllResidue = 0.25;
 // Verdicts
 
 // A check that could miss this error, over all gradients together, gives no verdict.
-constexpr double kBluntest = 0.5;
+constexpr double kWidestUseful = 0.5;
 // A sharded run's sums overflow earlier by at most their number of terms, and a loss scaler halves its scale at each
 // skip. It may skip this many steps more than that explains.
 constexpr double kSpareSkips = 1;
@@ -120,13 +116,14 @@ constexpr double kSpareSkips = 1;
 constexpr double kExplained = 0.5;
 // The same where rounding could be the cause after all, or where the explanation picks its own ranks.
 constexpr double kWellExplained = 0.25;
-// Rounding can make a factor if the reference is off along its truth by this share of the candidate's distance.
-constexpr double kAlong = 0.2;
 // Replicas take part in a missing sync from this share of their bound on.
 constexpr double kNoticeable = 0.25;
-// Any two numbers are in proportion. A factor is read from this many elements, from this many on each rank, and from
-// this many where rounding could be the cause.
-constexpr Index kLeastForFactor = 4, kLeastOnEachRank = 16, kLeastInDoubt = 8;
+// Any two numbers are in proportion. A factor is fitted to this many elements, or this many where rounding could be the
+// cause.
+constexpr Index kLeastForFactor = 4, kLeastInDoubt = 8;
+// Fewer values than this fit some hypothesis by chance: in a rank's part, in a gradient that shows a second cause, or
+// in two batches that are equal.
+constexpr Index kLeastTelling = 16;
 // A factor is a size of the mesh if it is this near: at most, and where it rests on fewer elements than that.
 constexpr double kKnownFactor = 0.05, kKnownFactorAlone = 0.02;
 // Sums of squares cancel, so they resolve a residual of this size at best.
@@ -145,7 +142,7 @@ constexpr double kIdlePick = 1.5;
 // A part's samples are weighed against this many of the whole tensor's mean.
 constexpr double kPriorSamples = 0.25;
 
-// With fewer samples that have a gradient, a move is judged on its buckets, and is allowed at least this share.
+// With fewer samples that have a gradient, an update is judged on its buckets, and is allowed at least this share.
 constexpr double kLeastTouched = 16, kLeastUnmasked = 0.02;
 
 // The balance
@@ -162,18 +159,12 @@ constexpr double kUsualShare = 1.0 / 3;
 constexpr double kFittedFactor = 0.25;
 // A weight is none if it is below this share of the others', and is theirs if it is within this of it.
 constexpr double kLostWeight = 0.02;
-// Weights are fitted on a gradient with at least this many elements for each.
-constexpr Index kElementsPerWeight = 4;
-// A second cause needs a gradient of this many elements: smaller ones fit some hypothesis by chance.
-constexpr Index kLeastForSecondCause = 16;
 // A loss scale is told from other factors if it is above this many times the ranks.
 constexpr std::size_t kLeastLossScale = 16;
 // A narrow sum leaves at least this share of its bound.
 constexpr double kLeastOfNarrow = 1.0 / 32;
-// A weight that stayed is a fault if its move should have been this many roundings of its values.
-constexpr double kVisibleMove = 16;
-// Data ranks have the same rows by more than chance if those have this many elements.
-constexpr Index kLeastSameInputs = 16;
+// A weight that stayed is a fault if its update should have been this many roundings of its values.
+constexpr double kVisibleUpdate = 16;
 
 // Calls without keys are a wrapper's buckets if they hold the gradients' elements, and at most this many times as many.
 constexpr double kMostInBuckets = 1.05;

@@ -5,7 +5,6 @@
 
 #include "harness/capture/fold.h"
 #include "harness/noise/margins.h"
-#include "harness/noise/quantiles.h"
 
 namespace gradparity::noise {
 namespace {
@@ -40,6 +39,15 @@ double stage_deviations() {
   static const double kDeviations = deviations(1);
   return kDeviations;
 }
+
+// Each token's errors reach all gradients, and those of different tokens point every way. So the share of the error
+// that chance can put along the gradients falls with the root of their number.
+double share_along(std::optional<double> terms) {
+  return terms > 0 ? stage_deviations() / std::sqrt(std::max(*terms, 1.0)) : 0;
+}
+
+// Then rounding alone can pass the test by which a factor is taken to explain an error.
+bool are_few(std::optional<double> terms) { return share_along(terms) > margin::kExplained; }
 
 // A sketch gives a length as the root mean square of its buckets. This is the spread of the ratio of two.
 const double kSketchSpread = 1 / std::sqrt(capture::kBuckets);
@@ -148,31 +156,30 @@ double NoiseModel::most_credible(Index step) const {
   return std::clamp(margin::kMostTimesAssumed * assumed().limit, margin::kAlwaysCredible, margin::kMostNoise);
 }
 
-// Each token's errors reach all gradients, and those of different tokens point every way. So the share of the error
-// that lies along the gradients falls with the root of their number.
 double NoiseModel::common_factor(double error, std::optional<double> terms) const {
   const double others = margin::kDriftInFactor * drift_ + typical_.repeat;
   if (!rounding_.narrow()) return assumed(rounding_.compute).limit + rounding_.sum + error + others;
   const bool bf16 = rounding_.compute == unit_roundoff(DType::bf16);
   const double weight = (bf16 ? margin::kCommonRoundingsBf16 : margin::kCommonRoundings) * rounding_.compute;
-  const double share = terms && *terms > 0 ? stage_deviations() / std::sqrt(std::max(*terms, 1.0)) : 0;
+  const double share = share_along(terms);
   return others + std::max(weight * std::max(1.0, share),
                            std::clamp(share, margin::kLeastCommonShare, margin::kMostCommonShare) * error);
 }
 
-bool NoiseModel::has_few_terms(std::optional<double> terms) const {
-  return rounding_.narrow() && terms && *terms <= margin::kFewTerms;
-}
+bool NoiseModel::has_few_terms(std::optional<double> terms) const { return rounding_.narrow() && are_few(terms); }
+
+double NoiseModel::from_one_sample(double error) { return stage_deviations() * error; }
 
 bool NoiseModel::may_be_residue(double size, Index elements, std::optional<double> terms) const {
   const double roundoff = std::min(rounding_.compute, unit_roundoff(DType::fp32));  // 16-bit kernels add in fp32
   const double neighbour = typical_.magnitude * std::sqrt(static_cast<double>(elements));
-  return terms && *terms <= margin::kFewTerms && size <= margin::kLastRoundingsWide * roundoff * neighbour;
+  return are_few(terms) && size <= margin::kLastRoundingsWide * roundoff * neighbour;
 }
 
 double NoiseModel::conceivable_factor(double residual, double expected, std::optional<double> terms) const {
   if (has_few_terms(terms)) return std::max(residual, expected);
-  return residual > margin::kIllConditioned * assumed().expected ? margin::kMostCommonShare * residual : 0;
+  // What an error has beyond the usual comes from a few ill-conditioned tokens, however many there are in all.
+  return std::min(residual - assumed().expected, margin::kMostCommonShare * residual);
 }
 
 // A rank may hold a single row of a matrix, and then all of its error can lie along its values.
@@ -184,7 +191,7 @@ double NoiseModel::loss(const Observation& seen, double stored) const {
   const double roundings = rounding_.narrow() ? margin::kLossRoundingsNarrow : margin::kLossRoundingsWide;
   const double relative = roundings * rounding_.compute / (seen.noise ? 2 : 1) + margin::kOneOperation * stored +
                           margin::kDriftInLoss * drift_;
-  return relative * seen.size + stage_deviations() * (seen.noise.value_or(0) + seen.repeat);
+  return relative * seen.size + from_one_sample(seen.noise.value_or(0) + seen.repeat);
 }
 
 // Each addition rounds the sum so far, which makes a random walk of an eighth of a roundoff a step in the norm.
@@ -234,27 +241,27 @@ Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
   return {relative * seen.partial, rounding + seen.resolution * seen.partial + underflow};
 }
 
-double NoiseModel::move(const MoveObservation& seen) {
+double NoiseModel::update(const UpdateObservation& seen) {
   double predicted = seen.predicted;
   // The reference shows how little of a gradient's error this optimizer passes on: almost none, in Adam's first step.
   if (seen.noise && seen.elements >= margin::kLeastToLearn && seen.predicted_noise > 0) {
     predicted *= std::min(1.0, margin::kLearnedShare * *seen.noise / seen.predicted_noise);
   }
-  return margin::kMove * std::max(seen.noise.value_or(0), predicted) + assumed(seen.master).limit * seen.size +
+  return margin::kUpdate * std::max(seen.noise.value_or(0), predicted) + assumed(seen.master).limit * seen.size +
          margin::kOneOperation * seen.master * seen.weights;
 }
 
-// Under Adam about this share of the elements changes its sign, and each of those is off by twice its move.
-double NoiseModel::unmasked_move(double gradient_error) {
-  return margin::kMove * std::sqrt(gradient_error) + margin::kLeastUnmasked;
+// Under Adam about this share of the elements changes its sign, and each of those is off by twice its update.
+double NoiseModel::unmasked_update(double gradient_error) {
+  return margin::kUpdate * std::sqrt(gradient_error) + margin::kLeastUnmasked;
 }
 
-double NoiseModel::part_of_move(MoveObservation seen, const MoveObservation& whole, std::size_t count) {
+double NoiseModel::part_of_update(UpdateObservation seen, const UpdateObservation& whole, std::size_t count) {
   // The few errors that Adam passes on may all lie in one part, so nothing is learnt from the reference here.
   seen.predicted_noise = 0;
   const double z = deviations(count), share = whole.elements > 0 ? std::sqrt(seen.elements / whole.elements) : 0;
   const double further = factor(z * kPartSpread, static_cast<Index>(seen.elements), z);
-  return std::max(move(seen), further / margin::kMove * share * move(whole)) + margin::kFlips * seen.flip;
+  return std::max(update(seen), further / margin::kUpdate * share * update(whole)) + margin::kFlips * seen.flip;
 }
 
 double NoiseModel::copied(DType a, DType b) {
@@ -264,15 +271,15 @@ double NoiseModel::copied(DType a, DType b) {
 
 double NoiseModel::statistic() const { return margin::kCarried * (assumed().limit + drift_); }
 
-// Adam turns a gradient error e into a wrong sign in about e of the elements, which is 2 sqrt(e) of its move.
-double NoiseModel::unseen_move() const {
+// Adam turns a gradient error e into a wrong sign in about e of the elements, which is 2 sqrt(e) of its update.
+double NoiseModel::unseen_update() const {
   return std::min(1.0, margin::kCarried * 2 * std::sqrt(assumed(rounding_.compute).limit));
 }
 
 // Where a truth measures a 16-bit run, the reference has drifted from it as far as the candidate has.
 double NoiseModel::assumed_drift(Index step, bool measured) const {
   if (measured && rounding_.narrow()) return 0;
-  return margin::kSensitivity * margin::kTypicalMove * 2 * std::sqrt(rounding_.compute * static_cast<double>(step));
+  return margin::kSensitivity * margin::kTypicalUpdate * 2 * std::sqrt(rounding_.compute * static_cast<double>(step));
 }
 
 }  // namespace gradparity::noise

@@ -7,9 +7,32 @@
 #include <optional>
 #include <vector>
 
-#include "harness/noise/rounding.h"
+#include "harness/capture/step.h"
 
 namespace gradparity::noise {
+
+// The number of standard deviations that a normal variable exceeds with this probability, which is below a half.
+double normal_quantile(double tail);
+
+// The root mean square of `count` standard normal variables, at the quantile that lies `z` deviations out.
+double root_mean_square_quantile(double count, double z);
+
+double median(std::vector<double> values);  // 0 of none
+
+// Unit roundoffs.
+struct Rounding {
+  double compute = 0;  // of the coarsest arithmetic in the forward and backward passes
+  double sum = 0;      // what summing gradients over ranks and microbatches, and storing them, adds
+  bool flips = false;  // float8: a rounding that goes the other way spreads, and the reference may have had none
+
+  bool narrow() const { return compute > unit_roundoff(DType::fp32); }
+};
+
+// The gradients' dtype stands in for whatever the run leaves undeclared.
+DType compute_dtype(const capture::Step& step);
+Rounding rounding_of(const capture::Step& step);
+
+Rounding coarser(const Rounding& a, const Rounding& b);
 
 // The chance that one test, over all the tensors or ranks of one stage and step, fails a correct run.
 constexpr double kFalseAlarmRate = 1e-5;
@@ -42,11 +65,11 @@ struct NormLimits {
   double below = 0, above = 0;
 };
 
-// What is known of a weight's move, over the elements that are judged. All are L2 lengths.
-struct MoveObservation {
+// What is known of a weight's update, over the elements that are judged. All are L2 lengths.
+struct UpdateObservation {
   double elements = 0, size = 0, weights = 0;
-  double predicted = 0;         // the error that the candidate's gradient passes on, if the move follows in proportion
-  std::optional<double> noise;  // the reference's move from the truth's
+  double predicted = 0;  // the error that the candidate's gradient passes on, if the update follows in proportion
+  std::optional<double> noise;  // the reference's update from the truth's
   double predicted_noise = 0;   // the same prediction, for that
   double master = 0;            // the roundoff of the weights
   double flip = 0;  // the error of one element that an earlier step's error turns round; 0 in the first step
@@ -108,6 +131,8 @@ class NoiseModel {
   double rank_factor(double error, std::optional<double> terms, std::size_t ranks) const;
 
   bool has_few_terms(std::optional<double> terms) const;
+  // The furthest that rounding can take one number, from one sample of its error.
+  static double from_one_sample(double error);
 
   // Whether a gradient may be one that cancels exactly, as the queries' does where there is one key. What a few terms
   // leave of it is a small whole number of roundings times one vector, so two runs differ by a clean factor, such as 0.
@@ -144,16 +169,16 @@ class NoiseModel {
 
   // Weights and optimizer state.
 
-  static double move(const MoveObservation& seen);
-  static double unmasked_move(double gradient_error);  // relative, where every element counts
-  static double part_of_move(MoveObservation seen, const MoveObservation& whole, std::size_t count);
+  static double update(const UpdateObservation& seen);
+  static double unmasked_update(double gradient_error);  // relative, where every element counts
+  static double part_of_update(UpdateObservation seen, const UpdateObservation& whole, std::size_t count);
 
   // Relative errors of values that were copied between these dtypes, and of statistics that later steps computed.
   static double copied(DType a, DType b);
   double statistic() const;
 
-  // The share of a step's move by which two correct runs may come apart.
-  double unseen_move() const;
+  // The share of a step's update by which two correct runs may come apart.
+  double unseen_update() const;
 
   // The drift by this step, where a capture has no weights to show it.
   double assumed_drift(Index step, bool measured) const;

@@ -1,8 +1,8 @@
-#include "harness/noise/quantiles.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+
+#include "harness/noise/model.h"
 
 namespace gradparity::noise {
 

@@ -1,7 +1,7 @@
-#include "harness/noise/rounding.h"
-
 #include <algorithm>
 #include <cmath>
+
+#include "harness/noise/model.h"
 
 namespace gradparity::noise {
 namespace {
@@ -31,18 +31,18 @@ DType compute_dtype(const capture::Step& step) {
 }
 
 Rounding rounding_of(const capture::Step& step) {
-  const capture::Precision& meant = step.first().precision;
+  const capture::Precision& intended = step.first().precision;
   const DType compute = compute_dtype(step);
   // TF32 is a way to multiply fp32 matrices, and touches no other type. A floor has no such products.
   const auto products = [&](std::optional<DType> type) {
-    return meant.tf32 && type == DType::fp32 ? kTf32 : roundoff(type);
+    return intended.tf32 && type == DType::fp32 ? kTf32 : roundoff(type);
   };
   // In fp64 no value is near enough to a float8 tie for two runs to round it differently.
-  const bool float8 = meant.float8 && compute != DType::fp64;
-  Rounding rounding{.compute = std::max({products(compute), roundoff(meant.floor), float8 ? kFloat8 : 0}),
+  const bool float8 = intended.float8 && compute != DType::fp64;
+  Rounding rounding{.compute = std::max({products(compute), roundoff(intended.floor), float8 ? kFloat8 : 0}),
                     .flips = float8};
-  double sum = std::max({roundoff(meant.reduce), roundoff(meant.accumulate), roundoff(gradient_dtype(step))});
-  for (const capture::PrecisionOverride& item : meant.overrides) {
+  double sum = std::max({roundoff(intended.reduce), roundoff(intended.accumulate), roundoff(gradient_dtype(step))});
+  for (const capture::PrecisionOverride& item : intended.overrides) {
     rounding.compute = std::max(rounding.compute, products(item.compute));
     sum = std::max({sum, roundoff(item.reduce), roundoff(item.master)});
   }

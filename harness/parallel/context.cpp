@@ -181,7 +181,7 @@ Tensor ShardedContext::dropout(const std::string& site, const Tensor& x, double 
   return x * (cp_.cuts() ? split_sequence(kept) : kept).to(x.device()) / (1 - p);
 }
 
-Tensor ShardedContext::amax_in(const reference::Linear& linear, reference::Operand operand, const Tensor& local) {
+Tensor ShardedContext::amax(const reference::Linear& linear, reference::Operand operand, const Tensor& local) {
   AxisNames axes = operand == reference::Operand::weight ? kTp : without(kWorld, kPp);
   if (linear.expert) axes = without(axes, kEp);
   workspace_.seams.amax_axes(axes);

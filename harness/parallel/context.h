@@ -43,7 +43,7 @@ class ShardedContext final : public reference::Context {
   Tensor cross_entropy(const std::string& head, const std::string& weight, const Tensor& x,
                        const Tensor& labels) override;
   reference::Window window(const Tensor& x, const reference::Cut& cut) override;
-  Tensor amax_in(const reference::Linear& linear, reference::Operand operand, const Tensor& local) override;
+  Tensor amax(const reference::Linear& linear, reference::Operand operand, const Tensor& local) override;
 
   bool trains(const std::string& module) const;
   Tensor mask(const std::string& site, const Shape& shape, double p, const reference::Cut& cut);

@@ -36,7 +36,7 @@ void cut_for_tp(const Blueprint& blueprint, const Strings& regions, bool sp, Pla
 void share_among_data_ranks(const scenario::Layout& layout, Placement& placement) {
   const AxisNames apart = placement.owner ? kEp : AxisNames{};
   placement.shard_axes = without(layout.shard_axes(), apart);
-  placement.replica_axes = without(placement.keeper == Keeper::fsdp ? layout.replica_axes() : kTokens, apart);
+  placement.replica_axes = without(placement.wrapper == Wrapper::fsdp ? layout.replica_axes() : kTokens, apart);
 }
 
 // Parameters are in the order of their first use, so those outside the blocks come before the first or after the last.
@@ -62,9 +62,9 @@ void choose_keeper(const scenario::Sharding& sharding, const Strings& units, con
   const auto holds = [&](const std::string& module) { return within(module, parameter.module); };
   if (std::ranges::any_of(replicated, holds)) return;
   if (covers_any(sharding.ignored, parameter.name)) {
-    placement.keeper = Keeper::apart;
+    placement.wrapper = Wrapper::apart;
   } else if (sharding.fsdp != scenario::Sharding::Fsdp::no_shard) {
-    placement.keeper = Keeper::fsdp;
+    placement.wrapper = Wrapper::fsdp;
     // The innermost unit has it. A tied weight is needed outside its module, so it stays with the root.
     for (const std::string& unit : units) {
       if (!parameter.shared && holds(unit) && unit.size() > placement.unit.size()) placement.unit = unit;

@@ -7,7 +7,7 @@
 namespace gradparity::parallel {
 
 // Who reduces a gradient over the data axes.
-enum class Keeper : std::uint8_t {
+enum class Wrapper : std::uint8_t {
   ddp,    // whole on every data rank; reduced in buckets during the backward pass
   fsdp,   // sharded over the fsdp axis
   apart,  // ignored by FSDP: whole, and reduced after the backward pass
@@ -21,7 +21,7 @@ struct Placement {
   Shape segments;
   bool partial = false;  // whole on every tp rank, each of which computes a part of the gradient
 
-  Keeper keeper = Keeper::ddp;
+  Wrapper wrapper = Wrapper::ddp;
   std::string unit;  // FSDP's; empty for the root
 
   // The axes over which FSDP shards it, and those whose ranks hold the same elements and sum their gradients.

@@ -12,24 +12,24 @@ Value through(const Seam<Value&>& seam, Value value) {
   return value;
 }
 
-Job with_precision(Job job, const Seams& seams) {
+RunSetup with_precision(RunSetup job, const Seams& seams) {
   seams.precision(job.precision);
   return job;
 }
 
 }  // namespace
 
-Rank::Rank(Job job, comm::Communicator& communicator, const Seams& seams)
+Rank::Rank(RunSetup job, comm::Communicator& communicator, const Seams& seams)
     : job_(with_precision(std::move(job), seams)),
       seams_(seams),
       collectives_(communicator),
       blueprint_(through(seams.blueprint, job_.model.blueprint())),
       workspace_{collectives_, seams, job_.scenario, job_.precision, job_.device},
       shards_(make_shards()),
-      ddp_(workspace_, kept_by(Keeper::ddp), true),
-      apart_(workspace_, kept_by(Keeper::apart), false),
+      ddp_(workspace_, kept_by(Wrapper::ddp), true),
+      apart_(workspace_, kept_by(Wrapper::apart), false),
       experts_(workspace_, whole_experts(), false),
-      fsdp_(workspace_, kept_by(Keeper::fsdp)),
+      fsdp_(workspace_, kept_by(Wrapper::fsdp)),
       context_(workspace_, blueprint_, job_.layout, shards_, buffers_, fsdp_),
       optimizer_(workspace_),
       loss_scale_(job_.precision.loss_scale > 0 ? job_.precision.loss_scale : 1) {
@@ -49,10 +49,11 @@ std::deque<Shard> Rank::make_shards() const {
   return shards;
 }
 
-std::vector<Shard*> Rank::kept_by(Keeper keeper) {
+std::vector<Shard*> Rank::kept_by(Wrapper wrapper) {
   std::vector<Shard*> kept;
   for (Shard& shard : shards_) {
-    if (shard.placement.keeper == keeper && (keeper == Keeper::fsdp || !shard.placement.owner)) kept.push_back(&shard);
+    if (shard.placement.wrapper == wrapper && (wrapper == Wrapper::fsdp || !shard.placement.owner))
+      kept.push_back(&shard);
   }
   return kept;
 }
@@ -61,7 +62,7 @@ std::vector<Shard*> Rank::kept_by(Keeper keeper) {
 std::vector<Shard*> Rank::whole_experts() {
   std::vector<Shard*> kept;
   for (Shard& shard : shards_) {
-    if (shard.placement.keeper != Keeper::fsdp && shard.placement.owner) kept.push_back(&shard);
+    if (shard.placement.wrapper != Wrapper::fsdp && shard.placement.owner) kept.push_back(&shard);
   }
   return kept;
 }
@@ -112,7 +113,7 @@ std::vector<std::pair<Tensor, unsigned>> Rank::watch_contributions(Observer& obs
     if (!shard.in_use.requires_grad()) continue;
     hooks.emplace_back(shard.in_use, shard.in_use.register_hook([this, &shard, &observer](const Tensor& grad) {
       // DDP takes each gradient as it comes; FSDP takes what autograd has added up.
-      const bool added = shard.placement.keeper == Keeper::fsdp && shard.in_use.grad().defined();
+      const bool added = shard.placement.wrapper == Wrapper::fsdp && shard.in_use.grad().defined();
       if (grad.defined()) observer.on_contribution(shard, {grad, collectives_.microbatch, 1 / loss_scale_, added});
     }));
   }

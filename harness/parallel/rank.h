@@ -34,7 +34,7 @@ class Observer {
 };
 
 // The model and the scenario must outlive the rank.
-struct Job {
+struct RunSetup {
   const reference::Model& model;
   const scenario::Scenario& scenario;
   scenario::Layout layout;
@@ -45,7 +45,7 @@ struct Job {
 
 class Rank {
  public:
-  Rank(Job job, comm::Communicator& communicator, const Seams& seams);
+  Rank(RunSetup job, comm::Communicator& communicator, const Seams& seams);
 
   // Keeps this rank's part of each of these whole weights, as when a checkpoint is loaded.
   void load_weights(const reference::NamedTensors& weights);
@@ -66,7 +66,7 @@ class Rank {
   };
 
   std::deque<Shard> make_shards() const;
-  std::vector<Shard*> kept_by(Keeper keeper);
+  std::vector<Shard*> kept_by(Wrapper wrapper);
   std::vector<Shard*> whole_experts();
   std::array<Ddp*, 3> wrappers() { return {&ddp_, &apart_, &experts_}; }
   Tensor initial(const std::string& name) const;
@@ -80,7 +80,7 @@ class Rank {
   void clip(Observer& observer);
   void show(Observer& observer, const std::string& kind, Tensor Shard::* values) const;
 
-  Job job_;
+  RunSetup job_;
   const Seams& seams_;
   Collectives collectives_;
   reference::Blueprint blueprint_;

@@ -9,7 +9,7 @@ Shard::Shard(Placement where, const Collectives& collectives)
       held{0, elements(local_shape)} {}
 
 AxisNames Shard::cut_axes() const {
-  AxisNames axes = placement.keeper == Keeper::fsdp ? placement.shard_axes : AxisNames{};
+  AxisNames axes = placement.wrapper == Wrapper::fsdp ? placement.shard_axes : AxisNames{};
   if (placement.dim) axes.push_back(kTp[0]);
   return axes;
 }

@@ -1,6 +1,6 @@
 gradparity_library(report
   SOURCES abbreviate.cpp html.cpp json.cpp junit.cpp markdown.cpp markup.cpp outputs.cpp privacy.cpp progress.cpp report.cpp
-          stages.cpp summary.cpp terminal.cpp
+          summary.cpp terminal.cpp
   LINK gradparity::diagnose)
 
 # The version and the page's template are compiled in, so that the program needs no file beside it.

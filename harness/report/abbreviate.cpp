@@ -1,18 +1,17 @@
-#include "harness/report/abbreviate.h"
-
 #include <algorithm>
 #include <cctype>
 #include <fmt/ranges.h>
 #include <map>
 #include <set>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
+#include "harness/report/summary.h"
 
 namespace gradparity::report {
 namespace {
 
 // Each part keeps the dot or slash before it, so that joining them gives the name back.
-Strings split(const std::string& name) {
+Strings parts_of(const std::string& name) {
   constexpr std::size_t kMostParts = 16;
   Strings parts(1);
   for (char letter : name) {
@@ -91,10 +90,10 @@ Strings abbreviate(const Strings& names, const Strings& all) {
   std::vector<Strings> parts, others;
   std::size_t longest = 0;
   for (const std::string& name : names) {
-    if (seen.insert(name).second) longest = std::max(longest, parts.emplace_back(split(name)).size());
+    if (seen.insert(name).second) longest = std::max(longest, parts.emplace_back(parts_of(name)).size());
   }
   for (const std::string& name : all) {
-    if (seen.insert(name).second) others.push_back(split(name));
+    if (seen.insert(name).second) others.push_back(parts_of(name));
   }
   for (std::size_t at = 1; at < longest; ++at) {
     merge_at(parts, at, true, others);
@@ -107,10 +106,6 @@ Strings abbreviate(const Strings& names, const Strings& all) {
   Strings patterns;
   for (const Strings& name : parts) patterns.push_back(fmt::format("{}", fmt::join(name, "")));
   return patterns;
-}
-
-std::string in_words(const Strings& items, const std::string& conjunction, std::size_t most) {
-  return core::in_words(items, conjunction, most);
 }
 
 }  // namespace gradparity::report

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "harness/report/report.h"
 
@@ -18,5 +19,8 @@ Report from_json(std::string_view text, const std::string& source);
 std::string to_junit(const Report& report);
 std::string to_markdown(const Report& report);
 std::string to_html(const Report& report);
+
+// The printable text, safe in XML and HTML, as content or in a double-quoted attribute.
+std::string escape_xml(std::string_view text);
 
 }  // namespace gradparity::report

@@ -1,10 +1,11 @@
 // The verdict, the findings, the stages and the grid are written here, so that they show where scripts are blocked. The
 // page's script draws the rest from the embedded JSON report.
 
-#include "harness/core/words.h"
+#include <set>
+
+#include "harness/core/text.h"
+#include "harness/diagnose/stage.h"
 #include "harness/report/formats.h"
-#include "harness/report/markup.h"
-#include "harness/report/stages.h"
 #include "harness/report/summary.h"
 
 namespace gradparity::report {
@@ -13,6 +14,40 @@ namespace {
 const std::map<std::string, std::string_view> kTemplate{
 #include "page.inc"
 };
+
+// How each stage of a run came out.
+struct StageResult {
+  std::string stage;
+  std::string status;  // passed, failed or unchecked
+  std::string reason;  // why it is unchecked
+};
+
+// In the judge's order. Empty for a run that was never judged.
+std::vector<StageResult> stages_of(const diagnose::Judgement& judgement) {
+  std::set<std::string> failed;
+  for (const diagnose::Finding& finding : judgement.findings) failed.insert(finding.stage.name());
+  for (const diagnose::TensorResult& tensor : judgement.tensors) {
+    if (tensor.ok || judgement.findings.empty()) continue;
+    const bool is_sum = diagnose::is_balance_key(tensor.key);
+    failed.insert(name_of(is_sum ? diagnose::Stage::balance : diagnose::stage_of(capture::kind(tensor.key))));
+  }
+  std::vector<StageResult> results;
+  for (const diagnose::Named named : diagnose::kAllStages) {
+    const std::string& stage = named.name();
+    const auto unchecked = std::ranges::find(judgement.unchecked, named, &diagnose::Unchecked::stage);
+    if (failed.contains(stage)) {
+      results.push_back({stage, "failed"});
+    } else if (unchecked != judgement.unchecked.end()) {
+      results.push_back({stage, "unchecked", unchecked->reason});
+    } else if (std::ranges::count(judgement.checked, named) > 0) {
+      const bool decided = judgement.verdict != diagnose::Verdict::inconclusive;
+      results.push_back({stage, decided ? "passed" : "unchecked", decided ? "" : "the run has no verdict"});
+    } else if (named == diagnose::Stage::balance && !judgement.checked.empty()) {
+      results.push_back({stage, "unchecked", "the capture has no contributions"});
+    }
+  }
+  return results;
+}
 
 std::string badge(const std::string& status) {
   return fmt::format(R"(<span class="badge {}">{}</span>)", status, label_of(status));

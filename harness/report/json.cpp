@@ -66,10 +66,8 @@ std::string write(const T& value, bool rounded = false) {
     return write_real(value, rounded);
   } else if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::string>) {
     return dump(value);
-  } else if constexpr (std::is_same_v<T, DType>) {
-    return dump(name_of(value));
   } else if constexpr (std::is_enum_v<T>) {
-    return dump((std::is_same_v<T, Role> ? kRoleNames : kVerdicts).at(static_cast<std::size_t>(value)));
+    return dump(name_of(value));
   } else if constexpr (kIs<T, diagnose::Named>) {
     return dump(value.name());
   } else if constexpr (kIs<T, std::optional>) {
@@ -117,8 +115,7 @@ void read(const Value& value, T& into) {
     if (!dtype) value.refuse("not a dtype; give one such as fp32");
     into = *dtype;
   } else if constexpr (std::is_enum_v<T>) {
-    const Strings& names = std::is_same_v<T, Role> ? kRoleNames : kVerdicts;
-    into = static_cast<T>(std::ranges::find(names, value.choice(names)) - names.begin());
+    into = *value_named<T>(value.choice(names_of(into)));
   } else if constexpr (kIs<T, diagnose::Named>) {
     into = T(value.string());
   } else if constexpr (kIs<T, std::optional>) {

@@ -16,11 +16,12 @@ enum class Presence : std::uint8_t {
   if_set,    // left out when empty or false
 };
 
+using enum Presence;
+
 template <class Part, class Named>
 concept Is = std::same_as<std::remove_const_t<Part>, Named>;
 
 void each_field(Is<Axis> auto& axis, auto&& field) {
-  using enum Presence;
   field("name", axis.name, required);
   field("role", axis.role, required);
   field("size", axis.size, required);
@@ -28,7 +29,6 @@ void each_field(Is<Axis> auto& axis, auto&& field) {
 }
 
 void each_field(Is<diagnose::Witness> auto& witness, auto&& field) {
-  using enum Presence;
   field("ranks", witness.ranks, required);
   field("op", witness.call.op, required);
   field("reduce", witness.call.reduce, if_set);
@@ -44,7 +44,6 @@ void each_field(Is<diagnose::Witness> auto& witness, auto&& field) {
 }
 
 void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {
-  using enum Presence;
   field("cause", finding.cause, required);
   field("step", finding.step, required);
   field("stage", finding.stage, if_set);
@@ -67,7 +66,6 @@ void each_field(Is<diagnose::Finding> auto& finding, auto&& field) {
 }
 
 void each_field(Is<diagnose::TensorResult> auto& tensor, auto&& field) {
-  using enum Presence;
   field("step", tensor.step, required);
   field("key", tensor.key, required);
   field("error", tensor.error, required);
@@ -77,7 +75,6 @@ void each_field(Is<diagnose::TensorResult> auto& tensor, auto&& field) {
 }
 
 void each_field(Is<diagnose::StepScalars> auto& step, auto&& field) {
-  using enum Presence;
   field("step", step.step, required);
   field("loss", step.loss, if_set);
   field("reference_loss", step.reference_loss, if_set);
@@ -90,12 +87,11 @@ void each_field(Is<diagnose::StepScalars> auto& step, auto&& field) {
 }
 
 void each_field(Is<diagnose::Unchecked> auto& unchecked, auto&& field) {
-  field("stage", unchecked.stage, Presence::required);
-  field("reason", unchecked.reason, Presence::required);
+  field("stage", unchecked.stage, required);
+  field("reason", unchecked.reason, required);
 }
 
 void each_field(Is<diagnose::Power> auto& power, auto&& field) {
-  using enum Presence;
   field("overall", power.overall, required);
   field("scale", power.scale, required);
   field("weakest", power.weakest, required);
@@ -107,21 +103,18 @@ void each_field(Is<diagnose::Power> auto& power, auto&& field) {
 }
 
 void each_field(Is<diagnose::Override> auto& given, auto&& field) {
-  using enum Presence;
   field("pattern", given.pattern, required);
   field("bound", given.bound, if_set);
   field("matched", given.matched, required);
 }
 
 void each_field(Is<OptimizerBytes> auto& bytes, auto&& field) {
-  using enum Presence;
   field("optimizer", bytes.optimizer, required);
   field("by_rank", bytes.by_rank, required);
   field("adamw_by_rank", bytes.adamw_by_rank, required);
 }
 
 void each_field(Is<Run> auto& run, auto&& field) {
-  using enum Presence;
   auto& judgement = run.judgement;
   field("layout", run.layout, required);
   field("precision", run.precision, required);
@@ -147,7 +140,6 @@ void each_field(Is<Run> auto& run, auto&& field) {
 }
 
 void each_field(Is<CaseSize> auto& size, auto&& field) {
-  using enum Presence;
   field("ranks", size.ranks, required);
   field("layers", size.layers, required);
   field("steps", size.steps, required);
@@ -157,12 +149,11 @@ void each_field(Is<CaseSize> auto& size, auto&& field) {
 }
 
 void each_field(Is<Trial> auto& trial, auto&& field) {
-  field("change", trial.change, Presence::required);
-  field("outcome", trial.outcome, Presence::required);
+  field("change", trial.change, required);
+  field("outcome", trial.outcome, required);
 }
 
 void each_field(Is<Bisection> auto& bisection, auto&& field) {
-  using enum Presence;
   field("step", bisection.step, if_set);
   field("stage", bisection.stage, if_set);
   field("module", bisection.module, if_set);
@@ -178,7 +169,6 @@ void each_field(Is<Bisection> auto& bisection, auto&& field) {
 }
 
 void each_field(Is<Report> auto& report, auto&& field) {
-  using enum Presence;
   field("verdict", report.verdict, required);
   field("unexpected", report.unexpected, if_set);
   field("name", report.name, written);

@@ -1,7 +1,6 @@
 #include <cctype>
 
 #include "harness/report/formats.h"
-#include "harness/report/markup.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::report {

@@ -1,6 +1,5 @@
-#include "harness/report/markup.h"
-
 #include "harness/core/text.h"
+#include "harness/report/formats.h"
 
 namespace gradparity::report {
 

@@ -7,7 +7,6 @@
 #include "harness/core/files.h"
 #include "harness/report/formats.h"
 #include "harness/report/privacy.h"
-#include "harness/report/targets.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::report {
@@ -35,12 +34,6 @@ bool is_replaceable(const std::string& file) {
   return !is_standard_output(file) && !fs::is_other(file, error);
 }
 
-std::map<std::string, std::string> by_flag(const Outputs& outputs, std::map<std::string, std::string> files) {
-  for (const Format& format : kFormats) files[format.flag] = outputs.*format.file;
-  std::erase_if(files, [](const auto& item) { return item.second.empty() || item.second == "/dev/null"; });
-  return files;
-}
-
 // Absolute, and with its links followed as far as it exists.
 Path resolve(const Path& path) {
   std::error_code error;
@@ -52,9 +45,29 @@ bool holds_tensors(const Path& file) { return file.filename().string().ends_with
 
 }  // namespace
 
-Targets::Targets(const Outputs& outputs, std::map<std::string, std::string> others)
-    : files_(by_flag(outputs, std::move(others))) {
-  std::erase_if(files_, [](const auto& item) { return !is_replaceable(item.second); });
+Targets::Targets(const Outputs& outputs, std::map<std::string, std::string> files) {
+  for (const Format& format : kFormats) files[format.flag] = outputs.*format.file;
+  std::map<Path, std::string> taken;
+  for (const auto& [flag, file] : files) {
+    if (file.empty() || file == "/dev/null") continue;
+    if (is_replaceable(file)) files_[flag] = file;
+    Path place = "-";
+    if (!is_standard_output(file)) {
+      place = resolve(file);
+      // Even a new file of such a name would spoil the capture beside it.
+      if (holds_tensors(file) || holds_tensors(place)) {
+        throw InputError(
+            "{} {}: a .safetensors file belongs to a capture or a checkpoint, which this would overwrite or spoil; "
+            "choose another name",
+            flag, file);
+      }
+      check_writable(file);
+    }
+    if (const auto [first, fresh] = taken.emplace(place, flag); !fresh) {
+      throw InputError("{} and {} both write to {}; give each a file of its own", first->second, flag,
+                       is_standard_output(file) ? "standard output" : file);
+    }
+  }
 }
 
 void Targets::spare(const Path& input, std::string_view role) const {
@@ -78,30 +91,7 @@ void Targets::keep_out_of(const Path& folder) const {
     const Path place = resolve(file);
     const auto [rest_of_folder, rest_of_place] = std::ranges::mismatch(replaced, place);
     if (rest_of_folder != replaced.end() && rest_of_place != place.end()) continue;
-    throw InputError("{} {}: --capture needs this place for the folder {}; choose a file outside it", flag, file,
-                     folder.string());
-  }
-}
-
-void check(const Outputs& outputs, std::map<std::string, std::string> others) {
-  std::map<Path, std::string> taken;
-  for (const auto& [flag, file] : by_flag(outputs, std::move(others))) {
-    Path place = "-";
-    if (!is_standard_output(file)) {
-      place = resolve(file);
-      // Even a new file of such a name would spoil the capture beside it.
-      if (holds_tensors(file) || holds_tensors(place)) {
-        throw InputError(
-            "{} {}: a .safetensors file belongs to a capture or a checkpoint, which this would overwrite or spoil; "
-            "choose another name",
-            flag, file);
-      }
-      check_writable(file);
-    }
-    if (const auto [first, fresh] = taken.emplace(place, flag); !fresh) {
-      throw InputError("{} and {} both write to {}; give each a file of its own", first->second, flag,
-                       is_standard_output(file) ? "standard output" : file);
-    }
+    throw InputError("{} {}: this is where the capture {} goes; choose a file outside it", flag, file, folder.string());
   }
 }
 

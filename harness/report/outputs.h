@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "harness/core/files.h"
 #include "harness/report/report.h"
 
 namespace gradparity::report {
@@ -13,10 +14,6 @@ namespace gradparity::report {
 struct Outputs {
   std::string json, junit, markdown, html;
 };
-
-// Throws InputError for a file that cannot be written, or for two formats in one place. Call it before the work.
-// `others` are further files that the command writes, by flag.
-void check(const Outputs& outputs, std::map<std::string, std::string> others = {});
 
 // Writes each file whole or not at all, and prints the terminal report. Throws InputError for what could not be
 // written, after it has tried everything. The user's name and home folder are taken out of all but the terminal's.
@@ -28,5 +25,25 @@ void save_draft(const Report& report, const Outputs& outputs);
 
 // Writes to standard output and flushes. Throws InputError if the pipe is closed or the disk is full.
 void print(std::string_view text);
+
+// The files that a command will write. Each check throws InputError, and sees through links. Make them before the work,
+// and before any early report.
+class Targets {
+ public:
+  // Each must be writable, and none may be named twice. `others` are further files, by flag.
+  explicit Targets(const Outputs& outputs, std::map<std::string, std::string> others = {});
+
+  // No target may be this file. `role` names it in the message, as in "the scenario".
+  void spare(const Path& input, std::string_view role) const;
+
+  // No target may be a file of the capture in this folder. Other files may lie beside those.
+  void spare_capture(const Path& folder, std::string_view role) const;
+
+  // No target may lie in this folder, which a new capture will replace whole, nor take the place of a folder above it.
+  void keep_out_of(const Path& folder) const;
+
+ private:
+  std::map<std::string, std::string> files_;  // by flag
+};
 
 }  // namespace gradparity::report

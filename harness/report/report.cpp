@@ -12,9 +12,7 @@ ExitCode exit_code(Verdict verdict) {
   return verdict == Verdict::pass ? kParity : verdict == Verdict::fail ? kDivergence : kNoVerdict;
 }
 
-std::string status_of(const Run& run) {
-  return run.refused ? "refused" : kVerdicts.at(static_cast<std::size_t>(run.judgement.verdict));
-}
+std::string status_of(const Run& run) { return run.refused ? "refused" : name_of(run.judgement.verdict); }
 
 std::map<std::string, std::string> base_versions() {
   const std::string version{

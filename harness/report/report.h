@@ -70,9 +70,6 @@ diagnose::Verdict outcome_of(const Report& report);
 
 ExitCode exit_code(diagnose::Verdict verdict);
 
-// The verdicts' names, in the order of the enum.
-inline const Strings kVerdicts{"pass", "fail", "inconclusive"};
-
 // The run's verdict by name, or "refused".
 std::string status_of(const Run& run);
 

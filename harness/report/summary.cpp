@@ -3,7 +3,6 @@
 #include <cctype>
 
 #include "harness/diagnose/stage.h"
-#include "harness/report/abbreviate.h"
 
 namespace gradparity::report {
 namespace {
@@ -44,6 +43,26 @@ std::string place_of(const Finding& finding, const Strings& keys) {
   if (finding.module) text += ", module " + *finding.module;
   if (!finding.module_class.empty()) text += fmt::format(" ({})", finding.module_class);
   return patterns.empty() ? text : text + ", " + in_words(patterns, "and", kMostPatterns);
+}
+
+// `keys` are all that were compared, so that a pattern claims no layer that is sound.
+Block block_of(const Finding& finding, const Strings& keys) {
+  Block block{.status = "fail", .title = finding.cause.name() + ": " + finding.message};
+  block.lines.push_back({"at", place_of(finding, keys)});
+  for (const std::string& note : finding.notes) block.lines.push_back({"note", note});
+  if (const Index count = finding.consequences; count > 0) {
+    block.lines.push_back(
+        {"note", fmt::format("{} follow{} from this one", counted(count, "later difference"), count == 1 ? "s" : "")});
+  }
+  for (std::size_t i = 0; i < std::min(finding.collectives.size(), kMostCalls); ++i) {
+    const auto& [ranks, call] = finding.collectives[i];
+    block.lines.push_back({"call", list_ranks(ranks) + ": " + core::describe(call)});
+  }
+  if (finding.collectives.size() > kMostCalls) {
+    block.lines.push_back({"call", fmt::format("{} more in the JSON report", finding.collectives.size() - kMostCalls)});
+  }
+  if (!finding.help.empty()) block.lines.push_back({"help", finding.help});
+  return block;
 }
 
 // What a user must know to trust a verdict: where its bounds came from, and what was left out.
@@ -129,7 +148,7 @@ Block block_of_passes(const Runs& runs) {
   for (const auto& [precision, power] : powers) {
     block.lines.push_back(
         {"power", fmt::format("{} catches {}", precisions[precision],
-                              describe(power, runs[0]->judgement.bounds == stage_name(diagnose::Stage::balance)))});
+                              describe(power, runs[0]->judgement.bounds == name_of(diagnose::Stage::balance)))});
   }
   add_caveats(runs, block.lines);
   return block;
@@ -137,7 +156,7 @@ Block block_of_passes(const Runs& runs) {
 
 std::string describe(const CaseSize& size) {
   return fmt::format("{}, {}, {}, {}, {}", counted(size.ranks, "rank"), counted(size.layers, "layer"),
-                     counted(size.steps, "step"), counted(size.rows, "row"), counted(size.features, "feature"));
+                     counted(size.steps, "step"), counted(size.rows, "sample"), counted(size.features, "feature"));
 }
 
 Block block_of_bisection(const Bisection& found) {
@@ -236,32 +255,12 @@ Strings signature_of(const Run& run) {
 
 }  // namespace
 
-Block block_of(const Finding& finding, const Strings& keys) {
-  Block block{.status = "fail", .title = finding.cause.name() + ": " + finding.message};
-  block.lines.push_back({"at", place_of(finding, keys)});
-  for (const std::string& note : finding.notes) block.lines.push_back({"note", note});
-  if (const Index count = finding.consequences; count > 0) {
-    block.lines.push_back(
-        {"note", fmt::format("{} follow{} from this one", counted(count, "later difference"), count == 1 ? "s" : "")});
-  }
-  for (std::size_t i = 0; i < std::min(finding.collectives.size(), kMostCalls); ++i) {
-    const auto& [ranks, call] = finding.collectives[i];
-    block.lines.push_back({"call", list_ranks(ranks) + ": " + core::describe(call)});
-  }
-  if (finding.collectives.size() > kMostCalls) {
-    block.lines.push_back({"call", fmt::format("{} more in the JSON report", finding.collectives.size() - kMostCalls)});
-  }
-  if (!finding.help.empty()) block.lines.push_back({"help", finding.help});
-  return block;
-}
-
 std::vector<Block> blocks_of(const Run& run) {
   return status_of(run) == "pass" ? std::vector{block_of_passes({&run})} : blocks_of_alike({&run});
 }
 
 Summary summarize(const Report& report) {
-  Summary summary{kVerdicts.at(static_cast<std::size_t>(outcome_of(report))), headline_of(report),
-                  grid_of(report.runs)};
+  Summary summary{name_of(outcome_of(report)), headline_of(report), grid_of(report.runs)};
   if (report.unexpected) summary.headline += ", which is not what the scenario expects";
   std::map<Strings, Runs> alike;
   Runs passes;

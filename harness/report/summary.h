@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "harness/core/text.h"
+#include "harness/diagnose/judgement.h"
 #include "harness/report/report.h"
 
 namespace gradparity::report {
@@ -45,13 +47,14 @@ Summary summarize(const Report& report);
 // One run's blocks alone.
 std::vector<Block> blocks_of(const Run& run);
 
-// `keys` are all that were compared, so that a pattern claims no layer that is sound.
-Block block_of(const diagnose::Finding& finding, const Strings& keys = {});
-
 // "PASS", "FAIL", "NO VERDICT".
 std::string label_of(const std::string& status);
 
 // "gradparity 0.1.0, compiler Clang 22.1.0, back end threads"
 std::string provenance(const Report& report);
+
+// Dotted names as patterns, in the order of their first names: "layers.*.attn.{q,k}_norm.weight". A number becomes *
+// only where the names hold every layer from 0 that `all` has; some layers read "{0,3-5}".
+Strings abbreviate(const Strings& names, const Strings& all = {});
 
 }  // namespace gradparity::report

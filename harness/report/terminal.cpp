@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <unistd.h>
 
-#include "harness/core/launcher_rank.h"
+#include "harness/core/launcher.h"
 #include "harness/core/unicode.h"
 
 namespace gradparity::report {
@@ -129,12 +129,6 @@ std::string wrap(const std::string& lead, std::string_view text, std::size_t ind
 std::string to_terminal(const Block& block, bool colour) {
   return heading(block.status, block.subject + (block.subject.empty() ? "" : "  ") + block.title, colour) +
          render(block.lines);
-}
-
-std::string to_terminal(const diagnose::Finding& finding, const std::string& subject, bool colour) {
-  Block block = block_of(finding);
-  block.subject = subject;
-  return to_terminal(block, colour);
 }
 
 std::string to_terminal(const Report& report, bool colour) {

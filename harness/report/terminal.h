@@ -18,9 +18,6 @@ bool use_colour();
 std::string to_terminal(const Report& report, bool colour);
 std::string to_terminal(const Block& block, bool colour);
 
-// One finding, headed "FAIL  subject  cause: message". The subject may be empty.
-std::string to_terminal(const diagnose::Finding& finding, const std::string& subject, bool colour);
-
 // `lead` and then the printable text, broken into lines that are indented by `indent`. Ends with a newline.
 std::string wrap(const std::string& lead, std::string_view text, std::size_t indent);
 

@@ -1,6 +1,6 @@
 gradparity_library(run
   SOURCES baselines.cpp layout_runner.cpp bisect_command.cpp engine.cpp faults_command.cpp footprint.cpp generator.cpp inputs.cpp
-          capture_policy.cpp machine.cpp outcome.cpp recording.cpp run_command.cpp selftest_command.cpp session.cpp
+          capture_policy.cpp machine.cpp outcome.cpp recording.cpp run_command.cpp selftest_command.cpp reporter.cpp
           sharded_run.cpp step_spool.cpp
   LINK gradparity::bisect gradparity::faults gradparity::cli
   PCH reference)

@@ -16,7 +16,7 @@ Baselines::Baselines(const reference::Model& model, const scenario::Scenario& sc
       machine_(machine),
       policy_(policy),
       exact_(Precision::of(policy.mode.truth)),
-      weights_shelf_(scenario.train.steps),
+      weights_spool_(scenario.train.steps),
       common_(scenario.train.steps) {}
 
 bool Baselines::make_truth() {
@@ -48,10 +48,10 @@ WeightParts Baselines::put_aside(const reference::NamedTensors& weights) {
     if (!model_.blueprint().parameter(name).trainable) continue;
     bytes += (part.tensors[name] = stored(weight.to(at::kCPU, at::kFloat))).bytes();
     if (bytes < kPartBytes) continue;
-    parts.push_back(weights_shelf_.put(std::exchange(part, {})));
+    parts.push_back(weights_spool_.put(std::exchange(part, {})));
     bytes = 0;
   }
-  if (!part.tensors.empty()) parts.push_back(weights_shelf_.put(std::move(part)));
+  if (!part.tensors.empty()) parts.push_back(weights_spool_.put(std::move(part)));
   return parts;
 }
 
@@ -65,7 +65,7 @@ capture::Capture Baselines::run(const Precision& precision, bool sets_weights,
   if (large) release_memory();
   machine_.use_cores(1, large);
   const c10::DeviceGuard on_device(machine_.device());
-  const parallel::Job job{model_, scenario_, {}, precision, machine_.device(), *scenario_.capture.activations};
+  const parallel::RunSetup job{model_, scenario_, {}, precision, machine_.device(), *scenario_.capture.activations};
   reference::PlainStep plain(model_, scenario_, precision, job.device, job.activations);
   // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
   const bool keeps_clipped = policy_.saved || std::ranges::count(scenario_.precisions, precision) > 0;

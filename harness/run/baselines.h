@@ -39,7 +39,7 @@ class Baselines {
   const Machine& machine_;
   const CapturePolicy& policy_;
   scenario::Precision exact_;
-  StepSpool weights_shelf_;
+  StepSpool weights_spool_;
   std::vector<WeightParts> common_;
   bool has_truth_ = false;
   capture::Capture truth_, reference_;

@@ -1,9 +1,9 @@
-#include "harness/bisect/scenario_search.h"
+#include "harness/bisect/search.h"
+#include "harness/run/capture_policy.h"
 #include "harness/run/commands.h"
-#include "harness/run/footprint.h"
 #include "harness/run/inputs.h"
 #include "harness/run/layout_runner.h"
-#include "harness/run/session.h"
+#include "harness/run/reporter.h"
 
 namespace gradparity::run {
 namespace {
@@ -49,9 +49,9 @@ report::Report lead(const Machine& machine, const Json& candidate, bool& broken)
 }
 
 report::Report plan_search(scenario::Scenario scenario, const Machine& machine, const cli::BisectOptions& options) {
-  bisect::check_files(options.out, options.outputs);
+  const report::Targets targets = bisect::check_files(options.out, options.outputs);
   const LayoutRunner runner(std::move(scenario), machine);
-  spare_inputs(report::Targets(options.outputs, {{"--out", options.out}}), runner.scenario());
+  spare_inputs(targets, runner.scenario());
   return runner.plan();
 }
 
@@ -60,8 +60,8 @@ report::Report plan_search(scenario::Scenario scenario, const Machine& machine, 
 int bisect_command(const cli::BisectOptions& options) {
   bool broken = false;
   const bisect::Control control{options.budget, [&] { return broken; }, bisect::print_progress};
-  Session session(options.outputs, false);
-  const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  Reporter reporter(options.outputs, false);
+  const Machine machine(options.launch, [&](const comm::Failure& failure) { return reporter.end_early(failure); });
   scenario::Scenario scenario = machine.read_scenario(options.scenario);
   if (!machine.leads()) {
     follow(machine);
@@ -69,7 +69,7 @@ int bisect_command(const cli::BisectOptions& options) {
   }
   report::Report plan = plan_search(std::move(scenario), machine, options);
   plan.command = options.command;
-  session.begin(plan);
+  reporter.begin(plan);
 
   const auto signed_off = [&](report::Report report) {
     report.name = plan.name;
@@ -82,7 +82,7 @@ int bisect_command(const cli::BisectOptions& options) {
     report::Report report = signed_off(so_far);
     std::error_code error;
     if (!std::filesystem::is_other(options.out, error)) bisect::write_smallest(report, options.out);
-    session.begin(std::move(report));
+    reporter.begin(std::move(report));
   };
   bisect::Subject subject{plan.scenario, [&](const Json& one) { return lead(machine, one, broken); }, measure, keep};
   // The smallest case may be written to another folder.
@@ -93,7 +93,7 @@ int bisect_command(const cli::BisectOptions& options) {
   }
   const report::Report report = signed_off(bisect::bisect_scenario(subject, control));
   if (!broken) send(machine, "");
-  return bisect::conclude(report, options.out, [&](const report::Report& whole) { session.publish(whole); });
+  return bisect::conclude(report, options.out, [&](const report::Report& whole) { reporter.publish(whole); });
 }
 
 }  // namespace gradparity::run

@@ -5,7 +5,6 @@
 #include "harness/capture/sketch.h"
 #include "harness/comm/memory.h"
 #include "harness/core/error.h"
-#include "harness/core/suggestions.h"
 #include "harness/run/recording.h"
 #include "harness/run/step_spool.h"
 #include "reference/checkpoint.h"
@@ -36,7 +35,8 @@ class Budget {
     double disk = 0;
     for (const scenario::Layout& layout : scenario.layouts) {
       for (const scenario::Precision& precision : scenario.precisions) {
-        const parallel::Job job{model, scenario, layout, precision, machine_.device(), *scenario.capture.activations};
+        const parallel::RunSetup job{model,     scenario,          layout,
+                                     precision, machine_.device(), *scenario.capture.activations};
         const Footprint needs =
             footprint_of(job, mode, machine_.threaded() ? 0 : machine_.world().local_processes(), saved_);
         disk = std::max(disk, needs.disk);

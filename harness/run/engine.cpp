@@ -1,8 +1,8 @@
 #include "harness/run/engine.h"
 
-#include "harness/cli/main.h"
-#include "harness/comm/launcher.h"
+#include "harness/cli/options.h"
 #include "harness/comm/watchdog.h"
+#include "harness/core/launcher.h"
 #include "harness/run/commands.h"
 #include "harness/run/machine.h"
 
@@ -13,12 +13,12 @@ namespace {
 // now, while a failure to do so can still be told from a verdict.
 void join_job(const cli::LaunchOptions& launch, bool git_bisect) {
   const auto on_fatal = [git_bisect](const comm::Failure& failure) {
-    const int code = comm::last_words({}, failure);
+    const int code = comm::report_fatal({}, failure);
     return git_bisect ? cli::for_git_bisect(code) : code;
   };
   try {
     comm::World::open({comm::Backend::mpi, std::chrono::duration<double>(launch.timeout), on_fatal});
-  } catch (const comm::LauncherMismatch&) {
+  } catch (const LauncherMismatch&) {
     if (launcher_rank() != 0) throw;  // it would exit 0 with nothing run
   }
 }
@@ -41,7 +41,7 @@ std::function<int(const Options&)> quiet_unless_first(int (*command)(const Optio
       if (!on_threads) return command(options);
       join_job(options.launch, for_git(options));
       return kParity;
-    } catch (const comm::LauncherMismatch& error) {
+    } catch (const LauncherMismatch& error) {
       std::fprintf(stderr, "gradparity: %s\n", error.what());
       return kBadInput;
     } catch (const InputError& error) {
@@ -56,7 +56,7 @@ std::function<int(const Options&)> quiet_unless_first(int (*command)(const Optio
 
 // One process could try `single` alone, and would pass without having sharded anything.
 int selftest_if_sharded(const cli::SelftestOptions& options) {
-  const auto launcher = comm::find_launcher();
+  const auto launcher = find_launcher();
   const std::string& backend = options.launch.backend;
   if (backend != "threads" && (launcher ? launcher->processes == 1 : !backend.empty())) {
     throw InputError("selftest: 1 process can run no sharded layout; use mpirun -n 4, or --backend threads");

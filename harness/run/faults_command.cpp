@@ -31,7 +31,7 @@ Json example_of(const faults::Fault& fault) {
   }
   example["name"] = fault.name;
   example["faults"] = Json::array({fault.name});
-  example["expect"] = {{"verdict", "fail"}, {"cause", fault.cause}};
+  example["expect"] = {{"verdict", "fail"}, {"cause", fault.cause.name()}};
   return example;
 }
 
@@ -40,7 +40,7 @@ std::string as_json() {
   for (const faults::Fault& fault : faults::catalogue()) {
     if (fault.cause.empty()) continue;
     list.push_back({{"name", fault.name},
-                    {"cause", fault.cause},
+                    {"cause", fault.cause.name()},
                     {"mechanism", fault.mechanism},
                     {"applies", where_it_applies(fault)},
                     {"limits", limits_of(fault)},
@@ -51,20 +51,21 @@ std::string as_json() {
 }
 
 std::string as_text() {
-  std::string text, drills;
+  std::string text, crashes;
   for (const faults::Fault& fault : faults::catalogue()) {
     if (fault.cause.empty()) {
-      drills += report::wrap(fmt::format("  {:<20}", fault.name), fault.mechanism, 22);
+      crashes += report::wrap(fmt::format("  {:<20}", fault.name), fault.mechanism, 22);
       continue;
     }
     const Strings limits = limits_of(fault);
-    text += fmt::format("{:<28}cause: {}\n", fault.name, fault.cause) + report::wrap("    ", fault.mechanism, 4) +
+    text += fmt::format("{:<28}cause: {}\n", fault.name, fault.cause.name()) +
+            report::wrap("    ", fault.mechanism, 4) +
             report::wrap("    ",
                          fmt::format("Applies {}.{}", where_it_applies(fault),
                                      limits.empty() ? "" : fmt::format(" Takes {}.", fmt::join(limits, ", "))),
                          4);
   }
-  return text + "\nDrills, which test how a job ends and have no cause:\n" + drills;
+  return text + "\nCrashes and hangs, which test how a job ends and have no cause:\n" + crashes;
 }
 
 }  // namespace

@@ -1,16 +1,15 @@
-#include "harness/run/footprint.h"
-
 #include <ranges>
 
 #include "harness/comm/memory.h"
 #include "harness/core/error.h"
+#include "harness/run/capture_policy.h"
 #include "harness/run/step_spool.h"
 
 namespace gradparity::run {
 namespace {
 
 // Elements that a forward pass keeps for one position of one row.
-double kept_per_position(const parallel::Job& job) {
+double kept_per_position(const parallel::RunSetup& job) {
   const reference::Blueprint& blueprint = job.model.blueprint();
   double kept = 0;
   for (const auto& [name, linear] : blueprint.linears()) {
@@ -37,7 +36,7 @@ struct Counts {
   double gathered = 0;  // by one FSDP rank at a time: its root unit and its largest other
 };
 
-Counts counts_of(const parallel::Job& job) {
+Counts counts_of(const parallel::RunSetup& job) {
   const Mesh mesh = job.layout.mesh();
   Counts counts;
   std::map<std::string, double> units;
@@ -52,7 +51,7 @@ Counts counts_of(const parallel::Job& job) {
     counts.trained += placement.parameter->trainable ? count : 0;
     counts.held_trained += placement.parameter->trainable ? held : 0;
     counts.largest = std::max(counts.largest, count);
-    if (placement.keeper == parallel::Keeper::fsdp) {
+    if (placement.wrapper == parallel::Wrapper::fsdp) {
       units[placement.unit] += count;
     } else {
       counts.unsharded += held;
@@ -84,7 +83,7 @@ double unsharded_step(const Counts& counts, const Sizes& sizes) {
   return (sizes.master + sizes.copy) * counts.all + sizes.trained * counts.trained + 2 * sizes.master * counts.largest;
 }
 
-double all_ranks(const parallel::Job& job, const Counts& counts, const Sizes& sizes) {
+double all_ranks(const parallel::RunSetup& job, const Counts& counts, const Sizes& sizes) {
   const double passing =
       std::max(3 * sizes.compute * counts.largest / job.layout.tensor_ranks(),
                counts.gathered * (sizes.compute + std::max(2 * sizes.compute, sizes.reduce + sizes.compute)));
@@ -100,7 +99,7 @@ Index parameter_count(const reference::Blueprint& blueprint) {
   return count;
 }
 
-Footprint footprint_of(const parallel::Job& job, const MemoryMode& mode, int processes, bool saved) {
+Footprint footprint_of(const parallel::RunSetup& job, const MemoryMode& mode, int processes, bool saved) {
   constexpr double kSketchBytes = 4096, kSlack = 1.1;
   constexpr double kLibraries = 128 << 20;  // threads' stacks, and the buffers of matrix products
   const scenario::Scenario& scenario = job.scenario;

@@ -1,6 +1,6 @@
 #include "harness/run/generator.h"
 
-#include "harness/comm/launcher.h"
+#include "harness/core/launcher.h"
 #include "reference/random.h"
 
 namespace gradparity::run {
@@ -147,7 +147,7 @@ Json scenario_for(const faults::Fault& fault) {
     "layouts": ["single", "ddp=3", "fsdp=4", "ddp=2,fsdp=2", "tp=2", "tp=4,sp", "ddp=2,tp=2", "fsdp=2,tp=2,sp"]
   })");
   // A smaller job has room for few of those, and for none with FSDP or SP.
-  if (const auto launcher = comm::find_launcher(); launcher && launcher->processes.value_or(4) < 4) {
+  if (const auto launcher = find_launcher(); launcher && launcher->processes.value_or(4) < 4) {
     for (const char* layout : {"ddp=2", "fsdp=2", "fsdp=3", "tp=2,sp"}) scenario["layouts"].push_back(layout);
   }
   scenario.merge_patch(Json::parse(fault.example));

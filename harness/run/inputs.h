@@ -1,7 +1,7 @@
 // What the engine's outputs must leave alone.
 #pragma once
 
-#include "harness/report/targets.h"
+#include "harness/report/outputs.h"
 #include "harness/scenario/scenario.h"
 
 namespace gradparity::run {

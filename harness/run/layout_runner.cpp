@@ -75,7 +75,7 @@ void LayoutRunner::prepare_policy() {
   baselines_ = std::make_unique<Baselines>(*model_, scenario_, machine_, *policy_);
 }
 
-parallel::Job LayoutRunner::job(const Layout& layout, const Precision& precision) const {
+parallel::RunSetup LayoutRunner::job(const Layout& layout, const Precision& precision) const {
   return {*model_, scenario_, layout, precision, machine_.device(), *scenario_.capture.activations};
 }
 

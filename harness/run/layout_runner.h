@@ -45,7 +45,7 @@ class LayoutRunner {
                          const std::function<void(std::size_t, report::Run&)>& after = {});
 
  private:
-  parallel::Job job(const scenario::Layout& layout, const scenario::Precision& precision) const;
+  parallel::RunSetup job(const scenario::Layout& layout, const scenario::Precision& precision) const;
   void prepare_policy();
   bool routes() const { return model_->blueprint().experts > 0; }
   std::string baseline_name(const char* which, const scenario::Layout& layout,

@@ -5,7 +5,7 @@
 #include <thread>
 #include <torch/version.h>
 
-#include "harness/comm/launcher.h"
+#include "harness/core/launcher.h"
 #include "harness/report/privacy.h"
 #include "harness/scenario/defaults.h"
 #include "harness/scenario/sources.h"
@@ -13,12 +13,10 @@
 namespace gradparity::run {
 namespace {
 
-const Strings kBackends{"threads", "mpi", "nccl"};
-
 comm::Backend choose_backend(const cli::LaunchOptions& options) {
-  const bool launched = comm::find_launcher().has_value();
+  const bool launched = find_launcher().has_value();
   if (options.backend.empty()) return launched ? comm::Backend::mpi : comm::Backend::threads;
-  return static_cast<comm::Backend>(std::ranges::find(kBackends, options.backend) - kBackends.begin());
+  return *value_named<comm::Backend>(options.backend);
 }
 
 void require_cuda() {
@@ -92,7 +90,7 @@ void Machine::use_cores(int ranks, bool large) const {
 void Machine::describe(report::Report& report) const {
   report.versions = report::base_versions();
   report.versions["libtorch"] = torch_version();
-  report.backend = kBackends[static_cast<std::size_t>(backend_)];
+  report.backend = name_of(backend_);
   report.device = device_.is_cuda() ? "cuda" : "cpu";
   for (const std::string& backend : comm::describe_backends()) {
     if (!threaded() && backend.starts_with(report.backend)) report.versions["backend"] = backend;

@@ -5,21 +5,21 @@
 namespace gradparity::run {
 namespace {
 
-capture::Precision declare(const parallel::Job& job) {
-  const scenario::Precision& meant = job.precision;
+capture::Precision declare(const parallel::RunSetup& job) {
+  const scenario::Precision& intended = job.precision;
   const auto& linears = job.model.blueprint().linears();
   capture::Precision declared{
-      .compute = meant.compute,
-      .reduce = meant.reduce,
-      .master = meant.master,
-      .accumulate = meant.accumulate,
+      .compute = intended.compute,
+      .reduce = intended.reduce,
+      .master = intended.master,
+      .accumulate = intended.accumulate,
       .float8 = std::ranges::any_of(linears, [](const auto& item) { return item.second.float8; })};
-  if (meant.autocast && narrower(*meant.autocast, meant.compute)) declared.compute = meant.autocast;
+  if (intended.autocast && narrower(*intended.autocast, intended.compute)) declared.compute = intended.autocast;
   const auto lower_floor = [&](std::optional<DType> type) {
     if (type && narrower(*type, declared.floor.value_or(*declared.compute))) declared.floor = type;
   };
-  lower_floor(meant.output);
-  for (const scenario::Override& item : meant.overrides) {
+  lower_floor(intended.output);
+  for (const scenario::Override& item : intended.overrides) {
     lower_floor(item.output);
     if (item.compute || item.reduce) declared.overrides.push_back({item.module, item.compute, item.reduce});
   }
@@ -67,7 +67,7 @@ reference::NamedTensors tensors_of(const capture::Safetensors& file) {
   return tensors;
 }
 
-capture::Record blank_record(const parallel::Job& job, int rank, int step) {
+capture::Record blank_record(const parallel::RunSetup& job, int rank, int step) {
   const Mesh mesh = job.layout.mesh();
   capture::Record record{.step = step,
                          .rank = rank,

@@ -20,7 +20,7 @@ at::Tensor tensor_of(const capture::Stored& values);
 reference::NamedTensors tensors_of(const capture::Safetensors& file);
 
 // A record with its header filled in, and no entries.
-capture::Record blank_record(const parallel::Job& job, int rank, int step);
+capture::Record blank_record(const parallel::RunSetup& job, int rank, int step);
 
 capture::Entry whole_entry(const reference::Record& record);
 

@@ -5,7 +5,7 @@
 #include "harness/run/inputs.h"
 #include "harness/run/layout_runner.h"
 #include "harness/run/outcome.h"
-#include "harness/run/session.h"
+#include "harness/run/reporter.h"
 
 namespace gradparity::run {
 namespace {
@@ -50,11 +50,11 @@ void check_expectation(const scenario::Scenario& scenario) {
 }  // namespace
 
 int run_command(const cli::RunOptions& options) {
-  Session session(options.outputs, options.git_bisect);
-  const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  Reporter reporter(options.outputs, options.git_bisect);
+  const Machine machine(options.launch, [&](const comm::Failure& failure) { return reporter.end_early(failure); });
   scenario::Scenario scenario = machine.read_scenario(options.scenario);
   check_expectation(scenario);
-  if (machine.leads()) report::check(options.outputs);
+  const report::Targets targets(machine.leads() ? options.outputs : report::Outputs{});
   LayoutRunner runner(std::move(scenario), machine, options.evidence);
   report::Report plan = runner.plan();
   if (!options.capture.empty()) {
@@ -63,34 +63,33 @@ int run_command(const cli::RunOptions& options) {
   }
   plan.command = options.command;
   if (machine.leads()) {
-    const report::Targets targets(options.outputs);
     spare_inputs(targets, runner.scenario());
     for (const Path& folder : runner.capture_folders()) targets.keep_out_of(folder);
   }
-  session.begin(plan);
+  reporter.begin(plan);
 
   report::Report report;
   try {
     report::Progress progress(std::ranges::count(plan.runs, false, &report::Run::refused), machine.leads());
     report = runner.run_all(
         [&](std::size_t index) {
-          session.starting(index);
+          reporter.starting(index);
           progress.next(plan.runs[index].layout + " " + plan.runs[index].precision);
         },
         [&](std::size_t index, report::Run& run) {
           doubt_idle_faults(runner.scenario(), run);
-          session.finished(index, run);
+          reporter.finished(index, run);
         });
   } catch (const std::exception& error) {
     // A full disk, or a reference that fails, must not lose the runs that are done.
-    if (machine.leads()) session.end_early({.message = without_trace(error.what())});
+    if (machine.leads()) reporter.end_early({.message = without_trace(error.what())});
     throw;
   }
   if (!machine.leads()) return kParity;  // finish_job gives it the leader's code
   report.command = options.command;
   const int code = options.expect ? compare_with(runner.scenario().expect.value_or(scenario::Expect{}), report)
                                   : report::exit_code(report.verdict);
-  session.publish(report);
+  reporter.publish(report);
   return code;
 }
 

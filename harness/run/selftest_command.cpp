@@ -4,7 +4,7 @@
 #include "harness/run/commands.h"
 #include "harness/run/generator.h"
 #include "harness/run/layout_runner.h"
-#include "harness/run/session.h"
+#include "harness/run/reporter.h"
 
 namespace gradparity::run {
 namespace {
@@ -59,7 +59,7 @@ void try_faults(const Machine& machine, const std::vector<const faults::Fault*>&
         const report::Run run = runner.run(layout, precision, attached);
         auto& [tally, misses] = results[fault];
         const bool caught = run.judgement.verdict == Verdict::fail,
-                   named = caught && run.judgement.findings[0].cause.name() == fault->cause;
+                   named = caught && run.judgement.findings[0].cause == fault->cause;
         ++tally.faulty;
         tally.caught += caught ? 1 : 0;
         tally.named += named ? 1 : 0;
@@ -77,7 +77,7 @@ void try_faults(const Machine& machine, const std::vector<const faults::Fault*>&
   for (const faults::Fault* fault : group) {
     const auto& [tally, misses] = results[fault];
     const std::string line =
-        fmt::format("{:<28}{:<21}{:>2} of {:>2} named", fault->name, fault->cause, tally.named, tally.faulty);
+        fmt::format("{:<28}{:<21}{:>2} of {:>2} named", fault->name, fault->cause.name(), tally.named, tally.faulty);
     const std::string why = options.evidence.no_reference ? why_it_needs_a_reference(*fault) : "";
     if (!why.empty()) {
       ++total.unseen;
@@ -99,7 +99,7 @@ int test_catalogue(const Machine& machine, const cli::SelftestOptions& options) 
   for (const std::string& name : options.faults) {
     chosen.push_back(&faults::fault_named(name, "--fault"));
     if (chosen.back()->cause.empty())
-      throw InputError("--fault {}: a drill has no cause to name; give it to `gradparity run`", name);
+      throw InputError("--fault {}: a crash or a hang has no cause to name; give it to `gradparity run`", name);
   }
   for (const faults::Fault& fault : faults::catalogue()) {
     if (options.faults.empty() && !fault.cause.empty()) chosen.push_back(&fault);
@@ -160,8 +160,8 @@ int test_random(const Machine& machine, const cli::SelftestOptions& options) {
 }  // namespace
 
 int selftest_command(const cli::SelftestOptions& options) {
-  Session session({}, false);
-  const Machine machine(options.launch, [&](const comm::Failure& failure) { return session.end_early(failure); });
+  Reporter reporter({}, false);
+  const Machine machine(options.launch, [&](const comm::Failure& failure) { return reporter.end_early(failure); });
   return options.random > 0 ? test_random(machine, options) : test_catalogue(machine, options);
 }
 

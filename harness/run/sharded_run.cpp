@@ -36,7 +36,7 @@ reference::NamedTensors from_bytes(std::string_view bytes, const std::string& so
 
 }  // namespace
 
-ShardedRun::ShardedRun(parallel::Job job, const std::vector<scenario::Fault>& faults, const Machine& machine,
+ShardedRun::ShardedRun(parallel::RunSetup job, const std::vector<scenario::Fault>& faults, const Machine& machine,
                        CapturePolicy policy)
     : job_(std::move(job)),
       faults_(faults),

@@ -10,7 +10,7 @@ namespace gradparity::run {
 class ShardedRun {
  public:
   // Only the leader's `policy` counts. The machine and the faults must outlive it.
-  ShardedRun(parallel::Job job, const std::vector<scenario::Fault>& faults, const Machine& machine,
+  ShardedRun(parallel::RunSetup job, const std::vector<scenario::Fault>& faults, const Machine& machine,
              CapturePolicy policy);
 
   // Runs the next step from the leader's `weights`, if it has any. The leader gets all ranks' records; the others get
@@ -35,7 +35,7 @@ class ShardedRun {
   void be_rank(comm::Communicator& communicator);
   void gather();
 
-  parallel::Job job_;
+  parallel::RunSetup job_;
   const std::vector<scenario::Fault>& faults_;
   const Machine& machine_;
   CapturePolicy policy_;

@@ -9,7 +9,7 @@
 namespace gradparity::run {
 namespace {
 
-constexpr const char* kSource = "a shelved step";
+constexpr const char* kSource = "a step saved in the temporary folder";
 
 [[noreturn]] void refuse() {
   const std::string reason = std::generic_category().message(errno);

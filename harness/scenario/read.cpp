@@ -205,7 +205,7 @@ void read_data(const Value& given, Scenario& scenario, int ranks) {
     unit = std::lcm(unit, layout.data_ranks() * accumulation);
     if (unit > kMostRows) {
       value["batch"].refuse(fmt::format(
-          "no batch of up to {} rows divides among all these layouts; put them in separate scenarios", kMostRows));
+          "no batch of up to {} samples divides among all these layouts; put them in separate scenarios", kMostRows));
     }
   }
   const auto round_up = [&](Index rows) { return (rows + unit - 1) / unit * unit; };
@@ -213,7 +213,7 @@ void read_data(const Value& given, Scenario& scenario, int ranks) {
   for (const Layout& layout : scenario.layouts.empty() ? std::vector<Layout>(1) : scenario.layouts) {
     if (scenario.batch_fits(layout)) continue;
     value["batch"].refuse(fmt::format(
-        "{} rows don't divide among the {} of layout {} times a train.accumulation of {}; give {}, or leave it out",
+        "{} samples don't divide among the {} of layout {} times a train.accumulation of {}; give {}, or leave it out",
         data.batch, counted(layout.data_ranks(), "data rank"), layout.name(), accumulation, round_up(data.batch)));
   }
 }

@@ -4,9 +4,8 @@
 #include <cmath>
 
 #include "harness/core/error.h"
-#include "harness/core/suggestions.h"
-#include "harness/core/words.h"
-#include "reference/families/llama_config.h"
+#include "harness/core/text.h"
+#include "reference/families/llama.h"
 #include "reference/optimizer.h"
 
 namespace gradparity::reference {

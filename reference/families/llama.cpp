@@ -2,7 +2,6 @@
 
 #include "reference/attention.h"
 #include "reference/families/families.h"
-#include "reference/families/llama_config.h"
 
 namespace gradparity::reference {
 
@@ -241,7 +240,7 @@ class LlamaModel final : public Loadable {
     checkpoint_->bind(blueprint_, "model.", leftovers);
     if (const Index window = std::ranges::max(llama_.windows); window >= data_.sequence) {
       notes_.push_back(fmt::format(
-          "the sliding window of {} hides nothing in rows of {} positions; a longer data.sequence checks it", window,
+          "the sliding window of {} hides nothing in samples of {} positions; a longer data.sequence checks it", window,
           data_.sequence));
     }
   }

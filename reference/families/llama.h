@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 
+#include "reference/checkpoint.h"
 #include "reference/context.h"
 #include "reference/mixture.h"
 #include "reference/model.h"
@@ -58,5 +59,21 @@ struct Llama {
   Tensor attention(Context& context, Index layer, const std::string& name, const Tensor& x) const;
   Tensors feed_forward(Context& context, Index layer, const std::string& name, const Tensor& x) const;
 };
+
+// Hugging Face's configs of the models that are a Llama but for some options.
+constexpr Index kMostExperts = 1024;
+
+// Their values of "model_type".
+Strings llama_types();
+
+// The first `layers` of the model, under the names of its published files. Dropout is left to the caller. Throws
+// InputError for any option that is not implemented.
+Llama read_config(const Checkpoint& checkpoint, Index layers);
+
+// The rotary frequencies, with the config's scaling. Sets `llama.theta`, which holds the default.
+Tensor read_frequencies(const Value& config, Llama& llama);
+
+// Refuses heads that cannot share keys evenly, or be rotated.
+void check_heads(const Llama& llama, const Value& kv_heads, const Value& head_dim);
 
 }  // namespace gradparity::reference

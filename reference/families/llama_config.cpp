@@ -1,9 +1,8 @@
-#include "reference/families/llama_config.h"
-
 #include <algorithm>
 #include <numbers>
 
-#include "harness/core/suggestions.h"
+#include "harness/core/error.h"
+#include "reference/families/llama.h"
 
 namespace gradparity::reference {
 namespace {

@@ -1,11 +1,11 @@
 // The searches, against black boxes whose answers are known.
 
+#include "harness/bisect/search.h"
+
 #include <catch2/catch_test_macros.hpp>
 #include <random>
 
 #include "harness/bisect/ingredients.h"
-#include "harness/bisect/scenario_search.h"
-#include "harness/bisect/settings_search.h"
 #include "harness/scenario/scenario.h"
 
 using namespace gradparity;

@@ -76,10 +76,6 @@ void check_all_collectives(Communicator& comm, const Call& call, DType dtype, st
   expect(part == Values(dtype, n, [&](std::size_t i) { return reduced(group, index * n + i, how, dtype); }));
   expect(whole == own(n * ranks));
 
-  Values swapped(dtype, n * ranks);
-  comm.all_to_all(whole.all(), swapped.all(), call);
-  expect(swapped == Values(dtype, n * ranks, [&](std::size_t i) { return input(group[i / n], index * n + i % n); }));
-
   check_uneven_all_to_all(comm, call, dtype, n);
 
   // In place, these two make an all-reduce.
@@ -91,9 +87,6 @@ void check_all_collectives(Communicator& comm, const Call& call, DType dtype, st
   comm.all_gather(part.all(), whole.all(), call);
   expect(whole == Values(dtype, n * ranks, [&](std::size_t i) { return input(group[i / n], i % n); }));
 
-  const int root = static_cast<int>(n % ranks);
-  comm.broadcast(part.all(), root, call);
-  expect(part == Values(dtype, n, [&](std::size_t i) { return input(group[root], i); }));
   comm.barrier(call);
   check_transfers(comm, call, dtype, n);
 }
@@ -224,7 +217,8 @@ TEST_CASE("an all-reduce gives every replica the same bits, where the order of i
       for (const Reduce how : {Reduce::sum, Reduce::avg, Reduce::max, Reduce::min}) {
         Values values(dtype, count, draw), first(dtype, count);
         comm.all_reduce(values.all(), how, {{"a"}});
-        comm.broadcast(comm.rank() == 0 ? values.all() : first.all(), 0, {{"a"}});
+        for (int peer = 1; peer < ranks && comm.rank() == 0; ++peer) comm.send(values.all(), peer, {{"a"}});
+        if (comm.rank() != 0) comm.receive(first.all(), 0, {{"a"}});
         expect(comm.rank() == 0 || values == first);
       }
     }
@@ -311,8 +305,6 @@ TEST_CASE("arguments that do not fit are refused", "[contract]") {
   CHECK(refusal([](Communicator& c, Values& v) { c.all_gather(v.part(0, 2), v.part(2, 5), {{"a"}}); }) ==
         "rank 1 failed: all_gather of 2 fp32 over a: 2 elements in and 5 out do not fit 2 ranks");
   CHECK(refusal([](Communicator& c, Values& v) { c.all_gather(v.part(0, 4), v.all(), {{"a"}}); }).ends_with("overlap"));
-  CHECK(refusal([](Communicator& c, Values& v) { c.all_to_all(v.all(), v.all(), {{"a"}}); }).ends_with("overlap"));
-  CHECK(refusal([](Communicator& c, Values& v) { c.broadcast(v.all(), 2, {{"a"}}); }).ends_with("among 2 ranks"));
   CHECK(refusal([](Communicator& c, Values& v) { c.send(v.all(), 2, {{"a"}}); }).ends_with("among 2 ranks"));
   CHECK(refusal([](Communicator& c, Values& v) { c.receive(v.all(), -1, {{"a"}}); }).ends_with("among 2 ranks"));
   CHECK(refusal([](Communicator& c, Values& v) { c.send(v.all(), 1, {{"a"}}); }).ends_with("of a send_receive"));

@@ -24,7 +24,7 @@ TEST_CASE("a call that differs in any way is a mismatch, and no data moves", "[c
     Values values(odd("dtype") ? DType::bf16 : DType::fp32, odd("size") ? 5 : 4, [](std::size_t) { return 1; });
     try {
       if (odd("none")) return;
-      if (odd("kind")) comm.broadcast(values.all(), 0, {{"a", "b"}});
+      if (odd("kind")) comm.barrier({{"a", "b"}});
       comm.all_reduce(values.all(), odd("reduction") ? Reduce::avg : Reduce::sum,
                       {odd("group") ? AxisNames{"a"} : AxisNames{"a", "b"}});
     } catch (...) {
@@ -45,15 +45,12 @@ TEST_CASE("a call that differs in any way is a mismatch, and no data moves", "[c
   }
 }
 
-TEST_CASE("with two sides of one size, the rest of the mesh decides, or both are named", "[contract]") {
+TEST_CASE("with two runs of one size, the rest of the mesh decides, or both are named", "[contract]") {
   const auto body = [](Communicator& comm) { count_heads(comm, {"b"}, comm.rank() == 0 ? 5 : 4); };
   CHECK(failure_of(mesh_of(2, 2), body).culprits == Ranks{0});
   CHECK(failure_of(mesh_of(1, 2), body).culprits == Ranks{0, 1});
   CHECK(failure_of(mesh_of(2), [](Communicator& comm) {
           if (comm.rank() == 0) comm.barrier({{"a"}});
-        }).culprits == Ranks{1});
-  CHECK(failure_of(mesh_of(3), [](Communicator& comm) {
-          comm.broadcast({}, comm.rank() == 1 ? 1 : 0, {{"a"}});
         }).culprits == Ranks{1});
 }
 
@@ -133,7 +130,7 @@ Request barrier_over(const char* axis) { return {{.op = "barrier", .axes = {axis
 TEST_CASE("the referee proves a mismatch while an unrelated rank still runs", "[threads]") {
   Referee referee(mesh_of(3), 60);
   referee.arrive(0, barrier_over("a"));
-  referee.arrive(1, {{.op = "broadcast", .axes = {"a"}}});
+  referee.arrive(1, {{.op = "all_gather", .axes = {"a"}}});
   referee.tick(3);
   CHECK(referee.outcome().value().kind == Kind::mismatch);
   CHECK(referee.take_refused() == Ranks{0, 1});

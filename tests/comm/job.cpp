@@ -25,7 +25,7 @@ void check_huge(World& world) {
       }
     };
     for (std::size_t i = 0; i < values.size() && comm.rank() == 1; ++i) values[i] = pattern(i);
-    comm.broadcast(whole, 1, {{"a"}});
+    comm.rank() == 1 ? comm.send(whole, 0, {{"a"}}) : comm.receive(whole, 1, {{"a"}});
     check(1);
     comm.all_reduce(whole, Reduce::sum, {{"a"}});
     check(2);

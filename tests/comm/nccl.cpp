@@ -44,7 +44,8 @@ TEST_CASE_METHOD(Double, "work is ordered after what is on the caller's stream",
     const auto buffer = [](std::array<float, 2>& values) { return Buffer{values.data(), 2, DType::fp32}; };
     stream.emplace_back([&] { return computed.fill(1.0F + comm.rank()), true; });
     comm.all_gather(buffer(computed), buffer(copied), {.axes = {"b"}, .stream = &stream});
-    comm.all_to_all(buffer(copied), buffer(swapped), {.axes = {"a"}, .stream = &stream});
+    const std::array<std::size_t, 2> ones{1, 1};
+    comm.all_to_all(buffer(copied), ones, buffer(swapped), ones, {.axes = {"a"}, .stream = &stream});
     expect(swapped == std::array{1.0F, 2.0F});
     stream.emplace_back([&] { return swapped[0] = 10, true; });
     comm.all_reduce(buffer(swapped), Reduce::sum, {.axes = {"a"}, .stream = &stream});
@@ -66,7 +67,8 @@ TEST_CASE_METHOD(Double, "an error on one rank ends the run for all, and the nex
   const auto body = [](Communicator& comm) {
     count_heads(comm, {"a"});
     Values input(DType::u8, 3), output(DType::u8, 3);
-    comm.all_to_all(input.all(), output.all(), {{"a"}});
+    const std::array<std::size_t, 3> ones{1, 1, 1};
+    comm.all_to_all(input.all(), ones, output.all(), ones, {{"a"}});
   };
   if (world->process() == 0) vendor().failing = failing;
   const auto failure = world->run(mesh_of(3), body);

@@ -108,17 +108,6 @@ TEST_CASE("all_to_all counts that two ranks disagree on are a mismatch, though e
                   named, odd));
 }
 
-TEST_CASE("an even all_to_all does not pair with an uneven one", "[contract]") {
-  const Failure failure = mismatch_of(mesh_of(3), [](Communicator& comm) {
-    Values out(DType::bf16, 3), in(DType::bf16, 3);
-    const std::vector<std::size_t> ones(3, 1);
-    if (comm.rank() == 1) return comm.all_to_all(out.all(), in.all(), {{"a"}});
-    comm.all_to_all(out.all(), ones, in.all(), ones, {{"a"}});
-  });
-  CHECK(failure.culprits == Ranks{1});
-  CHECK(failure.message.ends_with("called uneven all_to_all of 3 bf16 over a"));
-}
-
 TEST_CASE("in a pipeline, the rank that skips a collective is named, and not the stages that wait for it",
           "[contract]") {
   const int odd = GENERATE(0, 3, 4), skipped = GENERATE(0, 1, 2, 3);

@@ -258,13 +258,6 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
                     [=](const std::byte* all) { std::memcpy(output, all, bytes); });
 }
 
-ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type, int root,
-                           ncclComm_t comm, cudaStream_t stream) {
-  const std::size_t bytes = count * size_of(dtype_of(type));
-  return collective(__func__, input, count, type, root, comm, stream,
-                    [=](const std::byte* all) { std::memcpy(output, all + root * bytes, bytes); });
-}
-
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   if (fails(__func__) || !join_group(comm, stream)) return ncclInvalidUsage;

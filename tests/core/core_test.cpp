@@ -15,7 +15,7 @@
 #include "harness/core/fields.h"
 #include "harness/core/mesh.h"
 #include "harness/core/parallel.h"
-#include "harness/core/patterns.h"
+#include "harness/core/text.h"
 #include "harness/core/unicode.h"
 #include "tests/core/scratch.h"
 

@@ -27,7 +27,7 @@ def test_a_folder_includes_only_those_above_it_in_the_manual():
     [
         ("evidence", "diagnose/rules diagnose/decision"),
         # Rules reach values only through compare::Tensor, so that they work on sketches too.
-        ("rules", "diagnose/decision capture/view.h capture/field.h compare/stored_tensor.h"),
+        ("rules", "diagnose/decision capture/view.h capture/field.h"),
     ],
 )
 def test_a_part_of_the_judge_does_not_reach_past_its_interface(part, forbidden):
@@ -37,7 +37,8 @@ def test_a_part_of_the_judge_does_not_reach_past_its_interface(part, forbidden):
 
 def test_every_rule_has_a_row():
     rules, table = ROOT / "harness/diagnose/rules", (ROOT / "harness/diagnose/decision/order.cpp").read_text()
-    assert set(re.findall(r"rules::(\w+)[,}]", table)) == {path.stem for path in rules.glob("*.cpp")}
-    for prefix, folder in (("own", "own"), ("sum", "balance")):
-        declared = re.findall(r"^Answer (\w+)", (rules / folder / "rules.h").read_text(), re.MULTILINE)
-        assert set(re.findall(rf"\b{prefix}::(\w+)", table)) == set(declared)
+    headers = (rules / "rule.h").read_text() + (rules / "balance/rules.h").read_text()
+    declared = [
+        set(re.findall(r"\w+", names)) for names in re.findall(r"^Rule (.*?);", headers, re.MULTILINE | re.DOTALL)
+    ]
+    assert declared == [set(re.findall(rf"\b{prefix}::(\w+)[,}}]", table)) for prefix in ("rules", "own", "sum")]

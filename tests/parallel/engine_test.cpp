@@ -25,7 +25,7 @@ struct Fixture {
 
   // Calls `body` on each rank's thread, with a rank that has not run yet.
   void each_rank(const std::function<void(Rank&, comm::Communicator&, Meter&)>& body) const {
-    const Job job{*model, scenario, scenario.layouts[0], scenario.precisions[0]};
+    const RunSetup job{*model, scenario, scenario.layouts[0], scenario.precisions[0]};
     const auto failure = comm::World::open({})->run(job.layout.mesh(), [&](comm::Communicator& communicator) {
       const auto meter = std::make_shared<Meter>();
       const c10::DebugInfoGuard counting(c10::DebugInfoKind::PROFILER_STATE, meter);

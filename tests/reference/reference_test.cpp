@@ -27,12 +27,13 @@ std::string tiny(const std::string& family, const std::string& options = "", con
   return R"({"data": {"sequence": 6}, "model": {"dim": 16, "family": ")" + family + '"' + options + "}" + rest + "}";
 }
 
-NamedTensors by_key(const StepResult& result) {
+NamedTensors by_key(auto&& run, int step, bool* skipped = nullptr) {
   NamedTensors tensors;
-  for (const Record& record : result.records) {
+  const StepResult result = run.step(step, [&](const Record& record) {
     REQUIRE(!tensors.contains(record.key));
     tensors[record.key] = record.scale == 1 ? record.tensor : widen(record.tensor) * record.scale;
-  }
+  });
+  if (skipped != nullptr) *skipped = result.skipped;
   return tensors;
 }
 
@@ -98,13 +99,13 @@ TEST_CASE("every family keeps to its blueprint") {
 TEST_CASE("narrow precisions lie near the truth, and as far from it as their rounding") {
   const std::string family = GENERATE("llama", "gpt2", "speech_llama", "dit");
   const Case test(tiny(family));
-  const NamedTensors truth = by_key(test.start(R"("fp64")").step(0));
+  const NamedTensors truth = by_key(test.start(R"("fp64")"), 0);
   const std::vector<std::pair<std::string, DType>> precisions{{R"("fp32")", DType::fp32},
                                                               {R"("bf16")", DType::bf16},
                                                               {R"("fp16")", DType::fp16},
                                                               {R"({"autocast": "bf16"})", DType::bf16}};
   for (const auto& [precision, type] : precisions) {
-    const NamedTensors run = by_key(test.start(precision).step(0));
+    const NamedTensors run = by_key(test.start(precision), 0);
     REQUIRE(run.size() == truth.size());
     for (const auto& [key, tensor] : truth) {
       if (!matches("*grad/*", key)) continue;
@@ -119,7 +120,7 @@ TEST_CASE("narrow precisions lie near the truth, and as far from it as their rou
 TEST_CASE("policies set the dtypes of module outputs") {
   const Case test(tiny("dit"));
   const auto output = [&](const std::string& precision, const std::string& module) {
-    return dtype_of(by_key(test.start(precision).step(0)).at("activation/" + module));
+    return dtype_of(by_key(test.start(precision), 0).at("activation/" + module));
   };
   const std::string autocast = R"({"compute": "bf16", "autocast": "fp16"})";
   CHECK(output(autocast, "final.norm") == DType::fp32);
@@ -136,11 +137,11 @@ TEST_CASE("the loss scaler skips a step that overflows, and backs off until one 
   PlainStep run = test.start(R"({"compute": "fp16", "loss_scale": 16777216})");
   int skipped = 0;
   for (; skipped < 20; ++skipped) {
-    const StepResult result = run.step(0);
-    const NamedTensors tensors = by_key(result);
-    CHECK(tensors.at("updated/norm.weight").equal(tensors.at("param/norm.weight")) == result.skipped);
-    CHECK(tensors.contains("grad_norm") != result.skipped);
-    if (!result.skipped) break;
+    bool was_skipped = false;
+    const NamedTensors tensors = by_key(run, 0, &was_skipped);
+    CHECK(tensors.at("updated/norm.weight").equal(tensors.at("param/norm.weight")) == was_skipped);
+    CHECK(tensors.contains("grad_norm") != was_skipped);
+    if (!was_skipped) break;
   }
   CHECK((skipped > 0 && skipped < 20));
 }
@@ -148,7 +149,7 @@ TEST_CASE("the loss scaler skips a step that overflows, and backs off until one 
 TEST_CASE("accumulation changes neither the gradients nor the dropout masks") {
   const auto run = [](const std::string& accumulation) {
     const std::string train = R"(, "layouts": "single", "train": {"accumulation": )" + accumulation + "}";
-    return by_key(Case(tiny("gpt2", R"(, "dropout": 0.3)", train)).start(R"("fp64")").step(1));
+    return by_key(Case(tiny("gpt2", R"(, "dropout": 0.3)", train)).start(R"("fp64")"), 1);
   };
   const NamedTensors whole = run("1"), parts = run("4");
   for (const auto& [key, tensor] : whole) {
@@ -168,14 +169,14 @@ TEST_CASE("a part of a mask is that part of the whole mask") {
 TEST_CASE("later steps leave recorded tensors alone, and start from loaded weights") {
   const Case test(tiny("llama"));
   PlainStep run = test.start(R"("fp32")");
-  const NamedTensors first = by_key(run.step(0));
+  const NamedTensors first = by_key(run, 0);
   const Tensor loaded = at::full({16}, 0.5, at::kDouble);
   run.load_weights({{"norm.weight", loaded}});
-  const NamedTensors second = by_key(run.step(1));
+  const NamedTensors second = by_key(run, 1);
   CHECK(second.at("param/norm.weight").equal(loaded.to(at::kFloat)));
   CHECK(second.at("param/head.weight").equal(first.at("updated/head.weight")));
   CHECK(!second.at("input/input_ids").equal(first.at("input/input_ids")));
-  for (const auto& [key, tensor] : by_key(test.start(R"("fp32")").step(0))) CHECK(tensor.equal(first.at(key)));
+  for (const auto& [key, tensor] : by_key(test.start(R"("fp32")"), 0)) CHECK(tensor.equal(first.at(key)));
 }
 
 TEST_CASE("a module pattern picks the outermost modules that it matches") {
@@ -227,7 +228,7 @@ TEST_CASE("a user's own family runs") {
   register_family("regression", [](const Value&, const scenario::Scenario& scenario) {
     return std::make_unique<Regression>(scenario);
   });
-  const NamedTensors run = by_key(Case(R"({"model": {"family": "regression"}})").start(R"("fp64")").step(0));
+  const NamedTensors run = by_key(Case(R"({"model": {"family": "regression"}})").start(R"("fp64")"), 0);
   CHECK(error_of(run.at("grad/fit.weight"), run.at("input/x").to(at::kDouble).mean(0)) < 1e-14);
   CHECK_THROWS_WITH(Case(R"({"model": {"family": "regression"}, "layouts": "tp=2"})"), ContainsSubstring("has none"));
 }

@@ -4,8 +4,8 @@
 #include <cstdlib>
 
 #include "harness/diagnose/decision/sweep.h"
-#include "harness/report/abbreviate.h"
 #include "harness/report/privacy.h"
+#include "harness/report/summary.h"
 #include "harness/report/terminal.h"
 
 using namespace gradparity;

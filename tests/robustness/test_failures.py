@@ -133,7 +133,7 @@ def test_a_killed_rank_ends_the_job_with_no_pass(bench, rank):
 def test_a_frozen_rank_is_named(bench, rank):
     done = bench.disturb(3, lambda job: os.kill(job.pid_of(rank), signal.SIGSTOP), "--timeout", 4)
     assert done.returncode == 3, words(done)
-    assert f"rank {rank} gave no sign of life" in words(done)
+    assert f"rank {rank} did not respond" in words(done)
     # A frozen leader can write only in the moment between the launcher's waking it and killing it.
     if rank != 0 or (bench.folder / "report.json").exists():
         bench.check_cut_short()

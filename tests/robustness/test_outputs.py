@@ -97,7 +97,7 @@ def test_a_file_that_the_varied_command_names_stays(refused, folder, word):
 @pytest.mark.parametrize(("root", "name"), [("kept", "kept/truth/r.json"), ("kept", "link/r.json"), ("new", "new")])
 def test_no_report_goes_where_a_capture_will(refused, folder, root, name):
     (folder / "link").symlink_to("kept/tp=2,sp-own")
-    assert "--capture needs this place" in refused("run", "s.json", "--capture", root, "--json", name)
+    assert "this is where the capture" in refused("run", "s.json", "--capture", root, "--json", name)
 
 
 @pytest.mark.parametrize("name", ["truth", "reference-own", "tp=2,sp-own"])

@@ -94,11 +94,11 @@ def test_the_first_stage_takes_its_passes_in_the_order_of_the_schedule(gradparit
 @pytest.mark.parametrize(
     ("layout", "words"),
     [
-        ("pp=4", "model.layers: 3 cannot be cut among the 4 pp ranks"),
-        ("cp=4", "data.sequence: 12 cannot be cut into two chunks for each of the 4 cp ranks"),
-        ("ddp=3,ep=3", "model.experts: 4 cannot be cut among the 3 ep ranks"),
+        ("pp=4", "model.layers: 3 cannot be split among the 4 pp ranks"),
+        ("cp=4", "data.sequence: 12 cannot be split into two chunks for each of the 4 cp ranks"),
+        ("ddp=3,ep=3", "model.experts: 4 cannot be split among the 3 ep ranks"),
         ("fsdp=3,ep=2", "ep=2 does not divide its 3 data ranks"),
-        ("cp=6,tp=4,sp", "data.sequence / cp: 2 cannot be cut among the 4 tp ranks"),
+        ("cp=6,tp=4,sp", "data.sequence / cp: 2 cannot be split among the 4 tp ranks"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_with_the_size(gradparity, scenario, layout, words):

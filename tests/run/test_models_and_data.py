@@ -121,7 +121,7 @@ def test_a_short_text_gives_rows_that_overlap(run, model, tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (json.dumps(IDS[:47]), "47 tokens cannot fill 16 rows"),
+        (json.dumps(IDS[:47]), "47 tokens cannot fill 16 samples"),
         ("[1, 2, 50]", "token 2 is 50"),
         ("[1, -100]", "token 1 is -100"),
         ("[1.5]", "token 0 is 1.5"),

@@ -128,7 +128,7 @@ TEST_CASE("a bad scenario is refused with the file, the field and the remedy") {
       {R"("precisions": [])", "precisions: the list is empty"},
       {R"("precisions": [null])", "precisions[0]: missing"},
       {R"("layouts": ["single", "xp=2"])", R"(s.json: layouts[1]: layout "xp=2")"},
-      {R"("layouts": ["ddp=3"], "data": {"batch": 8})", "data.batch: 8 rows don't divide"},
+      {R"("layouts": ["ddp=3"], "data": {"batch": 8})", "data.batch: 8 samples don't divide"},
       {R"("data": {"batch": 7})", "give 8, or leave it out"},
       {R"("layouts": ["ddp=4093", "ddp=4091"])", "separate scenarios"},
       {R"("train": {"steps": 0})", "train.steps: found 0"},

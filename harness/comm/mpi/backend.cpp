@@ -1,13 +1,12 @@
 #include "harness/comm/mpi/backend.h"
 
-#include "harness/comm/launcher.h"
 #include "harness/comm/mpi/collectives.h"
 #include "harness/comm/mpi/job.h"
 #include "harness/comm/mpi/native.h"
 #include "harness/comm/mpi/wire.h"
 #include "harness/comm/nccl/collectives.h"
-#include "harness/comm/nccl/loader.h"
 #include "harness/core/error.h"
+#include "harness/core/launcher.h"
 #include "harness/core/text.h"
 
 namespace gradparity::comm::mpi {
@@ -19,18 +18,19 @@ Transfer whole(int peer, std::string& bytes) {
   return {peer, reinterpret_cast<std::byte*>(bytes.data()), bytes.size()};
 }
 
-// A transfer is a trade in the group of its two ranks.
-Trade trade_of(int rank, const Half& half, void* stream) {
+// A transfer is an exchange in the group of its two ranks.
+Exchange exchange_of(int rank, const Half& half, void* stream) {
   const int peer = *half.call.peer;
-  Trade trade{.group = {std::min(rank, peer), std::max(rank, peer)}, .index = rank < peer ? 0 : 1, .stream = stream};
-  (half.call.op == "send" ? trade.sends : trade.receives).push_back({1 - trade.index, half.values});
-  return trade;
+  Exchange exchange{
+      .group = {std::min(rank, peer), std::max(rank, peer)}, .index = rank < peer ? 0 : 1, .stream = stream};
+  (half.call.op == "send" ? exchange.sends : exchange.receives).push_back({1 - exchange.index, half.values});
+  return exchange;
 }
 
 class ProcessWorld final : public World, Transport {
  public:
   explicit ProcessWorld(const WorldOptions& options)
-      : options_(options), job_(Job::join(options)), link_(job_.link()), host_(link_, options.chunk_bytes) {
+      : options_(options), job_(Membership::join(options)), link_(job_.link()), host_(link_, options.chunk_bytes) {
     check_launcher(link_.process(), link_.processes());
     if (options.backend == Backend::nccl) device_.emplace(job_, options.timeout.count());
     if (!device_ && !options.ordered_sums) native_.emplace(link_, options.chunk_bytes);
@@ -64,7 +64,7 @@ class ProcessWorld final : public World, Transport {
       });
       // Whatever a rank made of being stopped in mid-collective, it is no culprit.
       if (stopped_) error = Aborted().what();
-      link_.send(0, Channel::appeal, {{"leave", error ? json(*error) : json()}});
+      link_.send(0, Channel::appeal, {{"leave", error}});
     }
     std::optional<Failure> outcome = await_outcome();
     if (outcome && device_) device_->reset();
@@ -102,23 +102,25 @@ class ProcessWorld final : public World, Transport {
     move([&] { device_ ? device_->perform(request, operation) : on_host(operation); });
   }
 
-  void trade(const Request& request, const Trade& trade) override {
+  void exchange(const Request& request, const Exchange& exchange) override {
     agree_on(request);
-    move([&] { device_ ? device_->perform(request.call, trade) : on_host(trade); });
+    move([&] { device_ ? device_->perform(request.call, exchange) : on_host(exchange); });
   }
 
   // Every rank moves its halves one by one, in the order of the referee's rulings. The earliest transfer that is not
   // done therefore has both its ranks, and no cycle of waits can form.
   void transfer(int rank, std::span<const Half> halves, void* stream) override {
     throw_if_cut_short();
-    std::vector<Trade> trades;
-    for (const Half& half : halves) trades.push_back(trade_of(rank, half, stream));
-    link_.send(0, Channel::appeal, {{"post", pack(halves)}});
+    std::vector<Exchange> exchanges;
+    json calls;
+    for (const Half& half : halves) exchanges.push_back(exchange_of(rank, half, stream));
+    for (const Half& half : halves) calls.push_back(half.call);
+    link_.send(0, Channel::appeal, {{"post", calls}});
     for (std::size_t moved = 0; moved < halves.size(); ++moved) {
       const json ruling = link_.receive(Channel::ruling).body;
-      if (!ruling.is_object()) throw Aborted();
+      if (!ruling.contains("from")) throw Aborted();
       const std::size_t h = ruling["from"] == rank ? 0 : halves.size() - 1;
-      move([&] { device_ ? device_->perform(halves[h].call, trades[h]) : host_.perform(trades[h]); });
+      move([&] { device_ ? device_->perform(halves[h].call, exchanges[h]) : host_.perform(exchanges[h]); });
     }
   }
 
@@ -129,7 +131,7 @@ class ProcessWorld final : public World, Transport {
 
   void agree_on(const Request& request) {
     throw_if_cut_short();
-    link_.send(0, Channel::appeal, {{"arrive", pack(request)}});
+    link_.send(0, Channel::appeal, {{"arrive", request}});
     if (!link_.receive(Channel::ruling).body.get<bool>()) throw Aborted();
   }
 
@@ -155,7 +157,7 @@ class ProcessWorld final : public World, Transport {
   std::optional<Failure> await_outcome() {
     for (;;) {
       const json ruling = link_.receive(Channel::ruling).body;
-      if (ruling.is_null() || ruling.is_array()) return unpack_outcome(ruling);
+      if (ruling.contains("outcome")) return ruling["outcome"].get<std::optional<Failure>>();
       if (!ruling.is_object() || !device_) continue;
       const int from = ruling["from"].get<int>(), to = ruling["to"].get<int>();
       device_->decline({std::min(from, to), std::max(from, to)});
@@ -169,7 +171,7 @@ class ProcessWorld final : public World, Transport {
   }
 
   WorldOptions options_;
-  Job& job_;
+  Membership& job_;
   Link& link_;
   HostCollectives host_;
   std::optional<NativeCollectives> native_;  // takes the place of host_, except in transfers

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/comm/reduce.h"
+#include "harness/comm/transport.h"
 
 namespace gradparity::comm::mpi {
 namespace {
@@ -32,7 +32,7 @@ std::size_t HostCollectives::slot_bytes(const Operation& operation) const {
 }
 
 template <class Send, class Receive>
-void HostCollectives::trade(const Operation& operation, Send send, Receive receive) {
+void HostCollectives::exchange(const Operation& operation, Send send, Receive receive) {
   sends_.clear();
   receives_.clear();
   for (int m = 0; m < operation.group.size(); ++m) {
@@ -48,7 +48,7 @@ template <class Part>
 void HostCollectives::reduce_parts(const Operation& operation, Part part, std::byte* result) {
   const Bytes own = part(operation.index);
   const auto slot = [&](int m) { return Bytes(slots_).subspan(m * slot_bytes(operation), own.size()); };
-  trade(operation, part, slot);
+  exchange(operation, part, slot);
   inputs_.clear();
   for (int m = 0; m < operation.group.size(); ++m) inputs_.push_back((m == operation.index ? own : slot(m)).data());
   const DType dtype = operation.input.dtype;
@@ -66,14 +66,13 @@ void HostCollectives::all_reduce(const Operation& operation) {
   for (std::size_t start = 0; start < bytes; start += each * ranks) {
     const auto part = [&](int m) { return slice(values, start + m * each, each); };
     reduce_parts(operation, part, part(operation.index).data());
-    trade(operation, [&](int) { return part(operation.index); }, part);
+    exchange(operation, [&](int) { return part(operation.index); }, part);
   }
 }
 
 void HostCollectives::perform(const Operation& operation) {
   const Buffer &input = operation.input, &output = operation.output;
-  const std::size_t in = bytes_of(input), out = bytes_of(output), ranks = operation.group.size();
-  const int self = operation.index;
+  const std::size_t in = bytes_of(input), out = bytes_of(output);
   switch (operation.op) {
     case Op::all_reduce: return all_reduce(operation);
     case Op::reduce_scatter:
@@ -83,29 +82,20 @@ void HostCollectives::perform(const Operation& operation) {
       }
       return;
     case Op::all_gather:
-    case Op::all_to_all: {
-      const std::size_t each = out / ranks, stride = operation.op == Op::all_gather ? 0 : each;
-      const auto from = [&](int m) { return slice(input, m * stride, each); };
-      const auto to = [&](int m) { return slice(output, m * each, each); };
-      trade(operation, from, to);
-      return copy_bytes(to(self).data(), from(self).data(), each);
-    }
-    case Op::broadcast:
-      return trade(
-          operation, [&](int) { return slice(input, 0, self == operation.root ? in : 0); },
-          [&](int m) { return slice(output, 0, m == operation.root ? out : 0); });
+      exchange(operation, [&](int) { return slice(input, 0, in); }, [&](int m) { return slice(output, m * in, in); });
+      return copy_bytes(at(output, operation.index * in), input.data, in);
     case Op::barrier: return;  // agreeing on it was the barrier
   }
 }
 
-void HostCollectives::perform(const Trade& trade) {
+void HostCollectives::perform(const Exchange& exchange) {
   const auto list = [&](const std::vector<Part>& parts, std::vector<Transfer>& transfers) {
     transfers.clear();
     for (const auto& [member, values] : parts)
-      transfers.push_back({trade.group[member], at(values, 0), bytes_of(values)});
+      transfers.push_back({exchange.group[member], at(values, 0), bytes_of(values)});
   };
-  list(trade.sends, sends_);
-  list(trade.receives, receives_);
+  list(exchange.sends, sends_);
+  list(exchange.receives, receives_);
   link_.exchange(sends_, receives_, chunk_);
 }
 

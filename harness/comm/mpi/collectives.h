@@ -16,12 +16,12 @@ class HostCollectives {
 
   // The whole group calls it, having agreed on the operation.
   void perform(const Operation& operation);
-  void perform(const Trade& trade);
+  void perform(const Exchange& exchange);
 
  private:
   // Sends `send(m)` to each other member m of the group, and receives `receive(m)` from it.
   template <class Send, class Receive>
-  void trade(const Operation& operation, Send send, Receive receive);
+  void exchange(const Operation& operation, Send send, Receive receive);
 
   // Reduces every member's `part(index)` into `result`. No part is longer than a slot.
   template <class Part>

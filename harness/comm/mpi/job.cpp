@@ -6,7 +6,7 @@
 #include <iostream>
 #include <unistd.h>
 
-#include "harness/comm/mpi/start.h"
+#include "harness/comm/mpi/link.h"
 #include "harness/comm/watchdog.h"
 #include "harness/core/error.h"
 #include "harness/core/text.h"
@@ -37,13 +37,13 @@ std::vector<int> stopped_siblings() {
   return ranks;
 }
 
-Job* joined = nullptr;  // never destroyed: other threads may outlive main
+Membership* joined = nullptr;  // never destroyed: other threads may outlive main
 
 }  // namespace
 
-Job::Job(const WorldOptions& options) { watcher_.emplace(link_, options); }
+Membership::Membership(const WorldOptions& options) { watcher_.emplace(link_, options); }
 
-Job& Job::join(const WorldOptions& options) {
+Membership& Membership::join(const WorldOptions& options) {
   if (joined != nullptr) {
     if (!joined->watcher_) throw Unavailable("the MPI job has already finished");
     return *joined;
@@ -54,15 +54,15 @@ Job& Job::join(const WorldOptions& options) {
     Failure failure{Failure::Kind::timeout, stopped_siblings(),
                     fmt::format("not every process joined the MPI job within {:g} s", patience)};
     if (!failure.culprits.empty()) failure.message += "; stopped: " + list_ranks(failure.culprits);
-    std::_Exit(last_words(options, failure));
+    std::_Exit(report_fatal(options, failure));
   });
   const StartGuard guard(options);
-  joined = new Job({.timeout = options.timeout});
+  joined = new Membership({.timeout = options.timeout});
   std::atexit([] { joined->finish(kParity, ""); });
   return *joined;
 }
 
-json Job::gather(const std::string& step, const json& note) {
+json Membership::gather(const std::string& step, const json& note) {
   if (link_.process() != 0) {
     link_.send(0, Channel::meeting, json::array({step, note}));
     return link_.receive(Channel::meeting).body;
@@ -76,7 +76,7 @@ json Job::gather(const std::string& step, const json& note) {
   return all;
 }
 
-json Job::meet(const std::string& step, const json& note) {
+json Membership::meet(const std::string& step, const json& note) {
   json notes = json::array();
   for (const json& other : gather(step, note)) {
     const auto theirs = other[0].get<std::string>();
@@ -93,7 +93,7 @@ json Job::meet(const std::string& step, const json& note) {
   return notes;
 }
 
-int Job::finish(int code, const std::string& why) {
+int Membership::finish(int code, const std::string& why) {
   if (!watcher_) return code;
   std::cout.flush();
   std::fflush(nullptr);
@@ -107,7 +107,7 @@ int Job::finish(int code, const std::string& why) {
   }
   watcher_.reset();
   const Deadline deadline(10, [] {
-    std::_Exit(last_words({}, {Failure::Kind::timeout, {}, "a process froze as the MPI job was ending"}));
+    std::_Exit(report_fatal({}, {Failure::Kind::timeout, {}, "a process froze as the MPI job was ending"}));
   });
   link_.close();
   return code;
@@ -119,8 +119,8 @@ int finish_job(int code, const std::string& why) {
   if (mpi::joined != nullptr) return mpi::joined->finish(code, why);
   if (!launcher_rank()) return code;
   // A higher code says "no verdict" too, in the words of `git bisect`.
-  const auto on_fatal = [code](const Failure& failure) { return std::max(code, last_words({}, failure)); };
-  return mpi::Job::join({.on_fatal = on_fatal}).finish(code, why);
+  const auto on_fatal = [code](const Failure& failure) { return std::max(code, report_fatal({}, failure)); };
+  return mpi::Membership::join({.on_fatal = on_fatal}).finish(code, why);
 }
 
 }  // namespace gradparity::comm

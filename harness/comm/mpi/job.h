@@ -5,10 +5,10 @@
 
 namespace gradparity::comm::mpi {
 
-class Job {
+class Membership {
  public:
   // Joins on the first call. The job is finished at exit, unless finish_job has done so.
-  static Job& join(const WorldOptions& options);
+  static Membership& join(const WorldOptions& options);
 
   Link& link() { return link_; }
   Watcher& watcher() { return *watcher_; }
@@ -25,7 +25,7 @@ class Job {
   int finish(int code, const std::string& why);
 
  private:
-  explicit Job(const WorldOptions& options);
+  explicit Membership(const WorldOptions& options);
 
   // Every process's [step, note].
   nlohmann::json gather(const std::string& step, const nlohmann::json& note);

@@ -8,7 +8,6 @@
 #include <thread>
 #include <unistd.h>
 
-#include "harness/comm/mpi/start.h"
 #include "harness/comm/world.h"
 #include "harness/core/error.h"
 
@@ -63,7 +62,7 @@ Link::Link() {
   }
   MPI_Comm_rank(MPI_COMM_WORLD, &process_);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
-  bells_.resize(size);
+  semaphores_.resize(size);
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Comm_idup(MPI_COMM_WORLD, &comm_, &request);
   finish(request);
@@ -72,45 +71,46 @@ Link::Link() {
 }
 
 void Link::meet_neighbours() {
-  struct Card {
+  struct Identity {
     std::array<char, MPI_MAX_PROCESSOR_NAME> node{};
     std::uint64_t token = 0;
     std::size_t host_id = 0;
-    std::string bell(int listener) const { return fmt::format("/gradparity-{:x}-{}", token, listener); }
+    std::string semaphore(int listener) const { return fmt::format("/gradparity-{:x}-{}", token, listener); }
   } own;
   int length = 0;
   MPI_Get_processor_name(own.node.data(), &length);
   // NCCL takes processes with different ids for different nodes, and only then lets them share a GPU.
   if (const char* id = std::getenv("NCCL_HOSTID")) own.host_id = std::hash<std::string_view>()(id);
   own.token = std::uint64_t{std::random_device()()} << 32U | static_cast<unsigned>(getpid());
-  // Without a bell, as where /dev/shm is missing, polling still gets there.
-  const auto opened = [](sem_t* bell) { return bell == SEM_FAILED ? nullptr : bell; };
-  for (const int l : {0, 1}) bells_[process_][l] = opened(sem_open(own.bell(l).c_str(), O_CREAT | O_EXCL, 0600, 0));
+  // Without a semaphore, as where /dev/shm is missing, polling still gets there.
+  const auto opened = [](sem_t* semaphore) { return semaphore == SEM_FAILED ? nullptr : semaphore; };
+  for (const int l : {0, 1})
+    semaphores_[process_][l] = opened(sem_open(own.semaphore(l).c_str(), O_CREAT | O_EXCL, 0600, 0));
 
-  std::vector<Card> cards(bells_.size());
+  std::vector<Identity> identities(semaphores_.size());
   MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Iallgather(&own, sizeof own, MPI_BYTE, cards.data(), sizeof own, MPI_BYTE, comm_, &request);
+  MPI_Iallgather(&own, sizeof own, MPI_BYTE, identities.data(), sizeof own, MPI_BYTE, comm_, &request);
   finish(request);
   for (int p = 0; p < processes(); ++p) {
-    if (cards[p].node != own.node) continue;
+    if (identities[p].node != own.node) continue;
     if (p == process_) local_process_ = local_processes_;
-    if (cards[p].host_id == own.host_id) ++local_processes_;
+    if (identities[p].host_id == own.host_id) ++local_processes_;
     if (p == process_) continue;
-    for (const int l : {0, 1}) bells_[p][l] = opened(sem_open(cards[p].bell(l).c_str(), 0));
+    for (const int l : {0, 1}) semaphores_[p][l] = opened(sem_open(identities[p].semaphore(l).c_str(), 0));
   }
   MPI_Ibarrier(comm_, &request);
   finish(request);
-  for (const int l : {0, 1}) sem_unlink(own.bell(l).c_str());
+  for (const int l : {0, 1}) sem_unlink(own.semaphore(l).c_str());
 }
 
 void Link::close() {
   // Heartbeats that nobody will receive may never complete, so this wait is short.
-  for (const Time start = Clock::now(); !flush() && Clock::now() - start < 1s;) nap(Listener::worker, start);
+  for (const Time start = Clock::now(); !flush() && Clock::now() - start < 1s;) sleep(Listener::worker, start);
   if (started_mpi_) MPI_Finalize();
 }
 
 void Link::finish(MPI_Request& request) {
-  for (const Time start = Clock::now(); !completed(request);) nap(Listener::worker, start);
+  for (const Time start = Clock::now(); !completed(request);) sleep(Listener::worker, start);
 }
 
 MPI_Comm Link::communicator_of(const std::vector<int>& group) {
@@ -128,28 +128,28 @@ MPI_Comm Link::communicator_of(const std::vector<int>& group) {
 
 // MPI does not say whose turn it is, so the whole group is woken.
 void Link::finish(MPI_Request& request, std::span<const int> group) {
-  const auto ring_all = [&] {
+  const auto wake_all = [&] {
     for (const int peer : group) {
-      if (peer != process_) ring(peer, Listener::worker);
+      if (peer != process_) wake(peer, Listener::worker);
     }
   };
-  for (const Time start = Clock::now(); !completed(request); nap(Listener::worker, start)) ring_all();
-  ring_all();
+  for (const Time start = Clock::now(); !completed(request); sleep(Listener::worker, start)) wake_all();
+  wake_all();
 }
 
-void Link::ring(int process, Listener listener) {
-  if (sem_t* bell = bells_[process][static_cast<int>(listener)]) sem_post(bell);
+void Link::wake(int process, Listener listener) {
+  if (sem_t* semaphore = semaphores_[process][static_cast<int>(listener)]) sem_post(semaphore);
 }
 
-void Link::nap(Listener listener, Time since) {
+void Link::sleep(Listener listener, Time since) {
   const Clock::duration shortest = local_processes_ == processes() ? 400us : 50us;
   const auto length = std::clamp<Clock::duration>((Clock::now() - since) / 8, shortest, 50ms);
-  sem_t* bell = bells_[process_][static_cast<int>(listener)];
-  if (bell == nullptr) return std::this_thread::sleep_for(length);
+  sem_t* semaphore = semaphores_[process_][static_cast<int>(listener)];
+  if (semaphore == nullptr) return std::this_thread::sleep_for(length);
   const std::chrono::nanoseconds end = std::chrono::system_clock::now().time_since_epoch() + length;
   const timespec until{end / 1s, (end % 1s).count()};
-  sem_timedwait(bell, &until);
-  while (sem_trywait(bell) == 0) {
+  sem_timedwait(semaphore, &until);
+  while (sem_trywait(semaphore) == 0) {
   }
 }
 
@@ -166,7 +166,7 @@ void Link::send(int to, Channel channel, const nlohmann::json& body) {
     MPI_Isend(parcel.bytes.data(), static_cast<int>(parcel.bytes.size()), MPI_BYTE, to, static_cast<int>(channel),
               comm_, &parcel.request);
   }
-  ring(to, channel >= Channel::appeal ? Listener::watcher : Listener::worker);
+  wake(to, channel >= Channel::appeal ? Listener::watcher : Listener::worker);
 }
 
 std::optional<Message> Link::poll(Channel channel) {
@@ -189,7 +189,7 @@ std::optional<Message> Link::poll(Channel channel) {
 }
 
 Message Link::receive(Channel channel) {
-  for (const Time start = Clock::now();; nap(Listener::worker, start)) {
+  for (const Time start = Clock::now();; sleep(Listener::worker, start)) {
     if (auto message = poll(channel)) return std::move(*message);
   }
 }
@@ -211,16 +211,16 @@ void Link::exchange(std::span<const Transfer> sends, std::span<const Transfer> r
         if (bytes != 0 && sending) MPI_Isend(data, bytes, MPI_BYTE, transfer.peer, tag, comm_, &requests[t]);
         if (bytes != 0 && !sending) MPI_Irecv(data, bytes, MPI_BYTE, transfer.peer, tag, comm_, &requests[t]);
         posted[t] += bytes;
-        ring(transfer.peer, Listener::worker);
+        wake(transfer.peer, Listener::worker);
         moved = Clock::now();
       }
       if (requests[t] == MPI_REQUEST_NULL) continue;
       busy = true;
       // Where processes may not read each other's memory, a message goes in fragments that both ends must keep moving.
-      ring(transfer.peer, Listener::worker);
+      wake(transfer.peer, Listener::worker);
     }
     if (!busy) return;
-    nap(Listener::worker, moved);
+    sleep(Listener::worker, moved);
   }
 }
 

@@ -13,7 +13,22 @@
 #include <span>
 #include <vector>
 
+#include "harness/comm/world.h"
+
 namespace gradparity::comm::mpi {
+
+// MPI ends a process that it cannot start, mostly with exit 1, which is our code for a divergence. While a guard lives,
+// such an end goes through `on_fatal`, which gives the code. `options` must outlive it.
+class StartGuard {
+ public:
+  explicit StartGuard(const WorldOptions& options);
+  StartGuard(const StartGuard&) = delete;
+  StartGuard& operator=(const StartGuard&) = delete;
+  ~StartGuard();
+};
+
+// Initialises MPI for several threads, or ends the process.
+void start();
 
 // Each process has two threads that talk: the one that works, and the one that watches.
 enum class Listener : std::uint8_t { worker, watcher };
@@ -39,15 +54,15 @@ struct Transfer {
 };
 
 // MPI's blocking calls spin, which starves the other ranks where they outnumber the cores, and cannot be given up. So
-// every call here is non-blocking. Between polls a thread sleeps on a bell that senders on its node ring; senders on
-// other nodes are noticed by polling, at intervals that grow with the wait.
+// every call here is non-blocking. Between polls a thread sleeps on a semaphore that senders on its node post; senders
+// on other nodes are noticed by polling, at intervals that grow with the wait.
 class Link {
  public:
   Link();  // starts MPI, unless the program has; every process calls it
   void close();
 
   int process() const { return process_; }
-  int processes() const { return static_cast<int>(bells_.size()); }
+  int processes() const { return static_cast<int>(semaphores_.size()); }
   int local_process() const { return local_process_; }
   int local_processes() const { return local_processes_; }
 
@@ -65,10 +80,10 @@ class Link {
   MPI_Comm communicator_of(const std::vector<int>& group);
   void finish(MPI_Request& request, std::span<const int> group);
 
-  // Sleeps until the bell rings, or for a small part of the time that has passed `since`.
+  // Sleeps until it is woken, or for a small part of the time that has passed `since`.
   using Time = std::chrono::steady_clock::time_point;
-  void nap(Listener listener, Time since);
-  void ring(int process, Listener listener);
+  void sleep(Listener listener, Time since);
+  void wake(int process, Listener listener);
 
  private:
   struct Parcel {
@@ -84,7 +99,7 @@ class Link {
   MPI_Comm comm_ = MPI_COMM_NULL;
   bool started_mpi_ = false;
   int process_ = 0, local_process_ = 0, local_processes_ = 0;
-  std::vector<std::array<sem_t*, 2>> bells_;       // by process and listener; null where out of reach
+  std::vector<std::array<sem_t*, 2>> semaphores_;  // by process and listener; null where out of reach
   std::array<std::optional<Parcel>, 5> incoming_;  // by channel
   std::mutex outgoing_mutex_;
   std::list<Parcel> outgoing_;

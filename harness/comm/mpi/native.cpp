@@ -1,15 +1,54 @@
 #include "harness/comm/mpi/native.h"
 
 #include <algorithm>
+#include <array>
 #include <climits>
 
-#include "harness/comm/mpi/reductions.h"
-#include "harness/comm/reduce.h"
+#include "harness/comm/transport.h"
 
 namespace gradparity::comm::mpi {
 namespace {
 
 constexpr std::size_t kWidest = 8;  // bytes in an element
+
+constexpr std::array kTypes{DType::fp64, DType::fp32, DType::bf16, DType::fp16, DType::e4m3, DType::e5m2, DType::i64,
+                            DType::i32,  DType::i16,  DType::i8,   DType::u64,  DType::u32,  DType::u16,  DType::u8};
+
+// An operator is told nothing but the datatype, so each dtype has one of its own.
+const std::array<MPI_Datatype, kTypes.size()>& own_types() {
+  static const auto types = [] {
+    std::array<MPI_Datatype, kTypes.size()> made{};
+    for (std::size_t t = 0; t < made.size(); ++t) {
+      const std::size_t width = size_of(kTypes[t]);
+      MPI_Type_dup(width == 8   ? MPI_UINT64_T
+                   : width == 4 ? MPI_UINT32_T
+                   : width == 2 ? MPI_UINT16_T
+                                : MPI_UINT8_T,
+                   &made[t]);
+    }
+    return made;
+  }();
+  return types;
+}
+
+// MPI calls it from whichever thread is making progress.
+template <Reduce kHow>
+void combine(void* earlier, void* later, int* count, MPI_Datatype* type) {
+  const DType dtype = kTypes[std::ranges::find(own_types(), *type) - own_types().begin()];
+  const std::array inputs{static_cast<const std::byte*>(earlier), static_cast<const std::byte*>(later)};
+  reduce(inputs, {later, static_cast<std::size_t>(*count), dtype}, kHow);
+}
+
+// A maximum of +0 and -0 is whichever came first. Were it declared commutative, replicas could get different bits.
+template <Reduce kHow>
+MPI_Op own_op() {
+  static const auto op = [] {
+    MPI_Op made = MPI_OP_NULL;
+    MPI_Op_create(combine<kHow>, kHow == Reduce::sum ? 1 : 0, &made);
+    return made;
+  }();
+  return op;
+}
 
 }  // namespace
 
@@ -116,59 +155,49 @@ void NativeCollectives::all_gather(const Operation& o) {
   }
 }
 
-void NativeCollectives::all_to_all(const Operation& o) {
-  const std::size_t most = stretch(o.group.size());
-  in_.split(o.input, o.group.size());
-  out_.split(o.output, o.group.size());
-  for (std::size_t start = 0; start < in_.longest(); start += most) {
-    in_.select(start, most);
-    out_.select(start, most);
-    in_.pack();
-    call(o.group, [&](MPI_Comm comm, MPI_Request* request) {
-      MPI_Ialltoall(in_.data(), in_.counts()[0], MPI_BYTE, out_.data(), out_.counts()[0], MPI_BYTE, comm, request);
-    });
-    out_.unpack();
-  }
-}
-
-void NativeCollectives::broadcast(const Operation& o) {
-  for (std::size_t start = 0; start < bytes_of(o.input); start += chunk_) {
-    const int bytes = static_cast<int>(std::min(chunk_, bytes_of(o.input) - start));
-    call(o.group, [&](MPI_Comm comm, MPI_Request* request) {
-      MPI_Ibcast(at(o.input, start), bytes, MPI_BYTE, o.root, comm, request);
-    });
-  }
-}
-
 void NativeCollectives::perform(const Operation& operation) {
   switch (operation.op) {
     case Op::all_reduce: return all_reduce(operation);
     case Op::reduce_scatter: return reduce_scatter(operation);
     case Op::all_gather: return all_gather(operation);
-    case Op::all_to_all: return all_to_all(operation);
-    case Op::broadcast: return broadcast(operation);
     case Op::barrier: return;  // agreeing on it was the barrier
   }
 }
 
-void NativeCollectives::perform(const Trade& trade) {
-  const std::size_t most = stretch(trade.group.size());
-  in_.split(trade.sends);
-  out_.split(trade.receives);
+void NativeCollectives::perform(const Exchange& exchange) {
+  const std::size_t most = stretch(exchange.group.size());
+  in_.split(exchange.sends);
+  out_.split(exchange.receives);
   // Every member must make as many rounds as the longest part of all needs.
   auto longest = static_cast<std::int64_t>(in_.longest());
-  call(trade.group, [&](MPI_Comm comm, MPI_Request* request) {
+  call(exchange.group, [&](MPI_Comm comm, MPI_Request* request) {
     MPI_Iallreduce(MPI_IN_PLACE, &longest, 1, MPI_INT64_T, MPI_MAX, comm, request);
   });
   for (std::size_t start = 0; start < longest; start += most) {
     in_.select(start, most);
     out_.select(start, most);
     in_.pack();
-    call(trade.group, [&](MPI_Comm comm, MPI_Request* request) {
+    call(exchange.group, [&](MPI_Comm comm, MPI_Request* request) {
       MPI_Ialltoallv(in_.data(), in_.counts(), in_.offsets(), MPI_BYTE, out_.data(), out_.counts(), out_.offsets(),
                      MPI_BYTE, comm, request);
     });
     out_.unpack();
+  }
+}
+
+Reduction reduction_for(DType dtype, Reduce how) {
+  MPI_Datatype own = own_types().at(std::ranges::find(kTypes, dtype) - kTypes.begin());
+  if (how == Reduce::max) return {own, own_op<Reduce::max>()};
+  if (how == Reduce::min) return {own, own_op<Reduce::min>()};
+  switch (dtype) {
+    case DType::fp64: return {MPI_DOUBLE, MPI_SUM};
+    case DType::fp32: return {MPI_FLOAT, MPI_SUM};
+    // Unsigned sums wrap, and have the bits of the signed ones.
+    case DType::i64:
+    case DType::u64: return {MPI_UINT64_T, MPI_SUM};
+    case DType::i32:
+    case DType::u32: return {MPI_UINT32_T, MPI_SUM};
+    default: return {own, own_op<Reduce::sum>()};
   }
 }
 

@@ -1,12 +1,26 @@
 // Collectives on host memory, by MPI's own non-blocking ones.
 #pragma once
 
+#include <mpi.h>
 #include <vector>
 
+#include "harness/comm/communicator.h"
 #include "harness/comm/mpi/link.h"
 #include "harness/comm/transport.h"
 
 namespace gradparity::comm::mpi {
+
+// The datatypes and operators with which MPI reduces our dtypes.
+struct Reduction {
+  MPI_Datatype type;
+  MPI_Op op;
+};
+
+// It gives a sum for Reduce::avg. MPI must have started; what this registers lasts until MPI ends.
+//
+// Sums of 32 and 64 bits are MPI's own. The rest is registered, and computes as `reduce` does: MPI has no narrow
+// floats, its maxima may drop a NaN, and Open MPI's vector code lets narrow integers saturate.
+Reduction reduction_for(DType dtype, Reduce how);
 
 // MPI counts in ints, so a long buffer goes in rounds of at most a chunk. Where a buffer has a part for each member, a
 // round takes a stretch of every part, and packs those end to end.
@@ -15,9 +29,9 @@ class NativeCollectives {
   // All working memory is taken here, since a rank that threw in mid-collective would strand its group.
   NativeCollectives(Link& link, std::size_t chunk_bytes);
 
-  // The whole group calls these, having agreed on the call. The trade is an uneven all_to_all.
+  // The whole group calls these, having agreed on the call. The exchange is an uneven all_to_all.
   void perform(const Operation& operation);
-  void perform(const Trade& trade);
+  void perform(const Exchange& exchange);
 
  private:
   // A buffer with a part for each member, and one round's share of it.
@@ -53,8 +67,6 @@ class NativeCollectives {
   void all_reduce(const Operation& operation);
   void reduce_scatter(const Operation& operation);
   void all_gather(const Operation& operation);
-  void all_to_all(const Operation& operation);
-  void broadcast(const Operation& operation);
   std::size_t stretch(std::size_t members) const;  // the bytes of each part in a round
 
   Link& link_;

@@ -1,11 +1,10 @@
-#include "harness/comm/mpi/start.h"
-
 #include <atomic>
 #include <cstdlib>
 #include <dlfcn.h>
 #include <mpi.h>
 #include <thread>
 
+#include "harness/comm/mpi/link.h"
 #include "harness/comm/watchdog.h"
 
 namespace gradparity::comm::mpi {
@@ -15,7 +14,7 @@ std::atomic<const WorldOptions*> guarded = nullptr;
 
 // Says that MPI failed, and gives the exit code.
 int report_failure(const WorldOptions* options) {
-  const int code = last_words(
+  const int code = report_fatal(
       options != nullptr ? *options : WorldOptions{},
       {.message = "MPI could not start, so there is no verdict; check what it printed and its settings, such as "
                   "OMPI_MCA_pml and OMPI_MCA_btl, or run without a launcher on --backend threads"});

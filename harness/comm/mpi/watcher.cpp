@@ -25,7 +25,7 @@ Watcher::Watcher(Link& link, WorldOptions options)
 
 Watcher::~Watcher() {
   stop_ = true;
-  link_.ring(link_.process(), Listener::watcher);
+  link_.wake(link_.process(), Listener::watcher);
   thread_.join();
 }
 
@@ -39,12 +39,12 @@ void Watcher::begin(const Mesh& mesh) {
   ++run_;
   if (link_.process() != 0) return;
   referee_.emplace(mesh, options_.timeout.count());
-  link_.ring(0, Listener::watcher);
+  link_.wake(0, Listener::watcher);
 }
 
 void Watcher::watch() {
   Stopwatch watch;
-  for (Link::Time heard = std::chrono::steady_clock::now(); !stop_; link_.nap(Listener::watcher, heard)) {
+  for (Link::Time heard = std::chrono::steady_clock::now(); !stop_; link_.sleep(Listener::watcher, heard)) {
     const std::lock_guard lock(mutex_);
     const double seconds = watch.lap();
     check_liveness(seconds);
@@ -65,23 +65,22 @@ bool Watcher::hear_appeals(double seconds) {
     if (!appeal) break;
     any = true;
     if (appeal->body.contains("arrive")) {
-      for (const int rank : referee_->arrive(appeal->from, unpack_request(appeal->body["arrive"]))) {
+      for (const int rank : referee_->arrive(appeal->from, appeal->body["arrive"].get<Request>())) {
         link_.send(rank, Channel::ruling, true);
       }
     } else if (appeal->body.contains("post")) {
-      for (const auto& [from, to] : referee_->post(appeal->from, unpack_halves(appeal->body["post"]))) {
+      for (const auto& [from, to] : referee_->post(appeal->from, appeal->body["post"].get<OpenHalves>())) {
         for (const int rank : {from, to}) link_.send(rank, Channel::ruling, {{"from", from}, {"to", to}});
       }
     } else {
-      const nlohmann::json& error = appeal->body["leave"];
-      referee_->leave(appeal->from, error.is_null() ? std::nullopt : std::optional(error.get<std::string>()));
+      referee_->leave(appeal->from, appeal->body["leave"].get<std::optional<std::string>>());
     }
     refuse();
   }
   if (referee_->failed() && failed_run_.exchange(run_) != run_) since_beat_ = kBeat;
   if (referee_->stuck()) end_job_locked(*referee_->outcome());
   if (referee_->over()) {
-    const nlohmann::json outcome = pack(referee_->outcome());
+    const nlohmann::json outcome{{"outcome", referee_->outcome()}};
     for (int p = 0; p < link_.processes(); ++p) link_.send(p, Channel::ruling, outcome);
     referee_.reset();
   }
@@ -94,7 +93,7 @@ void Watcher::check_liveness(double seconds) {
   while (const auto beat = link_.poll(Channel::liveness)) {
     if (beat->body.is_object()) {
       // Only the leader has the finished runs, so it saves them if it gets the time.
-      if (self == 0 && options_.on_fatal) last_words(options_, *unpack_outcome(beat->body["why"]));
+      if (self == 0 && options_.on_fatal) report_fatal(options_, beat->body["why"].get<Failure>());
       std::_Exit(beat->body["exit"].get<int>());
     }
     silence_[beat->from] = 0;
@@ -112,7 +111,7 @@ void Watcher::check_liveness(double seconds) {
   }
   if (!expired) return;
   end_job_locked({Failure::Kind::timeout, silent,
-                  fmt::format("{} gave no sign of life within the time-out of {:g} s: frozen, or cut off",
+                  fmt::format("{} did not respond within the time-out of {:g} s: frozen, or cut off",
                               list_ranks(silent), options_.timeout.count()),
                   referee_ ? referee_->states() : std::vector<RankState>{}});
 }
@@ -123,9 +122,9 @@ void Watcher::end_job(const Failure& failure) {
 }
 
 void Watcher::end_job_locked(const Failure& failure) {
-  const int code = last_words(options_, failure);
+  const int code = report_fatal(options_, failure);
   // Short, since the sender will not be there to see a long message through.
-  const nlohmann::json why = pack(Failure{failure.kind, {}, failure.message.substr(0, 1000)});
+  const nlohmann::json why = Failure{failure.kind, {}, failure.message.substr(0, 1000)};
   // The launcher wakes a stopped process before it kills it. Told first, that one will not carry on and write a report.
   for (int p = 0; p < link_.processes(); ++p) {
     if (p != link_.process()) link_.send(p, Channel::liveness, {{"exit", code}, {"why", why}});

@@ -1,4 +1,4 @@
-// The thread in each process that trades heartbeats with the leader. The leader's also hosts the referee.
+// The thread in each process that exchanges heartbeats with the leader. The leader's also hosts the referee.
 #pragma once
 
 #include <atomic>

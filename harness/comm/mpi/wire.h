@@ -6,13 +6,22 @@
 #include "harness/comm/transport.h"
 #include "harness/comm/world.h"
 
-namespace gradparity::comm::mpi {
+// The library has its own only from 3.12 on.
+template <class T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(json& packed, const std::optional<T>& value) { packed = value ? json(*value) : json(); }
+  static void from_json(const json& packed, std::optional<T>& value) {
+    value = packed.is_null() ? std::nullopt : std::optional(packed.get<T>());
+  }
+};
 
-nlohmann::json pack(const Request& request);
-nlohmann::json pack(const std::optional<Failure>& outcome);
-nlohmann::json pack(std::span<const Half> halves);
-std::vector<Collective> unpack_halves(const nlohmann::json& packed);
-Request unpack_request(const nlohmann::json& packed);
-std::optional<Failure> unpack_outcome(const nlohmann::json& packed);
+namespace gradparity::inline core {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Collective, op, reduce, dtype, axes, elements, phase, microbatch, keys, peer)
+}  // namespace gradparity::inline core
 
-}  // namespace gradparity::comm::mpi
+namespace gradparity::comm {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counts, sent, received)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Request, call, counts)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankState, last, pending, finished)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, kind, culprits, message, ranks)
+}  // namespace gradparity::comm

@@ -1,13 +1,13 @@
 #include "harness/comm/nccl/collectives.h"
 
-#include "harness/comm/nccl/loader.h"
 #include "harness/comm/watchdog.h"
 #include "harness/core/error.h"
 #include "harness/core/text.h"
 
 namespace gradparity::comm::nccl {
 
-DeviceCollectives::DeviceCollectives(mpi::Job& job, double timeout_seconds) : job_(job), timeout_(timeout_seconds) {
+DeviceCollectives::DeviceCollectives(mpi::Membership& job, double timeout_seconds)
+    : job_(job), timeout_(timeout_seconds) {
   const mpi::Link& link = job.link();
   const auto error = error_of([&] {
     plugin_ = &load_plugin();
@@ -35,18 +35,18 @@ void DeviceCollectives::reset(const std::vector<int>& busy) {
 }
 
 void DeviceCollectives::abort_all(const std::vector<int>& busy) {
-  if (cliques_.empty()) return;
+  if (groups_.empty()) return;
   const int rank = job_.link().process();
   const Deadline deadline(timeout_ + 5, [&] {
     job_.watcher().end_job({Failure::Kind::timeout, {rank}, fmt::format("rank {} is stuck in ncclCommAbort", rank)});
   });
   // Freeing an idle communicator waits for the device, so a kernel that is stuck there must be stopped first.
-  cliques_.erase(busy);
-  cliques_.clear();
+  groups_.erase(busy);
+  groups_.clear();
 }
 
-void DeviceCollectives::wait(Clique& clique, const std::string& what) const {
-  for (Stopwatch watch; !clique.idle();) {
+void DeviceCollectives::wait(DeviceGroup& device_group, const std::string& what) const {
+  for (Stopwatch watch; !device_group.idle();) {
     if (job_.watcher().run_failed()) throw Aborted();
     const double waited = watch.total();
     if (waited > timeout_) {
@@ -72,11 +72,11 @@ UniqueId DeviceCollectives::hand_round(const std::vector<int>& group, UniqueId i
   return id;
 }
 
-Clique& DeviceCollectives::clique_for(const std::vector<int>& group, int index) {
-  std::unique_ptr<Clique>& clique = cliques_[group];
+DeviceGroup& DeviceCollectives::group_for(const std::vector<int>& group, int index) {
+  std::unique_ptr<DeviceGroup>& device_group = groups_[group];
   // The choice of device is per thread, and autograd has threads of its own.
   const auto use_device = [&] { plugin_->use_device(job_.link().local_process()); };
-  if (clique) return use_device(), *clique;
+  if (device_group) return use_device(), *device_group;
   // The first member sends the id, or zeros if it could not make one, so that the others are not left waiting.
   UniqueId id{};
   const std::optional<std::string> error = index == 0 ? error_of([&] { id = plugin_->new_id(); }) : std::nullopt;
@@ -84,9 +84,9 @@ Clique& DeviceCollectives::clique_for(const std::vector<int>& group, int index) 
   if (error) throw std::runtime_error(*error);
   if (id == UniqueId{}) throw Aborted();
   use_device();
-  clique = plugin_->connect(id, static_cast<int>(group.size()), index);
-  wait(*clique, "connecting " + list_ranks(group));
-  return *clique;
+  device_group = plugin_->connect(id, static_cast<int>(group.size()), index);
+  wait(*device_group, "connecting " + list_ranks(group));
+  return *device_group;
 }
 
 void DeviceCollectives::decline(const std::vector<int>& group) {
@@ -96,9 +96,9 @@ void DeviceCollectives::decline(const std::vector<int>& group) {
 template <class Start>
 void DeviceCollectives::run(const Collective& call, const std::vector<int>& group, int index, Start start) {
   try {
-    Clique& clique = clique_for(group, index);
-    start(clique);
-    wait(clique, describe(call));
+    DeviceGroup& device_group = group_for(group, index);
+    start(device_group);
+    wait(device_group, describe(call));
   } catch (...) {
     abort_all(group);  // the kernels must stop before unwinding frees their buffers
     throw;
@@ -106,11 +106,12 @@ void DeviceCollectives::run(const Collective& call, const std::vector<int>& grou
 }
 
 void DeviceCollectives::perform(const Request& request, const Operation& operation) {
-  run(request.call, operation.group, operation.index, [&](Clique& clique) { clique.start(operation); });
+  run(request.call, operation.group, operation.index,
+      [&](DeviceGroup& device_group) { device_group.start(operation); });
 }
 
-void DeviceCollectives::perform(const Collective& call, const Trade& trade) {
-  run(call, trade.group, trade.index, [&](Clique& clique) { clique.start_trade(trade); });
+void DeviceCollectives::perform(const Collective& call, const Exchange& exchange) {
+  run(call, exchange.group, exchange.index, [&](DeviceGroup& device_group) { device_group.start_exchange(exchange); });
 }
 
 }  // namespace gradparity::comm::nccl

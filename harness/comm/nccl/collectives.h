@@ -2,23 +2,31 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
+#include <string>
 
 #include "harness/comm/mpi/job.h"
 #include "harness/comm/nccl/plugin.h"
 
 namespace gradparity::comm::nccl {
 
+// Throws Unavailable, saying what is missing.
+const Plugin& load_plugin();
+
+// Nothing if this build has no plug-in.
+std::optional<std::string> library_version();
+
 class DeviceCollectives {
  public:
   // Every process calls it, and takes its node-local GPU. If one cannot, all throw Unavailable.
-  DeviceCollectives(mpi::Job& job, double timeout_seconds);
+  DeviceCollectives(mpi::Membership& job, double timeout_seconds);
   ~DeviceCollectives() { reset(); }
 
   // The whole group calls it, having agreed on the operation. It returns when the device has finished, so at most one
   // communicator is ever at work on a GPU, and an error belongs to the call that caused it.
   void perform(const Request& request, const Operation& operation);
-  void perform(const Collective& call, const Trade& trade);
+  void perform(const Collective& call, const Exchange& exchange);
 
   // Called in place of `perform` by a rank that has failed, so that the rest of the group does not wait to connect.
   void decline(const std::vector<int>& group);
@@ -34,14 +42,14 @@ class DeviceCollectives {
   void run(const Collective& call, const std::vector<int>& group, int index, Start start);
   void abort_all(const std::vector<int>& busy);
   UniqueId hand_round(const std::vector<int>& group, UniqueId id);
-  Clique& clique_for(const std::vector<int>& group, int index);
-  void wait(Clique& clique, const std::string& what) const;
+  DeviceGroup& group_for(const std::vector<int>& group, int index);
+  void wait(DeviceGroup& device_group, const std::string& what) const;
 
-  mpi::Job& job_;
+  mpi::Membership& job_;
   double timeout_;
   const Plugin* plugin_ = nullptr;
-  std::map<std::vector<int>, std::unique_ptr<Clique>> cliques_;  // by group
-  std::set<std::vector<int>> introduced_;                        // the groups that have had an id since the last reset
+  std::map<std::vector<int>, std::unique_ptr<DeviceGroup>> groups_;  // by group
+  std::set<std::vector<int>> introduced_;  // the groups that have had an id since the last reset
 };
 
 }  // namespace gradparity::comm::nccl

@@ -1,7 +1,6 @@
-#include "harness/comm/nccl/loader.h"
-
 #include <dlfcn.h>
 
+#include "harness/comm/nccl/collectives.h"
 #include "harness/core/error.h"
 #include "harness/core/files.h"
 
@@ -28,9 +27,9 @@ const Plugin& load_plugin() {
   }
   // Never closed: CUDA keeps threads and exit handlers.
   void* library = dlopen(file->c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, "gradparity_nccl_plugin_2") : nullptr;
+  void* entry = library != nullptr ? dlsym(library, "gradparity_nccl_plugin_3") : nullptr;
   if (entry == nullptr) throw Unavailable("the CUDA and NCCL libraries cannot be loaded: {}", dlerror());
-  return *reinterpret_cast<decltype(&gradparity_nccl_plugin_2)>(entry)();
+  return *reinterpret_cast<decltype(&gradparity_nccl_plugin_3)>(entry)();
 }
 
 std::optional<std::string> library_version() {

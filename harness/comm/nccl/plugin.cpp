@@ -47,14 +47,14 @@ ncclRedOp_t native_op(Reduce how) {
   return std::array{ncclSum, ncclAvg, ncclMax, ncclMin}.at(static_cast<std::size_t>(how));
 }
 
-class NcclClique final : public Clique {
+class NcclGroup final : public DeviceGroup {
  public:
-  NcclClique() = default;
-  NcclClique(const NcclClique&) = delete;
-  NcclClique& operator=(const NcclClique&) = delete;
+  NcclGroup() = default;
+  NcclGroup(const NcclGroup&) = delete;
+  NcclGroup& operator=(const NcclGroup&) = delete;
 
   // Unlike ncclCommDestroy, this waits for no peer. After a healthy run nothing is under way, so nothing is lost.
-  ~NcclClique() override {
+  ~NcclGroup() override {
     if (comm_ != nullptr) ncclCommAbort(comm_);
   }
 
@@ -81,8 +81,6 @@ class NcclClique final : public Clique {
         return check(ncclReduceScatter(in, out, o.output.count, type, native_op(o.how), comm_, stream),
                      "ncclReduceScatter");
       case Op::all_gather: return check(ncclAllGather(in, out, count, type, comm_, stream), "ncclAllGather");
-      case Op::broadcast: return check(ncclBroadcast(in, out, count, type, o.root, comm_, stream), "ncclBroadcast");
-      case Op::all_to_all: return all_to_all(o);
       case Op::barrier: return;  // the ranks have met on the host
     }
   }
@@ -101,16 +99,16 @@ class NcclClique final : public Clique {
   }
 
   // Sends and receives make progress together only inside one group, which must be closed even after an error.
-  void start_trade(const Trade& trade) override {
-    stream_ = static_cast<cudaStream_t>(trade.stream);
+  void start_exchange(const Exchange& exchange) override {
+    stream_ = static_cast<cudaStream_t>(exchange.stream);
     check(ncclGroupStart(), "ncclGroupStart");
     try {
       // Both ends know that a part is empty, so both leave it out.
-      for (const auto& [peer, values] : trade.sends) {
+      for (const auto& [peer, values] : exchange.sends) {
         const auto [count, type] = on_the_wire(values);
         if (count != 0) check(ncclSend(values.data, count, type, peer, comm_, *stream_), "ncclSend");
       }
-      for (const auto& [peer, values] : trade.receives) {
+      for (const auto& [peer, values] : exchange.receives) {
         const auto [count, type] = on_the_wire(values);
         if (count != 0) check(ncclRecv(values.data, count, type, peer, comm_, *stream_), "ncclRecv");
       }
@@ -122,16 +120,6 @@ class NcclClique final : public Clique {
   }
 
  private:
-  void all_to_all(const Operation& o) {
-    const std::size_t each = o.input.count / o.group.size(), bytes = bytes_of(o.input) / o.group.size();
-    Trade trade{.stream = o.stream};
-    for (int peer = 0; peer < o.group.size(); ++peer) {
-      trade.sends.push_back({peer, {at(o.input, peer * bytes), each, o.input.dtype}});
-      trade.receives.push_back({peer, {at(o.output, peer * bytes), each, o.input.dtype}});
-    }
-    start_trade(trade);
-  }
-
   ncclComm_t comm_ = nullptr;
   std::optional<cudaStream_t> stream_;  // of the last operation; null is the default stream
 };
@@ -174,10 +162,10 @@ class NcclPlugin final : public Plugin {
     return std::bit_cast<UniqueId>(id);
   }
 
-  std::unique_ptr<Clique> connect(const UniqueId& id, int ranks, int index) const override {
-    auto clique = std::make_unique<NcclClique>();
-    clique->connect(id, ranks, index);
-    return clique;
+  std::unique_ptr<DeviceGroup> connect(const UniqueId& id, int ranks, int index) const override {
+    auto device_group = std::make_unique<NcclGroup>();
+    device_group->connect(id, ranks, index);
+    return device_group;
   }
 
   void copy(const Buffer& from, const Buffer& to, void* stream) const override {
@@ -190,11 +178,9 @@ class NcclPlugin final : public Plugin {
 
 }  // namespace
 
-const Plugin* gradparity_nccl_plugin_2() {
+const Plugin* gradparity_nccl_plugin_3() {
   static const NcclPlugin plugin;
   return &plugin;
 }
-
-const Plugin* gradparity_nccl_plugin_1() { return gradparity_nccl_plugin_2(); }
 
 }  // namespace gradparity::comm::nccl

@@ -14,12 +14,12 @@ using UniqueId = std::array<std::byte, 128>;
 
 // One NCCL communicator. No call blocks: each starts its work, and `idle` is polled until that is done. Errors,
 // asynchronous ones included, are thrown as std::runtime_error. Destroying it aborts whatever is under way.
-class Clique {
+class DeviceGroup {
  public:
-  virtual ~Clique() = default;
+  virtual ~DeviceGroup() = default;
   virtual void start(const Operation& operation) = 0;  // after earlier work on the operation's stream
   virtual bool idle() = 0;
-  virtual void start_trade(const Trade& /*trade*/) { throw std::runtime_error("this plug-in cannot send or receive"); }
+  virtual void start_exchange(const Exchange& exchange) = 0;
 };
 
 class Plugin {
@@ -29,14 +29,11 @@ class Plugin {
   virtual int count_devices() const = 0;  // throws what is missing, if none can be used
   virtual void use_device(int index) const = 0;
   virtual UniqueId new_id() const = 0;
-  virtual std::unique_ptr<Clique> connect(const UniqueId& id, int ranks, int index) const = 0;
+  virtual std::unique_ptr<DeviceGroup> connect(const UniqueId& id, int ranks, int index) const = 0;
   virtual void copy(const Buffer& from, const Buffer& to, void* stream) const = 0;
 };
 
 // The number changes with these classes, so that a plug-in from another build is refused.
-extern "C" const Plugin* gradparity_nccl_plugin_2();
-
-// For programs that were built before `start_trade`, which is all that the second adds.
-extern "C" const Plugin* gradparity_nccl_plugin_1();
+extern "C" const Plugin* gradparity_nccl_plugin_3();
 
 }  // namespace gradparity::comm::nccl

@@ -1,11 +1,10 @@
-#include "harness/diagnose/decision/axes.h"
-
 #include <algorithm>
 #include <fmt/format.h>
 #include <set>
 
 #include "harness/compare/viewed_tensor.h"
-#include "harness/diagnose/evidence/experts.h"
+#include "harness/diagnose/decision/doubts.h"
+#include "harness/diagnose/evidence/terms.h"
 
 namespace gradparity::diagnose::decision {
 namespace {

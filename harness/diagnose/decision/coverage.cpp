@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <fmt/format.h>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/evidence/optimizers.h"
 
 namespace gradparity::diagnose::decision {
@@ -58,7 +58,8 @@ void cover_activations(const Step& candidate, const Activations& found, Stage st
   if (found.tensors.empty()) {
     coverage.unchecked[stage] =
         found.unfit > 0
-            ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they lie with "
+            ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they are "
+              "sharded with "
               "placement="
             : why_unrecorded(candidate, fmt::format("the captures have no {}/ key in common; record with "
                                                     "activations=True, or in a scenario set capture.activations",
@@ -68,7 +69,7 @@ void cover_activations(const Step& candidate, const Activations& found, Stage st
   } else if (found.unfit > 0) {
     coverage.notes.push_back(
         fmt::format("{} of the {} pass went unchecked: the ranks' parts do not make up the reference's",
-                    counted(found.unfit, "tensor"), stage_name(stage)));
+                    counted(found.unfit, "tensor"), name_of(stage)));
   }
 }
 
@@ -140,7 +141,7 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
   }
 }
 
-bool moves_are_lost(const Comparisons& updates) {
+bool updates_are_lost(const Comparisons& updates) {
   double lost = 0, all = 0;
   for (const Comparison& update : updates) {
     all += update.direct.bb;
@@ -168,7 +169,7 @@ void cover_update(const Evidence& evidence, Coverage& coverage) {
         evidence.skipped()
             ? "a loss scaler skipped the step"
             : "the reference's weights did not move, as under a learning rate of zero; record more steps";
-  } else if (moves_are_lost(evidence.updates)) {
+  } else if (updates_are_lost(evidence.updates)) {
     coverage.unchecked[Stage::update] =
         failing(evidence.gradients).empty()
             ? "most of the weight updates are lost in the rounding of weights or gradients; raise the learning rate"
@@ -277,7 +278,7 @@ std::pair<Replicas, Replicas> check_open_replicas(const Evidence& evidence, cons
 void remember(const Evidence& evidence, const Coverage& coverage, History& history) {
   ++history.steps;
   history.counters.insert(evidence.counters.begin(), evidence.counters.end());
-  history.previous = evidence.sides.candidate;
+  history.previous = evidence.runs.candidate;
   for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
     const std::string name = capture::name_in(tensor->key);
     Errors& largest = history.gradient_noise[name];

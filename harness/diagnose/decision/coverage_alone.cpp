@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <fmt/ranges.h>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/coverage.h"
-#include "harness/diagnose/rules/own/rules.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::decision {
 namespace {

@@ -5,7 +5,6 @@
 
 #include "harness/capture/view.h"
 #include "harness/core/error.h"
-#include "harness/diagnose/decision/axes.h"
 #include "harness/diagnose/decision/power.h"
 
 namespace gradparity::diagnose::decision {
@@ -140,15 +139,15 @@ Doubt baseline_mismatch(const Evidence& evidence, const Coverage& coverage) {
   return std::nullopt;
 }
 
-Doubt too_blunt_to_pass(const Evidence& evidence, const Coverage& coverage, bool first) {
-  // Weights that drift apart blunt the later steps of any run. Those need only stay near the reference.
-  const Sharpness sharpness = sharpness_of(evidence, coverage);
-  if (sharpness.blunt() && (first || !(sharpness.error <= Sharpness::kLastResort))) {
+Doubt why_no_pass(const Evidence& evidence, const Coverage& coverage, bool first) {
+  // Weights that drift apart widen the bounds of the later steps of any run. Those need only stay near the reference.
+  const OverallPower overall = overall_power_of(evidence, coverage);
+  if (overall.is_too_wide() && (first || !(overall.error <= OverallPower::kAlwaysCaught))) {
     return NoVerdict{
         Reason::tolerance_too_wide,
         fmt::format(
             "in step {} the bounds are so wide that a gradient error of {:.0f}% overall could pass; {}",
-            evidence.step(), 100 * sharpness.power,
+            evidence.step(), 100 * overall.power,
             evidence.step() > 0 ? "record fewer steps, or use a higher precision" : "repeat it in a higher precision")};
   }
   std::map<std::string, Scale> scales{{"the gradients", evidence.scale.common},
@@ -171,7 +170,7 @@ Doubt too_blunt_to_pass(const Evidence& evidence, const Coverage& coverage, bool
         !tensor.explained_by(tensor.reference * factor, std::abs(factor)))
       continue;
     return NoVerdict{Reason::may_be_rounding, fmt::format("in step {} {} is {:.4g} times the reference's, which "
-                                                          "rounding can do to a gradient of so few terms; use more "
+                                                          "rounding can do to a gradient from so few tokens; use more "
                                                           "samples, or a higher precision",
                                                           evidence.step(), tensor.key, factor)};
   }

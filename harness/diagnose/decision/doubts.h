@@ -1,7 +1,9 @@
 // Reasons why a step allows no verdict.
 #pragma once
 
+#include "harness/capture/step.h"
 #include "harness/diagnose/decision/coverage.h"
+#include "harness/diagnose/stage.h"
 
 namespace gradparity::diagnose::decision {
 
@@ -22,9 +24,12 @@ Doubt baseline_mismatch(const Evidence& evidence, const Coverage& coverage);
 
 // No rule found anything, but a pass would claim more than was seen. `first` says that no earlier step has shown that
 // the gradients match.
-Doubt too_blunt_to_pass(const Evidence& evidence, const Coverage& coverage, bool first);
+Doubt why_no_pass(const Evidence& evidence, const Coverage& coverage, bool first);
 
 // Throws InputError if the repeat is the candidate, or a copy of it.
 void check_repeat(const Evidence& evidence);
+
+// Under a wrong role, a correct run would look broken.
+Doubt misread_axis(const capture::Step& step);
 
 }  // namespace gradparity::diagnose::decision

@@ -2,12 +2,11 @@
 
 #include "harness/diagnose/rules/balance/rules.h"
 #include "harness/diagnose/rules/cast/detectors.h"
-#include "harness/diagnose/rules/own/rules.h"
-#include "rules.inc"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::decision {
 
-std::span<const Inquiry> inquiries() {
+std::span<const RuleGroup> rule_groups() {
   using enum Stage;
   using enum Strength;
   using enum About;
@@ -99,7 +98,7 @@ std::span<const Inquiry> inquiries() {
       {balance, sum::unexplained, place_in_sum, unexplained, by_size, mostly_unexplained},
   };
 
-  static const std::vector<Inquiry> kInquiries{
+  static const std::vector<RuleGroup> kGroups{
       {{compared}, anything, kComparison},
 
       {{alone}, anything, {{loss, rules::loss_scale_mismatch, decisive}}, true},
@@ -126,7 +125,7 @@ std::span<const Inquiry> inquiries() {
         {update, own::diverging_update},
         {state, own::disagreeing_replicas, replicas}}},
   };
-  return kInquiries;
+  return kGroups;
 }
 
 std::pair<Stage, Strength> precedence_of(const Finding& finding, Strength strength) {

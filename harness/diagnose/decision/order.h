@@ -1,6 +1,6 @@
 // The one table that says which rules are asked, and which finding leads.
 //
-// Rules that look at the same evidence make an inquiry, and are asked in turn. Of the inquiries' results, that of the
+// Rules that look at the same evidence make a group, and are asked in turn. Of the groups' results, that of the
 // earliest stage leads, and within a stage the strongest.
 #pragma once
 
@@ -28,15 +28,15 @@ enum class About : std::uint8_t {
   doubtful,     // those that only a widened bound lets through
 };
 
-// What a rule's finding does to its inquiry. Any finding ends that at the first row of a later stage.
+// What a rule's finding does to its group. Any finding ends that at the first row of a later stage.
 enum class Claim : std::uint8_t {
-  sole,       // it takes the place of all findings so far, and ends the inquiry
+  sole,       // it takes the place of all findings so far, and ends the group
   certain,    // it is added, and what it leaves follows from it
   tentative,  // it is added, but a few tensors that fit among many that don't prove little
   by_size,    // likewise, and of such findings the one that explains the most gradients comes first
 };
 
-// An inquiry is settled once its findings name every gradient that differs, or the first of them is certain.
+// A group is settled once its findings name every gradient that differs, or the first of them is certain.
 enum class When : std::uint8_t {
   always,
   even_if_aborted,  // always, even if the step ended before it had its gradients
@@ -48,7 +48,7 @@ enum class When : std::uint8_t {
 
 struct Row {
   Stage stage;  // of the finding, unless the rule gives another
-  rules::Rule rule;
+  rules::Rule* rule;
   Strength strength = Strength::cause;
   About about = About::differing;
   Claim claim = Claim::sole;
@@ -56,21 +56,21 @@ struct Row {
   int times = 1;  // it is asked again while it explains more: for a second axis, or a second factor
 };
 
-// What the inquiries before it must have found.
+// What the groups before it must have found.
 enum class After : std::uint8_t {
   anything,
   no_decisive_finding,  // and with a reference, none before the gradients
   nothing,              // and its finding is dropped unless it leads
 };
 
-struct Inquiry {
+struct RuleGroup {
   std::vector<evidence::Pairing> steps;  // the kinds of step that it is for
   After after;
   std::vector<Row> rows;
   bool explains_all = false;  // whatever any other would find follows from its finding
 };
 
-std::span<const Inquiry> inquiries();
+std::span<const RuleGroup> rule_groups();
 
 // Findings lead in the order of this.
 std::pair<Stage, Strength> precedence_of(const Finding& finding, Strength strength);

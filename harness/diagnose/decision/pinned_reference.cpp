@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/order.h"
 
 namespace gradparity::diagnose::decision {

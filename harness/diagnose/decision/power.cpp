@@ -66,18 +66,18 @@ double power_of(const ClipAudit& audit) {
   return worst;
 }
 
-std::optional<Power> power_of(const Accounts& accounts) {
+std::optional<Power> power_of(const SumChecks& checks) {
   Power power{.scale = HUGE_VAL};
   double missed = 0, size = 0;
-  for (const Account* account : accounts) {
+  for (const SumCheck* check : checks) {
     // The buckets of a small tensor are its values.
-    const double blur = account->elements() > capture::kBuckets ? NoiseModel::sketch_blur() : 1;
-    const double own = blur * (account->allowed + account->distance);
+    const double blur = check->elements() > capture::kBuckets ? NoiseModel::sketch_blur() : 1;
+    const double own = blur * (check->allowed + check->distance);
     missed = std::hypot(missed, own);
-    size = std::hypot(size, account->length);
-    if (account->negligible() || !(own >= power.weakest * account->length)) continue;
-    power.weakest = own / account->length;
-    power.weakest_tensor = account->key;
+    size = std::hypot(size, check->length);
+    if (check->negligible() || !(own >= power.weakest * check->length)) continue;
+    power.weakest = own / check->length;
+    power.weakest_tensor = check->key;
   }
   if (power.weakest_tensor.empty()) return std::nullopt;
   power.overall = missed / size;
@@ -85,7 +85,7 @@ std::optional<Power> power_of(const Accounts& accounts) {
   return power;
 }
 
-Sharpness sharpness_of(const Evidence& evidence, const Coverage& coverage) {
+OverallPower overall_power_of(const Evidence& evidence, const Coverage& coverage) {
   Selection gradients = coverage.admitted(evidence, Stage::gradients);
   std::erase_if(gradients, [](const Comparison* tensor) { return tensor->overridden; });
   Moments direct;
@@ -103,9 +103,9 @@ std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage
     power.weakest_tensor = tensor->key;
   }
   if (power.weakest_tensor.empty()) return std::nullopt;
-  const Sharpness sharpness = sharpness_of(evidence, coverage);
-  if (sharpness.blunt() && std::ranges::none_of(gradients, &Comparison::overridden)) {
-    power.overall = Sharpness::kLastResort + sharpness.error;
+  const OverallPower overall = overall_power_of(evidence, coverage);
+  if (overall.is_too_wide() && std::ranges::none_of(gradients, &Comparison::overridden)) {
+    power.overall = OverallPower::kAlwaysCaught + overall.error;
   }
   // Where the user bounds every tensor, no factor was fitted.
   const Scale& scale = evidence.scale.common;

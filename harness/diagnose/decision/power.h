@@ -8,21 +8,21 @@
 namespace gradparity::diagnose::decision {
 
 // Relative errors over all the gradients together, leaving out those that the user bounds.
-struct Sharpness {
+struct OverallPower {
   double power = 0;
   double error = 0;  // from the reference
 
-  // A check that is too blunt for its own bounds still stops any error above this.
-  static constexpr double kLastResort = margin::kBluntest / 2;
-  bool blunt() const { return power > margin::kBluntest; }
+  // A check that is whose own bounds are too wide still stops any error above this.
+  static constexpr double kAlwaysCaught = margin::kWidestUseful / 2;
+  bool is_too_wide() const { return power > margin::kWidestUseful; }
 };
-Sharpness sharpness_of(const Evidence& evidence, const Coverage& coverage);
+OverallPower overall_power_of(const Evidence& evidence, const Coverage& coverage);
 
 // Nothing if no gradient was compared that is larger than its rounding error.
 std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage);
 
-// The same for the balance alone, where all of these accounts are in order.
-std::optional<Power> power_of(const Accounts& accounts);
+// The same for the balance alone, where all of these checks are in order.
+std::optional<Power> power_of(const SumChecks& checks);
 
 // The same for a clip's norm.
 double power_of(const evidence::ClipAudit& audit);

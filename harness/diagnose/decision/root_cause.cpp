@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/causes.h"
-#include "harness/diagnose/decision/lines.h"
 #include "harness/diagnose/decision/order.h"
-#include "harness/diagnose/decision/place.h"
 #include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::decision {
@@ -19,7 +17,7 @@ struct Found {
   std::pair<Stage, Strength> precedence() const { return precedence_of(finding, row->strength); }
 };
 
-bool is_telling(const Account* account) { return account->elements() >= margin::kLeastForSecondCause; }
+bool is_telling(const SumCheck* check) { return check->elements() >= margin::kLeastTelling; }
 
 // The balance's rules name the largest gradient first, and reports keep to the order of the step.
 void put_in_step_order(Strings& keys, const Step& step) {
@@ -29,10 +27,10 @@ void put_in_step_order(Strings& keys, const Step& step) {
     std::ranges::copy_if(*all, std::back_inserter(keys), [&](const std::string& key) { return left.erase(key) > 0; });
 }
 
-// One inquiry, on one step.
-class Questioning {
+// One group, on one step.
+class GroupRun {
  public:
-  Questioning(const Evidence& evidence, const Coverage& coverage, const Replicas& replicas)
+  GroupRun(const Evidence& evidence, const Coverage& coverage, const Replicas& replicas)
       : evidence_(evidence), coverage_(coverage), replicas_(replicas) {}
 
   std::vector<Found> run(const std::vector<Row>& rows) {
@@ -40,7 +38,7 @@ class Questioning {
       if (!found_.empty() && row.stage > found_[0].row->stage) break;
       for (int time = 0; time < row.times && is_due(row); ++time) {
         const Selection suspects = suspects_of(row.stage, row.about);
-        const Accounts unbalanced = row.claim == Claim::by_size ? unexplained_accounts() : Accounts{};
+        const SumChecks unbalanced = row.claim == Claim::by_size ? unexplained_sums() : SumChecks{};
         if ((row.about == About::doubtful && suspects.empty()) || (row.claim == Claim::by_size && unbalanced.empty()))
           break;
         rules::Answer answer =
@@ -57,11 +55,11 @@ class Questioning {
   }
 
  private:
-  void add(Finding finding, const Row& row, const Accounts& unbalanced) {
+  void add(Finding finding, const Row& row, const SumChecks& unbalanced) {
     const Stage stage = finding.stage.known().value_or(row.stage);
     named_.insert(finding.tensors.begin(), finding.tensors.end());
     if (stage == Stage::balance) put_in_step_order(finding.tensors, evidence_.candidate());
-    const auto tells = [&](const Account* account) { return named_.contains(account->key) && is_telling(account); };
+    const auto tells = [&](const SumCheck* check) { return named_.contains(check->key) && is_telling(check); };
     found_.push_back(
         {complete(std::move(finding), evidence_.candidate(), stage), &row, std::ranges::any_of(unbalanced, tells)});
   }
@@ -82,18 +80,18 @@ class Questioning {
     return suspects;
   }
 
-  Accounts unexplained_accounts() const {
-    Accounts accounts = evidence_.balance.failing();
-    std::erase_if(accounts, [&](const Account* account) { return named_.contains(account->key); });
-    std::ranges::stable_sort(accounts, std::greater{}, [](const Account* account) {
-      return std::min<Index>(account->elements(), capture::kBuckets);
+  SumChecks unexplained_sums() const {
+    SumChecks checks = evidence_.balance.failing();
+    std::erase_if(checks, [&](const SumCheck* check) { return named_.contains(check->key); });
+    std::ranges::stable_sort(checks, std::greater{}, [](const SumCheck* check) {
+      return std::min<Index>(check->elements(), capture::kBuckets);
     });
-    return accounts;
+    return checks;
   }
 
   // What an aborted step lacks, it never got to.
   bool lacks_gradients_to_compare(const Row& row) const {
-    if (!evidence_.sides.reference || !evidence_.aborted() || row.stage < Stage::loss || row.stage == Stage::balance)
+    if (!evidence_.runs.reference || !evidence_.aborted() || row.stage < Stage::loss || row.stage == Stage::balance)
       return false;
     const Selection gradients = coverage_.admitted(evidence_, Stage::gradients);
     const auto whole = [](const Comparison* tensor) { return tensor->tensor->layout().complete; };
@@ -103,7 +101,7 @@ class Questioning {
   bool is_due(const Row& row) const {
     if (lacks_gradients_to_compare(row)) return row.when == When::even_if_aborted;
     if (row.stage == Stage::balance) {
-      const auto left = static_cast<std::size_t>(std::ranges::count_if(unexplained_accounts(), is_telling));
+      const auto left = static_cast<std::size_t>(std::ranges::count_if(unexplained_sums(), is_telling));
       return row.when != When::mostly_unexplained || found_.empty() || 2 * left > evidence_.balance.failing().size();
     }
     const std::size_t left = suspects_of(Stage::gradients, About::unexplained).size();
@@ -156,22 +154,22 @@ Finding complete(Finding finding, const Step& step, Stage stage) {
 std::vector<Finding> find_causes(const Evidence& evidence, const Coverage& coverage, Pairing pairing,
                                  const Replicas& replicas) {
   std::vector<Result> results;
-  for (const Inquiry& inquiry : inquiries()) {
-    if (std::ranges::count(inquiry.steps, pairing) == 0 || !may_follow(results, inquiry.after, pairing)) continue;
-    std::vector<Found> found = Questioning(evidence, coverage, replicas).run(inquiry.rows);
+  for (const RuleGroup& group : rule_groups()) {
+    if (std::ranges::count(group.steps, pairing) == 0 || !may_follow(results, group.after, pairing)) continue;
+    std::vector<Found> found = GroupRun(evidence, coverage, replicas).run(group.rows);
     if (found.empty()) continue;
-    if (inquiry.explains_all) return {std::move(found[0].finding)};
-    results.push_back({inquiry.after, std::move(found)});
+    if (group.explains_all) return {std::move(found[0].finding)};
+    results.push_back({group.after, std::move(found)});
   }
   std::ranges::stable_sort(results, {}, &Result::precedence);
 
-  // With a reference, the inquiries see one fault. Without, each sees its own, until the gradients carry it onwards.
+  // With a reference, the groups see one fault. Without, each sees its own, until the gradients carry it onwards.
   std::vector<Finding> findings;
   for (Result& result : results) {
     if (!findings.empty() && result.after == After::nothing) break;
     const Stage stage = result.precedence().first;
     for (Found& one : result.found) findings.push_back(std::move(one.finding));
-    if (evidence.sides.reference || stage >= Stage::gradients) break;
+    if (evidence.runs.reference || stage >= Stage::gradients) break;
   }
   return findings;
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/root_cause.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -33,7 +33,7 @@ Doubt aborted(const Step& step) {
                                                      *step.records()[ranks[0]].aborted)};
 }
 
-void Extent::add(const Step& step, const Overrides& overrides) {
+void StepsSeen::add(const Step& step, const Overrides& overrides) {
   if (steps_.empty()) {
     for (const capture::Record& record : step.records())
       never_stepped_.insert(record.params_not_stepped.begin(), record.params_not_stepped.end());
@@ -46,7 +46,7 @@ void Extent::add(const Step& step, const Overrides& overrides) {
   loop_ended_ = std::ranges::all_of(step.records(), &capture::Record::ended_early);
 }
 
-Doubt Extent::ended_early(const char* who, const Extent& other) const {
+Doubt StepsSeen::ended_early(const char* who, const StepsSeen& other) const {
   const Index last = steps_.back();
   // A loop that ran out of data did so in the other run too.
   if (!asked_ || *asked_ <= last || (loop_ended_ && other.steps_.back() <= last)) return std::nullopt;
@@ -55,7 +55,7 @@ Doubt Extent::ended_early(const char* who, const Extent& other) const {
                                who, *asked_, last)};
 }
 
-Doubt Extent::idle_optimizer() const {
+Doubt StepsSeen::idle_optimizer() const {
   if (never_stepped_.empty()) return std::nullopt;
   return NoVerdict{
       Reason::optimizer_idle,
@@ -65,7 +65,7 @@ Doubt Extent::idle_optimizer() const {
           counted(never_stepped_.size(), "parameter"), *never_stepped_.begin(), list_steps(steps_))};
 }
 
-Doubt ended_early(const Extent& reference, const Extent& candidate) {
+Doubt ended_early(const StepsSeen& reference, const StepsSeen& candidate) {
   if (Doubt why = candidate.ended_early("candidate", reference)) return why;
   const Index last = candidate.steps().back(), theirs = reference.steps().back();
   if (theirs < last) return reference.ended_early("reference", candidate);
@@ -73,7 +73,7 @@ Doubt ended_early(const Extent& reference, const Extent& candidate) {
   return NoVerdict{Reason::ended_early,
                    fmt::format("the candidate ends with step {}, before the reference does, and its header has no "
                                "last_step to say that it was "
-                               "meant to; record the same steps in both, or remove the reference's later ones",
+                               "intended to; record the same steps in both, or remove the reference's later ones",
                                last)};
 }
 

@@ -9,14 +9,14 @@ namespace gradparity::diagnose::decision {
 Doubt aborted(const Step& step);
 
 // The steps that a run has shown so far.
-class Extent {
+class StepsSeen {
  public:
   void add(const Step& step, const Overrides& overrides);
 
   const std::vector<Index>& steps() const { return steps_; }
 
   // Why a run that stops where it does allows no pass. `other` is the run that it is compared with, or itself.
-  Doubt ended_early(const char* who, const Extent& other) const;
+  Doubt ended_early(const char* who, const StepsSeen& other) const;
   bool says_where_it_ends() const { return asked_.has_value(); }
 
   // An optimizer took none of the steps.
@@ -30,7 +30,7 @@ class Extent {
 };
 
 // Both have steps.
-Doubt ended_early(const Extent& reference, const Extent& candidate);
+Doubt ended_early(const StepsSeen& reference, const StepsSeen& candidate);
 
 // Steps that the candidate's loss scaler skipped and the reference's took.
 class UnmatchedScalerSkips {

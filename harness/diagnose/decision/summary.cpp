@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <fmt/format.h>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/power.h"
 #include "harness/diagnose/rules/balance/rules.h"
 
@@ -19,10 +19,10 @@ std::optional<double> first_value(const Step& step, const std::string& key) {
   return found == values.end() ? std::nullopt : std::optional(*found);
 }
 
-Accounts all_of(const Balance& balance) {
-  Accounts accounts;
-  for (const Account& account : balance.accounts) accounts.push_back(&account);
-  return accounts;
+SumChecks all_of(const Balance& balance) {
+  SumChecks checks;
+  for (const SumCheck& check : balance.checks) checks.push_back(&check);
+  return checks;
 }
 
 }  // namespace
@@ -38,18 +38,17 @@ bool Summary::has_room_for_rank_errors() {
   return true;
 }
 
-void Summary::add_accounts(Index step, const Balance& balance) {
-  for (const Account& account : balance.accounts) {
-    TensorResult& result =
-        judgement_.tensors.emplace_back(TensorResult{step, balance_key(account.key), account.relative(account.distance),
-                                                     account.relative(account.allowed), account.ok});
+void Summary::add_sum_checks(Index step, const Balance& balance) {
+  for (const SumCheck& check : balance.checks) {
+    TensorResult& result = judgement_.tensors.emplace_back(TensorResult{
+        step, balance_key(check.key), check.relative(check.distance), check.relative(check.allowed), check.ok});
     // A sum's sketch cannot be cut into shards, so only replicas have errors of their own.
-    if (account.ok || account.copies.size() < 2 || !has_room_for_rank_errors()) continue;
+    if (check.ok || check.copies.size() < 2 || !has_room_for_rank_errors()) continue;
     result.rank_errors.assign(judgement_.places.size(), std::nan(""));
-    for (const Proportion& copy : account.copies) {
-      for (int rank : rules::balance::holders_of(account, copy.copy))
+    for (const Proportion& copy : check.copies) {
+      for (int rank : rules::balance::holders_of(check, copy.copy))
         result.rank_errors[rank] =
-            std::fmin(result.rank_errors[rank], account.relative(account.distance_of(copy, balance.factor)));
+            std::fmin(result.rank_errors[rank], check.relative(check.distance_of(copy, balance.factor)));
     }
   }
   for (const auto& [reason, keys] : balance.left_out) {
@@ -79,7 +78,7 @@ void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, co
     result.rank_errors = errors_by_rank(*tensor->tensor, tensor->baseline(), candidate.ranks());
   }
   if (!evidence.skipped()) add_norms(evidence.step(), evidence.clipping.audit);
-  if (balance != nullptr) add_accounts(evidence.step(), *balance);
+  if (balance != nullptr) add_sum_checks(evidence.step(), *balance);
   if (evidence.loss.loss && !evidence.loss.loss->ok && !evidence.loss.differs() && judgement_.findings.empty()) {
     note(
         "the ranks' logged losses match the reference's only when weighted by their tokens; the gradients are weighted "
@@ -95,7 +94,7 @@ void Summary::add_residue(const Evidence& evidence, const Coverage& coverage) {
     doubtful_[tensor.key] = std::max(doubtful_[tensor.key], tensor.distance / tensor.observed.size);
   }
   for (const Comparison* move : coverage.unchecked.contains(Stage::update) ? Selection{} : evidence.of(Stage::update)) {
-    if (move->negligible() && move->observed.size > 0) lost_moves_.insert(move->key);
+    if (move->negligible() && move->observed.size > 0) lost_updates_.insert(move->key);
   }
 }
 
@@ -127,13 +126,13 @@ void Summary::add_step(const Step& step, const Coverage& coverage, const Balance
 }
 
 void Summary::add(const Evidence& evidence, const Coverage& coverage) {
-  if (!evidence.sides.reference) return add_alone(evidence, coverage);
+  if (!evidence.runs.reference) return add_alone(evidence, coverage);
   // A capture without contributions never offered a balance, and the comparison leaves nothing open for it.
   const Balance* balance = evidence.candidate().first().contributions ? &evidence.balance : nullptr;
   add_step(evidence.candidate(), coverage, balance);
   if (!coverage.admitted(evidence, Stage::gradients).empty())
     judgement_.bounds = evidence.measured() && judgement_.bounds != "dtype" ? "measured" : "dtype";
-  judgement_.repeat = judgement_.repeat || evidence.sides.repeat != nullptr;
+  judgement_.repeat = judgement_.repeat || evidence.runs.repeat != nullptr;
   StepScalars& scalars = judgement_.steps.back();
   scalars.loss = evidence.loss.combined;
   scalars.reference_loss = evidence.loss.expected;
@@ -152,10 +151,10 @@ void Summary::add_alone(const Evidence& evidence, const Coverage& coverage) {
   const Balance& balance = evidence.balance;
   const ClipAudit& clipping = evidence.clipping.audit;
   add_step(step, coverage, &balance);
-  add_accounts(step.number(), balance);
+  add_sum_checks(step.number(), balance);
   if (!coverage.set_aside.contains(Stage::clipping)) add_norms(step.number(), clipping);
   auto power = power_of(all_of(balance));
-  if (!balance.accounts.empty()) judgement_.bounds = stage_name(Stage::balance);
+  if (!balance.checks.empty()) judgement_.bounds = name_of(Stage::balance);
   if (!power || !judgement_.findings.empty()) return;
   if (!coverage.unchecked.contains(Stage::clipping)) power->clip_norm = power_of(clipping);
   judgement_.power = weaker(judgement_.power.value_or(*power), *power);
@@ -175,12 +174,12 @@ void Summary::note_residue() {
       std::tie(keys.emplace_back(), most) = std::pair(key, std::max(most, error));
     note(fmt::format(
         "{} up to {} from the reference's, which drift or cancelling terms can explain, and so can a "
-        "fault; a truth would tell: {}",
+        "fault; a run in a higher precision (--truth) would tell: {}",
         rules::with_verb(keys.size(), "gradient", "is", "are"), scientific(most), in_words(keys, "and", 6)));
   }
-  if (!lost_moves_.empty()) {
+  if (!lost_updates_.empty()) {
     note(fmt::format("rounding hides the size of the update in {}, such as {}",
-                     counted(std::ssize(lost_moves_), "weight"), *lost_moves_.begin()));
+                     counted(std::ssize(lost_updates_), "weight"), *lost_updates_.begin()));
   }
 }
 
@@ -190,7 +189,7 @@ void Summary::finish() {
     if (checked_.contains(stage)) {
       judgement_.checked.emplace_back(stage);
       if (why != unchecked_.end())
-        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", list_steps(why->second.first), stage_name(stage),
+        note(fmt::format("in {} the stage \"{}\" went unchecked: {}", list_steps(why->second.first), name_of(stage),
                          why->second.second));
     } else if (stage != Stage::balance || why != unchecked_.end()) {
       judgement_.unchecked.push_back({stage, why != unchecked_.end() ? why->second.second : "no step was compared"});
@@ -206,7 +205,7 @@ void Summary::finish() {
   }
   for (TensorResult& tensor : judgement_.tensors) {
     const bool blamed = named.contains({tensor.step, tensor.key});
-    // A gradient and its account are one difference.
+    // A gradient and its sum check are one difference.
     const bool counted_apart = is_balance_key(tensor.key) || (capture::kind(tensor.key) == Kind::grad &&
                                                               named.contains({tensor.step, balance_key(tensor.key)}));
     judgement_.findings[0].consequences += !tensor.ok && !blamed && !counted_apart ? 1 : 0;

@@ -21,7 +21,7 @@ class Summary {
   void add_step(const Step& step, const Coverage& coverage, const Balance* balance);
   void add_stage(Stage stage, Index step, const std::string& why_unchecked);
   bool has_room_for_rank_errors();  // and takes it
-  void add_accounts(Index step, const Balance& balance);
+  void add_sum_checks(Index step, const Balance& balance);
   void add_norms(Index step, const evidence::ClipAudit& audit);
   void add_tensors(const Evidence& evidence, const Coverage& coverage, const Balance* balance);
   void add_residue(const Evidence& evidence, const Coverage& coverage);
@@ -31,7 +31,7 @@ class Summary {
   std::set<Stage> checked_;
   std::map<Stage, std::pair<std::vector<Index>, std::string>> unchecked_;  // the steps, and why in the first
   std::string scale_unchecked_;
-  std::set<std::string> negligible_, lost_moves_;
+  std::set<std::string> negligible_, lost_updates_;
   std::map<std::string, double> doubtful_;  // the largest error from the reference
   Index rank_errors_ = 0;
 };

@@ -1,8 +1,6 @@
 #include "harness/diagnose/decision/sweep.h"
 
-#include <sstream>
-
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -16,8 +14,7 @@ void add(Strings& items, const std::string& item) {
 // "fsdp=2,tp=2,sp" is made of fsdp, tp and sp. An axis of one rank does nothing.
 Strings ingredients_of(const std::string& layout) {
   Strings names;
-  std::istringstream parts(layout);
-  for (std::string part; std::getline(parts, part, ',');) {
+  for (const std::string& part : split(layout, ',')) {
     if (part != "single" && !part.ends_with("=1")) add(names, part.substr(0, part.find('=')));
   }
   return names;

@@ -38,7 +38,7 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
                              .tensor = own,
                              .reference = *expected,
                              .truth = beside(so_far.baseline_truth(), rows.truth),
-                             .repeat = beside(so_far.sides.repeat.get(), rows.repeat)});
+                             .repeat = beside(so_far.runs.repeat.get(), rows.repeat)});
   }
   measure_all(found.tensors);
   bound_by_noise(found.tensors, so_far.noise.with(typical_of(found.tensors)), so_far.overrides);
@@ -68,6 +68,24 @@ void allow_for_late_scaling(Activations& backward, const Evidence& so_far) {
   }
   measure_all(backward.tensors);
   bound_by_noise(backward.tensors, so_far.noise.with(typical_of(backward.tensors)), so_far.overrides);
+}
+
+RoutingEvidence audit_routing(const Step& reference, const NoiseModel& model) {
+  RoutingEvidence found{.bound = model.tie()};
+  for (const capture::Record& record : reference.records()) {
+    if (reference.leader(record.rank, reference.axes(Role::tensor)) != record.rank) continue;
+    for (const capture::Flips& flips : record.routing) {
+      const auto known = std::ranges::find(found.routers, flips.module, &capture::Flips::module);
+      if (known == found.routers.end()) {
+        found.routers.push_back(flips);
+        continue;
+      }
+      const Index tokens = known->tokens + flips.tokens, count = known->count + flips.count;
+      if (flips.gap > known->gap) *known = flips;
+      std::tie(known->tokens, known->count) = std::pair(tokens, count);
+    }
+  }
+  return found;
 }
 
 }  // namespace gradparity::diagnose::evidence

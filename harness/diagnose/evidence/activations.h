@@ -1,6 +1,8 @@
-// Modules' outputs, or their gradients, with the ranks' rows put in the reference's order.
+// The forward and backward passes: modules' outputs and their gradients, with the ranks' samples put in the reference's
+// order, and the routers' choices.
 #pragma once
 
+#include "harness/diagnose/evidence/comparison.h"
 #include "harness/diagnose/evidence/rows.h"
 
 namespace gradparity::diagnose::evidence {
@@ -20,5 +22,13 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
 // A run may divide its gradients at the end, where another divides its loss. If the backward pass begins with a factor
 // that the weights' gradients do not have, this compares it anew at that factor.
 void allow_for_late_scaling(Activations& backward, const Evidence& so_far);
+
+// The flips of a reference that replayed the candidate's routing.
+struct RoutingEvidence {
+  std::vector<capture::Flips> routers;  // in the order in which they ran; empty if nothing was replayed
+  double bound = 0;                     // of a gap that rounding explains
+};
+
+RoutingEvidence audit_routing(const Step& reference, const NoiseModel& model);
 
 }  // namespace gradparity::diagnose::evidence

@@ -5,7 +5,7 @@
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/declared.h"
 #include "harness/diagnose/trace.h"
-#include "harness/noise/quantiles.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -36,11 +36,11 @@ double squares_of(const auto& sums) {
 }
 
 // The lengths and counts of a sum, from its terms.
-noise::SumObservation observe_terms(const Account& account) {
-  noise::SumObservation seen{.elements = elements(account.terms.all[0].source->entry.shape)};
+noise::SumObservation observe_terms(const SumCheck& check) {
+  noise::SumObservation seen{.elements = elements(check.terms.all[0].source->entry.shape)};
   std::map<std::pair<int, Box>, std::pair<double, double>> counts;  // terms and additions, by rank and block
   double squares = 0;
-  for (const Term& term : account.terms.all) {
+  for (const Term& term : check.terms.all) {
     const capture::Entry& entry = term.source->entry;
     squares += term.weight() * entry.scale * entry.sketch->squares;
     seen.peak = std::max(seen.peak, std::abs(entry.scale) * entry.sketch->peak);
@@ -50,47 +50,46 @@ noise::SumObservation observe_terms(const Account& account) {
     seen.microbatches = std::max(seen.microbatches, terms += static_cast<double>(term.source->terms));
     seen.added = std::max(seen.added, added += static_cast<double>(term.source->added));
   }
-  seen.partial =
-      std::sqrt(std::max({squares, account.size * account.size, squares_of(sums_by(account.terms, &Term::rank)),
-                          squares_of(sums_by(account.terms, &Term::microbatch))}));
+  seen.partial = std::sqrt(std::max({squares, check.size * check.size, squares_of(sums_by(check.terms, &Term::rank)),
+                                     squares_of(sums_by(check.terms, &Term::microbatch))}));
   return seen;
 }
 
-class Accountant {
+class SumChecker {
  public:
-  explicit Accountant(const Step& step)
+  explicit SumChecker(const Step& step)
       : step_(step),
         declared_(step),
         scatters_(count_scatters(step)),
         reductions_(count_reductions(step)),
         alike_(NoiseModel::assumed(noise::rounding_of(step).compute).limit) {}
 
-  Account open(const std::string& key) const {
-    Account account{.key = key, .terms = terms_of(step_, key, alike_)};
-    for (const Term& term : account.terms.all) term.add_to(account.sum);
-    account.size = moments_of(account.sum, account.sum).norm();
-    account.seen = observe_terms(account);
-    add_types(account);
+  SumCheck open(const std::string& key) const {
+    SumCheck check{.key = key, .terms = terms_of(step_, key, alike_)};
+    for (const Term& term : check.terms.all) term.add_to(check.sum);
+    check.size = moments_of(check.sum, check.sum).norm();
+    check.seen = observe_terms(check);
+    add_types(check);
     for (const auto& [rank, entry] : step_.pieces(key)) {
-      if (entry->absent) account.lacking.push_back(rank);
+      if (entry->absent) check.lacking.push_back(rank);
     }
-    account.gradient = compare::whole_tensor(&step_, key, account.terms.all[0].source->entry.shape);
-    if (account.gradient) add_copies(account);
-    if (!std::isfinite(account.seen.partial)) account.terms.unclear = "its contributions are too large to square";
-    return account;
+    check.gradient = whole_tensor(&step_, key, check.terms.all[0].source->entry.shape);
+    if (check.gradient) add_copies(check);
+    if (!std::isfinite(check.seen.partial)) check.terms.unclear = "its contributions are too large to square";
+    return check;
   }
 
  private:
-  void add_types(Account& account) const {
-    noise::SumObservation& seen = account.seen;
-    const capture::Entry& first = account.terms.all[0].source->entry;
-    const DType gradient = step_.has(account.key) ? step_.dtype(account.key) : first.stored.dtype;
-    const DType reduce = declared_.of(account.key).reduce.value_or(gradient);
-    seen.ranks = step_.mesh().size(&Axis::splits_tokens) * account.terms.parts;
-    seen.axes = static_cast<double>(step_.axes(&Axis::splits_tokens).size() + (account.terms.parts > 1 ? 1 : 0));
+  void add_types(SumCheck& check) const {
+    noise::SumObservation& seen = check.seen;
+    const capture::Entry& first = check.terms.all[0].source->entry;
+    const DType gradient = step_.has(check.key) ? step_.dtype(check.key) : first.stored.dtype;
+    const DType reduce = declared_.of(check.key).reduce.value_or(gradient);
+    seen.ranks = step_.mesh().size(&Axis::splits_tokens) * check.terms.parts;
+    seen.axes = static_cast<double>(step_.axes(&Axis::splits_tokens).size() + (check.terms.parts > 1 ? 1 : 0));
     seen.reductions = std::min(reductions_, seen.microbatches);
     // Each term goes straight into a reduction. A wrapper that puts that off keeps them in the dtype of either end.
-    const auto scattered = scatters_.find(account.key);
+    const auto scattered = scatters_.find(check.key);
     const bool direct = seen.axes == 1 && seen.microbatches <= (scattered == scatters_.end() ? 1 : scattered->second);
     const DType accumulate =
         step_.first().precision.accumulate.value_or(!direct && narrower(reduce, gradient) ? reduce : gradient);
@@ -105,17 +104,17 @@ class Accountant {
     }
   }
 
-  static void add_copies(Account& account) {
-    noise::SumObservation& seen = account.seen;
-    seen.resolution = std::max(seen.resolution, account.gradient->layout().resolution);
-    for (std::size_t k : account.gradient->layout().distinct) {
-      const capture::Folded sums = compare::sketch(*account.gradient, k);
-      Proportion& copy = account.copies.emplace_back(proportion_of(sums.buckets, account.sum));
+  static void add_copies(SumCheck& check) {
+    noise::SumObservation& seen = check.seen;
+    seen.resolution = std::max(seen.resolution, check.gradient->layout().resolution);
+    for (std::size_t k : check.gradient->layout().distinct) {
+      const capture::Folded sums = compare::sketch(*check.gradient, k);
+      Proportion& copy = check.copies.emplace_back(proportion_of(sums.buckets, check.sum));
       copy.copy = k;
       if (sums.nans + sums.infinities > 0) copy.residual = HUGE_VAL;
       const double length = moments_of(sums.buckets, sums.buckets).norm();
       if (k == 0 && length > 0)
-        seen.peak = std::max(seen.peak, sums.peak * std::min(account.size / length, seen.partial / sums.peak));
+        seen.peak = std::max(seen.peak, sums.peak * std::min(check.size / length, seen.partial / sums.peak));
     }
   }
 
@@ -143,15 +142,15 @@ double common_factor(const Balance& balance, double microbatches) {
   std::vector<double> clear, all;
   const double mean = balance.usual / std::max(microbatches, 1.0);
   double usual = 0, averaged = 0;
-  for (const Account& account : balance.accounts) {
-    if (account.size <= account.limit) continue;
-    for (const Proportion& copy : account.copies) {
+  for (const SumCheck& check : balance.checks) {
+    if (check.size <= check.limit) continue;
+    for (const Proportion& copy : check.copies) {
       if (copy.factor == 0 || !std::isfinite(copy.residual)) continue;
       all.push_back(copy.factor);
-      const bool telling = account.elements() >= margin::kLeastForFactor && account.terms.or_times == 1;
-      if (telling && account.is_proportional(copy)) clear.push_back(copy.factor);
-      usual += account.distance_of(copy, balance.usual) <= balance.usual * account.limit ? 1 : 0;
-      averaged += account.distance_of(copy, mean) <= mean * account.limit ? 1 : 0;
+      const bool telling = check.elements() >= margin::kLeastForFactor && check.terms.or_times == 1;
+      if (telling && check.is_proportional(copy)) clear.push_back(copy.factor);
+      usual += check.distance_of(copy, balance.usual) <= balance.usual * check.limit ? 1 : 0;
+      averaged += check.distance_of(copy, mean) <= mean * check.limit ? 1 : 0;
     }
   }
   if (all.empty() || usual >= margin::kUsualShare * static_cast<double>(all.size())) return balance.usual;
@@ -164,36 +163,35 @@ double common_factor(const Balance& balance, double microbatches) {
 }
 
 // Replicas that are nearly equal were parts after all, if the gradient says so.
-void settle_replicas(Account& account, double factor) {
-  const double times = account.terms.or_times;
-  if (times == 1 || !(account.distance_at(times * factor) < account.distance_at(factor))) {
-    account.limit += account.terms.spread;
+void settle_replicas(SumCheck& check, double factor) {
+  const double times = check.terms.or_times;
+  if (times == 1 || !(check.distance_at(times * factor) < check.distance_at(factor))) {
+    check.limit += check.terms.spread;
     return;
   }
-  for (Term& term : account.terms.all) term.share *= times;
-  for (double& bucket : account.sum) bucket *= times;
-  for (Proportion& copy : account.copies) copy.factor /= times;
-  account.size *= times;
-  account.seen.partial *= times;
-  account.seen.peak *= times;
-  account.seen.ranks *= times;
-  account.limit *= times * std::sqrt(times);
+  for (Term& term : check.terms.all) term.share *= times;
+  for (double& bucket : check.sum) bucket *= times;
+  for (Proportion& copy : check.copies) copy.factor /= times;
+  check.size *= times;
+  check.seen.partial *= times;
+  check.seen.peak *= times;
+  check.seen.ranks *= times;
+  check.limit *= times * std::sqrt(times);
 }
 
 // A factor that was fitted is off by the rounding of a typical gradient: `doubt`, relatively.
-void close(Account& account, double factor, double doubt, const Overrides& overrides) {
-  settle_replicas(account, factor);
-  account.length = std::abs(factor) * account.size;
-  account.allowed = std::abs(factor) * account.limit + doubt * account.length;
+void close(SumCheck& check, double factor, double doubt, const Overrides& overrides) {
+  settle_replicas(check, factor);
+  check.length = std::abs(factor) * check.size;
+  check.allowed = std::abs(factor) * check.limit + doubt * check.length;
   // A bound on a gradient is one on its distance from the reference, and may well be zero.
-  account.allowed = std::max(account.allowed, overrides.bound(account.key).value_or(0) * account.length);
-  if (const auto own = overrides.bound(balance_key(account.key)); own && own != overrides.bound(account.key))
-    account.allowed = *own * account.length;
-  account.distance = account.distance_at(factor);
-  const auto off = [&](const Proportion& copy) { return account.distance_of(copy, factor); };
-  account.worst =
-      account.copies.empty() ? 0 : std::ranges::max_element(account.copies, {}, off) - account.copies.begin();
-  account.ok = account.distance <= account.allowed;
+  check.allowed = std::max(check.allowed, overrides.bound(check.key).value_or(0) * check.length);
+  if (const auto own = overrides.bound(balance_key(check.key)); own && own != overrides.bound(check.key))
+    check.allowed = *own * check.length;
+  check.distance = check.distance_at(factor);
+  const auto off = [&](const Proportion& copy) { return check.distance_of(copy, factor); };
+  check.worst = check.copies.empty() ? 0 : std::ranges::max_element(check.copies, {}, off) - check.copies.begin();
+  check.ok = check.distance <= check.allowed;
 }
 
 std::string why_unchecked(const Step& step) {
@@ -220,21 +218,21 @@ Proportion proportion_of(const Buckets& values, const Buckets& sum) {
 }
 
 std::string balance_key(const std::string& gradient) {
-  return stage_name(Stage::balance) + "/" + capture::name_in(gradient);
+  return name_of(Stage::balance) + "/" + capture::name_in(gradient);
 }
 
-double Account::distance_at(double factor) const {
+double SumCheck::distance_at(double factor) const {
   double furthest = !gradient || !lacking.empty() ? std::abs(factor) * size : 0;
   for (const Proportion& copy : copies) furthest = compare::larger(furthest, distance_of(copy, factor));
   return furthest;
 }
 
-bool Account::is_proportional(const Proportion& copy) const { return copy.residual <= std::abs(copy.factor) * limit; }
+bool SumCheck::is_proportional(const Proportion& copy) const { return copy.residual <= std::abs(copy.factor) * limit; }
 
-Accounts Balance::failing() const {
-  Accounts suspects;
-  for (const Account& account : accounts) {
-    if (!account.ok) suspects.push_back(&account);
+SumChecks Balance::failing() const {
+  SumChecks suspects;
+  for (const SumCheck& check : checks) {
+    if (!check.ok) suspects.push_back(&check);
   }
   return suspects;
 }
@@ -261,40 +259,40 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
     balance.unchecked = "every gradient is ignored, or lacks contributions";
     return balance;
   }
-  const Accountant accountant(step);
-  std::vector<Account> opened(keys.size());
-  parallel_for(keys.size(), [&](std::size_t i) { opened[i] = accountant.open(keys[i]); });
+  const SumChecker checker(step);
+  std::vector<SumCheck> opened(keys.size());
+  parallel_for(keys.size(), [&](std::size_t i) { opened[i] = checker.open(keys[i]); });
   std::vector<double> roundings;
-  for (Account& account : opened) {
-    if (!account.gradient && is_left_out(step, account.key)) account.terms.unclear = "the capture left it out";
-    if (!account.terms.unclear.empty()) {
-      balance.left_out[account.terms.unclear].push_back(account.key);
+  for (SumCheck& check : opened) {
+    if (!check.gradient && is_left_out(step, check.key)) check.terms.unclear = "the capture left it out";
+    if (!check.terms.unclear.empty()) {
+      balance.left_out[check.terms.unclear].push_back(check.key);
       continue;
     }
-    const noise::Estimate estimate = NoiseModel::balance(account.seen, keys.size());
-    account.limit = estimate.limit;
-    if (account.size > 0)
-      roundings.push_back((estimate.expected + account.seen.resolution * account.seen.partial) / account.size);
-    balance.accounts.push_back(std::move(account));
+    const noise::Estimate estimate = NoiseModel::balance(check.seen, keys.size());
+    check.limit = estimate.limit;
+    if (check.size > 0)
+      roundings.push_back((estimate.expected + check.seen.resolution * check.seen.partial) / check.size);
+    balance.checks.push_back(std::move(check));
   }
   balance.factor = common_factor(balance, static_cast<double>(step.microbatches()));
   const double doubt = balance.factor == balance.usual ? 0 : margin::kFittedFactor * noise::median(roundings);
   int exponent = 0;
   const bool divides_exactly = balance.factor == balance.usual && std::frexp(balance.factor, &exponent) == 0.5;
-  for (Account& account : balance.accounts) {
-    account.seen.divided = !divides_exactly;
-    account.limit = NoiseModel::balance(account.seen, keys.size()).limit;
-    close(account, balance.factor, doubt, overrides);
+  for (SumCheck& check : balance.checks) {
+    check.seen.divided = !divides_exactly;
+    check.limit = NoiseModel::balance(check.seen, keys.size()).limit;
+    close(check, balance.factor, doubt, overrides);
   }
-  if (std::ranges::all_of(balance.accounts, [](const Account& account) { return account.ok && account.negligible(); }))
+  if (std::ranges::all_of(balance.checks, [](const SumCheck& check) { return check.ok && check.negligible(); }))
     balance.unchecked = "no gradient has contributions that are larger than the rounding of their sum";
   return balance;
 }
 
 Balances balances_of(const Step& reference, const Step& candidate, const Overrides& overrides) {
   Balances both{balance_of(candidate, overrides)};
-  const auto is_odd = [](const Account& account) { return !account.ok || account.holds_more(); };
-  if (std::ranges::any_of(both.candidate.accounts, is_odd)) both.reference = balance_of(reference, overrides);
+  const auto is_odd = [](const SumCheck& check) { return !check.ok || check.holds_more(); };
+  if (std::ranges::any_of(both.candidate.checks, is_odd)) both.reference = balance_of(reference, overrides);
   return both;
 }
 

@@ -13,7 +13,7 @@ struct Proportion {
   double factor = 0, residual = 0;
 };
 
-struct Account {
+struct SumCheck {
   std::string key;           // the gradient's
   TensorPtr gradient;        // null if part of it is absent
   std::vector<int> lacking;  // the ranks that say that they have none
@@ -45,16 +45,16 @@ struct Account {
   double relative(double value) const { return value == 0 ? 0 : value / std::max(length, allowed); }
 };
 
-using Accounts = std::vector<const Account*>;
+using SumChecks = std::vector<const SumCheck*>;
 
 struct Balance {
-  std::vector<Account> accounts;
+  std::vector<SumCheck> checks;
   double factor = 1;                        // common to the gradients
   double usual = 1;                         // what it would be if they were combined as the run's losses are
-  std::string unchecked;                    // why there are no accounts
-  std::map<std::string, Strings> left_out;  // gradients without an account, by reason
+  std::string unchecked;                    // why there are no checks
+  std::map<std::string, Strings> left_out;  // gradients without a check, by reason
 
-  Accounts failing() const;
+  SumChecks failing() const;
 };
 
 Balance balance_of(const Step& step, const Overrides& overrides);
@@ -66,12 +66,18 @@ struct Balances {
 
 Balances balances_of(const Step& reference, const Step& candidate, const Overrides& overrides);
 
-// "balance/w" for "grad/w": the key of an account in reports, and for --bound and --ignore.
+// "balance/w" for "grad/w": the key of a check in reports, and for --bound and --ignore.
 std::string balance_key(const std::string& gradient);
 
 Moments moments_of(const Buckets& a, const Buckets& b);
 
 // How `values` are in proportion to `sum`.
 Proportion proportion_of(const Buckets& values, const Buckets& sum);
+
+// The factor that most gradients were given after the backward pass; 1 if the balance shows none.
+double late_factor(const Balance& balance);
+
+// Where the recorder found the loss, the step with that and the modules' gradients at the scale that the balance shows.
+std::shared_ptr<const capture::Step> at_final_scale(const std::shared_ptr<const capture::Step>& step);
 
 }  // namespace gradparity::diagnose::evidence

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "harness/compare/viewed_tensor.h"
-#include "harness/core/patterns.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/evidence/loss.h"
 
 namespace gradparity::diagnose::evidence {

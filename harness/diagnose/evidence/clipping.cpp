@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/evidence/gradients.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/diagnose/evidence/clip_audit.h"
-#include "harness/diagnose/evidence/scale.h"
+#include "harness/diagnose/evidence/comparison.h"
 
 namespace gradparity::diagnose::evidence {
 

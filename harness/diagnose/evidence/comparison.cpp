@@ -63,7 +63,7 @@ Slots measure_copy(const Comparison& tensor, std::size_t k, std::map<int, compar
   return total;
 }
 
-// What sketches cannot tell from no difference. A move is judged on samples, which are exact.
+// What sketches cannot tell from no difference. An update is judged on samples, which are exact.
 double unresolved(const Comparison& tensor) {
   if (!tensor.observed.sketched) return 0;
   double resolution = tensor.tensor->layout().resolution;
@@ -89,12 +89,8 @@ bool Comparison::explained_by(const Values& hypothesis, double growth) const {
   });
 }
 
-TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape) {
-  return compare::whole_tensor(step, key, shape);
-}
-
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape) {
-  const TensorPtr tensor = tensor_if_whole(step, key, shape);
+  const TensorPtr tensor = whole_tensor(step, key, shape);
   return tensor ? std::optional(tensor->copy()) : std::nullopt;
 }
 

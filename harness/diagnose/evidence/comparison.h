@@ -16,6 +16,7 @@ using compare::Moments;
 using compare::Tensor;
 using compare::TensorPtr;
 using compare::Values;
+using compare::whole_tensor;
 using noise::NoiseModel;
 namespace margin = noise::margin;
 
@@ -61,7 +62,7 @@ struct Comparison {
   double error() const { return relative(distance); }
   double bound() const { return relative(allowed); }
   // The error that what is computed from this tensor may assume: its own, but never more than is to be expected.
-  double carried() const { return std::fmin(distance, allowed / margin::kMove); }
+  double carried() const { return std::fmin(distance, allowed / margin::kUpdate); }
   bool replicas_agree() const { return spread <= allowed_spread; }
   std::vector<int> failing_ranks() const;
 
@@ -76,8 +77,7 @@ using Selection = std::vector<const Comparison*>;
 // The key in both steps, unmeasured; nothing unless the reference has all of it, and the candidate the same shape.
 std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, const std::string& key);
 
-// The key, or its first copy, if `step` has all of it in that shape. Rules get tensors here, and never see a view.
-TensorPtr tensor_if_whole(const Step* step, const std::string& key, const Shape& shape);
+// The key's first copy, if `step` has all of it in that shape.
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape);
 
 // The unit roundoff of the coarser of the dtypes in which the two steps store the key.
@@ -108,5 +108,21 @@ AxisNames disagreeing_axes(const Tensor& tensor, const Step& step, double allowe
 
 // The error of what each rank holds; NaN for a rank that holds nothing.
 std::vector<double> errors_by_rank(const Tensor& tensor, const Values& baseline, int ranks);
+
+// Factors fitted over many tensors. Rounding errors point every way and cancel in a fit, so a factor shows far below
+// each tensor's bound.
+struct Scale {
+  double factor = 1, bound = 0;  // no bound where nothing was fitted
+  bool ok = true;
+  bool in_doubt = false;  // past the bound, but the tensors are noisier than expected, and enough so to explain it
+};
+
+struct Scales {
+  Scale common;
+  std::map<int, Scale> by_rank;  // of all that the rank holds
+};
+
+// `terms` is the number of terms in the loss, and `slack` a factor's error that has another source.
+Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::optional<double> terms, double slack = 0);
 
 }  // namespace gradparity::diagnose::evidence

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/capture/step.h"
-#include "harness/core/patterns.h"
+#include "harness/core/text.h"
 
 namespace gradparity::diagnose::evidence {
 

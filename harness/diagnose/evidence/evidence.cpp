@@ -2,12 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/evidence/buffers.h"
-#include "harness/diagnose/evidence/excused_balance.h"
-#include "harness/diagnose/evidence/gradients.h"
-#include "harness/diagnose/evidence/inputs.h"
-#include "harness/diagnose/evidence/state.h"
-#include "harness/diagnose/evidence/updates.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -24,7 +19,7 @@ bool is_finer(const Step& truth, const Step& reference, const Step& candidate) {
 
 bool Evidence::skipped() const {
   const std::size_t ranks = candidate().skipped().size();
-  return ranks == candidate().ranks() || (ranks == 0 && sides.reference && !reference().skipped().empty());
+  return ranks == candidate().ranks() || (ranks == 0 && runs.reference && !reference().skipped().empty());
 }
 
 bool Evidence::overflowed() const {
@@ -47,13 +42,13 @@ Selection Evidence::of(Stage stage) const {
 }
 
 // Each part reads only what was gathered before it.
-Evidence gather(Sides sides, const Sides& next, const History& history, const Overrides& overrides) {
-  Evidence found{std::move(sides), history, overrides};
+Evidence gather(RunSteps runs, const RunSteps& next, const History& history, const Overrides& overrides) {
+  Evidence found{std::move(runs), history, overrides};
   const Step &reference = found.reference(), &candidate = found.candidate();
   found.compute = noise::compute_dtype(candidate);
   found.reference_compute = noise::compute_dtype(reference);
   const noise::Rounding rounding = coarser(noise::rounding_of(reference), noise::rounding_of(candidate));
-  if (const Step* truth = found.sides.truth.get()) {
+  if (const Step* truth = found.runs.truth.get()) {
     found.truth = is_finer(*truth, reference, candidate) ? Truth::measures : Truth::no_finer;
   }
 
@@ -76,7 +71,7 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
   found.routing = audit_routing(reference, found.noise);
   found.backward = compare_activations(Stage::backward, found, found.forward.in_order);
   found.loss =
-      compare_losses({reference, candidate, found.baseline_truth(), found.sides.repeat.get()}, found.noise, overrides);
+      compare_losses({reference, candidate, found.baseline_truth(), found.runs.repeat.get()}, found.noise, overrides);
   found.doubtful = doubtful_among(found.gradients, found.noise, found.loss.expected_tokens);
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
   allow_for_late_scaling(found.backward, found);
@@ -93,7 +88,7 @@ Evidence gather(Sides sides, const Sides& next, const History& history, const Ov
 Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,
                       const Overrides& overrides) {
   Evidence found{
-      .sides = {.candidate = std::move(step)}, .history = history, .overrides = overrides, .next = std::move(next)};
+      .runs = {.candidate = std::move(step)}, .history = history, .overrides = overrides, .next = std::move(next)};
   const Step& own = found.candidate();
   found.replicas = check_all_replicas(own, overrides);
   found.balance = balance_alone(own, history.previous.get(), overrides);

@@ -5,11 +5,10 @@
 #include "harness/diagnose/evidence/activations.h"
 #include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/evidence/clipping.h"
+#include "harness/diagnose/evidence/comparison.h"
 #include "harness/diagnose/evidence/loss.h"
 #include "harness/diagnose/evidence/replicas.h"
-#include "harness/diagnose/evidence/routing.h"
-#include "harness/diagnose/evidence/scale.h"
-#include "harness/diagnose/evidence/sides.h"
+#include "harness/diagnose/evidence/run_steps.h"
 
 namespace gradparity::diagnose::evidence {
 
@@ -31,7 +30,7 @@ enum class Pairing : std::uint8_t {
 
 // With no reference it has only `balance`, the clip's audit, `replicas` and `next`.
 struct Evidence {
-  Sides sides;
+  RunSteps runs;
   const History& history;
   const Overrides& overrides;
 
@@ -57,11 +56,11 @@ struct Evidence {
   Replicas replicas;
   std::shared_ptr<const Step> next;  // whose weights stand in for updated ones; may be null
 
-  const Step& reference() const { return *sides.reference; }
-  const Step& candidate() const { return *sides.candidate; }
+  const Step& reference() const { return *runs.reference; }
+  const Step& candidate() const { return *runs.candidate; }
   Index step() const { return candidate().number(); }
   bool measured() const { return truth == Truth::measures; }
-  const Step* baseline_truth() const { return measured() ? sides.truth.get() : nullptr; }
+  const Step* baseline_truth() const { return measured() ? runs.truth.get() : nullptr; }
 
   // A loss scaler skipped the step on all of the candidate's ranks, or in the reference alone.
   bool skipped() const;
@@ -73,7 +72,7 @@ struct Evidence {
 };
 
 // `next` holds the following step, for captures that show an update only as the next step's weights.
-Evidence gather(Sides sides, const Sides& next, const History& history, const Overrides& overrides);
+Evidence gather(RunSteps runs, const RunSteps& next, const History& history, const Overrides& overrides);
 Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,
                       const Overrides& overrides);
 Evidence gather_unpaired(std::shared_ptr<const Step> step, const History& history, const Overrides& overrides);

@@ -1,15 +1,17 @@
-#include "harness/diagnose/evidence/excused_balance.h"
-
 #include <algorithm>
+
+#include "harness/diagnose/evidence/balance.h"
+#include "harness/diagnose/evidence/parts.h"
+#include "harness/diagnose/stage.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
 
 // The imbalance of the worst copy, relatively: along the sum, and across it.
-std::pair<double, double> shape_of(const Account& account, double factor) {
-  if (account.copies.empty()) return {-1, 0};
-  const Proportion& copy = account.copies[account.worst];
-  return {account.relative((copy.factor / factor - 1) * account.length), account.relative(copy.residual)};
+std::pair<double, double> shape_of(const SumCheck& check, double factor) {
+  if (check.copies.empty()) return {-1, 0};
+  const Proportion& copy = check.copies[check.worst];
+  return {check.relative((copy.factor / factor - 1) * check.length), check.relative(copy.residual)};
 }
 
 }  // namespace
@@ -18,18 +20,18 @@ Balance balance_beside_reference(const Evidence& so_far) {
   Balance balance = so_far.balances.candidate;
   if (balance.failing().empty()) return balance;
   const Balance& theirs = so_far.balances.reference;
-  std::map<std::string, const Account*> expected;
-  for (const Account& account : theirs.accounts) expected[account.key] = &account;
+  std::map<std::string, const SumCheck*> expected;
+  for (const SumCheck& check : theirs.checks) expected[check.key] = &check;
   std::map<std::string, const Comparison*> compared;
   for (const Comparison& gradient : so_far.gradients) compared[gradient.key] = &gradient;
 
-  const auto is_shared = [&](const Account& own) {
+  const auto is_shared = [&](const SumCheck& own) {
     if (!expected.contains(own.key)) {
       if (!own.gradient) return !so_far.reference().has(own.key);
       return compared.contains(own.key) && compared[own.key]->ok &&
              compared[own.key]->direct.distance() + compared[own.key]->spread <= margin::kWellExplained * own.distance;
     }
-    const Account& other = *expected[own.key];
+    const SumCheck& other = *expected[own.key];
     const auto [along, across] = shape_of(own, balance.factor);
     const auto [other_along, other_across] = shape_of(other, theirs.factor);
     // What is added to a gradient on purpose, such as noise, is only of the same size in both runs.
@@ -37,24 +39,44 @@ Balance balance_beside_reference(const Evidence& so_far) {
         own.relative(own.allowed) + other.relative(other.allowed) + margin::kWellExplained * other_across;
     return !other.ok && std::hypot(along - other_along, across - other_across) <= allowed;
   };
-  std::erase_if(balance.accounts, [&](const Account& account) {
-    if (account.ok || !is_shared(account)) return false;
-    balance.left_out["both runs change it alike after the backward pass"].push_back(account.key);
+  std::erase_if(balance.checks, [&](const SumCheck& check) {
+    if (check.ok || !is_shared(check)) return false;
+    balance.left_out["both runs change it alike after the backward pass"].push_back(check.key);
     return true;
   });
-  if (balance.accounts.empty()) balance.unchecked = "both runs change their gradients alike after the backward pass";
+  if (balance.checks.empty()) balance.unchecked = "both runs change their gradients alike after the backward pass";
   return balance;
 }
 
 // That optimizer may be meant to get the earlier step's gradients too, which no capture holds.
 Balance balance_alone(const Step& step, const Step* previous, const Overrides& overrides) {
   Balance balance = balance_of(step, overrides);
-  std::erase_if(balance.accounts, [&](const Account& account) {
-    if (account.ok || previous == nullptr || !previous->was_not_stepped(capture::name_in(account.key))) return false;
-    balance.left_out["it may include the gradients of a step that its optimizer did not take"].push_back(account.key);
+  std::erase_if(balance.checks, [&](const SumCheck& check) {
+    if (check.ok || previous == nullptr || !previous->was_not_stepped(capture::name_in(check.key))) return false;
+    balance.left_out["it may include the gradients of a step that its optimizer did not take"].push_back(check.key);
     return true;
   });
   return balance;
+}
+
+double late_factor(const Balance& balance) {
+  const bool is_common = balance.unchecked.empty() && 2 * balance.failing().size() < balance.checks.size();
+  return is_common ? balance.factor / balance.usual : 1;
+}
+
+std::shared_ptr<const Step> at_final_scale(const std::shared_ptr<const Step>& step) {
+  if (!step->first().found_loss) return step;
+  const double factor = late_factor(balance_of(*step, {}));
+  if (factor == 1) return step;
+  std::vector<capture::Record> records = step->records();
+  for (capture::Record& record : records) {
+    for (capture::Entry& entry : record.entries) {
+      const Kind kind = capture::kind(entry.key);
+      if (kind == Kind::loss || kind == Kind::microbatch_loss || stage_of(kind) == Stage::backward)
+        entry.scale *= factor;
+    }
+  }
+  return std::make_shared<const Step>(std::move(records));
 }
 
 }  // namespace gradparity::diagnose::evidence

@@ -1,6 +1,5 @@
-#include "harness/diagnose/evidence/gradients.h"
-
-#include "harness/noise/quantiles.h"
+#include "harness/diagnose/evidence/parts.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -10,7 +9,7 @@ namespace {
 bool rounds_to_factor(const Comparison& tensor, const NoiseModel& model, std::optional<double> terms) {
   if (!tensor.truth) return model.has_few_terms(terms);
   const Moments sums = compare::moments(tensor.reference, *tensor.truth);
-  return std::abs(sums.fit() - 1) * sums.baseline() > margin::kAlong * tensor.direct.distance();
+  return std::abs(tensor.direct.fit() - 1) < NoiseModel::from_one_sample(std::abs(sums.fit() - 1));
 }
 
 }  // namespace
@@ -23,7 +22,7 @@ Comparisons measure_kind(Kind kind, const Evidence& so_far) {
     auto& pair = pairs[i] = pair_up(so_far.reference(), so_far.candidate(), keys[i]);
     if (!pair) return;
     pair->truth = whole_values(so_far.baseline_truth(), keys[i], pair->tensor->shape());
-    pair->repeat = whole_values(so_far.sides.repeat.get(), keys[i], pair->tensor->shape());
+    pair->repeat = whole_values(so_far.runs.repeat.get(), keys[i], pair->tensor->shape());
     measure(*pair);
   });
   Comparisons stage;

@@ -1,4 +1,4 @@
-#include "harness/diagnose/evidence/inputs.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
 
@@ -7,8 +7,8 @@ RowMatches match_all_rows(const Evidence& so_far) {
     return run != nullptr ? match_rows(so_far.reference(), *run, so_far.overrides) : RowMatch{};
   };
   const bool has_truth = so_far.measured() || so_far.truth == Truth::far;
-  return {rows_of(&so_far.candidate()), rows_of(has_truth ? so_far.sides.truth.get() : nullptr),
-          rows_of(so_far.sides.repeat.get())};
+  return {rows_of(&so_far.candidate()), rows_of(has_truth ? so_far.runs.truth.get() : nullptr),
+          rows_of(so_far.runs.repeat.get())};
 }
 
 Comparisons compare_fixed_inputs(const Evidence& so_far) {

@@ -50,8 +50,7 @@ Anomalies anomalies_in(const Step& step, const std::vector<Joined>& tensors, boo
 }  // namespace
 
 std::optional<Joined> joined(const Step& step, const std::string& key) {
-  TensorPtr tensor =
-      compare::whole_tensor(capture::has_rows(capture::kind(key)) ? nullptr : &step, key, step.shape(key));
+  TensorPtr tensor = whole_tensor(capture::has_rows(capture::kind(key)) ? nullptr : &step, key, step.shape(key));
   if (auto view = tensor ? std::nullopt : view_rows(step, key, {}); view && view->complete()) {
     tensor = compare::tensor_of(std::move(*view));
   }

@@ -1,8 +1,7 @@
-#include "harness/diagnose/evidence/scale.h"
-
 #include <numbers>
 
-#include "harness/noise/quantiles.h"
+#include "harness/diagnose/evidence/comparison.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {

@@ -1,6 +1,7 @@
-#include "harness/diagnose/evidence/state.h"
-
 #include <algorithm>
+
+#include "harness/diagnose/evidence/evidence.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -11,9 +12,9 @@ double storage_error(const Evidence& evidence, const Comparison& tensor) {
 }
 
 // How far the reference's weight moves in this step or, where that is not recorded, a generous guess.
-double move_of(const Evidence& evidence, const Comparison& weight) {
+double update_of(const Evidence& evidence, const Comparison& weight) {
   const auto after = whole_values(&evidence.reference(), sibling(Kind::updated, weight.key), weight.tensor->shape());
-  return after ? compare::moments(*after, weight.reference).distance() : margin::kGenerousMove * weight.observed.size;
+  return after ? compare::moments(*after, weight.reference).distance() : margin::kGenerousUpdate * weight.observed.size;
 }
 
 // How far apart correct runs may be after steps that nobody saw. Single tensors vary too much, so the weights share
@@ -23,9 +24,9 @@ double unseen_drift(const Evidence& evidence, const Comparisons& state) {
   for (const Comparison& weight : state) {
     if (weight.kind() != Kind::param) continue;
     apart = std::hypot(apart, std::max(0.0, weight.distance - storage_error(evidence, weight)));
-    moved = std::hypot(moved, move_of(evidence, weight));
+    moved = std::hypot(moved, update_of(evidence, weight));
   }
-  const double moves = static_cast<double>(evidence.step()) * evidence.noise.unseen_move() +
+  const double moves = static_cast<double>(evidence.step()) * evidence.noise.unseen_update() +
                        margin::kCarried * static_cast<double>(evidence.history.unmatched_skips);
   const double allowed = moves * moved;
   return apart <= allowed ? allowed : 0;
@@ -69,7 +70,7 @@ double earlier_rounding(const Evidence& evidence, const Comparison& tensor, doub
   const double roundoff = std::min(unit_roundoff(DType::fp32), evidence.noise.rounding().compute);
   const double limit = NoiseModel::assumed(roundoff, tensors).limit;
   if (tensor.kind() == Kind::state) return limit * tensor.observed.size;
-  return tensor.kind() == Kind::param ? limit * std::min(tensor.observed.size, steps * move_of(evidence, tensor)) : 0;
+  return tensor.kind() == Kind::param ? limit * std::min(tensor.observed.size, steps * update_of(evidence, tensor)) : 0;
 }
 
 }  // namespace
@@ -151,6 +152,33 @@ void bound_statistics(Comparisons& state, const Evidence& so_far, const NoiseMod
     const double length = counter ? 0 : computed * tensor.observed.size + storage_error(so_far, tensor) + residue;
     allow(tensor, length, length, so_far.overrides);
   }
+}
+
+Comparisons compare_updated_buffers(const Evidence& so_far) {
+  const Step &reference = so_far.reference(), &candidate = so_far.candidate();
+  Comparisons buffers;
+  for (const std::string& key : reference.keys(Kind::updated_buffer)) {
+    const std::string before_key = sibling(Kind::buffer, key);
+    if (so_far.overrides.ignores(key) || so_far.overrides.ignores(before_key)) continue;
+    // The reference went on from one rank's count, so the ranks' sum is no longer its own.
+    if (so_far.runs.copy_weights() && so_far.history.counters.contains(key)) continue;
+    auto pair = pair_up(reference, candidate, key);
+    if (!pair || !pair->tensor->layout().complete) continue;
+    // One whole number that all ranks share counts passes or steps, of which two runs may make different numbers.
+    const bool is_shared = pair->tensor->layout().distinct.size() == 1;
+    if (is_shared && !is_float(reference.dtype(key)) && pair->tensor->size() == 1) continue;
+    measure(*pair);
+    const auto before = whole_values(&reference, before_key, pair->tensor->shape());
+    const double change = before ? compare::moments(pair->reference, *before).distance() : pair->observed.size;
+    const auto start = std::ranges::find(so_far.state, before_key, &Comparison::key);
+    const double stored = stored_roundoff(reference, candidate, key);
+    const double length = so_far.noise.statistic() * change + margin::kOneOperation * stored * pair->observed.size +
+                          (start == so_far.state.end() ? 0 : margin::kCarried * start->distance);
+    pair->peak = 0;
+    allow(*pair, length, length, so_far.overrides);
+    buffers.push_back(std::move(*pair));
+  }
+  return buffers;
 }
 
 }  // namespace gradparity::diagnose::evidence

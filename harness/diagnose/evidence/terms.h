@@ -2,6 +2,7 @@
 #pragma once
 
 #include "harness/capture/sketch.h"
+#include "harness/capture/step.h"
 
 namespace gradparity::diagnose::evidence {
 
@@ -37,5 +38,11 @@ auto sums_by(const Terms& terms, const Label& label) {
   for (const Term& term : terms.all) term.add_to(sums[std::invoke(label, term)]);
   return sums;
 }
+
+// Whether some rank stores other blocks of the key than the first rank along this axis does, where both list it.
+bool is_cut(const capture::Step& step, const std::string& key, const std::string& axis);
+
+// Whether the ranks of the mesh's axis with this index compute different elements of the key's gradient.
+bool is_split_by_expert(const capture::Step& step, const std::string& key, std::size_t axis);
 
 }  // namespace gradparity::diagnose::evidence

@@ -1,8 +1,7 @@
-#include "harness/diagnose/evidence/updates.h"
-
 #include <algorithm>
 
 #include "harness/compare/viewed_tensor.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -11,7 +10,7 @@ using compare::larger;
 using compare::Tally;
 
 // One run's weights before and after, and its gradient, which is null for a frozen weight.
-struct Move {
+struct Update {
   TensorPtr before, after, gradient;
 
   void add_copy(std::size_t k, std::vector<Values>& operands) const {
@@ -24,12 +23,12 @@ enum Sum : std::uint8_t {
   kMoved,           // judged elements that the reference moved
   kCandidateMoved,  // any elements that the candidate moved
   kTouched,         // any elements with a gradient
-  kBaseline,        // squares from here on: the baseline's move
-  kProduct,         // the candidate's move times the baseline's
+  kBaseline,        // squares from here on: the baseline's update
+  kProduct,         // the candidate's update times the baseline's
   kError,           // the candidate's from it
   kNoise,           // the reference's from it
   kWeights,
-  kOwnWeighted,  // the gradient's relative error times the move, for the candidate
+  kOwnWeighted,  // the gradient's relative error times the update, for the candidate
   kOwnPlain,     // that error alone
   kRefWeighted,  // and both for the reference
   kRefPlain,
@@ -47,8 +46,8 @@ struct Mask {
   bool zeros = true;   // whether elements with no gradient are judged
 };
 
-// The window holds the candidate's move, the reference's, and last the baseline's.
-void add_moves(const Mask& mask, const compare::Window& window, Tally& total) {
+// The window holds the candidate's update, the reference's, and last the baseline's.
+void add_updates(const Mask& mask, const compare::Window& window, Tally& total) {
   const auto& v = window.values;
   const std::size_t base = v.size() - 3;
   Tally tally;
@@ -83,9 +82,9 @@ void add_moves(const Mask& mask, const compare::Window& window, Tally& total) {
   total += tally;
 }
 
-noise::MoveObservation observe(const Tally& tally, const Mask& mask, double master, bool measured) {
+noise::UpdateObservation observe(const Tally& tally, const Mask& mask, double master, bool measured) {
   const auto& sum = tally.sums;
-  // Momentum can cancel in an element without its error doing so, hence the term in the mean move.
+  // Momentum can cancel in an element without its error doing so, hence the term in the mean update.
   const double mean = sum[kJudged] > 0 ? sum[kBaseline] / sum[kJudged] : 0, size = std::sqrt(sum[kBaseline]);
   return {.elements = sum[kJudged],
           .size = size,
@@ -97,7 +96,7 @@ noise::MoveObservation observe(const Tally& tally, const Mask& mask, double mast
           .flip = mask.earlier.candidate > 0 ? 2 * tally.peaks[kLargestExpected] : 0};
 }
 
-// Where rounding hides the size of a move, it still shows that there was one.
+// Where rounding hides the size of an update, it still shows that there was one.
 bool stood_still(const Tally& tally) {
   const auto& sum = tally.sums;
   return sum[kCandidateMoved] == 0 && sum[kMoved] >= std::max(margin::kLeastMoved, sum[kJudged] / margin::kLeastMoved);
@@ -126,13 +125,13 @@ Errors common_errors(const Evidence& evidence) {
 
 class UpdateJudge {
  public:
-  UpdateJudge(const Evidence& evidence, const Sides& next)
+  UpdateJudge(const Evidence& evidence, const RunSteps& next)
       : evidence_(evidence),
         common_(common_errors(evidence)),
-        after_(evidence.sides.record_updates() ? evidence.sides : next),
-        after_kind_(evidence.sides.record_updates() ? Kind::updated : Kind::param),
+        after_(evidence.runs.record_updates() ? evidence.runs : next),
+        after_kind_(evidence.runs.record_updates() ? Kind::updated : Kind::param),
         truth_in_step_(evidence.measured() && !evidence.history.truth_ahead &&
-                       evidence.sides.truth->skipped().empty() == evidence.reference().skipped().empty()) {
+                       evidence.runs.truth->skipped().empty() == evidence.reference().skipped().empty()) {
     for (const Comparison* gradient : evidence.overflowed() ? Selection{} : all_of(evidence.gradients)) {
       gradients_[capture::name_in(gradient->key)] = gradient;
     }
@@ -144,16 +143,16 @@ class UpdateJudge {
     }
   }
 
-  // Returns the comparison, and the largest moves in `peaks`.
+  // Returns the comparison, and the largest updates in `peaks`.
   std::optional<Comparison> judge(const std::string& name, std::array<double, 2>& peaks) const {
     const std::string key = key_of(after_kind_, name);
     if (!after_.candidate || !after_.reference || !after_.candidate->has(key)) return std::nullopt;
     const Shape& shape = after_.candidate->shape(key);
-    const auto expected = move_in(&evidence_.reference(), after_.reference.get(), name, shape);
-    const auto own = move_in(&evidence_.candidate(), after_.candidate.get(), name, shape);
+    const auto expected = update_in(&evidence_.reference(), after_.reference.get(), name, shape);
+    const auto own = update_in(&evidence_.candidate(), after_.candidate.get(), name, shape);
     if (!expected || !own) return std::nullopt;
     const auto truth =
-        truth_in_step_ ? move_in(evidence_.sides.truth.get(), after_.truth.get(), name, shape) : std::nullopt;
+        truth_in_step_ ? update_in(evidence_.runs.truth.get(), after_.truth.get(), name, shape) : std::nullopt;
 
     Comparison result{.key = key_of(Kind::updated, name), .tensor = own->after, .reference = expected->after->copy()};
     const Mask mask = mask_of(name, own->after->size());
@@ -166,11 +165,11 @@ class UpdateJudge {
       own->add_copy(k, operands);
       expected->add_copy(0, operands);
       if (truth) truth->add_copy(0, operands);
-      const auto parts = own->after->tally_parts(k, operands, std::bind_front(add_moves, std::cref(mask)));
+      const auto parts = own->after->tally_parts(k, operands, std::bind_front(add_updates, std::cref(mask)));
       compare::add_by_rank(parts, by_rank);
       Tally here;
       for (const auto& part : parts) here += part.sums;
-      const double limit = NoiseModel::move(observe(here, mask, master, truth.has_value()));
+      const double limit = NoiseModel::update(observe(here, mask, master, truth.has_value()));
       const double ratio = here.sums[kError] == 0 ? 0 : std::sqrt(here.sums[kError]) / limit;
       for (Peak peak : {kLargest, kLargestExpected}) peaks[peak] = std::fmax(peaks[peak], here.peaks[peak]);
       // Samples would miss the few elements that carry most of this distance.
@@ -187,12 +186,12 @@ class UpdateJudge {
     allow(result, length, 0, evidence_.overrides);
     if (stood_still(worst) && !result.overridden) result.ok = false;
 
-    const noise::MoveObservation whole = observe(worst, mask, master, truth.has_value());
+    const noise::UpdateObservation whole = observe(worst, mask, master, truth.has_value());
     for (const auto& [rank, part] : by_rank) {
-      const noise::MoveObservation seen = observe(part.sums, mask, master, truth.has_value());
+      const noise::UpdateObservation seen = observe(part.sums, mask, master, truth.has_value());
       RankPart judged{
           .rank = rank, .observed = {part.elements, seen.size}, .distance = std::sqrt(part.sums.sums[kError])};
-      allow_part(result, judged, NoiseModel::part_of_move(seen, whole, by_rank.size()));
+      allow_part(result, judged, NoiseModel::part_of_update(seen, whole, by_rank.size()));
       if (stood_still(part.sums) && !result.overridden) result.ok = judged.ok = false;
       result.parts.push_back(judged);
     }
@@ -202,16 +201,16 @@ class UpdateJudge {
   }
 
  private:
-  // Samples miss a move that lies in a few rows, as an embedding's does. The buckets have all of it, but cannot leave
-  // out the elements that may go either way.
-  void judge_by_buckets(const Move& own, const Move& expected, const Mask& mask, double master,
+  // Samples miss an update that lies in a few rows, as an embedding's does. The buckets have all of it, but cannot
+  // leave out the elements that may go either way.
+  void judge_by_buckets(const Update& own, const Update& expected, const Mask& mask, double master,
                         Comparison& result) const {
-    const auto move_of = [](const Move& move, std::size_t k) {
+    const auto update_of = [](const Update& move, std::size_t k) {
       return move.after->copy(k) + move.before->copy(k) * -1;
     };
     Moments sums;
     for (std::size_t k : own.after->layout().distinct) {
-      const Moments here = compare::moments(move_of(own, k), move_of(expected, 0));
+      const Moments here = compare::moments(update_of(own, k), update_of(expected, 0));
       if (!(here.dd < sums.dd)) std::tie(sums, result.worst) = std::pair(here, k);
     }
     const double gradient = expected.gradient ? expected.gradient->norm(0, 2) : 0;
@@ -227,13 +226,14 @@ class UpdateJudge {
         .dd = result.direct.dd,
         .peak_b = std::max(result.direct.peak_b, sums.baseline() / std::sqrt(static_cast<double>(own.after->size())))};
     result.parts.clear();
-    allow(result, NoiseModel::unmasked_move(error) * sums.baseline() + stored, 0, evidence_.overrides);
+    allow(result, NoiseModel::unmasked_update(error) * sums.baseline() + stored, 0, evidence_.overrides);
   }
 
-  std::optional<Move> move_in(const Step* step, const Step* after, const std::string& name, const Shape& shape) const {
-    Move move{compare::whole_tensor(step, key_of(Kind::param, name), shape),
-              compare::whole_tensor(after, key_of(after_kind_, name), shape),
-              compare::whole_tensor(step, key_of(Kind::grad, name), shape)};
+  std::optional<Update> update_in(const Step* step, const Step* after, const std::string& name,
+                                  const Shape& shape) const {
+    Update move{whole_tensor(step, key_of(Kind::param, name), shape),
+                whole_tensor(after, key_of(after_kind_, name), shape),
+                whole_tensor(step, key_of(Kind::grad, name), shape)};
     return move.before && move.after ? std::optional(std::move(move)) : std::nullopt;
   }
 
@@ -263,7 +263,7 @@ class UpdateJudge {
 
   const Evidence& evidence_;
   Errors common_;
-  const Sides& after_;
+  const RunSteps& after_;
   Kind after_kind_;
   bool truth_in_step_;
   std::map<std::string, const Comparison*> gradients_;
@@ -272,7 +272,7 @@ class UpdateJudge {
 
 }  // namespace
 
-Comparisons compare_updates(const Evidence& so_far, const Sides& next) {
+Comparisons compare_updates(const Evidence& so_far, const RunSteps& next) {
   const UpdateJudge judge(so_far, next);
   const Strings& keys = so_far.reference().keys(Kind::param);
   std::vector<std::optional<Comparison>> results(keys.size());
@@ -288,7 +288,7 @@ Comparisons compare_updates(const Evidence& so_far, const Sides& next) {
   Comparisons updates;
   for (std::size_t i = 0; i < keys.size(); ++i) {
     if (!results[i]) continue;
-    if (peaks[i][kLargest] > margin::kMove * furthest && !results[i]->overridden) results[i]->ok = false;
+    if (peaks[i][kLargest] > margin::kUpdate * furthest && !results[i]->overridden) results[i]->ok = false;
     updates.push_back(std::move(*results[i]));
   }
   return updates;

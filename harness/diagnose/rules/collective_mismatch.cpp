@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/rules/rule.h"
 #include "harness/diagnose/rules/shared/unpaired.h"
 #include "harness/diagnose/trace.h"
 
@@ -77,7 +77,7 @@ std::vector<Disagreement> find_disagreements(const Step& step) {
 }
 
 // Where the ranks stand in the calls that do not match. A rank may be in several of these.
-struct Standing {
+struct RankStates {
   std::set<int> waiting;  // in a collective, or in a transfer whose ends disagree
   std::set<int> posted;   // has a transfer with no other end, which need not have blocked it
   std::set<int> absent;
@@ -85,8 +85,8 @@ struct Standing {
   bool held_up(int rank) const { return waiting.contains(rank) || posted.contains(rank); }
 };
 
-Standing standing_in(const std::vector<Disagreement>& groups, const std::vector<Unpaired>& transfers) {
-  Standing ranks;
+RankStates states_in(const std::vector<Disagreement>& groups, const std::vector<Unpaired>& transfers) {
+  RankStates ranks;
   for (const Disagreement& group : groups) {
     for (const auto& [rank, call] : group.calls) (call != nullptr ? ranks.waiting : ranks.absent).insert(rank);
   }
@@ -102,7 +102,7 @@ Standing standing_in(const std::vector<Disagreement>& groups, const std::vector<
 }
 
 // A rank that stopped with an error of its own, with no call pending, left the others waiting: that is no mismatch.
-bool a_rank_died(const Step& step, const Standing& ranks) {
+bool a_rank_died(const Step& step, const RankStates& ranks) {
   std::map<std::string, int> complaints;
   for (const capture::Record& record : step.records()) {
     if (ranks.held_up(record.rank)) ++complaints[record.aborted.value_or("")];
@@ -118,7 +118,7 @@ bool a_rank_died(const Step& step, const Standing& ranks) {
 }
 
 // Whether it only follows from another mismatch: the calls that were made agree, and the rest are held up elsewhere.
-bool follows(const Disagreement& group, const Standing& ranks) {
+bool follows(const Disagreement& group, const RankStates& ranks) {
   const auto made = std::ranges::find_if(group.calls, [](const auto& item) { return item.second != nullptr; });
   return std::ranges::all_of(group.calls, [&](const auto& item) {
     return item.second != nullptr ? agree(made->second, item.second, group.by_keys) : ranks.held_up(item.first);
@@ -157,7 +157,7 @@ Answer collective_mismatch(const Question& asked) { return mismatch_in_trace(ask
 Answer mismatch_in_trace(const Step& step) {
   const std::vector<Disagreement> groups = find_disagreements(step);
   const std::vector<Unpaired> transfers = find_unpaired(step);
-  const Standing ranks = standing_in(groups, transfers);
+  const RankStates ranks = states_in(groups, transfers);
   if ((groups.empty() && transfers.empty()) || a_rank_died(step, ranks)) return std::nullopt;
   if (transfers.empty()) return finding_for(groups[0]);
   // One mismatch stalls a whole pipeline, so the one to name is that which no other explains.

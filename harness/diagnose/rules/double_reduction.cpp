@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/evidence/twins.h"
-#include "harness/diagnose/rules/own/rules.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/evidence/repeated_values.h"
+#include "harness/diagnose/rules/rule.h"
 #include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules {
@@ -15,32 +14,32 @@ double norm_of(const std::vector<double>& values) {
 }
 
 // A stretch may be off by its share of the tensor's allowance, or by the tensor's bound if its values are large.
-double allowed_at(const Spot& spot) {
-  const Comparison& tensor = *spot.tensor;
-  const double share = static_cast<double>(spot.expected.size()) / static_cast<double>(tensor.tensor->size());
-  return std::max(tensor.allowed * std::sqrt(share), tensor.bound() * norm_of(spot.expected));
+double allowed_at(const Occurrence& occurrence) {
+  const Comparison& tensor = *occurrence.tensor;
+  const double share = static_cast<double>(occurrence.expected.size()) / static_cast<double>(tensor.tensor->size());
+  return std::max(tensor.allowed * std::sqrt(share), tensor.bound() * norm_of(occurrence.expected));
 }
 
-// Whether the stretch holds a multiple of the sum of what its twins along these axes should hold.
-std::optional<double> summed_factor(const Twins& twins, const Step& step, const AxisNames& axes) {
-  std::vector<double> sum = twins.own.expected;
-  double limit = allowed_at(twins.own);
+// Whether the stretch holds a multiple of the sum of what its repeats along these axes should hold.
+std::optional<double> summed_factor(const RepeatedValues& repeats, const Step& step, const AxisNames& axes) {
+  std::vector<double> sum = repeats.own.expected;
+  double limit = allowed_at(repeats.own);
   bool other_shard = false;
-  for (const auto& [peer, spot] : twins.others) {
-    if (step.leader(peer, axes) != step.leader(twins.rank, axes)) continue;
-    other_shard = other_shard || spot.other_shard;
-    limit = std::hypot(limit, allowed_at(spot));
-    std::ranges::transform(sum, spot.expected, sum.begin(), std::plus{});
+  for (const auto& [peer, occurrence] : repeats.others) {
+    if (step.leader(peer, axes) != step.leader(repeats.rank, axes)) continue;
+    other_shard = other_shard || occurrence.other_shard;
+    limit = std::hypot(limit, allowed_at(occurrence));
+    std::ranges::transform(sum, occurrence.expected, sum.begin(), std::plus{});
   }
   if (!other_shard) return std::nullopt;
   std::vector<MeshFactor> factors = mesh_factors(step);
   factors.push_back({1, ""});
   std::optional<double> best;
-  double nearest = margin::kWellExplained * norm_of(twins.values);
+  double nearest = margin::kWellExplained * norm_of(repeats.values);
   for (const MeshFactor& factor : factors) {
     std::vector<double> scaled = sum;
     for (double& value : scaled) value *= factor.value;
-    const double distance = compare::moments_of(twins.values.data(), scaled.data(), scaled.size()).distance();
+    const double distance = compare::moments_of(repeats.values.data(), scaled.data(), scaled.size()).distance();
     if (distance > std::min(margin::kStretch * limit * factor.value, nearest)) continue;
     best = factor.value;
     nearest = distance;
@@ -50,16 +49,16 @@ std::optional<double> summed_factor(const Twins& twins, const Step& step, const 
 
 Answer from_values(const Evidence& evidence, const Selection& suspects) {
   const Step& step = evidence.candidate();
-  const std::vector<Twins> found = find_twins(suspects, evidence.gradients, step.ranks());
+  const std::vector<RepeatedValues> found = find_repeated_values(suspects, evidence.gradients, step.ranks());
   for (const AxisNames& axes : subsets_of(step.axes())) {
     std::set<std::string> mixed;
     std::optional<double> factor;
-    for (const Twins& twins : found) {
-      const auto here = summed_factor(twins, step, axes);
+    for (const RepeatedValues& repeats : found) {
+      const auto here = summed_factor(repeats, step, axes);
       if (!here) continue;
-      if (std::ssize(twins.values) >= margin::kLeastRecurring || !evidence.noise.rounding().narrow()) factor = here;
-      mixed.insert(twins.own.tensor->key);
-      for (const auto& [peer, spot] : twins.others) mixed.insert(spot.tensor->key);
+      if (std::ssize(repeats.values) >= margin::kLeastRecurring || !evidence.noise.rounding().narrow()) factor = here;
+      mixed.insert(repeats.own.tensor->key);
+      for (const auto& [peer, occurrence] : repeats.others) mixed.insert(occurrence.tensor->key);
     }
     if (!factor) continue;
     Finding finding{.cause = Cause::double_reduction, .tensors = keys_of(suspects), .axis = axes[0]};

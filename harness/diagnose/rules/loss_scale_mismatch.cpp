@@ -1,7 +1,7 @@
 // The ranks' loss scalers have come apart, so each unscales a sum of differently scaled terms.
 
-#include "harness/core/words.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/core/text.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 

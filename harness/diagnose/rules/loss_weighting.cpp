@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/rules/rule.h"
-#include "harness/noise/quantiles.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::rules {
 namespace {

@@ -73,7 +73,7 @@ Answer missing_gradient(const Question& asked) {
     if (evidence.overrides.ignores(key) || candidate.was_not_stepped(capture::name_in(key))) continue;
     // An expert that got no token has a gradient of zeros or none, as the kernel pleases.
     if (!candidate.has(key) && has_experts &&
-        tensor_if_whole(&evidence.reference(), key, evidence.reference().shape(key))->norm(0, 2) == 0)
+        whole_tensor(&evidence.reference(), key, evidence.reference().shape(key))->norm(0, 2) == 0)
       continue;
     std::set<int> lost = ranks_without(candidate, key, with_weights);
     if (lost.empty() && compared.contains(key) && compared[key]->tensor->layout().complete) {

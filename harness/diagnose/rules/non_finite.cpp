@@ -1,6 +1,6 @@
 // The first NaN or infinity.
 
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 
@@ -33,6 +33,16 @@ Answer non_finite(const Question& asked) {
     if (!masked && !std::isfinite(compare::moments(tensor->reference, {}).aa))
       finding->notes.emplace_back("the reference is not finite there either");
     return finding;
+  }
+  return std::nullopt;
+}
+
+// A logged norm is a NaN or an infinity.
+Answer non_finite_norm(const Question& asked) {
+  if (asked.evidence.skipped()) return std::nullopt;
+  for (const NormAudit& norm : asked.evidence.clipping.audit.norms) {
+    if (norm.ok()) continue;
+    if (Answer finding = first_non_finite(norm.clip.norm_key, *norm.tensor, nullptr)) return finding;
   }
   return std::nullopt;
 }

@@ -12,8 +12,8 @@ Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects,
   const auto waited = [&](const Comparison* tensor) { return previous.was_not_stepped(capture::name_in(tensor->key)); };
   if (!std::ranges::all_of(suspects, waited)) return std::nullopt;
   const auto holds_more = [](const Balance& balance, const std::string& key) {
-    const auto account = std::ranges::find(balance.accounts, key, &Account::key);
-    return account != balance.accounts.end() && account->holds_more();
+    const auto check = std::ranges::find(balance.checks, key, &SumCheck::key);
+    return check != balance.checks.end() && check->holds_more();
   };
   const auto is_stale = [&](const Comparison* tensor) {
     return tensor->replicas_agree() && holds_more(evidence.balances.candidate, tensor->key) &&

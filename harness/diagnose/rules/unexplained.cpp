@@ -1,6 +1,6 @@
 // A real difference that no rule fits: its place and its numbers, and no guess.
 
-#include "harness/diagnose/evidence/found_loss.h"
+#include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {

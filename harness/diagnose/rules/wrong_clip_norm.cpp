@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
-#include "harness/diagnose/evidence/experts.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/evidence/terms.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -193,6 +193,44 @@ Answer wrong_clip_norm(const Question& asked) {
   const bool by_formula = evidence.clipping.basis == ClipEvidence::Basis::formula;
   return wrong_norm_or_coefficient(evidence.candidate(), evidence.clipping.audit.norms,
                                    by_formula ? asked.suspects : Selection{});
+}
+
+// No formula says what the clipped gradients should be, but they are a multiple of the reference's.
+Answer clipped_scale(const Question& asked) {
+  const Scale& scale = asked.evidence.clipping.scale;
+  if (scale.ok || asked.tensors.empty()) return std::nullopt;
+  return Finding{.cause = Cause::wrong_clip_norm,
+                 .tensors = keys_of(asked.tensors),
+                 .factor = scale.factor,
+                 .message = fmt::format("the clipped gradients are {:.4g} times the reference's", scale.factor),
+                 .notes = {"the gradients match before the clip"},
+                 .help = "give both runs the same threshold; if the clip is by a norm, see that it is over all shards",
+                 .evidence = {{"fitted_factor", scale.factor}, {"bound", scale.bound}}};
+}
+
+// The runs declare different thresholds, and the lower one clips.
+Answer wrong_threshold(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const auto &own = evidence.candidate().first().clips, &expected = evidence.reference().first().clips;
+  if (evidence.skipped() || own.size() != expected.size()) return std::nullopt;
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    const NormAudit& norm = evidence.clipping.audit.norms[i];
+    const double applied = clip_coefficient(own[i].max_norm, norm.own);
+    const double wanted = clip_coefficient(expected[i].max_norm, norm.own);
+    const bool comparable = own[i].norm_key == expected[i].norm_key && own[i].norm_type == expected[i].norm_type;
+    if (!comparable || evidence.overrides.ignores(own[i].norm_key) ||
+        !(std::abs(applied - wanted) > margin::kSameNumber * wanted)) {
+      continue;
+    }
+    return Finding{.cause = Cause::wrong_clip_norm,
+                   .tensors = {own[i].norm_key},
+                   .message = fmt::format("the threshold is {:g}, and the reference's is {:g}", own[i].max_norm,
+                                          expected[i].max_norm),
+                   .notes = {fmt::format("the gradients' norm is {:.7g}", norm.own)},
+                   .help = "give both runs the same max_norm",
+                   .evidence = {{"applied", applied}, {"coefficient", wanted}}};
+  }
+  return std::nullopt;
 }
 
 }  // namespace gradparity::diagnose::rules

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "harness/diagnose/rules/rule.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::rules {
 namespace {
@@ -93,7 +94,7 @@ Answer on_some_ranks(const Evidence& evidence, const Selection& suspects) {
     const auto by_rank = compare::moments_by_rank(*tensor->tensor, tensor->baseline());
     const auto& [furthest, sums] =
         *std::ranges::max_element(by_rank, {}, [](const auto& item) { return item.second.dd; });
-    if (!factor && tensor->tensor->size() * layout.copies < margin::kLeastOnEachRank * by_rank.size()) continue;
+    if (!factor && tensor->tensor->size() * layout.copies < margin::kLeastTelling * by_rank.size()) continue;
     std::set<int> here = ranks_scaled_by(factor.value_or(sums.fit()), *tensor, by_rank, furthest);
     if (here.empty()) continue;
     factor = factor.value_or(sums.fit());
@@ -140,6 +141,25 @@ Answer wrong_scale(const Question& asked) {
       some && some->tensors.size() > best.size())
     return some;
   return best.empty() ? Answer() : describe(evidence, best);
+}
+
+// All that some ranks hold is off by a factor which is too near 1 to show in any one tensor.
+Answer rank_scale(const Question& asked) {
+  const Scales& scale = asked.evidence.scale;
+  if (!asked.suspects.empty() || asked.tensors.empty()) return std::nullopt;
+  std::vector<int> ranks;
+  std::vector<double> guilty, others;
+  for (const auto& [rank, own] : scale.by_rank) {
+    (own.ok ? others : guilty).push_back(own.factor);
+    if (!own.ok) ranks.push_back(rank);
+  }
+  // A factor common to all ranks passes the bounds of some before those of others.
+  if (ranks.empty() ||
+      (!scale.common.ok && (others.empty() || std::abs(noise::median(others) - 1) > scale.common.bound)))
+    return std::nullopt;
+  Selection scaled = asked.tensors;
+  std::erase_if(scaled, [](const Comparison* tensor) { return tensor->negligible() || tensor->overridden; });
+  return scale_finding(asked.evidence.candidate(), noise::median(guilty), scale.common.bound, keys_of(scaled), ranks);
 }
 
 }  // namespace gradparity::diagnose::rules

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/evidence/experts.h"
 #include "harness/diagnose/evidence/optimizers.h"
+#include "harness/diagnose/evidence/terms.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {
@@ -53,7 +53,7 @@ void explain(const Evidence& evidence, const Selection& suspects, Finding& findi
     return;
   }
   finding.notes.emplace_back("both runs have the same optimizer and settings for them");
-  // A move that is one multiple of the reference's everywhere has nothing to do with the shards.
+  // An update that is one multiple of the reference's everywhere has nothing to do with the shards.
   const Comparison& worst = worst_of(suspects);
   const double along = worst.direct.fit(),
                across = worst.distance * worst.distance - std::pow(along - 1, 2) * worst.direct.bb;
@@ -61,7 +61,7 @@ void explain(const Evidence& evidence, const Selection& suspects, Finding& findi
   if (axes.empty() || finding.axis || !(across > worst.allowed * worst.allowed)) return;
   finding.axis = axes[0];
   finding.notes.push_back(fmt::format(
-      "each is cut over {}, as if a step that needs the whole tensor were taken shard by shard", name_axes(axes)));
+      "each is sharded over {}, as if a step that needs the whole tensor were taken shard by shard", name_axes(axes)));
 }
 
 }  // namespace

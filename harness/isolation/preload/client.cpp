@@ -3,7 +3,6 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "harness/isolation/preload/unchanged.h"
 #include "harness/isolation/protection.h"
 #include "harness/isolation/wire.h"
 

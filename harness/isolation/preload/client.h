@@ -85,4 +85,10 @@ inline int open_in_view(const char* path, int flags, unsigned mode = 0) {
   return static_cast<int>(in_view(SYS_openat, AT_FDCWD, path, flags, mode));
 }
 
+// Whether the call only reads, and the kernel's answer is the view's too. In doubt it is false.
+bool needs_no_view(const Call& call);
+
+// Makes a call that the seccomp filter would otherwise trace or refuse. Returns as the C library's `syscall` does.
+long call_with_password(const Call& call);
+
 }  // namespace gradparity::isolation

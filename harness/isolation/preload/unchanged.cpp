@@ -1,4 +1,3 @@
-#include "harness/isolation/preload/unchanged.h"
 
 #include <cstdlib>
 #include <cstring>

@@ -86,13 +86,13 @@ class Run(PinnedRun):
     def after_update(self) -> None:
         session, count = self.session, self.index + 1 - self.job.start
         self._moved |= session.step is not None and session.step.has_moved_weights()
-        self._stepped.update(map(id, session.turns.stepped if session.step else ()))
+        self._stepped.update(map(id, session.optimizer_steps.stepped if session.step else ()))
         shown = count >= LEAST_STEPS and self._moved and self._stepped.issuperset(map(id, session.optimizers))
         enough = count >= self.job.steps if self.job.steps else count >= MOST_STEPS or shown
         if not self.job.steps:
             session.end_with(self.index if enough else self.index + 1)
         # Otherwise the next forward pass ends it.
-        if enough and session.turns.have_updated_all(session.parameters):
+        if enough and session.optimizer_steps.have_updated_all(session.parameters):
             self._finish()
 
     def failed(self, error: Exception) -> NoReturn:
@@ -139,7 +139,9 @@ class Run(PinnedRun):
             roles=tuple(roles),
         )
         destination = NewDestination(job.out, overwrite=False)
-        self.session = Session(destination, model, self._finder.separate_optimizers(root), steps, options, [*self.pins, self])
+        self.session = Session(
+            destination, model, self._finder.separate_optimizers(root), steps, options, [*self.pins, self]
+        )
         Recording(self.session).open()
         atexit.register(self._at_exit)
 

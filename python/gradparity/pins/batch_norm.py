@@ -14,11 +14,11 @@ from .pin import Pin
 class SaveBatchNorms(Pin):
     def __init__(self, batches: SaveBatches) -> None:
         super().__init__(batches.run)
-        self._feed = batches.feed
+        self._inputs = batches.inputs
 
     def begin_step(self) -> None:
         session = self.run.session
-        self._feed.batch_norms = batch_norms(session.modules) if session.mesh.size("data", "pipeline") > 1 else []
+        self._inputs.batch_norms = batch_norms(session.modules) if session.mesh.size("data", "pipeline") > 1 else []
 
 
 class RestoreBatchNorms(Pin):
@@ -30,7 +30,7 @@ class RestoreBatchNorms(Pin):
 
     def begin_step(self) -> None:
         if self.run.is_recorded:
-            names = self._batches.first_feed.batch_norms
+            names = self._batches.first_rank.batch_norms
             self._per_rank = {id(named.module) for named in self.run.session.modules if named.name in names}
 
     def _normalise(self, forward: Callable[..., Tensor], module: nn.Module, values: Tensor) -> Tensor:
@@ -40,6 +40,6 @@ class RestoreBatchNorms(Pin):
         each = len(values) // len(matches)
         passes: dict[int, list[int]] = {}
         for row, match in enumerate(matches):
-            passes.setdefault(id(match.origin.whole), []).extend(range(row * each, (row + 1) * each))
+            passes.setdefault(id(match.origin.joined), []).extend(range(row * each, (row + 1) * each))
         order = torch.tensor([row for rows in passes.values() for row in rows], device=values.device)
         return torch.cat([forward(module, values[rows]) for rows in passes.values()])[order.argsort()]

@@ -12,46 +12,46 @@ from ..errors import brief
 from ..recording.calls import Call, Plan
 from ..recording.context import ORDERS, names_positions
 from ..recording.step import Step
-from .feed import STEPS_AHEAD, Feed, Forward, read_feeds
 from .loaders import Loaders, Source
-from .passes import whole_of
+from .passes import join_pass
 from .pin import Pin, PinnedRun
 from .rows import Match, Origin, as_in_the_candidate, as_numbered, gains_terms, match_rows, positions_of, with_rows
+from .saved_inputs import STEPS_AHEAD, Forward, SavedInputs, read_saved_inputs
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 
 class SaveBatches(Pin):
-    """Other pins add to `feed` and `forward`, so this one comes before them."""
+    """Other pins add to `inputs` and `forward`, so this one comes before them."""
 
     def __init__(self, run: PinnedRun, folder: Path) -> None:
         super().__init__(run)
         self._folder = folder
         self.loaders = Loaders(self._on_batch, packs=True)
-        self.feed = Feed()
+        self.inputs = SavedInputs()
         self.forward = Forward({})  # the latest
         self.count = 0  # of the batches that loaders have given
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         # Not every stage sees the tokens, and not every rank all of a row.
-        self.feed.pools = self.run.session.mesh.size("pipeline", "context") > 1
+        self.inputs.pools = self.run.session.mesh.size("pipeline", "context") > 1
         inputs = with_rows(call.inputs) if call.stage == 0 else {}
         self.forward = Forward(inputs, stage=call.stage, number=call.number, length=call.length, cut=call.cut)
-        self.feed.forwards.setdefault(self.run.index, []).append(self.forward)
-        return replace(plan, pools=self.feed.pools)
+        self.inputs.forwards.setdefault(self.run.index, []).append(self.forward)
+        return replace(plan, pools=self.inputs.pools)
 
     def finish(self) -> None:
         mesh = self.run.session.mesh
-        self.feed.data_place = tuple(mesh.places()[axis][1] for axis in mesh.names("data"))
-        self.feed.place = (mesh.index("context"), mesh.index("tensor"))
-        self.feed.caveats = self.run.caveats
-        self.feed.write(self._folder, mesh.rank)
+        self.inputs.data_place = tuple(mesh.places()[axis][1] for axis in mesh.names("data"))
+        self.inputs.place = (mesh.index("context"), mesh.index("tensor"))
+        self.inputs.caveats = self.run.caveats
+        self.inputs.write(self._folder, mesh.rank)
 
     def _on_batch(self, source: Source, number: int, samples: bytes | None, _: Any) -> None:
         self.count += 1
         if self.run.index + STEPS_AHEAD >= self.run.start:
-            self.feed.batches[source, number] = samples
+            self.inputs.batches[source, number] = samples
 
 
 class RestoreBatches(Pin):
@@ -64,11 +64,11 @@ class RestoreBatches(Pin):
     def __init__(self, run: PinnedRun, folder: Path, in_turn: bool, ask_in_turn: Callable[[], None]) -> None:
         super().__init__(run)
         self._in_turn, self._ask_in_turn = in_turn, ask_in_turn
-        self._ranks = read_feeds(folder)
-        for feeds in self._ranks:
-            for feed in feeds:
-                run.caveats |= feed.caveats
-        self.first_feed = self._ranks[0][0]
+        self._ranks = read_saved_inputs(folder)
+        for saved_ranks in self._ranks:
+            for saved in saved_ranks:
+                run.caveats |= saved.caveats
+        self.first_rank = self._ranks[0][0]
         self.loaders = Loaders(self._on_batch, packs=False)
         self.matches: list[Match] | None = None  # of the last forward pass
         self.joined = False  # the ranks' samples have been put together in some batch
@@ -76,29 +76,31 @@ class RestoreBatches(Pin):
         self._unused: list[Origin] = []
         self._forwards = 0  # of this step
 
-    def saved(self, of: Callable[[Feed], dict[tuple[_K, int], _V]], key: _K, number: int) -> list[_V] | None:
+    def saved(self, of: Callable[[SavedInputs], dict[tuple[_K, int], _V]], key: _K, number: int) -> list[_V] | None:
         """What the data ranks had in the place of this run's item with that number."""
-        ranks = [feeds[0] for feeds in self._ranks]
+        ranks = [saved_ranks[0] for saved_ranks in self._ranks]
         if self._in_turn:
             number, rank = divmod(number, len(ranks))
             ranks = [ranks[rank]]
-        found = [of(feed)[key, number] for feed in ranks if (key, number) in of(feed)]
+        found = [of(saved)[key, number] for saved in ranks if (key, number) in of(saved)]
         return found if len(found) == len(ranks) else None
 
     def begin_step(self) -> None:
         index = self.run.index
-        by_rank = [zip(*(feed.forwards.get(index, ()) for feed in feeds), strict=False) for feeds in self._ranks]
+        by_rank = [
+            zip(*(saved.forwards.get(index, ()) for saved in saved_ranks), strict=False) for saved_ranks in self._ranks
+        ]
         passes = [(number, list(each)) for own in by_rank for number, each in enumerate(own)]
         self._passes = [forwards for _, forwards in sorted(passes, key=lambda item: item[0])]
         self._unused, self._forwards = [], 0
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
-        plan = replace(plan, pools=self.first_feed.pools or self.run.session.mesh.size("pipeline") > 1)
+        plan = replace(plan, pools=self.first_rank.pools or self.run.session.mesh.size("pipeline") > 1)
         self.matches = None
         if call.stage > 0:
             return plan
         self._forwards += 1
-        if self.joined and self._forwards > len(self.first_feed.forwards.get(self.run.index, ())) > 0:
+        if self.joined and self._forwards > len(self.first_rank.forwards.get(self.run.index, ())) > 0:
             self._ask_in_turn()  # it makes up for the missing ranks by accumulating
         own = with_rows(call.inputs)
         self.matches = self._match(own)
@@ -115,7 +117,7 @@ class RestoreBatches(Pin):
         if gains_terms(own, self.matches):
             why = "its longer padding on the left may add a term to a sample's loss; ignore each sample's first label"
             self.run.caveat("batches", why)
-        recorded, numbers = as_in_the_candidate(own, self.matches), self.matches[0].origin.whole.numbers
+        recorded, numbers = as_in_the_candidate(own, self.matches), self.matches[0].origin.joined.numbers
         if numbers is not None:
             recorded = as_numbered(recorded, numbers)
         self.run.restored("batches")
@@ -123,7 +125,7 @@ class RestoreBatches(Pin):
 
     def after_update(self) -> None:
         session = self.run.session
-        if self._unused and session.turns.have_updated_all(session.parameters):
+        if self._unused and session.optimizer_steps.have_updated_all(session.parameters):
             why = f"its step lacks {len(self._unused)} of the job's samples; it must take the whole global batch"
             self.run.caveat("batches", why)
 
@@ -132,14 +134,14 @@ class RestoreBatches(Pin):
         if self._forwards > 1:
             return match_rows(own, self._unused)
         for order in (None, *ORDERS) if any(each[0].cut for each in self._passes) else (None,):
-            wholes = [whole_of(forwards, order) for forwards in self._passes]
+            wholes = [join_pass(forwards, order) for forwards in self._passes]
             self._unused = [Origin(whole, row) for whole in wholes for row in range(whole.rows)]
             if matches := match_rows(own, self._unused):
                 return matches
         return None
 
     def _on_batch(self, source: Source, number: int, _: bytes | None, collate: Callable[[list[bytes]], Any]) -> Any:
-        found = self.saved(lambda feed: feed.batches, source, number) or [None]
+        found = self.saved(lambda saved: saved.batches, source, number) or [None]
         samples = [each for each in found if each is not None]
         if len(samples) < len(found) or is_distributed():
             return None

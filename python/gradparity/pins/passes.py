@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..recording.context import Cut
 from ..routing.choices import Pass, Share
-from .feed import Forward
+from .saved_inputs import Forward
 
 
 @dataclass(frozen=True, eq=False)
-class Whole:
+class JoinedPass:
     inputs: dict[str, Tensor]  # with each row's positions in order
     groups: list[list[Forward]]  # by the positions that they had, each over the tensor ranks
     cuts: list[Cut]  # of those groups; empty if they had all positions
@@ -27,7 +27,7 @@ class Whole:
         return _in_order(parts, dim, self.cuts)
 
 
-def whole_of(forwards: list[Forward], order: str | None) -> Whole:
+def join_pass(forwards: list[Forward], order: str | None) -> JoinedPass:
     """`order` is how a context axis is taken to have cut the rows, which the candidate may not have known."""
     groups: dict[Cut | None, list[Forward]] = {}
     for forward in forwards:
@@ -43,7 +43,7 @@ def whole_of(forwards: list[Forward], order: str | None) -> Whole:
         numbers = _in_order([torch.tensor(cut.positions, device="cpu") for cut in stated], 0, cuts).tolist()
     held = dict(zip(stated, (cut.positions for cut in cuts), strict=True))
     shares = [Share(own.choices, own.length, held[own.cut] if own.cut else None) for own in forwards]
-    return Whole(inputs, list(groups.values()), cuts, numbers, Pass(forwards[0].rows, shares))
+    return JoinedPass(inputs, list(groups.values()), cuts, numbers, Pass(forwards[0].rows, shares))
 
 
 def _in_order(parts: list[Tensor], dim: int, cuts: list[Cut]) -> Tensor:

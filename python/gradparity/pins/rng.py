@@ -17,8 +17,8 @@ from ..recording.step import Step
 from . import stitching
 from .batches import RestoreBatches, SaveBatches, is_distributed
 from .draws import Draw, RngRecorder, call_site, generator_state
-from .feed import STEPS_AHEAD, Site
 from .pin import Pin
+from .saved_inputs import STEPS_AHEAD, Site
 
 
 class SaveRng(Pin):
@@ -60,7 +60,7 @@ class SaveRng(Pin):
         site = call_site()
         self._sites[site] += 1
         if self.run.index + STEPS_AHEAD >= self.run.start:
-            self._batches.feed.draws[site, self._sites[site] - 1] = draw
+            self._batches.inputs.draws[site, self._sites[site] - 1] = draw
 
 
 class RestoreRng(Pin):
@@ -107,11 +107,11 @@ class RestoreRng(Pin):
     def _outside_the_model(self, draw: Draw, device: torch.device) -> Callable[[], Tensor | None]:
         site, batches = call_site(), self._batches
         self._sites[site] += 1
-        theirs = batches.saved(lambda feed: feed.draws, site, self._sites[site] - 1)
+        theirs = batches.saved(lambda saved: saved.draws, site, self._sites[site] - 1)
         if theirs is None:
             return lambda: None
         # A loop that makes its own batch, or names its size, asks for one rank's rows.
-        sizes = {forward.rows for forwards in batches.first_feed.forwards.values() for forward in forwards}
+        sizes = {forward.rows for forwards in batches.first_rank.forwards.values() for forward in forwards}
         alone = len(theirs) > 1 and bool(draw.shape) and draw.shape[0] in sizes and theirs[0].shape == draw.shape
         differ = not all(each.state.equal(theirs[0].state) for each in theirs)
         widen = alone and self._recorder.in_factory and (differ or batches.joined) and not is_distributed()

@@ -31,7 +31,7 @@ class RestoreRouting(Pin):
     @staticmethod
     def of_batches(batches: RestoreBatches) -> "RestoreRouting":
         def sources_of(_: Call) -> list[Source]:
-            return [Source(each.origin.whole.routing, each.origin.row, each.left) for each in batches.matches or ()]
+            return [Source(each.origin.joined.routing, each.origin.row, each.left) for each in batches.matches or ()]
 
         return RestoreRouting(batches.run, sources_of)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..model.tensors import local_of
 from ..recording.rows import count_rows, is_count
-from .passes import Whole
+from .passes import JoinedPass
 
 
 def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -25,7 +25,7 @@ def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 class Origin:
     """A row of the candidate."""
 
-    whole: Whole
+    joined: JoinedPass
     row: int
 
 
@@ -56,7 +56,7 @@ def match_rows(inputs: dict[str, Tensor], unused: list[Origin]) -> list[Match] |
 
 
 def _same(own: dict[str, Tensor], origin: Origin, left: bool) -> bool:
-    theirs = origin.whole.inputs
+    theirs = origin.joined.inputs
     pairs = [(values, theirs[name][origin.row]) for name, values in own.items() if name in theirs]
     for mine, other in pairs:
         if mine.ndim != other.ndim or any(size < needed for size, needed in zip(mine.shape, other.shape, strict=True)):
@@ -77,7 +77,7 @@ def gains_terms(inputs: dict[str, Tensor], matches: list[Match]) -> bool:
     """Whether padding in front gives a position to a row's first label, which a loss that shifts them then counts."""
     for name in (name for name, values in inputs.items() if name.endswith("labels") and values.ndim == 2):
         for match in matches:
-            theirs = match.origin.whole.inputs.get(name)
+            theirs = match.origin.joined.inputs.get(name)
             if match.left and theirs is not None and theirs[match.origin.row, 0] >= 0:
                 return True
     return False
@@ -87,8 +87,8 @@ def as_in_the_candidate(inputs: dict[str, Tensor], matches: list[Match]) -> dict
     """The rows as the judge can pair them: bit for bit the candidate's, with any further padding at the end."""
     aligned = {name: values.clone() for name, values in inputs.items()}
     for row, match in enumerate(matches):
-        for name in aligned.keys() & match.origin.whole.inputs.keys():
-            own, other = aligned[name][row], match.origin.whole.inputs[name][match.origin.row]
+        for name in aligned.keys() & match.origin.joined.inputs.keys():
+            own, other = aligned[name][row], match.origin.joined.inputs[name][match.origin.row]
             if match.left and own.ndim:
                 own.copy_(
                     own.roll(
@@ -112,12 +112,12 @@ def as_numbered(inputs: dict[str, Tensor], numbers: list[int]) -> dict[str, Tens
 
 def positions_of(inputs: dict[str, Tensor], matches: list[Match]) -> list[range] | None:
     """The positions that each row has in the candidate too."""
-    theirs = matches[0].origin.whole.inputs
+    theirs = matches[0].origin.joined.inputs
     name = next((name for name, values in inputs.items() if values.ndim == 2 and not values.is_floating_point()), None)
     if name not in theirs:
         return None
     length = inputs[name].shape[1]
-    lengths = [match.origin.whole.inputs[name].shape[1] for match in matches]
+    lengths = [match.origin.joined.inputs[name].shape[1] for match in matches]
     return [
         range(length - own, length) if match.left else range(own) for match, own in zip(matches, lengths, strict=True)
     ]

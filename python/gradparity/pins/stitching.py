@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .draws import Draw
-from .passes import Whole
+from .passes import JoinedPass
 from .rows import Match, overlap
 
 Shape = Sequence[int]
@@ -14,7 +14,7 @@ Shape = Sequence[int]
 
 def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int) -> Tensor | None:
     """For the draw with this number in a forward pass, whose rows have these origins."""
-    passes = list(dict.fromkeys(match.origin.whole for match in matches))
+    passes = list(dict.fromkeys(match.origin.joined for match in matches))
     forwards = [forward for whole in passes for group in whole.groups for forward in group]
     if any(number >= len(forward.draws) or forward.draws[number].operator != own.operator for forward in forwards):
         return None
@@ -29,8 +29,8 @@ def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int) 
     wholes = {whole: _over_ranks(whole, each, own.shape, dim) for whole, each in parts.items()}
     joined, each = some.new_zeros(own.shape), own.shape[dim] // len(matches)
     for row, match in enumerate(matches):
-        values = wholes[match.origin.whole]
-        if values is None or values.ndim != joined.ndim or values.shape[dim] != each * match.origin.whole.rows:
+        values = wholes[match.origin.joined]
+        if values is None or values.ndim != joined.ndim or values.shape[dim] != each * match.origin.joined.rows:
             return None
         if not _put(
             joined.narrow(dim, row * each, each), values.narrow(dim, match.origin.row * each, each), match.left
@@ -64,7 +64,7 @@ def _row_dim(shape: Shape, rows: int, part: Shape, part_rows: int) -> int | None
     return min(dims, key=lambda dim: part[dim] != part_rows, default=None)
 
 
-def _over_ranks(whole: Whole, groups: list[list[Tensor]], shape: Shape, row_dim: int) -> Tensor | None:
+def _over_ranks(whole: JoinedPass, groups: list[list[Tensor]], shape: Shape, row_dim: int) -> Tensor | None:
     lengths = {size for values in whole.groups[0][0].inputs.values() for size in values.shape[1:]}
     if not whole.cuts:
         return _over_tensor_ranks(groups[0], shape, row_dim, lengths)

@@ -36,7 +36,9 @@ class RestoreWeights(Pin):
         session = self.run.session
         if files := read_step(self._folder, self.run.index):
             self.run.restored("weights")
-            parts = ((f"param/{parameter.name}", part) for parameter in session.parameters for part in parameter.copies())
+            parts = (
+                (f"param/{parameter.name}", part) for parameter in session.parameters for part in parameter.copies()
+            )
             if not restore_shards(files, parts):
                 self.run.caveat("weights", "its model has none of the job's parameters under their names")
             restore_shards(files, _buffers(session, persistent_only=False))

@@ -212,9 +212,7 @@ def record(
     )
     destination = NewDestination(Path(folder).absolute(), overwrite)
     optimizers = unwrap_optimizers(optimizer)
-    return recording_of(
-        Session(destination, sharded, optimizers, range(start, start + steps), options)
-    )
+    return recording_of(Session(destination, sharded, optimizers, range(start, start + steps), options))
 
 
 def recording_of(session: Session) -> Recording:

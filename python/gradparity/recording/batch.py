@@ -218,7 +218,7 @@ class Batch:
     def _output_layout(self, key: str, tensor: Tensor) -> Layout:
         layout = self._known_layout(key, tensor)
         if layout is None:
-            raise UnreadableError("nothing tells how it lies over the tensor axes")
+            raise UnreadableError("it is not known how the tensor axes shard it")
         return layout
 
     def _kept_output(self, own_dim: int, positions: Positions | None, cut: Cut | None, part: Part) -> Output:
@@ -227,7 +227,7 @@ class Batch:
         if positions and positions.fits(part.layout):
             part = positions.pool(part, self._mesh)
         elif cut and (self._options.always_pools or cut.dim_in(part.layout.shape, dim) is None):
-            raise UnreadableError("nothing tells how it lies over the context axis")
+            raise UnreadableError("it is not known how the context axis shards it")
         elif cut:
             part = cut.place(part, dim)
         if self._options.sketch and is_for_sketching("activation", part.layout, dim):
@@ -243,7 +243,7 @@ class Batch:
 def _added(first: Output, second: Output) -> Output:
     if isinstance(first, Part) and isinstance(second, Part) and first.layout == second.layout:
         return replace(first, values=first.values + second.values)
-    raise UnreadableError("it comes in several terms, which are sketched or lie differently")
+    raise UnreadableError("several backward passes produce it, and their parts are sketched or sharded differently")
 
 
 def _join(outputs: list[Output], row_dim: int) -> Output | None:

@@ -12,11 +12,11 @@ _SMALL = 1 << 16  # elements
 class BufferWatch:
     """Those that a checkpoint holds: the small ones, and the others if they were changed.
 
-    With `own_rows_meant`, batch normalisation's are left out, as they are of each rank's own rows on purpose.
+    With `per_rank_statistics`, batch normalisation's are left out, as they are of each rank's own rows on purpose.
     """
 
-    def __init__(self, modules: list[Named], own_rows_meant: bool) -> None:
-        apart = set(batch_norms(modules)) if own_rows_meant else set()
+    def __init__(self, modules: list[Named], per_rank_statistics: bool) -> None:
+        apart = set(batch_norms(modules)) if per_rank_statistics else set()
         self._modules = [named for named in modules if named.name not in apart]
         self._before = {name: _mark(buffer) for saved in (True, False) for name, buffer in self._find(saved)}
 

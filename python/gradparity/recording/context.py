@@ -43,7 +43,7 @@ class Cut:
         layout = part.layout
         dim = self.dim_in(layout.shape, row_dim)
         if dim is None and self.length in layout.shape[2:]:
-            raise UnreadableError("nothing tells how it lies over the context axis")
+            raise UnreadableError("it is not known how the context axis shards it")
         if dim is None:
             return part
         outer = layout.whole(layout.shape).with_dim(dim, self.spans, self.length * self.count)

@@ -1,4 +1,4 @@
-"""Turns what the loop logs, once per step or once per microbatch, into a step's loss and tokens."""
+"""OptimizerSteps what the loop logs, once per step or once per microbatch, into a step's loss and tokens."""
 
 import math
 from dataclasses import dataclass, field

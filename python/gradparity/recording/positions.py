@@ -23,7 +23,7 @@ class Positions:
 
     @staticmethod
     def of(inputs: dict[str, Tensor], rows: int | None, spans: list[range] | None, always: bool) -> "Positions | None":
-        """None if there are no tokens, or if nothing tells them from padding and the fold is not wanted `always`."""
+        """None if there are no tokens, or if nothing tells them from padding and pooling is not wanted `always`."""
         tables = {name: local_of(t) for name, t in inputs.items() if t.ndim == 2 and not t.is_nested and len(t) == rows}
         shape = next((table.shape for table in tables.values() if not table.is_floating_point()), None)
         masks = [table for name, table in tables.items() if name.endswith("attention_mask") and table.shape == shape]

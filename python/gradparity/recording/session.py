@@ -27,10 +27,10 @@ from .header import header_of
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
 from .operators import Intercept, Observer, Watch, together
+from .optimizer_steps import OptimizerSteps
 from .options import Options
 from .step import EngineUpdate, Step
 from .trace import EarlyCalls
-from .turns import Turns
 
 _P = ParamSpec("_P")
 
@@ -58,7 +58,7 @@ class Session:
         self._remove_hooks: Callable[[], None] = lambda: None
         self.life = LifeCycle(first_step)
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
-        self.turns = Turns(optimizers)
+        self.optimizer_steps = OptimizerSteps(optimizers)
         self._watches: dict[str, Watch | Intercept] = {}
         self._early = EarlyCalls()
 
@@ -127,7 +127,7 @@ class Session:
         self._close(None)
         self.life.move(Phase.CLOSED)
         self.life.move(Phase.FORWARD)
-        self.turns, self._logged_early = Turns(self.optimizers), set()
+        self.optimizer_steps, self._logged_early = OptimizerSteps(self.optimizers), set()
         early, self._early = self._early, EarlyCalls()
         if self.life.index >= self._steps.stop:
             self._stop()
@@ -173,7 +173,9 @@ class Session:
             self._model.roles = {name: "context" for name in shown if name not in self.options.roles}
             self.mesh.recast(self._model.roles)
         call = self.step.batch.call_of(inputs, stage_of(part, self._model.root, self.mesh))
-        self.step.begin_forward(call, functools.reduce(lambda plan, each: each.begin_forward(call, plan), self._callbacks, Plan()))
+        self.step.begin_forward(
+            call, functools.reduce(lambda plan, each: each.begin_forward(call, plan), self._callbacks, Plan())
+        )
 
     def begin_backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> None:
         self.ensure_step(forward_has_run=True)
@@ -192,22 +194,22 @@ class Session:
             self._watch_gradients()
 
     def follows(self, optimizer: Optimizer) -> bool:
-        return self.turns.follows(optimizer, self.parameters)
+        return self.optimizer_steps.follows(optimizer, self.parameters)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        if self.turns.has_stepped(optimizer) or not self.life.is_open:
+        if self.optimizer_steps.has_stepped(optimizer) or not self.life.is_open:
             self.ensure_step(forward_has_run=True)
         self.enter(Phase.UPDATE)
-        self.turns.stepped.append(optimizer)
+        self.optimizer_steps.stepped.append(optimizer)
         if self.step:
             self.tell(lambda each: each.before_update(optimizer))
             self.step.take_state(optimizer)
-            self.step.before_update(optimizer, self.turns.waiting(self.parameters))
+            self.step.before_update(optimizer, self.optimizer_steps.waiting(self.parameters))
 
     def before_engine_update(self) -> None:
         self.ensure_step(forward_has_run=True)
         self.enter(Phase.UPDATE)
-        self.turns.stepped += self.optimizers
+        self.optimizer_steps.stepped += self.optimizers
         if self.step:
             self.step.take_gradients()
 
@@ -224,7 +226,7 @@ class Session:
 
     def after_update(self) -> None:
         self.enter(Phase.UPDATED)
-        if self.turns.all_stepped:
+        if self.optimizer_steps.all_stepped:
             self._unwatch("c10d")
             self._watch_early()
 
@@ -278,7 +280,7 @@ class Session:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self.life.phase is Phase.SYNC:
             self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
-        elif self.step and self.life.phase is Phase.UPDATED and not self.turns.all_stepped:
+        elif self.step and self.life.phase is Phase.UPDATED and not self.optimizer_steps.all_stepped:
             self._watch("aten", self.step.changes.observers())
         else:
             self._unwatch("aten")
@@ -301,14 +303,14 @@ class Session:
             self._unwatch(namespace)
         if step is None:
             return
-        whole = self.life.updated and self.turns.all_stepped
+        whole = self.life.updated and self.optimizer_steps.all_stepped
         aborted = None if whole or _ends_well(error) else brief(error)
         if aborted is None and not (self.life.differentiated or self.life.updated):
             step.file.discard()
             self.step = None
             return
         if self.life.updated:
-            step.leave_for_later(self.turns.waiting(self.parameters))
+            step.leave_for_later(self.optimizer_steps.waiting(self.parameters))
         if aborted is None:
             step.take_gradients()
         header: dict[str, Any] = {"step": self.life.index, "rank": self.mesh.rank, "world_size": self.mesh.world_size}

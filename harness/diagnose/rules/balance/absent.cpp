@@ -24,20 +24,20 @@ Answer absent(const Question& asked) {
   Strings keys;
   std::set<int> ranks;
   std::size_t zeros = 0;
-  for (const Account* account : asked.unbalanced) {
-    std::set<int> own(account->lacking.begin(), account->lacking.end());
-    if (account->gradient && own.empty()) {
+  for (const SumCheck* check : asked.unbalanced) {
+    std::set<int> own(check->lacking.begin(), check->lacking.end());
+    if (check->gradient && own.empty()) {
       // A replica that was never summed may be zero too, but then the others are not right.
       bool others_right = true;
-      for (const Proportion& copy : account->copies) {
+      for (const Proportion& copy : check->copies) {
         const bool zero = copy.factor == 0 && copy.residual == 0;
-        if (zero) own.merge(holders_of(*account, copy.copy));
-        others_right = others_right && (zero || account->distance_of(copy, asked.balance().factor) <= account->allowed);
+        if (zero) own.merge(holders_of(*check, copy.copy));
+        others_right = others_right && (zero || check->distance_of(copy, asked.balance().factor) <= check->allowed);
       }
       if (own.empty() || !others_right) continue;
       ++zeros;
     }
-    keys.push_back(account->key);
+    keys.push_back(check->key);
     ranks.merge(own);
   }
   if (keys.empty()) return std::nullopt;
@@ -46,16 +46,16 @@ Answer absent(const Question& asked) {
 
 // What the other shards hold is right, so it is at right angles to what is missing.
 Answer zero_shards(const Question& asked) {
-  const auto explained = explain_each(asked.unbalanced, [&](const Account& account) -> std::optional<std::set<int>> {
+  const auto explained = explain_each(asked.unbalanced, [&](const SumCheck& check) -> std::optional<std::set<int>> {
     std::set<int> ranks;
-    for (const auto& part : account.gradient->sketch_parts(account.copies[account.worst].copy)) {
+    for (const auto& part : check.gradient->sketch_parts(check.copies[check.worst].copy)) {
       if (part.sums.peak == 0) ranks.insert(part.ranks.begin(), part.ranks.end());
     }
-    const Buckets held = worst_copy(account);
-    const Proportion sum = proportion_of(account.sum, held);
+    const Buckets held = worst_copy(check);
+    const Proportion sum = proportion_of(check.sum, held);
     const double length = moments_of(held, held).norm();
     const auto is_right = [&](double factor) {
-      return std::abs(sum.factor - 1 / factor) * length <= NoiseModel::sketch_leak() * sum.residual + account.limit;
+      return std::abs(sum.factor - 1 / factor) * length <= NoiseModel::sketch_leak() * sum.residual + check.limit;
     };
     const bool fits = is_right(asked.balance().factor) || is_right(asked.balance().usual);
     return !ranks.empty() && fits ? std::optional(ranks) : std::nullopt;
@@ -63,7 +63,7 @@ Answer zero_shards(const Question& asked) {
   if (explained.empty()) return std::nullopt;
   // An embedding's shards may be zero on purpose, so the ranks that all gradients share say more.
   std::set<int> everywhere = explained[0].second, anywhere;
-  for (const auto& [account, ranks] : explained) {
+  for (const auto& [check, ranks] : explained) {
     std::erase_if(everywhere, [&](int rank) { return !ranks.contains(rank); });
     anywhere.insert(ranks.begin(), ranks.end());
   }

@@ -7,41 +7,30 @@
 
 namespace gradparity::diagnose::rules::balance {
 
-Answer absent(const Question& asked);
-Answer summed_again(const Question& asked);
-Answer copied_shards(const Question& asked);
-Answer unsynced(const Question& asked);
-Answer stale(const Question& asked);
-Answer scaled(const Question& asked);
-Answer still_scaled(const Question& asked);
-Answer by_microbatch(const Question& asked);
-Answer by_rank(const Question& asked);
-Answer by_rank_and_microbatch(const Question& asked);
-Answer zero_shards(const Question& asked);
-Answer narrow(const Question& asked);
-Answer unexplained(const Question& asked);
+Rule absent, summed_again, copied_shards, unsynced, stale, scaled, still_scaled, by_microbatch, by_rank,
+    by_rank_and_microbatch, zero_shards, narrow, unexplained;
 
 // "imbalance 1.0e-3, bound 2.1e-6"
-std::string describe(const Account& account);
+std::string describe(const SumCheck& check);
 
-Buckets worst_copy(const Account& account);
+Buckets worst_copy(const SumCheck& check);
 
 // The ranks whose replica a copy stands for.
-std::set<int> holders_of(const Account& account, std::size_t copy);
+std::set<int> holders_of(const SumCheck& check, std::size_t copy);
 
 // What `explain` gives for each suspect, where it gives something. It is tried on the largest first, and on the rest
 // only if that was of use.
 template <class Explain>
-auto explain_each(const Accounts& suspects, const Explain& explain) {
+auto explain_each(const SumChecks& suspects, const Explain& explain) {
   constexpr std::size_t kProbes = 16;
-  using Result = std::invoke_result_t<Explain, const Account&>;
+  using Result = std::invoke_result_t<Explain, const SumCheck&>;
   std::vector<Result> results(suspects.size());
   const std::size_t probes = std::min(kProbes, suspects.size());
   parallel_for(probes, [&](std::size_t i) { results[i] = explain(*suspects[i]); });
   if (std::ranges::any_of(results, &Result::has_value))
     parallel_for(suspects.size() - probes,
                  [&](std::size_t i) { results[probes + i] = explain(*suspects[probes + i]); });
-  std::vector<std::pair<const Account*, typename Result::value_type>> explained;
+  std::vector<std::pair<const SumCheck*, typename Result::value_type>> explained;
   for (std::size_t i = 0; i < suspects.size(); ++i) {
     if (results[i]) explained.emplace_back(suspects[i], std::move(*results[i]));
   }
@@ -50,7 +39,7 @@ auto explain_each(const Accounts& suspects, const Explain& explain) {
 
 Strings keys_of(const auto& explained) {
   Strings keys;
-  for (const auto& [account, how] : explained) keys.push_back(account->key);
+  for (const auto& [check, how] : explained) keys.push_back(check->key);
   return keys;
 }
 

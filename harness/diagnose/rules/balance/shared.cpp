@@ -2,27 +2,27 @@
 
 #include "harness/compare/pursuit.h"
 #include "harness/diagnose/rules/balance/rules.h"
-#include "harness/noise/quantiles.h"
+#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::rules::balance {
 
-std::string describe(const Account& account) {
-  return fmt::format("imbalance {}, bound {}", scientific(account.relative(account.distance)),
-                     scientific(account.relative(account.allowed)));
+std::string describe(const SumCheck& check) {
+  return fmt::format("imbalance {}, bound {}", scientific(check.relative(check.distance)),
+                     scientific(check.relative(check.allowed)));
 }
 
-Buckets worst_copy(const Account& account) {
-  return account.gradient ? compare::sketch(*account.gradient, account.copies[account.worst].copy).buckets : Buckets{};
+Buckets worst_copy(const SumCheck& check) {
+  return check.gradient ? compare::sketch(*check.gradient, check.copies[check.worst].copy).buckets : Buckets{};
 }
 
-std::set<int> holders_of(const Account& account, std::size_t copy) {
+std::set<int> holders_of(const SumCheck& check, std::size_t copy) {
   std::set<int> ranks;
-  for (const auto& part : account.gradient->sketch_parts(copy)) ranks.insert(part.ranks.begin(), part.ranks.end());
+  for (const auto& part : check.gradient->sketch_parts(copy)) ranks.insert(part.ranks.begin(), part.ranks.end());
   return ranks;
 }
 
 std::optional<std::vector<double>> fit_weights(const Fit& fit, const std::vector<Buckets>& parts) {
-  const Index spare = fit.elements / margin::kElementsPerWeight - 1;
+  const Index spare = fit.elements / margin::kLeastForFactor - 1;
   if (parts.size() < 2 || spare < 1) return std::nullopt;
   std::vector<compare::Vector> features{{fit.whole.begin(), fit.whole.end()}};
   for (const Buckets& part : parts) features.emplace_back(part.begin(), part.end());
@@ -38,7 +38,7 @@ std::optional<std::vector<double>> fit_weights(const Fit& fit, const std::vector
 }
 
 void normalise(std::vector<double>& weights, const Balance& balance) {
-  const bool anchored = std::ranges::any_of(balance.accounts, [](const Account& a) { return a.ok && !a.negligible(); });
+  const bool anchored = std::ranges::any_of(balance.checks, [](const SumCheck& a) { return a.ok && !a.negligible(); });
   const double right = anchored ? balance.factor : balance.usual;
   double unit = std::ranges::min(weights, {}, [&](double weight) { return std::abs(weight - right); });
   if (std::abs(unit / right - 1) > margin::kKnownFactor) {
@@ -52,20 +52,20 @@ void normalise(std::vector<double>& weights, const Balance& balance) {
 }
 
 Answer unexplained(const Question& asked) {
-  const Account& worst =
-      *std::ranges::max(asked.unbalanced, {}, [](const Account* a) { return a->distance / a->allowed; });
+  const SumCheck& worst =
+      *std::ranges::max(asked.unbalanced, {}, [](const SumCheck* a) { return a->distance / a->allowed; });
   Finding finding{
       .cause = Cause::unexplained,
       .message = with_verb(asked.unbalanced.size(), "gradient", "is", "are") + " not the sum of what autograd produced",
       .notes = {fmt::format("furthest off is {} ({})", worst.key, describe(worst))},
       .help =
           "look at what changes these gradients between the backward pass and the optimizer; if that is "
-          "meant, --ignore them",
+          "intended, --ignore them",
       .evidence = {{"error", worst.relative(worst.distance)}, {"bound", worst.relative(worst.allowed)}}};
   if (asked.previous() == nullptr && asked.step().number() > 0)
     finding.notes.emplace_back(
         "gradients that were never cleared look like this; a capture with the step before can tell");
-  for (const Account* account : asked.unbalanced) finding.tensors.push_back(account->key);
+  for (const SumCheck* check : asked.unbalanced) finding.tensors.push_back(check->key);
   return finding;
 }
 

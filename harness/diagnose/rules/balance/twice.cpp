@@ -3,15 +3,15 @@
 #include <algorithm>
 
 #include "harness/diagnose/rules/balance/rules.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/rules/rule.h"
 #include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
 
 // Two ranks whose shards lie in different places and begin alike.
-std::optional<std::pair<int, int>> find_twins(const Account& account) {
-  const std::vector<compare::Shard> shards = account.gradient->shards();
+std::optional<std::pair<int, int>> find_repeated_values(const SumCheck& check) {
+  const std::vector<compare::Shard> shards = check.gradient->shards();
   std::map<std::vector<double>, const compare::Shard*> by_head;
   for (const compare::Shard& shard : shards) {
     std::vector<double> head;
@@ -27,28 +27,26 @@ std::optional<std::pair<int, int>> find_twins(const Account& account) {
 
 }  // namespace
 
-// A second sum of all gradients is a common factor, so this asks of every account, and not of the suspects alone.
+// A second sum of all gradients is a common factor, so this asks of every sum check, and not of the suspects alone.
 Answer summed_again(const Question& asked) {
   const auto twice = reduced_twice(asked.step());
   if (!twice) return std::nullopt;
   const std::set<std::string> listed(twice->keys.begin(), twice->keys.end());
   const std::vector<double> sizes = second_sums(asked.step(), twice->axis);
-  const auto too_large = [&](const Account& account) {
-    const double unit = account.ok ? asked.balance().usual : asked.balance().factor;
-    const auto by = [&](double size) {
-      return account.distance_at(size * unit) <= size * std::abs(unit) * account.limit;
-    };
-    return listed.contains(account.key) && !account.negligible() && std::ranges::any_of(sizes, by);
+  const auto too_large = [&](const SumCheck& check) {
+    const double unit = check.ok ? asked.balance().usual : asked.balance().factor;
+    const auto by = [&](double size) { return check.distance_at(size * unit) <= size * std::abs(unit) * check.limit; };
+    return listed.contains(check.key) && !check.negligible() && std::ranges::any_of(sizes, by);
   };
-  Answer finding = twice_in_trace(asked.step(), std::ranges::any_of(asked.balance().accounts, too_large));
+  Answer finding = twice_in_trace(asked.step(), std::ranges::any_of(asked.balance().checks, too_large));
   if (!finding) return std::nullopt;
   std::erase_if(finding->tensors, [&](const std::string& key) { return asked.evidence.overrides.ignores(key); });
-  if (!asked.balance().accounts.empty()) finding->stage = Stage::balance;
+  if (!asked.balance().checks.empty()) finding->stage = Stage::balance;
   return finding->tensors.empty() ? std::nullopt : finding;
 }
 
 Answer copied_shards(const Question& asked) {
-  const auto explained = explain_each(asked.unbalanced, find_twins);
+  const auto explained = explain_each(asked.unbalanced, find_repeated_values);
   if (explained.empty()) return std::nullopt;
   const auto [first, second] = explained[0].second;
   Finding finding{.cause = Cause::double_reduction,

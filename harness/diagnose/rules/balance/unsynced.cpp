@@ -12,20 +12,20 @@ struct Repair {
   double left = 0;  // relative
 };
 
-std::optional<Repair> find_repair(const Account& account, const Step& step) {
-  const auto proportional = [&](const Proportion& copy) { return account.is_proportional(copy); };
+std::optional<Repair> find_repair(const SumCheck& check, const Step& step) {
+  const auto proportional = [&](const Proportion& copy) { return check.is_proportional(copy); };
   // Replicas that are each a multiple of the sum were synced. Any two numbers are in proportion, though.
-  if (account.copies.size() == 1 || (account.elements() > 1 && std::ranges::all_of(account.copies, proportional)))
+  if (check.copies.size() == 1 || (check.elements() > 1 && std::ranges::all_of(check.copies, proportional)))
     return std::nullopt;
-  const AxisNames axes = disagreeing_axes(*account.gradient, step, margin::kNoticeable * account.allowed);
+  const AxisNames axes = disagreeing_axes(*check.gradient, step, margin::kNoticeable * check.allowed);
   for (const AxisNames& subset : subsets_of(step.mesh().wide(axes))) {
-    const TensorPtr summed = account.gradient->summed_over(subset);
+    const TensorPtr summed = check.gradient->summed_over(subset);
     double left = 0;
     for (std::size_t k : summed->layout().distinct) {
-      const Proportion copy = proportion_of(compare::sketch(*summed, k).buckets, account.sum);
+      const Proportion copy = proportion_of(compare::sketch(*summed, k).buckets, check.sum);
       left = compare::larger(left, copy.residual / std::abs(copy.factor));
     }
-    if (left <= account.limit) return Repair{subset, left / account.size};
+    if (left <= check.limit) return Repair{subset, left / check.size};
   }
   return std::nullopt;
 }
@@ -34,7 +34,7 @@ std::optional<Repair> find_repair(const Account& account, const Step& step) {
 
 Answer unsynced(const Question& asked) {
   const Step& step = asked.step();
-  auto explained = explain_each(asked.unbalanced, [&](const Account& account) { return find_repair(account, step); });
+  auto explained = explain_each(asked.unbalanced, [&](const SumCheck& check) { return find_repair(check, step); });
   if (explained.empty()) return std::nullopt;
   const auto& [example, repair] = explained[0];
   Finding finding{.cause = Cause::missing_sync, .tensors = keys_of(explained), .axis = repair.axes[0]};

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/core/words.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
@@ -16,18 +16,18 @@ auto weigh_each(const Question& asked, bool ranks, bool microbatches) {
   const auto label = [=](const Term& term) {
     return Label(ranks ? term.rank : kAll, microbatches ? term.microbatch() : kAll);
   };
-  return explain_each(asked.unbalanced, [&](const Account& account) -> std::optional<Weights> {
+  return explain_each(asked.unbalanced, [&](const SumCheck& check) -> std::optional<Weights> {
     Weights weights;
     std::vector<Buckets> parts;
-    for (const auto& [own, sum] : sums_by(account.terms, label)) {
+    for (const auto& [own, sum] : sums_by(check.terms, label)) {
       if (moments_of(sum, sum).aa == 0) continue;
       weights[own] = 1;
       parts.push_back(sum);
     }
-    const Buckets gradient = worst_copy(account);
-    const double allowed = account.limit * std::max(std::abs(asked.balance().factor),
-                                                    moments_of(gradient, gradient).norm() / account.size);
-    auto fitted = fit_weights({gradient, account.sum, account.elements(), allowed, !ranks}, parts);
+    const Buckets gradient = worst_copy(check);
+    const double allowed =
+        check.limit * std::max(std::abs(asked.balance().factor), moments_of(gradient, gradient).norm() / check.size);
+    auto fitted = fit_weights({gradient, check.sum, check.elements(), allowed, !ranks}, parts);
     if (!fitted) return std::nullopt;
     normalise(*fitted, asked.balance());
     auto next = fitted->begin();

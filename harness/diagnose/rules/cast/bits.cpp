@@ -95,13 +95,13 @@ bool never_moved(const Step& step, const Comparison& tensor) {
 
 Answer with_bits_of(DType type, const Evidence& evidence, const Selection& stage) {
   const Step& step = evidence.candidate();
-  const Meant meant(evidence);
+  const IntendedDtype intended(evidence);
   const Declared declared(step);
   std::vector<Bits> computed_narrow;
   Selection rounded;
   for (const Comparison* each : stage) {
     const Comparison& tensor = *each;
-    if (!step.has(tensor.key) || tensor.overridden || !narrower(type, meant(tensor.key))) continue;
+    if (!step.has(tensor.key) || tensor.overridden || !narrower(type, intended(tensor.key))) continue;
     const auto compute = declared.of(tensor.key).compute;
     const bool gradient = tensor.kind() == Kind::grad;
     if ((gradient || capture::has_rows(capture::kind(tensor.key))) && compute && !narrower(type, *compute)) {
@@ -125,11 +125,11 @@ Answer with_bits_of(DType type, const Evidence& evidence, const Selection& stage
   }
   if (rounded.empty()) rounded = narrow_sums(evidence, computed_narrow, type);
   if (rounded.empty()) return std::nullopt;
-  return finding_for(
-      keys_of(rounded),
-      fmt::format("values carry only {}'s bits where {} is meant", name_of(type), name_of(meant(rounded[0]->key))),
-      fmt::format("every non-zero value sampled from {} is exact in {}", counted(rounded.size(), "tensor"),
-                  name_of(type)));
+  return finding_for(keys_of(rounded),
+                     fmt::format("values carry only {}'s bits where {} is intended", name_of(type),
+                                 name_of(intended(rounded[0]->key))),
+                     fmt::format("every non-zero value sampled from {} is exact in {}",
+                                 counted(rounded.size(), "tensor"), name_of(type)));
 }
 
 }  // namespace

@@ -6,17 +6,12 @@
 
 namespace gradparity::diagnose::rules::cast {
 
-Answer in_storage(const Question& asked);
-Answer in_inputs(const Question& asked);
-Answer in_reduction(const Question& asked);
-Answer in_transfer(const Question& asked);
-Answer by_underflow(const Question& asked);
-Answer by_bits(const Question& asked);
+Rule in_storage, in_inputs, in_reduction, in_transfer, by_underflow, by_bits;
 
 // The narrowest dtype in which the candidate may keep a key.
-class Meant {
+class IntendedDtype {
  public:
-  explicit Meant(const Evidence& evidence)
+  explicit IntendedDtype(const Evidence& evidence)
       : evidence_(evidence), candidate_(evidence.candidate()), reference_(evidence.reference()) {}
   DType operator()(const std::string& key) const;
 

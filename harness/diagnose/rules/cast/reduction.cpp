@@ -1,4 +1,4 @@
-// The trace has gradients reduced in a narrower dtype than meant.
+// The trace has gradients reduced in a narrower dtype than intended.
 
 #include <algorithm>
 
@@ -19,7 +19,7 @@ Answer in_reduction(const Question& asked) {
   const Declared declared(step);
   std::set<std::string> keys;
   std::set<DType> unnamed;
-  std::map<std::string, DType> meant;  // since every rank asks of each key
+  std::map<std::string, DType> intended;  // since every rank asks of each key
   std::optional<Witness> first;
   DType wanted = DType::fp32;
   for (const capture::Record& record : step.records()) {
@@ -37,7 +37,7 @@ Answer in_reduction(const Question& asked) {
       if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
         carried = step.keys(Kind::grad);
       for (const std::string& key : carried) {
-        const auto [known, fresh] = meant.try_emplace(key);
+        const auto [known, fresh] = intended.try_emplace(key);
         if (fresh) known->second = declared.of(key).reduce.value_or(step.dtype(key));
         const DType reduce = known->second;
         if (!loses(*call.dtype, reduce) || overrides.ignores(key)) continue;
@@ -49,13 +49,41 @@ Answer in_reduction(const Question& asked) {
   if (!first) return std::nullopt;
   Strings ordered = step.keys(Kind::grad);
   std::erase_if(ordered, [&](const std::string& key) { return !keys.contains(key); });
-  Finding finding =
-      finding_for(ordered,
-                  fmt::format("{} reduced in {} where {} is meant", with_verb(keys.size(), "gradient", "was", "were"),
-                              name_of(*first->call.dtype), name_of(wanted)),
-                  "the recorded collectives have " + describe(first->call));
+  Finding finding = finding_for(
+      ordered,
+      fmt::format("{} reduced in {} where {} is intended", with_verb(keys.size(), "gradient", "was", "were"),
+                  name_of(*first->call.dtype), name_of(wanted)),
+      "the recorded collectives have " + describe(first->call));
   finding.axis = step.mesh().wide(first->call.axes)[0];
   return finding;
+}
+
+// Weights or activations crossed the wire in less than anything is meant to compute in.
+Answer in_transfer(const Question& asked) {
+  const Evidence& evidence = asked.evidence;
+  const Step& step = evidence.candidate();
+  const bool forward = asked.stage == Stage::forward;
+  const Selection suspects = failing(asked.tensors);
+  if (!is_computed(asked.stage) || suspects.empty() || step.first().precision.float8) return std::nullopt;
+  for (const capture::Record& record : step.records()) {
+    if (!record.collectives) continue;
+    for (const Collective& call : *record.collectives) {
+      if (call.phase != "forward" && (forward || call.phase != "backward")) continue;
+      const double roundoff = call.dtype && step.mesh().size(call.axes) > 1 ? unit_roundoff(*call.dtype) : 0;
+      // A gradient may be meant to travel narrow, and a difference far beyond the type's rounding has another cause.
+      const bool declared_narrow = reduces_gradients(call, step.mesh()) && roundoff <= evidence.noise.rounding().sum;
+      if (roundoff <= evidence.noise.rounding().compute || declared_narrow) continue;
+      if (!(suspects[0]->error() <= NoiseModel::assumed(roundoff, asked.tensors.size()).limit)) continue;
+      Finding finding = finding_for(
+          keys_of(suspects),
+          fmt::format("values were sent in {} where {} is intended", name_of(*call.dtype), name_of(evidence.compute)),
+          "the recorded collectives have " + describe(call));
+      finding.axis = step.mesh().wide(call.axes)[0];
+      finding.collectives = {{{record.rank}, call}};
+      return finding;
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace gradparity::diagnose::rules::cast

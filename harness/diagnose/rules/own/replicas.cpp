@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
-#include "harness/diagnose/rules/own/rules.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules::own {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/diagnose/rules/own/rules.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules::own {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 // row.
 bool is_data(const capture::Entry& entry) {
   const capture::Stored& values = entry.stored;
-  if (!entry.row_dim || values.size() < margin::kLeastSameInputs) return false;
+  if (!entry.row_dim || values.size() < margin::kLeastTelling) return false;
   constexpr Index kMostRead = 1 << 12;
   std::vector<double> first;
   for (Index i = 0; i < std::min(values.size(), kMostRead); ++i) first.push_back(values[i]);

@@ -4,12 +4,12 @@
 
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/optimizers.h"
-#include "harness/diagnose/rules/own/rules.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules::own {
 namespace {
 
-struct Stay {
+struct Unmoved {
   std::string key;
   const ParameterGroup* group = nullptr;
   bool moved = false;   // on some rank
@@ -17,7 +17,7 @@ struct Stay {
 };
 
 // The least by which an optimizer moves the element with the largest gradient.
-double least_move(const ParameterGroup& group, double gradient) {
+double least_update(const ParameterGroup& group, double gradient) {
   return group.lr * (group.adaptive ? gradient / (gradient + *group.adaptive) : gradient);
 }
 
@@ -31,15 +31,16 @@ const ParameterGroup* group_for(const Optimizers& optimizers, const std::string&
   return found;
 }
 
-Stay find_stay(const Step& step, const Step* later, Kind after_kind, const std::string& key,
-               const Optimizers& optimizers) {
-  Stay stay{sibling(Kind::updated, key), group_for(optimizers, capture::name_in(key))};
+Unmoved find_unmoved(const Step& step, const Step* later, Kind after_kind, const std::string& key,
+                     const Optimizers& optimizers) {
+  Unmoved weight{sibling(Kind::updated, key), group_for(optimizers, capture::name_in(key))};
   const Shape& shape = step.shape(key);
-  const TensorPtr before = tensor_if_whole(&step, sibling(Kind::param, key), shape),
-                  after = tensor_if_whole(later, sibling(after_kind, key), shape);
-  if (!before || !after || !compare::comparable(*before, *after) || (stay.group == nullptr && !optimizers.all_named()))
-    return stay;
-  // A sketch's sums are exact, and so show a move that its buckets and samples miss.
+  const TensorPtr before = whole_tensor(&step, sibling(Kind::param, key), shape),
+                  after = whole_tensor(later, sibling(after_kind, key), shape);
+  if (!before || !after || !compare::comparable(*before, *after) ||
+      (weight.group == nullptr && !optimizers.all_named()))
+    return weight;
+  // A sketch's sums are exact, and so show an update that its buckets and samples miss.
   const std::map<int, double> old_sums = before->stored_norms(1), new_sums = after->stored_norms(1);
   std::set<int> still;
   for (const auto& [rank, sum] : old_sums) {
@@ -50,8 +51,8 @@ Stay find_stay(const Step& step, const Step* later, Kind after_kind, const std::
       if (move.dd > 0 && !after->sketched()) still.erase(rank);
     }
   }
-  stay.moved = still.size() < old_sums.size();
-  if (still.empty()) return stay;
+  weight.moved = still.size() < old_sums.size();
+  if (still.empty()) return weight;
   const std::string clipped = sibling(Kind::clipped, key);
   const std::map<int, double> gradients =
                                   compare::tensor_of(step, step.has(clipped) ? clipped : key)->stored_norms(HUGE_VAL),
@@ -60,10 +61,11 @@ Stay find_stay(const Step& step, const Step* later, Kind after_kind, const std::
   for (int rank : still) {
     const double gradient = gradients.contains(rank) ? gradients.at(rank) : 0;
     if (!(gradient > 0) || !std::isfinite(gradient)) continue;
-    if (stay.group == nullptr || least_move(*stay.group, gradient) > margin::kVisibleMove * roundoff * weights.at(rank))
-      stay.ranks.insert(rank);
+    if (weight.group == nullptr ||
+        least_update(*weight.group, gradient) > margin::kVisibleUpdate * roundoff * weights.at(rank))
+      weight.ranks.insert(rank);
   }
-  return stay;
+  return weight;
 }
 
 // Others may sit a step out, to gather statistics or gradients.
@@ -82,31 +84,32 @@ Answer unmoved_weights(const Question& asked) {
     return asked.evidence.overrides.ignores(sibling(Kind::updated, key)) ||
            (step.first().contributions && step.contributions(key).empty());
   });
-  std::vector<Stay> stays(keys.size());
+  std::vector<Unmoved> results(keys.size());
   parallel_for(keys.size(), [&](std::size_t i) {
-    stays[i] =
-        find_stay(step, has_updates ? &step : next, has_updates ? Kind::updated : Kind::param, keys[i], optimizers);
+    results[i] =
+        find_unmoved(step, has_updates ? &step : next, has_updates ? Kind::updated : Kind::param, keys[i], optimizers);
   });
   std::set<const ParameterGroup*> stepped;
-  for (const Stay& stay : stays) {
-    if (stay.moved) stepped.insert(stay.group);
+  for (const Unmoved& weight : results) {
+    if (weight.moved) stepped.insert(weight.group);
   }
   Finding finding{.cause = Cause::not_updated};
   std::set<int> ranks;
   std::size_t unheld = 0;
-  for (Stay& stay : stays) {
-    if (stay.ranks.empty() || (stay.group != nullptr && !stepped.contains(stay.group) && !always_steps(*stay.group)))
+  for (Unmoved& weight : results) {
+    if (weight.ranks.empty() ||
+        (weight.group != nullptr && !stepped.contains(weight.group) && !always_steps(*weight.group)))
       continue;
-    finding.tensors.push_back(stay.key);
-    ranks.merge(stay.ranks);
-    unheld += optimizers.group_of(capture::name_in(stay.key)) == nullptr ? 1 : 0;
+    finding.tensors.push_back(weight.key);
+    ranks.merge(weight.ranks);
+    unheld += optimizers.group_of(capture::name_in(weight.key)) == nullptr ? 1 : 0;
   }
   if (finding.tensors.empty()) return std::nullopt;
   finding.message = counted(finding.tensors.size(), "parameter") + " did not move" + place_on(ranks, step, finding);
   finding.notes.emplace_back("each has a gradient");
   if (unheld > 0)
     finding.notes.push_back(with_verb(unheld, "parameter", "is", "are") +
-                            " in no optimizer; if that is meant, freeze or --ignore them");
+                            " in no optimizer; if that is intended, freeze or --ignore them");
   if (const auto skipped = step.skipped(); !skipped.empty()) {
     finding.notes.push_back(skipped_alone(skipped, "step"));
   }

@@ -1,7 +1,6 @@
 #include <algorithm>
 
-#include "harness/diagnose/rules/own/rules.h"
-#include "harness/diagnose/rules/shared/parts.h"
+#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules::own {
 namespace {
@@ -11,7 +10,7 @@ Answer unequal_coefficients(const Step& step, const Comparisons& clipped) {
   std::map<int, std::pair<double, double>> ranges;  // of each rank's coefficients
   double allowed = 0;
   for (const Comparison& tensor : clipped) {
-    const TensorPtr gradient = tensor_if_whole(&step, sibling(Kind::grad, tensor.key), tensor.tensor->shape());
+    const TensorPtr gradient = whole_tensor(&step, sibling(Kind::grad, tensor.key), tensor.tensor->shape());
     if (!gradient) continue;
     allowed =
         std::max(allowed, margin::kSameNumber + 2 * margin::kOneOperation * unit_roundoff(step.dtype(tensor.key)));

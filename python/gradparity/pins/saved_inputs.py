@@ -1,0 +1,73 @@
+"""What one rank of the candidate leaves for the reference, beside its weights."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..recording.context import Cut
+from ..routing.choices import Choice
+from .draws import Draw
+from .loaders import Source
+
+Site = tuple[str, int]  # a file and a line
+STEPS_AHEAD = 3  # by which a loop may fetch and draw before it uses them
+
+
+@dataclass
+class Forward:
+    inputs: dict[str, Tensor]  # those that have rows
+    draws: list[Draw] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    stage: int = 0
+    number: int = 0  # among that stage's
+    length: int | None = None
+    cut: Cut | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.inputs.values()), ()))
+
+
+@dataclass
+class SavedInputs:
+    data_place: tuple[int, ...] = ()
+    place: tuple[int, int] = (0, 0)  # among the ranks of a stage that share its rows: by positions, and within those
+    batches: dict[tuple[Source, int], bytes | None] = field(default_factory=dict)
+    draws: dict[tuple[Site, int], Draw] = field(default_factory=dict)  # outside the forward passes
+    forwards: dict[int, list[Forward]] = field(default_factory=dict)  # by step
+    batch_norms: list[str] = field(default_factory=list)
+    caveats: dict[str, str] = field(default_factory=dict)  # as PinnedRun has them
+    pools: bool = False  # every output's positions
+
+    def write(self, folder: Path, rank: int) -> None:
+        torch.save(self, folder / f"{rank}.inputs")
+
+
+def read_saved_inputs(folder: Path) -> list[list[SavedInputs]]:
+    """For each data rank, the saved inputs of the ranks that share its rows. A pipeline's stages make one together."""
+    places: dict[tuple[int, ...], dict[tuple[int, int], list[SavedInputs]]] = {}
+    for path in sorted(folder.glob("*.inputs"), key=lambda path: int(path.stem)):
+        saved = torch.load(path, weights_only=False)
+        places.setdefault(saved.data_place, {}).setdefault(saved.place, []).append(saved)
+    return [[_over_stages(stages) for _, stages in sorted(own.items())] for _, own in sorted(places.items())]
+
+
+def _over_stages(saved_ranks: list[SavedInputs]) -> SavedInputs:
+    whole = SavedInputs(saved_ranks[0].data_place, saved_ranks[0].place, pools=saved_ranks[0].pools)
+    for saved in saved_ranks:
+        whole.batches = saved.batches | whole.batches
+        whole.draws = saved.draws | whole.draws
+        whole.batch_norms += saved.batch_norms
+        whole.caveats |= saved.caveats
+    for step in saved_ranks[0].forwards:
+        passes: dict[int, Forward] = {}
+        for own in sorted(
+            (own for saved in saved_ranks for own in saved.forwards.get(step, ())), key=lambda own: own.stage
+        ):
+            first = passes.setdefault(own.number, own)
+            if first is not own:
+                first.draws, first.choices = first.draws + own.draws, first.choices + own.choices
+        whole.forwards[step] = list(passes.values())
+    return whole
