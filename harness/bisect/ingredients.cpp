@@ -98,7 +98,7 @@ std::vector<Ingredient> ingredients_of(const Json& scenario) {
                            }});
   };
   const Layout layout = layout_of(scenario);
-  for (const LayoutAxis& axis : kAxes) {
+  for (const scenario::LayoutAxis& axis : scenario::kLayoutAxes) {
     if (layout.*axis.size) add_to_layout(axis.name, [axis](Layout& smaller) { (smaller.*axis.size).reset(); });
   }
   if (layout.sp) add_to_layout("sp", [](Layout& smaller) { smaller.sp = false; });

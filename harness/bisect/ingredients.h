@@ -27,14 +27,6 @@ void set_layout(Json& scenario, const scenario::Layout& layout);
 // The name of an entry of a scenario's "precisions".
 std::string precision_name(const Json& precision);
 
-struct LayoutAxis {
-  const char* name;
-  std::optional<int> scenario::Layout::* size;
-};
-inline const std::vector<LayoutAxis> kAxes{{"ddp", &scenario::Layout::ddp}, {"fsdp", &scenario::Layout::fsdp},
-                                           {"tp", &scenario::Layout::tp},   {"pp", &scenario::Layout::pp},
-                                           {"cp", &scenario::Layout::cp},   {"ep", &scenario::Layout::ep}};
-
 // The numbers of a scenario that can be made smaller.
 struct Size {
   std::string name;  // "tp", "model.layers"

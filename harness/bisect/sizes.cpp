@@ -45,7 +45,7 @@ Json with_scaled_widths(Json scenario, Index from, Index to) {
   return scenario;
 }
 
-Size size_of_axis(const LayoutAxis& axis) {
+Size size_of_axis(const scenario::LayoutAxis& axis) {
   const auto get = [axis](const Json& scenario) -> Index { return (layout_of(scenario).*axis.size).value_or(1); };
   return {axis.name, get, [axis, get](Json scenario, Index value) {
             const Index before = get(scenario);
@@ -82,7 +82,7 @@ Size size_at(const std::string& text) {
 
 std::vector<Size> sizes_of(const Json& scenario) {
   std::vector<Size> sizes;
-  for (const LayoutAxis& axis : kAxes) sizes.push_back(size_of_axis(axis));
+  for (const scenario::LayoutAxis& axis : scenario::kLayoutAxes) sizes.push_back(size_of_axis(axis));
   Strings pointers = model_sizes(scenario);
   const auto widths = std::stable_partition(pointers.begin(), pointers.end(), counts_layers);
   // Small counts, such as heads, must divide the large ones, so they go first.

@@ -26,11 +26,9 @@ Need row_linear(const std::string& words, bool bias) {
 }
 
 auto skip_sum(TpSum skipped, Style style) {
-  return [=](Seams& seams, const Scope& scope) {
-    seams.tp_sum += [=](const std::string& module, TpSum which, bool& made) {
-      if (which == skipped && scope.hits(module) && has_style(scope.facts(), module, style)) made = false;
-    };
-  };
+  return on(&Seams::tp_sum, [=](const Scope& scope, const std::string& module, TpSum which, bool& made) {
+    if (which == skipped && scope.hits(module) && has_style(scope.facts(), module, style)) made = false;
+  });
 }
 
 }  // namespace
@@ -41,68 +39,57 @@ Faults arithmetic_faults() {
        Cause::missing_sync,
        "A row-parallel linear's partial outputs are never summed.",
        kParameters | kStep,
-       {needs::tp(), needs::no_sp(), row_linear("a row-parallel linear without a bias", false), needs::activations()},
+       {needs::tp, needs::no_sp, row_linear("a row-parallel linear without a bias", false), needs::activations},
        skip_sum(TpSum::output, Style::row)},
       {"missing_input_gradient_sum",
        Cause::missing_sync,
        "The partial gradients of a column-parallel input are never summed.",
        kStep,
-       {needs::tp(), needs::no_sp(), needs::activations()},
+       {needs::tp, needs::no_sp, needs::activations},
        skip_sum(TpSum::input_gradient, Style::region)},
       {"missing_sp_gradient_sum",
        Cause::backward_divergence,
        "The backward pass of SP's all-gather splits where it should reduce-scatter.",
        kStep,
-       {needs::tp(), {"sp", [](const Facts& facts) { return facts.job.layout.sp; }}, needs::activations()},
+       {needs::tp, {"sp", [](const Facts& facts) { return facts.job.layout.sp; }}, needs::activations},
        skip_sum(TpSum::input_gradient, Style::region)},
       {"bias_on_every_rank",
        Cause::forward_divergence,
        "A row-parallel bias is added before the sum, and so tp times.",
        kParameters | kStep,
-       {needs::tp(), row_linear("a row-parallel linear with a bias", true), needs::activations()},
-       [](Seams& seams, const Scope& scope) {
-         seams.bias_before_sum +=
-             [scope](const std::string& module, bool& before) { before = before || scope.hits(module); };
-       },
+       {needs::tp, row_linear("a row-parallel linear with a bias", true), needs::activations},
+       on(&Seams::bias_before_sum,
+          [](const Scope& scope, const std::string& module, bool& before) { before |= scope.hits(module); }),
        R"({"model": {"bias": true}})"},
       {"same_dropout_everywhere",
        Cause::forward_divergence,
        "Every rank draws the dropout masks of the first rows, heads and positions.",
        kStep,
-       {needs::ranks(), needs::dropout(), needs::activations()},
-       [](Seams& seams, const Scope& scope) {
-         seams.dropout_window += [scope](reference::Window& window, const reference::Cut&) {
-           if (scope.now()) std::ranges::fill(window.offset, 0);
-         };
-       },
+       {needs::ranks, needs::dropout, needs::activations},
+       on(&Seams::dropout_window, [](const Scope&, auto& window, const auto&) { std::ranges::fill(window.offset, 0); }),
        R"({"model": {"dropout": 0.2}})"},
       {"new_masks_in_recomputation",
        Cause::backward_divergence,
        "Activation checkpointing does not restore the random state.",
        kStep,
        {{"train.recompute", [](const Facts& f) { return !f.blueprint().recomputed(f.job.scenario.train).empty(); }},
-        needs::dropout(),
-        needs::activations()},
-       [](Seams& seams, const Scope& scope) {
-         seams.dropout_site +=
-             [scope](std::string& site, bool recomputing) { site += scope.now() && recomputing ? " again" : ""; };
-       },
+        needs::dropout,
+        needs::activations},
+       on(&Seams::dropout_site, [](const Scope&, std::string& site, bool again) { site += again ? " again" : ""; }),
        R"({"model": {"dropout": 0.2}, "train": {"recompute": true}})"},
       {"local_amax",
        Cause::forward_divergence,
        "Each rank takes float8's scale from its own shard.",
        kStep,
-       {needs::ranks(),
+       {needs::ranks,
         {"model.float8",
          [](const Facts& f) {
            return std::ranges::any_of(f.blueprint().linears(), [](const auto& item) { return item.second.float8; });
          }},
         {"fp64, as float8's own noise hides it otherwise",
          [](const Facts& facts) { return facts.job.precision.compute == DType::fp64; }},
-        needs::activations()},
-       [](Seams& seams, const Scope& scope) {
-         seams.amax_axes += [scope](AxisNames& axes) { axes = scope.now() ? AxisNames{} : axes; };
-       },
+        needs::activations},
+       on(&Seams::amax_axes, [](const Scope&, AxisNames& axes) { axes.clear(); }),
        R"({"model": {"float8": true}})"},
   };
 }

@@ -40,47 +40,42 @@ Faults cast_faults() {
        Cause::cast_mismatch,
        "Gradients are reduced in bf16.",
        kParameters | kStep,
-       {needs::reduction(),
+       {needs::reduction,
         {"reduction in fp32 or fp64",
          [](const Facts& f) {
            return f.any([&](const Placement& p) { return size_of(f.job.precision.policy(p.name()).reduce) > 2; });
          }}},
-       [](Seams& seams, const Scope& scope) {
-         seams.route += [scope](const Shard& shard, parallel::Route& route) {
-           route.dtype = scope.hits(shard.name()) ? DType::bf16 : route.dtype;
-         };
-       }},
+       on(&Seams::route,
+          [](const Scope& scope, const Shard& shard, parallel::Route& route) {
+            if (scope.hits(shard.name())) route.dtype = DType::bf16;
+          })},
       {"narrow_accumulation",
        Cause::cast_mismatch,
        "Microbatches' gradients are added up in bf16.",
        0,
-       {needs::microbatches(),
+       {needs::microbatches,
         {"accumulation in fp32 or fp64", [](const Facts& f) { return size_of(f.job.precision.accumulate) > 2; }}},
-       [](Seams& seams, const Scope&) {
-         seams.precision += [](Precision& precision) { precision.accumulate = DType::bf16; };
-       }},
+       on(&Seams::precision, [](const Scope&, Precision& precision) { precision.accumulate = DType::bf16; })},
       {"buffers_cast",
        Cause::cast_mismatch,
        "A cast of the whole model rounds its buffers to bf16.",
        0,
-       {needs::buffers()},
-       [](Seams& seams, const Scope& scope) {
-         seams.initial += [scope](const std::string& name, Tensor& whole) {
-           if (whole.defined() && scope.facts().blueprint().find(name) == nullptr) whole = whole.to(at::kBFloat16);
-         };
-       }},
+       {needs::buffers},
+       on(&Seams::initial,
+          [](const Scope& scope, const std::string& name, Tensor& whole) {
+            if (whole.defined() && scope.facts().blueprint().find(name) == nullptr) whole = whole.to(at::kBFloat16);
+          })},
       {"master_weights_rounded",
        Cause::cast_mismatch,
        "The updated master weights pass through bf16.",
        kParameters | kStep,
-       {needs::trained()},
-       [](Seams& seams, const Scope& scope) {
-         seams.after_update += [scope](Rank& rank) {
-           for (const Shard& shard : rank.shards()) {
-             if (shard.trainable() && scope.hits(shard.name())) shard.weight.copy_(shard.weight.to(at::kBFloat16));
-           }
-         };
-       }},
+       {needs::trained},
+       on(&Seams::after_update,
+          [](const Scope& scope, Rank& rank) {
+            for (const Shard& shard : rank.shards()) {
+              if (shard.trainable() && scope.hits(shard.name())) shard.weight.copy_(shard.weight.to(at::kBFloat16));
+            }
+          })},
       {"fp16_autocast",
        Cause::cast_mismatch,
        "An fp16 autocast runs over a bf16 policy with no loss scaling, so small gradients underflow.",
@@ -89,7 +84,7 @@ Faults cast_faults() {
          [](const Facts& f) { return f.job.precision.compute == DType::bf16 && !f.job.precision.autocast; }},
         {"small gradients: train.loss_weight <= 0.01",
          [](const Facts& facts) { return facts.job.scenario.train.loss_weight <= 0.01; }},
-        needs::activations()},
+        needs::activations},
        fp16_autocast,
        R"({"train": {"loss_weight": 0.001}})"},
       {"norm_output_dtype",

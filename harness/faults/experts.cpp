@@ -18,37 +18,8 @@ Tensor is_local(const Tensor& experts, const Scope& scope) {
   return experts.div(scope.facts().blueprint().experts / scope.facts().size(kEp), "floor") == index;
 }
 
-void divided_by_wrong_group(Seams& seams, const Scope& scope) {
-  seams.after_backward += [scope](Rank& rank) {
-    for (const Shard& shard : rank.shards()) {
-      if (shard.grad.defined() && shard.placement.owner && scope.hits(shard.name()))
-        shard.grad.mul_(scope.facts().size(kEp));
-    }
-  };
-}
-
-void local_router_gradient(Seams& seams, const Scope& scope) {
-  seams.gates += [scope](Tensor& gates, const Tensor& chosen) {
-    if (scope.now()) gates = at::where(is_local(chosen, scope), gates, gates.detach());
-  };
-}
-
-void local_routing(Seams& seams, const Scope& scope) {
-  seams.router_logits += [scope](Tensor& logits) {
-    const Tensor experts = at::arange(logits.size(-1), logits.options().dtype(at::kLong));
-    if (scope.now()) logits = logits.masked_fill(~is_local(experts, scope), -HUGE_VAL);
-  };
-}
-
 // A family of the user's may tell it through its options alone.
 Index top_k_of(const Facts& facts) { return facts.blueprint().options.value("top_k", facts.blueprint().top_k); }
-
-void detached_tally(Seams& seams, const Scope& scope) {
-  seams.module_output += [scope](const std::string& module, reference::Tensors& outputs) {
-    const bool mixture = outputs.size() > 1 && std::ranges::count(scope.facts().blueprint().blocks, module) == 0;
-    if (mixture && scope.hits(module)) outputs[1] = outputs[1].detach();
-  };
-}
 
 }  // namespace
 
@@ -69,37 +40,49 @@ Faults expert_faults() {
        "Experts' gradients are divided by the number of their replicas, and not by all data ranks.",
        kParameters | kStep,
        {trained},
-       divided_by_wrong_group,
+       on_gradients([](const Scope& scope, const Shard& shard, Rank&) {
+         if (shard.placement.owner) shard.grad.mul_(scope.facts().size(kEp));
+       }),
        kExample},
       {"norm_omits_experts",
        Cause::wrong_clip_norm,
        "The norm covers the dense parameters alone.",
        kStep,
        {trained},
-       [](Seams& seams, const Scope& scope) {
-         seams.norm += [scope](parallel::NormPlan& plan) { plan.omit_experts = plan.omit_experts || scope.now(); };
-       },
+       on(&Seams::norm, [](const Scope&, parallel::NormPlan& plan) { plan.omit_experts = true; }),
        kExample},
       {"local_router_gradient",
        Cause::backward_divergence,
        "The router gets a gradient from this rank's experts alone.",
        kStep,
-       {dealt, several, needs::activations()},
-       local_router_gradient,
+       {dealt, several, needs::activations},
+       on(&Seams::gates,
+          [](const Scope& scope, Tensor& gates, const Tensor& chosen) {
+            gates = at::where(is_local(chosen, scope), gates, gates.detach());
+          }),
        kExample},
       {"routed_to_local_experts",
        Cause::routing_mismatch,
        "A rank prefers its own experts, whatever their scores.",
        kStep,
        {dealt, choice},
-       local_routing,
+       on(&Seams::router_logits,
+          [](const Scope& scope, Tensor& logits) {
+            const Tensor experts = at::arange(logits.size(-1), logits.options().dtype(at::kLong));
+            logits = logits.masked_fill(~is_local(experts, scope), -HUGE_VAL);
+          }),
        kExample},
       {"auxiliary_loss_detached",
        Cause::backward_divergence,
        "The auxiliary loss is logged, but passes no gradient.",
        kStep,
-       {balanced, needs::activations()},
-       detached_tally,
+       {balanced, needs::activations},
+       on(&Seams::module_output,
+          [](const Scope& scope, const std::string& module, reference::Tensors& outputs) {
+            const bool mixture =
+                outputs.size() > 1 && std::ranges::count(scope.facts().blueprint().blocks, module) == 0;
+            if (mixture && scope.hits(module)) outputs[1] = outputs[1].detach();
+          }),
        kExample},
   };
 }

@@ -57,6 +57,25 @@ class Scope {
   const int* step_;
 };
 
+// For Fault::attach: calls `change(scope, arguments...)` at a seam, in the steps and on the ranks that the fault has.
+template <class... Arguments>
+auto on(parallel::Seam<Arguments...> Seams::* seam, auto change) {
+  return [=](Seams& seams, const Scope& scope) {
+    seams.*seam += [=](Arguments... arguments) {
+      if (scope.now()) change(scope, arguments...);
+    };
+  };
+}
+
+// Calls `change(scope, shard, rank)` for each finished gradient that the fault hits.
+auto on_gradients(auto change) {
+  return on(&Seams::after_backward, [=](const Scope& scope, Rank& rank) {
+    for (const Shard& shard : rank.shards()) {
+      if (shard.grad.defined() && scope.hits(shard.name())) change(scope, shard, rank);
+    }
+  });
+}
+
 // The ways in which a scenario may limit a fault. All ranks must agree on their collectives, so a fault that changes
 // those cannot be limited to some ranks.
 enum Limit : std::uint8_t { kParameters = 1, kRanks = 2, kStep = 4, kFactor = 8 };

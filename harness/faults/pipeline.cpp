@@ -15,33 +15,12 @@ constexpr const char* kExample = R"({
 
 bool is_last_stage(const Scope& scope) { return scope.index(kPp[0]) + 1 == scope.facts().size(kPp); }
 
-void never_divided(Seams& seams, const Scope& scope) {
-  seams.weighting +=
-      [scope](parallel::Weighting& weighting) { weighting.backward /= scope.now() ? weighting.loss : 1; };
-}
-
-void last_stage_divided(Seams& seams, const Scope& scope) {
-  seams.after_backward += [scope](Rank& rank) {
-    for (const Shard& shard : rank.shards()) {
-      if (shard.grad.defined() && is_last_stage(scope) && scope.now() && shard.placement.stages.size() == 1)
-        shard.grad.div_(scope.job().scenario.train.accumulation);
-    }
-  };
-}
-
 void first_gradients_reused(Seams& seams, const Scope& scope) {
   seams.stage_gradients +=
       [scope, first = std::make_shared<reference::Tensors>()](int index, reference::Tensors& seeds) {
         if (index == 0) *first = seeds;
         if (scope.now()) seeds = *first;
       };
-}
-
-void unreceived_send(Seams& seams, const Scope& scope) {
-  seams.after_backward += [scope](Rank& rank) {
-    if (scope.now() && is_last_stage(scope))
-      rank.collectives().transfer(at::zeros({1}, at::device(scope.job().device)), 0, {}, 0, kPp);
-  };
 }
 
 }  // namespace
@@ -55,54 +34,52 @@ Faults pipeline_faults() {
        Cause::wrong_scale,
        "The schedule differentiates the summed loss, and only the logged loss is divided by the tokens.",
        kStep,
-       {stages, needs::no_scaler()},
-       never_divided,
+       {stages, needs::no_scaler},
+       on(&Seams::weighting, [](const Scope&, auto& weighting) { weighting.backward /= weighting.loss; }),
        kExample},
       {"last_stage_divided_again",
        Cause::wrong_scale,
        "The last stage divides its gradients by the number of microbatches, though the loss already was.",
        kStep,
-       {stages, needs::microbatches()},
-       last_stage_divided,
+       {stages, needs::microbatches},
+       on_gradients([](const Scope& scope, const Shard& shard, Rank&) {
+         if (is_last_stage(scope) && shard.placement.stages.size() == 1)
+           shard.grad.div_(scope.job().scenario.train.accumulation);
+       }),
        kExample},
       {"stage_clip_norm",
        Cause::wrong_clip_norm,
        "Each stage clips by the norm of its own gradients.",
        kStep,
        {stages},
-       [](Seams& seams, const Scope& scope) {
-         seams.norm += [scope](NormPlan& plan) {
-           if (!scope.now()) return;
-           plan.axes = parallel::without(plan.axes, kPp);
-           plan.count_tied_twice = true;
-         };
-       },
+       on(&Seams::norm,
+          [](const Scope&, NormPlan& plan) {
+            plan.axes = parallel::without(plan.axes, kPp);
+            plan.count_tied_twice = true;
+          }),
        kExample},
       {"tied_stages_not_summed",
        Cause::missing_sync,
        "The two stages that hold a tied weight never sum its gradient.",
        kStep,
        {tie},
-       [](Seams& seams, const Scope& scope) {
-         seams.route += [scope](const Shard&, parallel::Route& route) {
-           if (scope.now() && route.over == parallel::Route::Over::stages) route.axes.clear();
-         };
-       },
+       on(&Seams::route,
+          [](const Scope&, const Shard&, parallel::Route& route) {
+            if (route.over == parallel::Route::Over::stages) route.axes.clear();
+          }),
        kExample},
       {"tied_weight_twice_in_norm",
        Cause::wrong_clip_norm,
        "The norm counts a tied weight on both of its stages.",
        kStep,
        {tie},
-       [](Seams& seams, const Scope& scope) {
-         seams.norm += [scope](NormPlan& plan) { plan.count_tied_twice = plan.count_tied_twice || scope.now(); };
-       },
+       on(&Seams::norm, [](const Scope&, NormPlan& plan) { plan.count_tied_twice = true; }),
        kExample},
       {"stage_gradients_reused",
        Cause::backward_divergence,
        "A stage reads every microbatch's output gradients from the first one's buffer.",
        kStep,
-       {stages, needs::microbatches(), needs::activations()},
+       {stages, needs::microbatches, needs::activations},
        first_gradients_reused,
        kExample},
       {"unreceived_send",
@@ -110,7 +87,11 @@ Faults pipeline_faults() {
        "The last stage sends its loss to the first, which never receives it.",
        kStep,
        {stages},
-       unreceived_send,
+       on(&Seams::after_backward,
+          [](const Scope& scope, Rank& rank) {
+            if (is_last_stage(scope))
+              rank.collectives().transfer(at::zeros({1}, at::device(scope.job().device)), 0, {}, 0, kPp);
+          }),
        kExample},
   };
 }

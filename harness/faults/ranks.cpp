@@ -21,22 +21,17 @@ auto log_with_odd_rank(Index odd_count) {
 }
 
 auto spoil_gradient(double value) {
-  return [value](Seams& seams, const Scope& scope) {
-    seams.after_backward += [value, scope](Rank& rank) {
-      const auto shard = std::ranges::find_if(rank.shards(), [&](const Shard& s) {
-        return s.grad.defined() && s.grad.numel() > 0 && scope.hits(s.name());
-      });
-      if (scope.strikes() && shard != rank.shards().end()) shard->grad[shard->grad.numel() / 2].fill_(value);
-    };
-  };
+  return on(&Seams::after_backward, [value](const Scope& scope, Rank& rank) {
+    const auto shard = std::ranges::find_if(
+        rank.shards(), [&](const Shard& s) { return s.grad.defined() && s.grad.numel() > 0 && scope.hits(s.name()); });
+    if (scope.strikes() && shard != rank.shards().end()) shard->grad[shard->grad.numel() / 2].fill_(value);
+  });
 }
 
 auto before_step(void (*act)(const Scope&)) {
-  return [act](Seams& seams, const Scope& scope) {
-    seams.before_step += [act, scope](Rank&) {
-      if (scope.strikes()) act(scope);
-    };
-  };
+  return on(&Seams::before_step, [act](const Scope& scope, Rank&) {
+    if (scope.strikes()) act(scope);
+  });
 }
 
 }  // namespace
@@ -50,13 +45,13 @@ Faults rank_faults() {
        Cause::non_finite,
        "One element of one rank's gradient is NaN.",
        kParameters | kRanks | kStep,
-       {needs::trained(), needs::no_scaler()},
+       {needs::trained, needs::no_scaler},
        spoil_gradient(std::nan(""))},
       {"overflow_not_shared",
        Cause::collective_mismatch,
        "One rank overflows and skips the step alone, while the others wait for the norm.",
        kRanks | kStep,
-       {needs::scaler(), needs::several("fsdp > 1 or tp > 1", {parallel::kFsdp[0], parallel::kTp[0]})},
+       {needs::scaler, needs::several("fsdp > 1 or tp > 1", {parallel::kFsdp[0], parallel::kTp[0]})},
        [](Seams& seams, const Scope& scope) {
          spoil_gradient(HUGE_VAL)(seams, scope);
          seams.overflow_axes += [](AxisNames& axes) { axes.clear(); };

@@ -45,13 +45,11 @@ void double_all_reduce(Seams& seams, const Scope& scope) {
 
 // Sends one kind of reduction, of the parameters with these keepers, over other axes.
 auto reroute(Route::Over over, const AxisNames& axes, std::optional<Wrapper> wrapper = std::nullopt) {
-  return [=](Seams& seams, const Scope& scope) {
-    seams.route += [=](const Shard& shard, Route& route) {
-      if (route.over == over && scope.hits(shard.name()) &&
-          wrapper.value_or(shard.placement.wrapper) == shard.placement.wrapper)
-        route.axes = axes;
-    };
-  };
+  return on(&Seams::route, [=](const Scope& scope, const Shard& shard, Route& route) {
+    if (route.over == over && scope.hits(shard.name()) &&
+        wrapper.value_or(shard.placement.wrapper) == shard.placement.wrapper)
+      route.axes = axes;
+  });
 }
 
 bool any_replicas(const Facts& facts) {
@@ -88,22 +86,21 @@ Faults reduction_faults() {
        Cause::double_reduction,
        "Finished gradients are all-reduced once more.",
        kParameters | kStep,
-       {needs::reduction()},
+       {needs::reduction},
        double_all_reduce},
       {"shards_reduced_again",
        Cause::double_reduction,
        "Code meant for the parameters that FSDP ignores averages the sharded gradients too.",
        kParameters | kStep,
-       {needs::fsdp_shards()},
-       [](Seams& seams, const Scope& scope) {
-         seams.after_reduction += [scope](Rank& rank) { reduce_again(rank, scope, kFsdp, Reduce::avg, true); };
-       },
+       {needs::fsdp_shards},
+       on(&Seams::after_reduction,
+          [](const Scope& scope, Rank& rank) { reduce_again(rank, scope, kFsdp, Reduce::avg, true); }),
        R"({"sharding": {"fsdp": "flat", "ignored": ["norm"]}})"},
       {"sync_on_wrong_group",
        Cause::double_reduction,
        "Hybrid sharding all-reduces over its shard group instead of its replica group.",
        kParameters | kStep,
-       {hybrid, needs::fsdp_shards()},
+       {hybrid, needs::fsdp_shards},
        reroute(Route::Over::replicas, kFsdp, Wrapper::fsdp)},
       {"missing_sync",
        Cause::missing_sync,
@@ -131,16 +128,14 @@ Faults reduction_faults() {
        Cause::missing_sync,
        "Nothing reduces the parameters that FSDP ignores.",
        kParameters | kStep,
-       {needs::data_ranks(), kept_by(Wrapper::apart, "a parameter in sharding.ignored")},
+       {needs::data_ranks, kept_by(Wrapper::apart, "a parameter in sharding.ignored")},
        reroute(Route::Over::replicas, {}, Wrapper::apart),
        R"({"sharding": {"ignored": ["*_norm"]}})"},
       {"sync_lost_in_accumulation",
        Cause::missing_sync,
        "DDP syncs after the first microbatch instead of the last.",
        kStep,
-       {needs::data_ranks(),
-        needs::microbatches(),
-        {"no fsdp", [](const Facts& facts) { return !facts.job.layout.fsdp; }}},
+       {needs::data_ranks, needs::microbatches, {"no fsdp", [](const Facts& facts) { return !facts.job.layout.fsdp; }}},
        sync_lost_in_accumulation},
       {"unit_never_reduced",
        Cause::missing_gradient,
@@ -149,9 +144,7 @@ Faults reduction_faults() {
        {{"fsdp", [](const Facts& facts) { return facts.job.layout.fsdp.has_value(); }},
         {"a model that starts frozen",
          [](const Facts& facts) { return !facts.blueprint().parameters()[0].trainable; }}},
-       [](Seams& seams, const Scope& scope) {
-         seams.reduce_late_unit += [scope](const std::string&, bool& reduce) { reduce = reduce && !scope.now(); };
-       },
+       on(&Seams::reduce_late_unit, [](const Scope&, const std::string&, bool& reduce) { reduce = false; }),
        R"({"model": {"family": "speech_llama"}})"},
       {"detached_module",
        Cause::missing_gradient,

@@ -9,38 +9,7 @@ using parallel::kData;
 using parallel::kTp;
 using parallel::Weighting;
 
-auto scale_all(double (*factor)(const Scope&)) {
-  return [factor](Seams& seams, const Scope& scope) {
-    seams.unscale += [factor, scope](double& unscale) { unscale *= scope.now() ? factor(scope) : 1; };
-  };
-}
-
-void scaled_gradient(Seams& seams, const Scope& scope) {
-  seams.after_backward += [scope](Rank& rank) {
-    for (const Shard& shard : rank.shards()) {
-      if (shard.grad.defined() && scope.hits(shard.name())) shard.grad.mul_(scope.factor(2));
-    }
-  };
-}
-
 bool complete_on_each_tp_rank(const Placement& placement) { return !placement.dim && !placement.partial; }
-
-void complete_gradients_summed(Seams& seams, const Scope& scope) {
-  seams.after_backward += [scope](Rank& rank) {
-    for (const Shard& shard : rank.shards()) {
-      if (shard.grad.defined() && complete_on_each_tp_rank(shard.placement) && scope.hits(shard.name())) {
-        rank.collectives().all_reduce(shard.grad, kTp);
-      }
-    }
-  };
-}
-
-void mean_of_means(Seams& seams, const Scope& scope) {
-  const double parts = scope.facts().size(parallel::kTokens) * scope.job().scenario.train.accumulation;
-  seams.weighting += [scope, parts](Weighting& weighting) {
-    if (scope.now()) weighting.loss = 1 / (parts * static_cast<double>(std::max<Index>(weighting.own_terms, 1)));
-  };
-}
 
 // Whether some rank's microbatch has more terms than another's.
 bool unequal_terms(const Facts& facts) {
@@ -56,26 +25,20 @@ bool unequal_terms(const Facts& facts) {
 
 // Multiplies what the earlier microbatches have left in the gradient buffers.
 auto scale_accumulated(double usual) {
-  return [usual](Seams& seams, const Scope& scope) {
-    seams.between_microbatches += [usual, scope](Rank& rank) {
-      for (parallel::GradientBuffer* buffer : rank.gradient_buffers()) {
-        for (std::size_t i = 0; i < buffer->shards().size(); ++i) {
-          if (scope.hits(buffer->shards()[i]->name())) buffer->of(i).mul_(scope.factor(usual));
-        }
+  return on(&Seams::between_microbatches, [usual](const Scope& scope, Rank& rank) {
+    for (parallel::GradientBuffer* buffer : rank.gradient_buffers()) {
+      for (std::size_t i = 0; i < buffer->shards().size(); ++i) {
+        if (scope.hits(buffer->shards()[i]->name())) buffer->of(i).mul_(scope.factor(usual));
       }
-    };
-  };
+    }
+  });
 }
 
 // Moves each microbatch's rows.
 auto move_rows(Index (*begin)(const Scope&, const Range&)) {
-  return [begin](Seams& seams, const Scope& scope) {
-    seams.rows += [begin, scope](std::vector<Range>& rows) {
-      for (Range& range : rows) {
-        if (scope.now()) range = {begin(scope, range), begin(scope, range) + range.size()};
-      }
-    };
-  };
+  return on(&Seams::rows, [begin](const Scope& scope, std::vector<Range>& rows) {
+    for (Range& range : rows) range = {begin(scope, range), begin(scope, range) + range.size()};
+  });
 }
 
 }  // namespace
@@ -86,78 +49,77 @@ Faults scaling_faults() {
        Cause::wrong_scale,
        "Gradients are multiplied by a factor, 2 by default.",
        kParameters | kRanks | kStep | kFactor,
-       {needs::trained()},
-       scaled_gradient},
+       {needs::trained},
+       on_gradients([](const Scope& scope, const Shard& shard, Rank&) { shard.grad.mul_(scope.factor(2)); })},
       {"world_size_scale",
        Cause::wrong_scale,
        "A mean over the data ranks is undone with the world size.",
        kStep,
-       {needs::tp()},
-       scale_all([](const Scope& scope) -> double { return scope.facts().size(kTp); })},
+       {needs::tp},
+       on(&Seams::unscale, [](const Scope& scope, double& factor) { factor *= scope.facts().size(kTp); })},
       {"mean_instead_of_sum",
        Cause::wrong_scale,
        "A loss that is already weighted by all tokens is averaged over the data ranks.",
        kStep,
-       {needs::data_ranks()},
-       scale_all([](const Scope& scope) { return 1.0 / scope.facts().size(kData); })},
+       {needs::data_ranks},
+       on(&Seams::unscale, [](const Scope& scope, double& factor) { factor /= scope.facts().size(kData); })},
       {"accumulation_divided_twice",
        Cause::wrong_scale,
        "A loss that is already weighted by all tokens is divided by the microbatches.",
        kStep,
-       {needs::microbatches()},
-       [](Seams& seams, const Scope& scope) {
-         seams.weighting += [scope](Weighting& weighting) {
-           weighting.loss /= scope.now() ? scope.job().scenario.train.accumulation : 1;
-         };
-       }},
+       {needs::microbatches},
+       on(&Seams::weighting,
+          [](const Scope& scope, Weighting& weighting) { weighting.loss /= scope.job().scenario.train.accumulation; })},
       {"never_unscaled",
        Cause::wrong_scale,
        "The loss scale is never taken out of the gradients.",
        kStep,
-       {needs::scaler()},
-       [](Seams& seams, const Scope& scope) {
-         seams.unscale += [scope](double& unscale) { unscale = scope.now() ? 1 : unscale; };
-       }},
+       {needs::scaler},
+       on(&Seams::unscale, [](const Scope&, double& factor) { factor = 1; })},
       {"complete_gradients_summed",
        Cause::wrong_scale,
        "Gradients that are already complete on each tp rank are summed over tp.",
        kParameters | kStep,
-       {needs::tp(),
+       {needs::tp,
         {"a replicated weight outside the heads, and no sp",
          [](const Facts& facts) { return facts.any(complete_on_each_tp_rank); }}},
-       complete_gradients_summed},
+       on_gradients([](const Scope&, const Shard& shard, Rank& rank) {
+         if (complete_on_each_tp_rank(shard.placement)) rank.collectives().all_reduce(shard.grad, kTp);
+       })},
       {"mean_of_means",
        Cause::loss_weighting,
        "Each rank and microbatch averages over its own tokens.",
        kStep,
        {{"ranks or microbatches with unequal numbers of tokens", unequal_terms}},
-       mean_of_means},
+       on(&Seams::weighting,
+          [](const Scope& scope, Weighting& weighting) {
+            const double parts = scope.facts().size(parallel::kTokens) * scope.job().scenario.train.accumulation;
+            weighting.loss = 1 / (parts * static_cast<double>(std::max<Index>(weighting.own_terms, 1)));
+          })},
       {"dropped_microbatch",
        Cause::data_mismatch,
        "The loop stops one microbatch early.",
        kStep,
-       {needs::microbatches()},
-       [](Seams& seams, const Scope& scope) {
-         seams.rows +=
-             [scope](std::vector<Range>& rows) { rows.resize(rows.size() - (scope.now() && rows.size() > 1 ? 1 : 0)); };
-       }},
+       {needs::microbatches},
+       on(&Seams::rows,
+          [](const Scope&, std::vector<Range>& rows) { rows.resize(std::max<std::size_t>(rows.size() - 1, 1)); })},
       {"zeroed_between_microbatches",
        Cause::wrong_accumulation,
        "Gradients are zeroed before every microbatch, so only the last one counts.",
        kParameters | kStep,
-       {needs::trained(), needs::microbatches()},
+       {needs::trained, needs::microbatches},
        scale_accumulated(0)},
       {"rescaled_accumulation",
        Cause::wrong_accumulation,
        "What has accumulated is multiplied by a factor, 0.5 by default, between the microbatches.",
        kParameters | kStep | kFactor,
-       {needs::trained(), needs::microbatches()},
+       {needs::trained, needs::microbatches},
        scale_accumulated(0.5)},
       {"same_rows_everywhere",
        Cause::data_mismatch,
        "The loader is not sharded, so every data rank reads the first one's rows.",
        kStep,
-       {needs::data_ranks()},
+       {needs::data_ranks},
        move_rows([](const Scope& scope, const Range& range) {
          return range.begin - range.begin % (range.size() * scope.facts().size(kData));
        })},
@@ -165,7 +127,7 @@ Faults scaling_faults() {
        Cause::data_mismatch,
        "The loader is sharded by the global rank, so tp ranks read different rows.",
        kStep,
-       {needs::tp(),
+       {needs::tp,
         {"more than one data rank or microbatch",
          [](const Facts& f) { return f.size(kData) * f.job.scenario.train.accumulation > 1; }}},
        move_rows([](const Scope& scope, const Range& range) {

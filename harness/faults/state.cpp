@@ -24,14 +24,6 @@ void untied_weights(Seams& seams, const Scope& scope) {
   seams.head_weight += [=](const std::string&, std::string& weight) { weight = copy; };
 }
 
-// Any other draw from the same distribution serves as another seed's.
-void seed_per_replica(Seams& seams, const Scope& scope) {
-  const int replica = scope.index(parallel::kDdp[0]);
-  seams.initial += [scope, replica](const std::string& name, Tensor& whole) {
-    if (scope.facts().blueprint().find(name) != nullptr && scope.hits(name)) whole = whole.roll(replica);
-  };
-}
-
 }  // namespace
 
 Faults state_faults() {
@@ -43,23 +35,26 @@ Faults state_faults() {
        {{"tied weights", [](const Facts& facts) { return tied_weight(facts) != nullptr; }}},
        untied_weights,
        R"({"model": {"tied": true}})"},
+      // Any other draw from the same distribution serves as another seed's.
       {"seed_per_replica",
        Cause::initial_state,
        "Each replica initialises from its own seed, and nothing is broadcast.",
        kParameters,
        {needs::several("ddp > 1", parallel::kDdp)},
-       seed_per_replica},
+       on(&Seams::initial,
+          [](const Scope& scope, const std::string& name, Tensor& whole) {
+            if (scope.facts().blueprint().find(name) != nullptr && scope.hits(name))
+              whole = whole.roll(scope.index(parallel::kDdp[0]));
+          })},
       {"buffers_not_initialised",
        Cause::initial_state,
        "Buffers are left at zero after the model is materialised.",
        kRanks,
-       {needs::buffers()},
-       [](Seams& seams, const Scope& scope) {
-         seams.initial += [scope](const std::string& name, Tensor& whole) {
-           if (scope.now() && whole.defined() && scope.facts().blueprint().find(name) == nullptr)
-             whole = at::zeros_like(whole);
-         };
-       }},
+       {needs::buffers},
+       on(&Seams::initial,
+          [](const Scope& scope, const std::string& name, Tensor& whole) {
+            if (whole.defined() && scope.facts().blueprint().find(name) == nullptr) whole = at::zeros_like(whole);
+          })},
   };
 }
 

@@ -9,11 +9,9 @@ namespace {
 using parallel::UpdatePlan;
 
 auto change_update(void (*change)(const Scope&, const Shard&, UpdatePlan&)) {
-  return [change](Seams& seams, const Scope& scope) {
-    seams.update += [change, scope](const Shard& shard, UpdatePlan& plan) {
-      if (scope.hits(shard.name())) change(scope, shard, plan);
-    };
-  };
+  return on(&Seams::update, [change](const Scope& scope, const Shard& shard, UpdatePlan& plan) {
+    if (scope.hits(shard.name())) change(scope, shard, plan);
+  });
 }
 
 void never_zeroed(Seams& seams, const Scope& scope) {
@@ -54,14 +52,14 @@ Faults update_faults() {
        Cause::stale_gradient,
        "Gradients carry over from the step before.",
        kParameters | kStep,
-       {needs::trained(), needs::second_step()},
+       {needs::trained, needs::second_step},
        never_zeroed,
        R"({"train": {"steps": 2, "max_norm": 1}})"},
       {"optimizer_before_sharding",
        Cause::not_updated,
        "The optimizer holds the tensors from before FSDP replaced them.",
        kParameters | kRanks | kStep,
-       {needs::fsdp_shards()},
+       {needs::fsdp_shards},
        change_update([](const Scope&, const Shard& shard, UpdatePlan& plan) {
          plan.apply = shard.placement.wrapper != parallel::Wrapper::fsdp;
        })},
@@ -76,13 +74,13 @@ Faults update_faults() {
        Cause::wrong_update,
        "The learning rate is multiplied by a factor, 2 by default.",
        kParameters | kRanks | kStep | kFactor,
-       {needs::trained()},
+       {needs::trained},
        change_update([](const Scope& scope, const Shard&, UpdatePlan& plan) { plan.settings.lr *= scope.factor(2); })},
       {"optimizer_state_lost",
        Cause::wrong_update,
        "The optimizer starts afresh in every step.",
        kParameters | kStep,
-       {needs::trained(), needs::second_step()},
+       {needs::trained, needs::second_step},
        change_update([](const Scope&, const Shard&, UpdatePlan& plan) { plan.keep_state = false; }),
        R"({"train": {"steps": 2, "max_norm": 1}})"},
   };

@@ -13,17 +13,6 @@
 namespace gradparity::scenario {
 namespace {
 
-struct Sized {
-  std::string_view name;
-  std::optional<int> Layout::* size;
-};
-constexpr std::array<Sized, 6> kSized{{{"pp", &Layout::pp},
-                                       {"ddp", &Layout::ddp},
-                                       {"fsdp", &Layout::fsdp},
-                                       {"cp", &Layout::cp},
-                                       {"tp", &Layout::tp},
-                                       {"ep", &Layout::ep}}};
-
 // Other frameworks' names for the data axes.
 std::string axis_called(const std::string& name) {
   if (name == "dp" || name == "dp_replicate") return "ddp";
@@ -73,8 +62,8 @@ Layout Layout::parse(std::string_view text, const std::string& where) {
       if (std::exchange(layout.sp, true)) throw refusal("sp is given twice; keep one");
       continue;
     }
-    const auto known = std::ranges::find(kSized, axis, &Sized::name);
-    if (known == kSized.end()) {
+    const auto known = std::ranges::find(kLayoutAxes, axis, &LayoutAxis::name);
+    if (known == kLayoutAxes.end()) {
       throw refusal(fmt::format("unknown axis \"{}\"; {}", axis.substr(0, 60),
                                 suggest(axis, {"ddp", "fsdp", "tp", "sp", "pp", "cp", "ep", "single"})));
     }
@@ -100,7 +89,7 @@ Layout Layout::parse(std::string_view text, const std::string& where) {
 
 std::string Layout::name() const {
   Strings terms;
-  for (const auto& [name, size] : kSized) {
+  for (const auto& [name, size] : kLayoutAxes) {
     if (this->*size) terms.push_back(fmt::format("{}={}", name, *(this->*size)));
     if (size == &Layout::tp && sp) terms.emplace_back("sp");
   }

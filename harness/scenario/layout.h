@@ -40,4 +40,13 @@ struct Layout {
 // A scenario that names no layout runs those of these that its model and batch allow.
 std::vector<Layout> default_layouts();
 
+struct LayoutAxis {
+  const char* name;
+  std::optional<int> Layout::* size;
+};
+
+// In the order of a layout's name.
+inline const std::vector<LayoutAxis> kLayoutAxes{{"pp", &Layout::pp}, {"ddp", &Layout::ddp}, {"fsdp", &Layout::fsdp},
+                                                 {"cp", &Layout::cp}, {"tp", &Layout::tp},   {"ep", &Layout::ep}};
+
 }  // namespace gradparity::scenario

@@ -201,8 +201,8 @@ TEST_CASE("a scenario that does not fit its model is refused with the field") {
   refuses(tiny("llama", R"(, "heads": 3)"), "model.heads: 3 does not divide model.dim");
   refuses(tiny("llama", R"(, "kv_heads": 3)"), "model.kv_heads: 3 does not divide");
   refuses(tiny("llama", R"(, "head_dim": 3)"), "model.head_dim: heads of 3 features");
-  refuses(tiny("llama", R"(, "kv_heads": 2)", R"(, "layouts": "tp=4")"), "model.kv_heads: 2 cannot be cut");
-  refuses(tiny("llama", R"(, "heads": 8)", R"(, "layouts": "tp=8,sp")"), "data.sequence: 6 cannot be cut");
+  refuses(tiny("llama", R"(, "kv_heads": 2)", R"(, "layouts": "tp=4")"), "model.kv_heads: 2 cannot be split");
+  refuses(tiny("llama", R"(, "heads": 8)", R"(, "layouts": "tp=8,sp")"), "data.sequence: 6 cannot be split");
   refuses(tiny("gpt2", R"(, "positions": 4)"), "data.sequence: 6 is more than");
   refuses(tiny("dit", "", R"(, "layouts": "tp=2,sp")"), "remove sp");
   refuses(tiny("dit", "", R"(, "train": {"label_smoothing": 0.1})"), "train.label_smoothing");
