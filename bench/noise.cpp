@@ -8,7 +8,7 @@
 
 #include "harness/diagnose/decision/coverage.h"
 #include "harness/diagnose/judge.h"
-#include "harness/run/generator.h"
+#include "harness/run/commands.h"
 #include "harness/run/layout_runner.h"
 
 namespace {

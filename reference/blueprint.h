@@ -84,7 +84,7 @@ class Blueprint {
   bool language = false;           // the loss is Context::lm_loss
   bool pipelined = false;          // the forward pass is Context::pipeline, whose layers are the blocks
   bool context_parallel = false;   // all that depends on a position goes through the context, as `attend` does
-  Index experts = 0;               // in each mixture. A module's second output is then a tally: see mixture.h.
+  Index experts = 0;               // in each mixture. A module's second output is then a tally: see mixture.cpp.
   Json options;                    // the scenario's "model", with the defaults filled in
   Index top_k = 0;                 // the experts that a token takes
   double aux_loss = 0;             // the weight of the loss that spreads the tokens over them

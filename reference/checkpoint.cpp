@@ -3,7 +3,6 @@
 #include <cstring>
 #include <set>
 
-#include "harness/capture/safetensors.h"
 #include "harness/core/error.h"
 #include "harness/scenario/sources.h"
 

@@ -1,4 +1,4 @@
-// A Hugging Face model: its config.json, and one or several safetensors files. With the config alone it has no weights.
+// The files that a scenario names: a Hugging Face model, and token ids.
 #pragma once
 
 #include <map>
@@ -7,11 +7,13 @@
 
 #include "harness/capture/safetensors.h"
 #include "harness/core/fields.h"
+#include "harness/scenario/scenario.h"
 #include "reference/blueprint.h"
 #include "reference/tensor.h"
 
 namespace gradparity::reference {
 
+// A config.json, and one or several safetensors files. With the config alone it has no weights.
 // All that can be wrong with the folder is an InputError from the constructor, `allow`, `require` or `bind`.
 class Checkpoint {
  public:
@@ -56,5 +58,16 @@ class Checkpoint {
   Json config_;
   std::map<std::string, capture::Stored> weights_;
 };
+
+// The file of token ids that a scenario's data names.
+struct TokenRows {
+  Tensor rows;       // [steps, batch, sequence + 1]: each row has the label of its last position too
+  Path file;         // where it was found
+  std::string note;  // for the report, if any
+};
+
+// The file is JSON: a list of ids, a list of such lists, which are joined, or an object with either as "input_ids".
+// Rows follow each other, and overlap where the file is too short for that. Throws InputError.
+TokenRows read_token_rows(const scenario::Scenario& scenario, Index vocab);
 
 }  // namespace gradparity::reference

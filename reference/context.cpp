@@ -5,7 +5,6 @@
 
 #include "reference/model.h"
 #include "reference/random.h"
-#include "reference/tensor.h"
 
 namespace gradparity::reference {
 

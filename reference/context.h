@@ -107,7 +107,8 @@ class Context {
   virtual Tensor attention(const std::string& site, const Attention& settings, const Tensor& q, const Tensor& k,
                            const Tensor& v);
 
-  // The steps of a mixture: see mixture.h. `tokens` are sorted by expert, with `counts` of each, and so is the result.
+  // The steps of a mixture: see mixture.cpp. `tokens` are sorted by expert, with `counts` of each, and so is the
+  // result.
   virtual Tensor choose(const std::string& router, const Tensor& logits, Index top_k);
   virtual Tensor gates(const std::string& /*mixture*/, const Tensor& weights, const Tensor& /*chosen*/) {
     return weights;

@@ -1,4 +1,4 @@
-#include "reference/mixture.h"
+#include "reference/families/families.h"
 
 namespace gradparity::reference {
 

@@ -1,7 +1,7 @@
 #include "reference/model.h"
 
 #include "harness/core/error.h"
-#include "reference/token_file.h"
+#include "reference/checkpoint.h"
 
 namespace gradparity::reference {
 

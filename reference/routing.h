@@ -1,7 +1,6 @@
 // The experts that a step's routers choose, and those that they are made to take.
 #pragma once
 
-#include <map>
 #include <string>
 
 #include "harness/capture/record.h"

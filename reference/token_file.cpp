@@ -1,8 +1,6 @@
-#include "reference/token_file.h"
-
 #include "harness/core/error.h"
-#include "harness/core/fields.h"
 #include "harness/scenario/sources.h"
+#include "reference/checkpoint.h"
 
 namespace gradparity::reference {
 namespace {

@@ -17,7 +17,7 @@ const std::vector<Switch>& switches() {
       {"accumulation", "/train/accumulation", 1},
       {"a second step", "/train/steps", 1},
       {"clipping", "/train/max_norm", 0},
-      {"unequal lengths", "/data/ragged", false},
+      {"ragged rows", "/data/ragged", false},
       {"frozen weights", "/train/freeze", Json::array()},
       {"recomputation", "/train/recompute", false},
       {"label smoothing", "/train/label_smoothing", 0},

@@ -3,7 +3,7 @@
 #include <cstdio>
 
 #include "harness/core/files.h"
-#include "harness/core/unicode.h"
+#include "harness/core/text.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::bisect {

@@ -1,7 +1,6 @@
 #include "harness/bisect/ingredients.h"
 #include "harness/bisect/search.h"
 #include "harness/diagnose/decision/sweep.h"
-#include "harness/report/summary.h"
 
 namespace gradparity::bisect {
 namespace {

@@ -1,6 +1,5 @@
 #include "harness/capture/fold.h"
 
-#include <algorithm>
 #include <cmath>
 #include <cstring>
 

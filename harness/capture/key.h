@@ -1,7 +1,6 @@
 // The kinds of key. "grad/head.weight" is of the kind `grad`, and has the name "head.weight".
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 

@@ -1,7 +1,8 @@
-#include "harness/capture/parts.h"
-
+// Ranks that hold different parts of a model, as stages and experts are, each declare their own part alone.
 #include <algorithm>
 #include <set>
+
+#include "harness/capture/step.h"
 
 namespace gradparity::capture {
 namespace {

@@ -7,39 +7,35 @@
 namespace gradparity::capture {
 namespace {
 
-void put(Json& object, const char* key, std::optional<DType> type) {
-  if (type) object[key] = name_of(*type);
-}
-
 Json to_json(const Precision& precision) {
   Json json = Json::object();
-  put(json, "compute", precision.compute);
-  put(json, "reduce", precision.reduce);
-  put(json, "master", precision.master);
-  put(json, "floor", precision.floor);
-  put(json, "accumulate", precision.accumulate);
+  put_if_set(json, "compute", precision.compute);
+  put_if_set(json, "reduce", precision.reduce);
+  put_if_set(json, "master", precision.master);
+  put_if_set(json, "floor", precision.floor);
+  put_if_set(json, "accumulate", precision.accumulate);
   if (precision.tf32) json["tf32"] = true;
   if (precision.float8) json["float8"] = true;
   for (const PrecisionOverride& item : precision.overrides) {
     Json& types = json["overrides"][item.pattern] = Json::object();
-    put(types, "compute", item.compute);
-    put(types, "reduce", item.reduce);
-    put(types, "master", item.master);
+    put_if_set(types, "compute", item.compute);
+    put_if_set(types, "reduce", item.reduce);
+    put_if_set(types, "master", item.master);
   }
   return json;
 }
 
 Json to_json(const Collective& call) {
   Json json{{"op", call.op}, {"axes", call.axes}};
-  if (!call.reduce.empty()) json["reduce"] = call.reduce;
-  put(json, "dtype", call.dtype);
-  if (call.elements) json["elements"] = *call.elements;
-  if (!call.phase.empty()) json["phase"] = call.phase;
-  if (call.microbatch) json["microbatch"] = *call.microbatch;
-  if (!call.at.empty()) json["at"] = call.at;
-  if (call.group) json["group"] = *call.group;
-  if (!call.keys.empty()) json["keys"] = call.keys;
-  if (call.peer) json["peer"] = *call.peer;
+  put_if_set(json, "reduce", call.reduce);
+  put_if_set(json, "dtype", call.dtype);
+  put_if_set(json, "elements", call.elements);
+  put_if_set(json, "phase", call.phase);
+  put_if_set(json, "microbatch", call.microbatch);
+  put_if_set(json, "at", call.at);
+  put_if_set(json, "group", call.group);
+  put_if_set(json, "keys", call.keys);
+  put_if_set(json, "peer", call.peer);
   return json;
 }
 
@@ -90,15 +86,6 @@ void put_clips(Json& header, const std::vector<Clip>& clips) {
   }
 }
 
-template <class T>
-void put_if_set(Json& header, const char* name, const T& member) {
-  if constexpr (requires { member.has_value(); }) {
-    if (member) header[name] = *member;
-  } else if (Json(member) != Json(T{})) {
-    header[name] = member;
-  }
-}
-
 }  // namespace
 
 Entry Entry::whole(const std::string& key, Stored values) {
@@ -135,7 +122,7 @@ Safetensors to_safetensors(const Record& record) {
   put_if_set(header, "aborted", record.aborted);
   put_if_set(header, "skipped", record.skipped);
   put_if_set(header, "copied", record.copied);
-  put(header, "weights_in_use", record.weights_in_use);
+  put_if_set(header, "weights_in_use", record.weights_in_use);
   for (const auto& [module, name] : record.classes) header["classes"][name].push_back(module);
   if (!record.optimizers.is_null()) header["optimizers"] = record.optimizers;
   if (record.collectives) {

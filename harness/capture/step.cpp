@@ -1,9 +1,7 @@
 #include "harness/capture/step.h"
 
 #include <algorithm>
-#include <set>
 
-#include "harness/capture/parts.h"
 #include "harness/capture/sketch.h"
 #include "harness/core/error.h"
 

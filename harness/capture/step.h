@@ -94,4 +94,10 @@ class Step {
 // Throws InputError if the two cannot be files of one run.
 void check_same_run(const Record& a, const Record& b);
 
+// Whether the two lie apart on an axis that splits the model.
+bool hold_other_parts(const Record& a, const Record& b);
+
+// Gives every record the precision and the clips of the whole model.
+void join_parts(std::vector<Record>& records);
+
 }  // namespace gradparity::capture

@@ -1,7 +1,6 @@
 // One tensor across the ranks: its shards fitted together, partial values combined, and every replica kept.
 #pragma once
 
-#include <map>
 #include <vector>
 
 #include "harness/capture/field.h"

@@ -1,5 +1,5 @@
 gradparity_library(cli
-  SOURCES bisect.cpp check.cpp cli11.cpp diff.cpp engine.cpp explain.cpp flags.cpp inspect.cpp job_flags.cpp
+  SOURCES bisect.cpp check.cpp cli11.cpp diff.cpp engine.cpp explain.cpp flags.cpp inspect.cpp
           judging.cpp main.cpp record.cpp report.cpp sketch.cpp vary.cpp
   LINK gradparity::bisect gradparity::report gradparity::diagnose gradparity::launch $<BUILD_INTERFACE:CLI11::CLI11>
   PCH cli)

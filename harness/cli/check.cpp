@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "harness/cli/commands.h"
 #include "harness/core/text.h"
@@ -7,7 +6,6 @@
 #include "harness/launch/job.h"
 #include "harness/launch/out_folder.h"
 #include "harness/report/outputs.h"
-#include "harness/report/privacy.h"
 
 namespace gradparity::cli {
 namespace {

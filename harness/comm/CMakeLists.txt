@@ -3,8 +3,7 @@ if(NOT GRADPARITY_ENGINE)
 endif()
 
 gradparity_library(comm
-  SOURCES communicator.cpp history.cpp memory.cpp reduce.cpp referee.cpp threads.cpp transfers.cpp
-          watchdog.cpp world.cpp
+  SOURCES communicator.cpp history.cpp memory.cpp reduce.cpp referee.cpp threads.cpp transfers.cpp watchdog.cpp
   LINK gradparity::core)
 # GCC vectorises these loops only at -O3.
 set_source_files_properties(reduce.cpp PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

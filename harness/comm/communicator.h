@@ -1,7 +1,6 @@
 // The front class that every collective passes: it checks that the ranks agree, and keeps the trace.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>

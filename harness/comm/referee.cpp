@@ -5,7 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include "harness/comm/history.h"
 #include "harness/core/text.h"
 
 namespace gradparity::comm {

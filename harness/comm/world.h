@@ -78,7 +78,13 @@ int finish_job(int code, const std::string& why = "");
 // The back ends in this build, each with its library's version.
 std::vector<std::string> describe_backends();
 
-// The back end that runs every rank as a thread of this process.
+// Every rank is a thread of this process, or else a process: under mpi, or under nccl, where only the data moves
+// otherwise.
 std::unique_ptr<World> open_threads(const WorldOptions& options);
+std::unique_ptr<World> open_processes(const WorldOptions& options);
+
+inline std::unique_ptr<World> World::open(const WorldOptions& options) {
+  return options.backend == Backend::threads ? open_threads(options) : open_processes(options);
+}
 
 }  // namespace gradparity::comm

@@ -1,6 +1,6 @@
-#include "harness/compare/narrow.h"
-
 #include <cstring>
+
+#include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::compare {
 namespace {

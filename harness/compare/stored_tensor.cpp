@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "harness/compare/narrow.h"
 #include "harness/compare/viewed_tensor.h"
 
 namespace gradparity::compare {

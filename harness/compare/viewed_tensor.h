@@ -38,4 +38,11 @@ TensorPtr stored_tensor(capture::TensorView view);
 // Throws InputError if the ranks' blocks overlap so that their sketches do not add up to a copy's.
 TensorPtr sketched_tensor(ViewSource source);
 
+// Whether every field is bf16 values as they are stored: unscaled, and no sum.
+bool all_plain_bf16(const Fields& fields);
+
+// Adds the moments of each pair over this range of such fields. Returns false, and adds nothing, if some value is too
+// small or too large to be squared in fp32, or is not finite.
+bool add_bf16_moments(const Fields& fields, Range range, const std::vector<Pair>& pairs, Slots& sums);
+
 }  // namespace gradparity::compare

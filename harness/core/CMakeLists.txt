@@ -1,7 +1,7 @@
 gradparity_library(core
   SOURCES box.cpp collective.cpp dtype.cpp fields.cpp files.cpp json.cpp launcher.cpp mesh.cpp
-          parallel.cpp text.cpp suggestions.cpp unicode.cpp
+          parallel.cpp text.cpp suggestions.cpp
   LINK nlohmann_json::nlohmann_json fmt::fmt Threads::Threads)
-# Both are headers alone and used in one file each, so neither reaches the installed package.
+# Both are headers alone and in none of ours, so neither reaches the installed package.
 target_include_directories(gradparity_core SYSTEM PRIVATE ${utfcpp_INCLUDE_DIR}
                            $<TARGET_PROPERTY:Taskflow::Taskflow,INTERFACE_INCLUDE_DIRECTORIES>)

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstring>
 #include <optional>
 #include <set>
+#include <unistd.h>
+#include <utf8.h>
 
 #include "harness/core/error.h"
-#include "harness/core/unicode.h"
+#include "harness/core/text.h"
 
 namespace gradparity::inline core {
 namespace {
@@ -94,6 +97,18 @@ Json parse(std::string_view text, const std::string& source, const Json::parser_
   }
 }
 
+// The text after the byte-order mark. An odd last byte, as from a line end that a shell appended, is dropped.
+std::string from_utf16(std::string_view bytes, const std::string& source) {
+  std::u16string units(bytes.size() / 2, 0);
+  std::memcpy(units.data(), bytes.data(), 2 * units.size());
+  if (units[0] != u'\ufeff') swab(bytes.data(), units.data(), 2 * std::ssize(units));
+  try {
+    return utf8::utf16to8(units.substr(1));
+  } catch (const utf8::exception&) {
+    throw InputError("{}: broken UTF-16: it holds half of a character; save it again as UTF-8", source);
+  }
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, const std::string& source) {
@@ -103,11 +118,8 @@ Json parse_json(std::string_view text, const std::string& source) {
 
 Json parse_written_json(std::string_view text, const std::string& source) {
   // Windows PowerShell's redirection writes UTF-16.
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    const auto decoded = from_utf16(text.substr(2), text[0] == '\xff' ? std::endian::little : std::endian::big);
-    if (!decoded) throw InputError("{}: broken UTF-16: it holds half of a character; save it again as UTF-8", source);
-    return parse_written_json(*decoded, source);
-  }
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+    return parse_written_json(from_utf16(text, source), source);
   std::vector<std::set<std::string>> open;
   const auto refuse_repeats = [&](int, Json::parse_event_t event, Json& value) {
     if (event == Json::parse_event_t::object_start) open.emplace_back();

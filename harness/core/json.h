@@ -21,4 +21,16 @@ Json parse_written_json(std::string_view text, const std::string& source);
 // One line of JSON. Broken UTF-8 becomes U+FFFD.
 std::string dump(const Json& value);
 
+// Adds the field, unless its value is unset, empty or false. An enum is written by its name.
+template <class T>
+void put_if_set(Json& object, const char* key, const T& value) {
+  if constexpr (requires { name_of(*value); }) {
+    if (value) object[key] = name_of(*value);
+  } else if constexpr (requires { value.has_value(); }) {
+    if (value) object[key] = *value;
+  } else if (Json(value) != Json(T{})) {
+    object[key] = value;
+  }
+}
+
 }  // namespace gradparity::inline core

@@ -1,7 +1,6 @@
 // A mesh of ranks with named axes.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>

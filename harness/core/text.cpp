@@ -8,16 +8,18 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <fnmatch.h>
-#include <numeric>
-
-#include "harness/core/unicode.h"
+#include <utf8.h>
 
 namespace gradparity::inline core {
 namespace {
 
+constexpr std::u32string_view kBidiControls =
+    U"\u061c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069";
+
 // Neither a control character, nor one of the two that XML forbids.
 bool is_printable(char32_t code) {
-  return code >= 0x20 && (code < 0x7f || code >= 0xa0) && code != 0xfffe && code != 0xffff && !is_bidi_control(code);
+  return code >= 0x20 && (code < 0x7f || code >= 0xa0) && code != 0xfffe && code != 0xffff &&
+         kBidiControls.find(code) == std::u32string_view::npos;
 }
 
 // A NUL would end the string early, so it becomes a byte that UTF-8 never holds.
@@ -75,6 +77,26 @@ std::string squeeze(std::string_view text) {
     }
   }
   return kept;
+}
+
+std::optional<Character> first_character(std::string_view text) {
+  constexpr std::size_t kLongest = 4;
+  text = text.substr(0, kLongest);
+  auto end = text.begin();
+  if (utf8::find_invalid(text.begin(), text.end()) == text.begin()) return std::nullopt;
+  const char32_t code = utf8::next(end, text.end());
+  return Character{code, static_cast<std::size_t>(end - text.begin())};
+}
+
+std::string escape_bidi_controls(std::string_view json) {
+  std::string text;
+  for (Character next; !json.empty(); json.remove_prefix(next.bytes)) {
+    next = static_cast<unsigned char>(json[0]) < 0x80 ? Character{} : first_character(json).value_or(Character{});
+    const bool plain = next.bytes == 1 || kBidiControls.find(next.code) == std::u32string_view::npos;
+    text +=
+        plain ? std::string(json.substr(0, next.bytes)) : fmt::format("\\u{:04x}", static_cast<unsigned>(next.code));
+  }
+  return text;
 }
 
 std::string printable(std::string_view text) {

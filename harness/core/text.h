@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,17 @@ std::string suggest(std::string_view word, const Strings& valid);
 Strings split(std::string_view text, char separator);
 // Lower case, without white space.
 std::string squeeze(std::string_view text);
+
+struct Character {
+  char32_t code = 0;
+  std::size_t bytes = 1;
+};
+
+// The character that starts `text`, unless that is empty or starts with broken UTF-8.
+std::optional<Character> first_character(std::string_view text);
+
+// JSON text with the same value, in which the invisible characters that reorder the text around them are escapes.
+std::string escape_bidi_controls(std::string_view json);
 
 // Control characters and broken UTF-8 as \xNN, so that users' text cannot steer a terminal.
 std::string printable(std::string_view text);

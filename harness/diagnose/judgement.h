@@ -1,7 +1,6 @@
 // What the judge concludes about one run. Plain data: harness/report renders it.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "harness/capture/record.h"
+#include "harness/capture/key.h"
 #include "harness/core/error.h"
 
 namespace gradparity::diagnose {

@@ -6,9 +6,6 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <tuple>
-
-#include "harness/isolation/programs.h"
 
 namespace gradparity::isolation {
 

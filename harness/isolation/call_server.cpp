@@ -1,8 +1,7 @@
-#include "harness/isolation/call_server.h"
-
 #include <fmt/format.h>
 #include <random>
 
+#include "harness/isolation/call_handler.h"
 #include "harness/isolation/wire.h"
 
 namespace gradparity::isolation {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "harness/core/text.h"
-#include "harness/isolation/call_server.h"
+#include "harness/isolation/call_handler.h"
 #include "harness/isolation/protection.h"
 
 namespace gradparity::isolation {

@@ -1,7 +1,7 @@
-#include "harness/isolation/large_files.h"
-
 #include <algorithm>
 #include <filesystem>
+
+#include "harness/isolation/call_handler.h"
 
 namespace gradparity::isolation {
 

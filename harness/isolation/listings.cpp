@@ -1,8 +1,8 @@
-#include "harness/isolation/listings.h"
-
 #include <algorithm>
 #include <dirent.h>
 #include <sys/syscall.h>
+
+#include "harness/isolation/call_handler.h"
 
 namespace gradparity::isolation {
 namespace {

@@ -1,10 +1,9 @@
-#include "harness/isolation/programs.h"
-
-#include <algorithm>
 #include <array>
 #include <fmt/format.h>
 #include <fstream>
 #include <sstream>
+
+#include "harness/isolation/call_handler.h"
 
 namespace gradparity::isolation {
 namespace {

@@ -14,12 +14,35 @@
 #include <vector>
 
 #include "harness/core/error.h"
+#include "harness/isolation/call_handler.h"
 #include "harness/isolation/job_start.h"
 #include "harness/isolation/protection.h"
-#include "harness/isolation/tracer.h"
 
 namespace gradparity::isolation {
 namespace {
+
+// Sends the signal to all descendants of this process, parents first. Orphans are among them if it is a subreaper.
+void signal_descendants(int signal) {
+  std::multimap<int, int> children;
+  std::error_code error;
+  for (std::filesystem::directory_iterator item("/proc", error); item != end(item); item.increment(error)) {
+    std::string line;
+    int id = 0, parent = 0;
+    char state = 0;
+    // The name of a process, in brackets, may hold any character.
+    if (std::istringstream(item->path().filename()) >> id &&
+        std::getline(std::ifstream(item->path() / "stat"), line, '\0') &&
+        std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent)
+      children.emplace(parent, id);
+  }
+  std::vector<int> found{getpid()};
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    for (auto [child, end] = children.equal_range(found[i]); child != end; ++child) {
+      kill(child->second, signal);
+      found.push_back(child->second);
+    }
+  }
+}
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
@@ -183,28 +206,6 @@ int supervise(const Strings& arguments) {
   std::fputs(fmt::format("gradparity: {}\n", printable(problem)).c_str(), stderr);
   if (type_of(mailbox.folder()) == S_IFDIR) mailbox.send(Message::refused, problem);
   return kNoVerdict;
-}
-
-void signal_descendants(int signal) {
-  std::multimap<int, int> children;
-  std::error_code error;
-  for (std::filesystem::directory_iterator item("/proc", error); item != end(item); item.increment(error)) {
-    std::string line;
-    int id = 0, parent = 0;
-    char state = 0;
-    // The name of a process, in brackets, may hold any character.
-    if (std::istringstream(item->path().filename()) >> id &&
-        std::getline(std::ifstream(item->path() / "stat"), line, '\0') &&
-        std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent)
-      children.emplace(parent, id);
-  }
-  std::vector<int> found{getpid()};
-  for (std::size_t i = 0; i < found.size(); ++i) {
-    for (auto [child, end] = children.equal_range(found[i]); child != end; ++child) {
-      kill(child->second, signal);
-      found.push_back(child->second);
-    }
-  }
 }
 
 }  // namespace gradparity::isolation

@@ -23,7 +23,4 @@ int supervise(const Strings& arguments);
 // whose files are whole. What cannot be added is left out.
 void keep_new_cache_files(const View& view);
 
-// Sends the signal to all descendants of this process, parents first. Orphans are among them if it is a subreaper.
-void signal_descendants(int signal);
-
 }  // namespace gradparity::isolation

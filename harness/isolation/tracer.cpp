@@ -1,12 +1,11 @@
-#include "harness/isolation/tracer.h"
-
 #include <csignal>
-#include <cstring>
 #include <elf.h>
 #include <sys/ptrace.h>
 #include <sys/uio.h>
 #include <sys/user.h>
 #include <sys/wait.h>
+
+#include "harness/isolation/call_handler.h"
 
 namespace gradparity::isolation {
 namespace {

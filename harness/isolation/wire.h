@@ -1,15 +1,25 @@
-// How the preloaded library asks the CallServer about a system call: one connection for each call.
+// A system call of the job, and how the preloaded library asks the CallServer about it: one connection for each call.
 #pragma once
 
+#include <array>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "harness/isolation/call.h"
-
 namespace gradparity::isolation {
+
+// A handler leaves the call as it is, changes it, or answers it in the kernel's place.
+struct Call {
+  long number = 0;
+  std::array<std::uint64_t, 6> arguments{};
+  bool is_answered = false;
+  long answer = 0;  // as from the kernel, so -errno for a failure
+
+  bool operator==(const Call&) const = default;
+};
 
 inline constexpr const char* kSocketVariable = "GRADPARITY_SOCKET";
 

@@ -7,7 +7,6 @@
 
 #include "harness/capture/record.h"
 #include "harness/core/error.h"
-#include "harness/core/fields.h"
 
 namespace gradparity::launch {
 namespace {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "harness/parallel/expert_parallel.h"
 #include "reference/model.h"
 
 namespace gradparity::parallel {

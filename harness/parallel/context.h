@@ -1,11 +1,11 @@
 // The model's view of one rank: it routes the model's calls through each kind of parallelism, and recomputation.
 #pragma once
 
-#include <set>
-
+#include "harness/parallel/autograd.h"
 #include "harness/parallel/context_parallel.h"
 #include "harness/parallel/fsdp.h"
 #include "harness/parallel/pipeline.h"
+#include "harness/parallel/seams.h"
 #include "harness/parallel/tensor_parallel.h"
 #include "reference/context.h"
 
@@ -61,5 +61,9 @@ class ShardedContext final : public reference::Context {
   std::map<std::string, reference::Style> styles_;  // empty without tp
   std::map<std::string, bool> recomputed_;          // and whether the module trains anything
 };
+
+// As Context::run_experts. `trains` says that some expert of the mixture, on whichever rank, needs a gradient.
+Tensor dispatch_and_combine(Collectives& collectives, const Tensor& tokens, const Tensor& counts,
+                            const reference::Expert& expert, bool trains);
 
 }  // namespace gradparity::parallel

@@ -1,4 +1,6 @@
-#include "harness/parallel/expert_parallel.h"
+// Each ep rank holds a run of consecutive experts. Tokens go to their experts' ranks by an uneven all-to-all and come
+// back by another, and the backward pass of each is the other.
+#include "harness/parallel/context.h"
 
 namespace gradparity::parallel {
 namespace {

@@ -1,6 +1,5 @@
 #include "harness/parallel/optimizer.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "reference/optimizer.h"

@@ -1,5 +1,5 @@
 gradparity_library(report
-  SOURCES abbreviate.cpp html.cpp json.cpp junit.cpp markdown.cpp markup.cpp outputs.cpp privacy.cpp progress.cpp report.cpp
+  SOURCES abbreviate.cpp html.cpp json.cpp junit.cpp markdown.cpp outputs.cpp privacy.cpp progress.cpp report.cpp
           summary.cpp terminal.cpp
   LINK gradparity::diagnose)
 

@@ -1,7 +1,7 @@
 #include <limits>
 
 #include "harness/core/fields.h"
-#include "harness/core/unicode.h"
+#include "harness/core/text.h"
 #include "harness/diagnose/decision/sweep.h"
 #include "harness/report/formats.h"
 #include "harness/report/json_fields.h"

@@ -4,9 +4,7 @@
 #include <cerrno>
 #include <cstdio>
 
-#include "harness/core/files.h"
 #include "harness/report/formats.h"
-#include "harness/report/privacy.h"
 #include "harness/report/terminal.h"
 
 namespace gradparity::report {

@@ -46,4 +46,13 @@ class Targets {
   std::map<std::string, std::string> files_;  // by flag
 };
 
+// The report with its paths rewritten: the home folder as ~, and a folder named after the user as $USER.
+Report anonymous(Report report);
+
+// The arguments as a command for a POSIX shell, which puts the user's own home folder and name back.
+std::string anonymous_command(const Strings& arguments);
+
+// A path from a report as it is for this user.
+std::string restore_path(std::string path);
+
 }  // namespace gradparity::report

@@ -1,7 +1,8 @@
-#include "harness/report/privacy.h"
-
+// Keeps the user's name out of reports, which get attached to public tickets.
 #include <cctype>
 #include <cstdlib>
+
+#include "harness/report/outputs.h"
 
 namespace gradparity::report {
 namespace {

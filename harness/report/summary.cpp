@@ -2,8 +2,6 @@
 
 #include <cctype>
 
-#include "harness/diagnose/stage.h"
-
 namespace gradparity::report {
 namespace {
 

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "harness/core/launcher.h"
-#include "harness/core/unicode.h"
+#include "harness/core/text.h"
 
 namespace gradparity::report {
 namespace {

@@ -1,7 +1,6 @@
 #include "harness/bisect/search.h"
 #include "harness/run/capture_policy.h"
 #include "harness/run/commands.h"
-#include "harness/run/inputs.h"
 #include "harness/run/layout_runner.h"
 #include "harness/run/reporter.h"
 

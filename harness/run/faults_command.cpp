@@ -1,8 +1,6 @@
-#include "harness/comm/world.h"
 #include "harness/faults/catalogue.h"
 #include "harness/report/terminal.h"
 #include "harness/run/commands.h"
-#include "harness/run/generator.h"
 
 namespace gradparity::run {
 namespace {

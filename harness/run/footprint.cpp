@@ -1,7 +1,5 @@
 #include <ranges>
 
-#include "harness/comm/memory.h"
-#include "harness/core/error.h"
 #include "harness/run/capture_policy.h"
 #include "harness/run/step_spool.h"
 

@@ -1,6 +1,5 @@
-#include "harness/run/generator.h"
-
 #include "harness/core/launcher.h"
+#include "harness/run/commands.h"
 #include "reference/random.h"
 
 namespace gradparity::run {

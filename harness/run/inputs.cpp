@@ -1,9 +1,8 @@
-#include "harness/run/inputs.h"
-
 #include <sstream>
 
 #include "harness/capture/capture.h"
 #include "harness/core/error.h"
+#include "harness/run/commands.h"
 #include "harness/scenario/layout.h"
 #include "reference/checkpoint.h"
 

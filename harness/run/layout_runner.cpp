@@ -4,10 +4,9 @@
 #include "harness/diagnose/judge.h"
 #include "harness/diagnose/step_judge.h"
 #include "harness/faults/catalogue.h"
-#include "harness/run/inputs.h"
-#include "harness/run/outcome.h"
+#include "harness/run/commands.h"
 #include "harness/run/sharded_run.h"
-#include "harness/scenario/defaults.h"
+#include "harness/scenario/scenario.h"
 
 namespace gradparity::run {
 namespace {

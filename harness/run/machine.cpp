@@ -6,8 +6,8 @@
 #include <torch/version.h>
 
 #include "harness/core/launcher.h"
-#include "harness/report/privacy.h"
-#include "harness/scenario/defaults.h"
+#include "harness/report/outputs.h"
+#include "harness/scenario/scenario.h"
 #include "harness/scenario/sources.h"
 
 namespace gradparity::run {
@@ -65,9 +65,8 @@ Machine::Machine(const cli::LaunchOptions& options, std::function<int(const comm
 scenario::Scenario Machine::read_scenario(const cli::ScenarioOptions& options) const {
   std::optional<scenario::Scenario> read;
   if (leads()) {
-    read = scenario::read_scenario_for(
-        world_->processes(), options.path,
-        {options.layouts, options.precisions, options.faults, options.seed, options.layers, options.data});
+    read = scenario::read_scenario(options.path, {options.layouts, options.precisions, options.faults, options.seed,
+                                                  options.layers, options.data, world_->processes()});
   }
   // A report has the user's home folder taken out of its paths.
   if (read && read->model.contains("checkpoint") && read->model["checkpoint"].is_string())

@@ -1,7 +1,6 @@
-#include "harness/run/outcome.h"
-
 #include "harness/diagnose/causes.h"
 #include "harness/diagnose/trace.h"
+#include "harness/run/commands.h"
 
 namespace gradparity::run {
 namespace {

@@ -53,10 +53,6 @@ capture::Stored stored(const at::Tensor& tensor) {
           held};
 }
 
-at::Tensor tensor_of(const capture::Stored& values) {
-  return at::from_blob(const_cast<std::byte*>(values.data), values.shape, reference::scalar_type(values.dtype));
-}
-
 reference::NamedTensors tensors_of(const capture::Safetensors& file) {
   reference::NamedTensors tensors;
   for (const auto& [name, values] : file.tensors) {

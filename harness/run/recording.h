@@ -13,9 +13,6 @@ namespace gradparity::run {
 // The tensor's values on the host, without a copy where they are there already. Nothing may write to them afterwards.
 capture::Stored stored(const at::Tensor& tensor);
 
-// A tensor that shares the stored values, which must outlive it.
-at::Tensor tensor_of(const capture::Stored& values);
-
 // Tensors that share the file's values, and keep them alive. The values must be aligned.
 reference::NamedTensors tensors_of(const capture::Safetensors& file);
 

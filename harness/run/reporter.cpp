@@ -9,7 +9,7 @@
 #include "harness/comm/watchdog.h"
 #include "harness/diagnose/decision/sweep.h"
 #include "harness/report/terminal.h"
-#include "harness/run/outcome.h"
+#include "harness/run/commands.h"
 
 namespace gradparity::run {
 namespace {

@@ -1,10 +1,7 @@
-#include "harness/diagnose/causes.h"
 #include "harness/faults/catalogue.h"
 #include "harness/report/progress.h"
 #include "harness/run/commands.h"
-#include "harness/run/inputs.h"
 #include "harness/run/layout_runner.h"
-#include "harness/run/outcome.h"
 #include "harness/run/reporter.h"
 
 namespace gradparity::run {

@@ -2,7 +2,6 @@
 #include "harness/report/progress.h"
 #include "harness/report/terminal.h"
 #include "harness/run/commands.h"
-#include "harness/run/generator.h"
 #include "harness/run/layout_runner.h"
 #include "harness/run/reporter.h"
 

@@ -1,6 +1,7 @@
 // How a run spreads over ranks: "fsdp=2,tp=2,sp".
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -39,6 +40,11 @@ struct Layout {
 
 // A scenario that names no layout runs those of these that its model and batch allow.
 std::vector<Layout> default_layouts();
+constexpr int kDefaultRanks = 4;  // of those
+
+// `single`, then each kind of default_layouts() on as many of `ranks` as `allowed` permits. On kDefaultRanks, kinds
+// shrink only if none fits as it is.
+std::vector<Layout> fit_default_layouts(int ranks, const std::function<bool(const Layout&)>& allowed);
 
 struct LayoutAxis {
   const char* name;

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cmath>
-
-#include "harness/core/error.h"
 
 namespace gradparity::scenario {
 namespace {
@@ -37,10 +34,6 @@ std::string read_name(const Value& value) {
     value.refuse("give up to 40 letters, digits, -, _ and +, starting with a letter or digit");
   }
   return name;
-}
-
-void put(Json& object, const char* key, std::optional<DType> type) {
-  if (type) object[key] = name_of(*type);
 }
 
 }  // namespace
@@ -107,17 +100,17 @@ Policy Precision::policy(std::string_view name, bool block) const {
 Json Precision::to_json() const {
   if (*this == of(compute)) return name;
   Json object{{"name", name}, {"loss_scale", loss_scale}, {"overrides", Json::array()}};
-  put(object, "master", master);
-  put(object, "compute", compute);
-  put(object, "reduce", reduce);
-  put(object, "accumulate", accumulate);
-  put(object, "output", output);
-  put(object, "autocast", autocast);
+  put_if_set(object, "master", master);
+  put_if_set(object, "compute", compute);
+  put_if_set(object, "reduce", reduce);
+  put_if_set(object, "accumulate", accumulate);
+  put_if_set(object, "output", output);
+  put_if_set(object, "autocast", autocast);
   for (const Override& rule : overrides) {
     Json& item = object["overrides"].emplace_back(Json{{"module", rule.module}});
-    put(item, "compute", rule.compute);
-    put(item, "reduce", rule.reduce);
-    put(item, "output", rule.output);
+    put_if_set(item, "compute", rule.compute);
+    put_if_set(item, "reduce", rule.reduce);
+    put_if_set(item, "output", rule.output);
   }
   return object;
 }

@@ -1,9 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "harness/core/error.h"
 #include "harness/core/fields.h"
-#include "harness/scenario/defaults.h"
 #include "harness/scenario/scenario.h"
 #include "harness/scenario/sources.h"
 
@@ -234,7 +232,14 @@ void check_format(const Value& format) {
   }
 }
 
-Scenario parse_for(int ranks, const Json& json, const Path& source, const Flags& flags) {
+}  // namespace
+
+bool allows_fp32_truth(const Precision& precision) {
+  const auto in_fp64 = [](const Override& rule) { return rule.compute == DType::fp64; };
+  return precision.master == DType::fp32 && std::ranges::none_of(precision.overrides, in_fp64);
+}
+
+Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags) {
   Scenario scenario{.source = source};
   Value root(json, scenario.where());
   check_format(root["format"]);
@@ -258,7 +263,7 @@ Scenario parse_for(int ranks, const Json& json, const Path& source, const Flags&
   scenario.precisions = read_precisions(root["precisions"], flags.precisions);
   scenario.capture = read_capture(root["capture"], scenario.precisions);
   scenario.layouts = read_layouts(root["layouts"], flags.layouts);
-  read_data(root["data"], scenario, ranks);
+  read_data(root["data"], scenario, flags.ranks);
   // A flag's path starts in the working folder, and a scenario's beside it.
   if (!flags.data.empty()) scenario.data.file = std::filesystem::absolute(flags.data).string();
   for (const std::string& name : flags.faults) scenario.faults.push_back({.name = squeeze(name)});
@@ -271,21 +276,8 @@ Scenario parse_for(int ranks, const Json& json, const Path& source, const Flags&
   return scenario;
 }
 
-}  // namespace
-
-bool allows_fp32_truth(const Precision& precision) {
-  const auto in_fp64 = [](const Override& rule) { return rule.compute == DType::fp64; };
-  return precision.master == DType::fp32 && std::ranges::none_of(precision.overrides, in_fp64);
+Scenario read_scenario(const Path& path, const Flags& flags) {
+  return parse_scenario(scenario_at(path), source_of(path), flags);
 }
-
-Scenario parse_scenario(const Json& json, const Path& source, const Flags& flags) {
-  return parse_for(kDefaultRanks, json, source, flags);
-}
-
-Scenario read_scenario_for(int ranks, const Path& path, const Flags& flags) {
-  return parse_for(ranks, scenario_at(path), source_of(path), flags);
-}
-
-Scenario read_scenario(const Path& path, const Flags& flags) { return read_scenario_for(kDefaultRanks, path, flags); }
 
 }  // namespace gradparity::scenario

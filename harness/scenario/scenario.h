@@ -119,7 +119,8 @@ struct Flags {
   Strings layouts, precisions, faults;  // a precision may also be the name of one that the scenario defines
   std::optional<Index> seed;
   std::optional<Index> layers;
-  std::string data;  // a file of token ids
+  std::string data;           // a file of token ids
+  int ranks = kDefaultRanks;  // where the scenario names neither layouts nor a batch, its batch divides among these too
 };
 
 // Both take a scenario, or a saved report, which stands for its scenario. A path may also be a Hugging Face model's

@@ -3,16 +3,6 @@
 namespace gradparity::scenario {
 namespace {
 
-// Leaves out what is unset or empty.
-template <class T>
-void put(Json& object, const char* key, const T& value) {
-  if constexpr (requires { value.has_value(); }) {
-    if (value) object[key] = *value;
-  } else if (!value.empty()) {
-    object[key] = value;
-  }
-}
-
 Json json_of(const Optimizer& optimizer) {
   Json object{{"name", name_of(optimizer.kind)}, {"lr", optimizer.lr}, {"weight_decay", optimizer.weight_decay}};
   if (optimizer.kind == Optimizer::Kind::sgd) {
@@ -46,7 +36,7 @@ Json json_of(const Sharding& sharding, const std::vector<Layout>& layouts) {
               {"ignored", sharding.ignored},
               {"reshard_after_forward", sharding.reshard_after_forward},
               {"bucket_bytes", sharding.bucket_bytes}};
-  put(object, "units", sharding.units);
+  put_if_set(object, "units", sharding.units);
   const auto some_has = [&](auto axis) {
     return std::ranges::any_of(layouts, [&](const Layout& layout) { return (layout.*axis).has_value(); });
   };
@@ -59,21 +49,21 @@ Json json_of(const Sharding& sharding, const std::vector<Layout>& layouts) {
 
 Json json_of(const Fault& fault) {
   Json object{{"name", fault.name}};
-  put(object, "parameters", fault.parameters);
-  put(object, "ranks", fault.ranks);
-  put(object, "step", fault.step);
-  put(object, "factor", fault.factor);
+  put_if_set(object, "parameters", fault.parameters);
+  put_if_set(object, "ranks", fault.ranks);
+  put_if_set(object, "step", fault.step);
+  put_if_set(object, "factor", fault.factor);
   return object;
 }
 
 Json json_of(const Expect& expect) {
   Json object{{"verdict", expect.verdict}};
-  put(object, "cause", expect.cause);
-  put(object, "axis", expect.axis);
-  put(object, "factor", expect.factor);
-  put(object, "module", expect.module);
-  put(object, "tensors", expect.tensors);
-  put(object, "step", expect.step);
+  put_if_set(object, "cause", expect.cause);
+  put_if_set(object, "axis", expect.axis);
+  put_if_set(object, "factor", expect.factor);
+  put_if_set(object, "module", expect.module);
+  put_if_set(object, "tensors", expect.tensors);
+  put_if_set(object, "step", expect.step);
   return object;
 }
 
@@ -88,10 +78,10 @@ Json to_json(const Scenario& scenario) {
               {"sharding", json_of(scenario.sharding, scenario.layouts)},
               {"faults", Json::array()},
               {"seed", scenario.seed}};
-  put(object["data"], "file", data.file);
-  put(object, "name", scenario.name);
-  put(object, "description", scenario.description);
-  put(object, "origin", scenario.origin);
+  put_if_set(object["data"], "file", data.file);
+  put_if_set(object, "name", scenario.name);
+  put_if_set(object, "description", scenario.description);
+  put_if_set(object, "origin", scenario.origin);
   if (scenario.capture.activations) object["capture"]["activations"] = *scenario.capture.activations;
   if (scenario.capture.truth) object["capture"]["truth"] = name_of(*scenario.capture.truth);
   for (const Precision& precision : scenario.precisions) object["precisions"].push_back(precision.to_json());

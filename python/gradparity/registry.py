@@ -4,8 +4,8 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import TypeVar
 
 from .errors import InputError, brief
@@ -18,27 +18,27 @@ class AdapterPart:
 _T = TypeVar("_T")
 _Part = TypeVar("_Part", bound=AdapterPart)
 
-# Each adapter's module, and the module that the job must have imported for it to be loaded. Earlier ones answer first.
+# Each adapter, and the module that the job must have imported for it to be loaded. Earlier ones answer first.
 _BUILT_IN = {
-    "fsdp1": "torch",
-    "fsdp2": "torch",
-    "ddp": "torch",
-    "dtensor": "torch",
-    "pipelining": "torch.distributed.pipelining",
-    "checkpoint": "torch",
-    "compile": "torch",
-    "clip": "torch",
-    "amp": "torch",
-    "optim": "torch",
-    "cuda": "torch",
-    "accelerate": "accelerate.state",
-    "deepspeed": "deepspeed.runtime.engine",
-    "megatron_core": "megatron.core.optimizer.optimizer",
-    "lightning": "lightning_utilities",
-    "torchtitan": "torchtitan",
+    "fsdp1.Fsdp1Adapter": "torch",
+    "fsdp2.Fsdp2Adapter": "torch",
+    "ddp.DdpAdapter": "torch",
+    "dtensor.DTensorAdapter": "torch",
+    "pipelining.PipeliningAdapter": "torch.distributed.pipelining",
+    "checkpoint.CheckpointAdapter": "torch",
+    "compile.CompileAdapter": "torch",
+    "clip.ClipAdapter": "torch",
+    "amp.AmpAdapter": "torch",
+    "optim.OptimAdapter": "torch",
+    "cuda.CudaAdapter": "torch",
+    "accelerate.AccelerateAdapter": "accelerate.state",
+    "deepspeed.DeepSpeedAdapter": "deepspeed.runtime.engine",
+    "megatron_core.MegatronCoreAdapter": "megatron.core.optimizer.optimizer",
+    "lightning.LightningAdapter": "lightning_utilities",
+    "torchtitan.TorchtitanAdapter": "torchtitan",
     # These go by conventions that other code follows too, and import nothing of their framework.
-    "transformers": "torch",
-    "megatron": "torch",
+    "transformers.TransformersAdapter": "torch",
+    "megatron.MegatronAdapter": "torch",
 }
 _added: list[AdapterPart] = []
 
@@ -85,5 +85,5 @@ def _installed() -> list[AdapterPart]:
 
 @functools.cache
 def _load(name: str) -> AdapterPart:
-    adapter: AdapterPart = import_module(f".adapters.{name}", __package__).ADAPTER
+    adapter: AdapterPart = resolve_name(f"{__package__}.adapters.{name}")()
     return adapter

@@ -1,7 +1,6 @@
 #include "reference/families/families.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "harness/core/error.h"
 #include "harness/core/text.h"

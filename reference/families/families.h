@@ -1,9 +1,11 @@
-// The families that come with gradparity. Each is a `Family`, or loads one from a checkpoint.
+// The families that come with gradparity, and the parts that they share. Each is a `Family`, or loads one from a
+// checkpoint.
 #pragma once
 
 #include <memory>
 
 #include "reference/checkpoint.h"
+#include "reference/context.h"
 #include "reference/model.h"
 
 namespace gradparity::reference {
@@ -36,5 +38,21 @@ class Loadable : public Model {
 
   std::optional<Checkpoint> checkpoint_;
 };
+
+// A mixture of experts, by default as in Mixtral.
+struct Mixture {
+  std::string router = "router";
+  bool normalised = true;  // the chosen experts' weights add up to 1
+};
+
+// Call inside the module `name`, which holds the linear that routes. Returns the weighted outputs of each token's
+// `top_k` experts, and the tally [rows, 2, experts]: each row's sum of the router's probabilities, and how many of its
+// tokens chose each expert. Tallies add up over layers.
+Tensors mix(Context& context, const std::string& name, const Tensor& x, Index top_k, const Expert& expert,
+            const Mixture& mixture);
+
+// Mixtral's load-balancing loss over these layers, of each row by itself so that no layout changes it. The rows' losses
+// are summed, each times its number of positions.
+Tensor balancing_loss(Context& context, const Tensor& tally, Index layers, Index sequence);
 
 }  // namespace gradparity::reference

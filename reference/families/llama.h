@@ -7,7 +7,7 @@
 
 #include "reference/checkpoint.h"
 #include "reference/context.h"
-#include "reference/mixture.h"
+#include "reference/families/families.h"
 #include "reference/model.h"
 
 namespace gradparity::reference {

@@ -2,7 +2,7 @@
 
 #include "harness/compare/bits.h"
 #include "harness/compare/measure.h"
-#include "harness/compare/narrow.h"
+#include "harness/compare/viewed_tensor.h"
 #include "tests/capture/records.h"
 
 using namespace gradparity;

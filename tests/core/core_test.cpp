@@ -16,7 +16,6 @@
 #include "harness/core/mesh.h"
 #include "harness/core/parallel.h"
 #include "harness/core/text.h"
-#include "harness/core/unicode.h"
 #include "tests/core/scratch.h"
 
 using namespace gradparity;

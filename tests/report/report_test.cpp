@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "harness/diagnose/decision/sweep.h"
-#include "harness/report/privacy.h"
+#include "harness/report/outputs.h"
 #include "harness/report/summary.h"
 #include "harness/report/terminal.h"
 

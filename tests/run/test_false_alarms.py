@@ -13,9 +13,9 @@ SCENARIOS = Path(__file__).with_name("false_alarms")
     [
         ("ill_conditioned_element", None),  # the reference's own peak, in evidence/comparison.cpp
         ("position_embedding_under_cp", None),  # the context axis, in rules/cast/bits.cpp
-        ("ill_conditioned_tokens", "may_be_rounding"),  # margin::kIllConditioned
-        ("few_tokens", "may_be_rounding"),  # margin::kFewTerms
-        ("factor_in_the_reference_too", "may_be_rounding"),  # margin::kAlong
+        ("ill_conditioned_tokens", "may_be_rounding"),  # the excess, in NoiseModel::conceivable_factor
+        ("few_tokens", "may_be_rounding"),  # are_few, in noise/model.cpp
+        ("factor_in_the_reference_too", "may_be_rounding"),  # rounds_to_factor, in evidence/gradients.cpp
         ("later_gradient_at_its_bound", "may_be_rounding"),  # margin::kNearMiss
     ],
 )

@@ -4,7 +4,6 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "harness/core/error.h"
-#include "harness/scenario/defaults.h"
 
 namespace gradparity::scenario {
 namespace {

@@ -1,15 +1,14 @@
-#include "harness/comm/mpi/backend.h"
-
 #include "harness/comm/mpi/collectives.h"
 #include "harness/comm/mpi/job.h"
 #include "harness/comm/mpi/native.h"
 #include "harness/comm/mpi/wire.h"
 #include "harness/comm/nccl/collectives.h"
+#include "harness/comm/world.h"
 #include "harness/core/error.h"
 #include "harness/core/launcher.h"
-#include "harness/core/text.h"
 
-namespace gradparity::comm::mpi {
+namespace gradparity::comm {
+namespace mpi {
 namespace {
 
 using nlohmann::json;
@@ -181,21 +180,20 @@ class ProcessWorld final : public World, Transport {
 };
 
 }  // namespace
+}  // namespace mpi
 
-std::unique_ptr<World> open_world(const WorldOptions& options) { return std::make_unique<ProcessWorld>(options); }
+std::unique_ptr<World> open_processes(const WorldOptions& options) {
+  return std::make_unique<mpi::ProcessWorld>(options);
+}
 
-std::string library_version() {
+std::vector<std::string> describe_backends() {
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
   MPI_Get_library_version(text.data(), &length);
   const std::string all = text.data();
-  return all.substr(0, all.find_first_of(",\n"));
-}
-
-std::vector<std::string> describe_backends() {
-  std::vector<std::string> backends{"mpi (" + library_version() + ")"};
+  std::vector<std::string> backends{"threads", "mpi (" + all.substr(0, all.find_first_of(",\n")) + ")"};
   if (const auto version = nccl::library_version()) backends.push_back("nccl (" + *version + ")");
   return backends;
 }
 
-}  // namespace gradparity::comm::mpi
+}  // namespace gradparity::comm

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "harness/comm/transport.h"
-
 namespace gradparity::comm::mpi {
 namespace {
 

@@ -8,7 +8,6 @@
 #include <thread>
 #include <unistd.h>
 
-#include "harness/comm/world.h"
 #include "harness/core/error.h"
 
 namespace gradparity::comm::mpi {

@@ -4,8 +4,6 @@
 #include <array>
 #include <climits>
 
-#include "harness/comm/transport.h"
-
 namespace gradparity::comm::mpi {
 namespace {
 
@@ -48,6 +46,32 @@ MPI_Op own_op() {
     return made;
   }();
   return op;
+}
+
+// The datatypes and operators with which MPI reduces our dtypes.
+struct Reduction {
+  MPI_Datatype type;
+  MPI_Op op;
+};
+
+// It gives a sum for Reduce::avg. MPI must have started; what this registers lasts until MPI ends.
+//
+// Sums of 32 and 64 bits are MPI's own. The rest is registered, and computes as `reduce` does: MPI has no narrow
+// floats, its maxima may drop a NaN, and Open MPI's vector code lets narrow integers saturate.
+Reduction reduction_for(DType dtype, Reduce how) {
+  MPI_Datatype own = own_types().at(std::ranges::find(kTypes, dtype) - kTypes.begin());
+  if (how == Reduce::max) return {own, own_op<Reduce::max>()};
+  if (how == Reduce::min) return {own, own_op<Reduce::min>()};
+  switch (dtype) {
+    case DType::fp64: return {MPI_DOUBLE, MPI_SUM};
+    case DType::fp32: return {MPI_FLOAT, MPI_SUM};
+    // Unsigned sums wrap, and have the bits of the signed ones.
+    case DType::i64:
+    case DType::u64: return {MPI_UINT64_T, MPI_SUM};
+    case DType::i32:
+    case DType::u32: return {MPI_UINT32_T, MPI_SUM};
+    default: return {own, own_op<Reduce::sum>()};
+  }
 }
 
 }  // namespace
@@ -182,22 +206,6 @@ void NativeCollectives::perform(const Exchange& exchange) {
                      MPI_BYTE, comm, request);
     });
     out_.unpack();
-  }
-}
-
-Reduction reduction_for(DType dtype, Reduce how) {
-  MPI_Datatype own = own_types().at(std::ranges::find(kTypes, dtype) - kTypes.begin());
-  if (how == Reduce::max) return {own, own_op<Reduce::max>()};
-  if (how == Reduce::min) return {own, own_op<Reduce::min>()};
-  switch (dtype) {
-    case DType::fp64: return {MPI_DOUBLE, MPI_SUM};
-    case DType::fp32: return {MPI_FLOAT, MPI_SUM};
-    // Unsigned sums wrap, and have the bits of the signed ones.
-    case DType::i64:
-    case DType::u64: return {MPI_UINT64_T, MPI_SUM};
-    case DType::i32:
-    case DType::u32: return {MPI_UINT32_T, MPI_SUM};
-    default: return {own, own_op<Reduce::sum>()};
   }
 }
 

@@ -10,18 +10,6 @@
 
 namespace gradparity::comm::mpi {
 
-// The datatypes and operators with which MPI reduces our dtypes.
-struct Reduction {
-  MPI_Datatype type;
-  MPI_Op op;
-};
-
-// It gives a sum for Reduce::avg. MPI must have started; what this registers lasts until MPI ends.
-//
-// Sums of 32 and 64 bits are MPI's own. The rest is registered, and computes as `reduce` does: MPI has no narrow
-// floats, its maxima may drop a NaN, and Open MPI's vector code lets narrow integers saturate.
-Reduction reduction_for(DType dtype, Reduce how);
-
 // MPI counts in ints, so a long buffer goes in rounds of at most a chunk. Where a buffer has a part for each member, a
 // round takes a stretch of every part, and packs those end to end.
 class NativeCollectives {

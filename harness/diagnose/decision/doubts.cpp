@@ -61,8 +61,8 @@ Doubt missing_data(const Step& reference, const Step& candidate) {
 }
 
 Doubt drift_after_skips(const Evidence& evidence) {
-  const History& history = evidence.history;
-  if (history.unmatched_skips == 0 || history.failed || failing(evidence.state).empty()) return std::nullopt;
+  if (evidence.history.unmatched_skips == 0 || evidence.history.failed || failing(evidence.state).empty())
+    return std::nullopt;
   return NoVerdict{
       Reason::loss_scaler_skips,
       fmt::format(

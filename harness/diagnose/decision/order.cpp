@@ -2,7 +2,6 @@
 
 #include "harness/diagnose/rules/balance/rules.h"
 #include "harness/diagnose/rules/cast/detectors.h"
-#include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::decision {
 

@@ -64,7 +64,6 @@ void Summary::add_norms(Index step, const ClipAudit& audit) {
 }
 
 void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, const Balance* balance) {
-  const Step& candidate = evidence.candidate();
   Selection tensors = coverage.admitted(evidence);
   std::ranges::copy(evidence::all_of(evidence.buffers), std::back_inserter(tensors));
   for (const Comparison* tensor : tensors) {
@@ -75,7 +74,7 @@ void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, co
     TensorResult& result = judgement_.tensors.emplace_back(
         TensorResult{evidence.step(), tensor->key, tensor->error(), tensor->bound(), ok});
     if (ok || !tensor->tensor->layout().complete || !has_room_for_rank_errors()) continue;
-    result.rank_errors = errors_by_rank(*tensor->tensor, tensor->baseline(), candidate.ranks());
+    result.rank_errors = errors_by_rank(*tensor->tensor, tensor->baseline(), evidence.candidate().ranks());
   }
   if (!evidence.skipped()) add_norms(evidence.step(), evidence.clipping.audit);
   if (balance != nullptr) add_sum_checks(evidence.step(), *balance);

@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "harness/diagnose/evidence/balance.h"
 #include "harness/diagnose/evidence/parts.h"

@@ -1,7 +1,6 @@
 #include "harness/diagnose/evidence/rows.h"
 
 #include <algorithm>
-#include <fmt/format.h>
 #include <map>
 #include <numeric>
 

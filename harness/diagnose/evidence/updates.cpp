@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {

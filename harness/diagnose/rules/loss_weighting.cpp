@@ -1,7 +1,5 @@
 // A mean of means: each rank or microbatch has the same weight, whatever its number of tokens.
 
-#include <algorithm>
-
 #include "harness/diagnose/rules/rule.h"
 #include "harness/noise/model.h"
 

@@ -99,11 +99,9 @@ bool lies_in(const std::string& module, const std::string& key) {
 }  // namespace
 
 Answer missing_sync(const Question& asked) {
-  const Evidence& evidence = asked.evidence;
-  const Selection& suspects = asked.suspects;
-  const Step& step = evidence.candidate();
+  const Step& step = asked.evidence.candidate();
   std::map<AxisNames, std::vector<std::pair<const Comparison*, Repair>>> by_axes;
-  for (const Comparison* tensor : suspects) {
+  for (const Comparison* tensor : asked.suspects) {
     if (!(tensor->spread > 0)) continue;
     if (const auto repair = find_repair(*tensor, step)) by_axes[repair->axes].emplace_back(tensor, *repair);
   }
@@ -121,7 +119,7 @@ Answer missing_sync(const Question& asked) {
   for (const auto& [axes, repaired] : by_axes) {
     for (const auto& [tensor, repair] : repaired) explained.insert(tensor);
   }
-  for (const Comparison* tensor : suspects) {
+  for (const Comparison* tensor : asked.suspects) {
     if (explained.contains(tensor)) finding.tensors.push_back(tensor->key);
   }
   const auto& [example, repair] =

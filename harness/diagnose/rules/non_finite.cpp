@@ -20,14 +20,12 @@ Answer first_non_finite(const std::string& key, const Tensor& tensor, const Valu
 }
 
 Answer non_finite(const Question& asked) {
-  const Evidence& evidence = asked.evidence;
-  const Selection& suspects = asked.suspects;
-  for (const Comparison* tensor : suspects) {
+  for (const Comparison* tensor : asked.suspects) {
     if (std::isfinite(tensor->distance + tensor->spread)) continue;
     const bool masked = capture::may_be_masked(tensor->kind());
     Answer finding = first_non_finite(tensor->key, *tensor->tensor, masked ? &tensor->reference : nullptr);
     if (!finding) continue;
-    if (const auto skipped = evidence.candidate().skipped(); !skipped.empty() && !evidence.skipped()) {
+    if (const auto skipped = asked.evidence.candidate().skipped(); !skipped.empty() && !asked.evidence.skipped()) {
       finding->notes.push_back(skipped_alone(skipped, "update"));
     }
     if (!masked && !std::isfinite(compare::moments(tensor->reference, {}).aa))

@@ -34,10 +34,9 @@ std::set<int> still_ranks(const Evidence& evidence, const Comparison& update) {
 
 Answer not_updated(const Question& asked) {
   const Evidence& evidence = asked.evidence;
-  const Selection& suspects = asked.suspects;
   Finding finding{.cause = Cause::not_updated};
   std::set<int> ranks;
-  for (const Comparison* update : suspects) {
+  for (const Comparison* update : asked.suspects) {
     std::set<int> still = still_ranks(evidence, *update);
     if (!still.empty()) finding.tensors.push_back(update->key);
     ranks.merge(still);

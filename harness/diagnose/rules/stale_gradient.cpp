@@ -32,9 +32,8 @@ Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects,
 }  // namespace
 
 Answer stale_gradient(const Question& asked) {
-  const Evidence& evidence = asked.evidence;
   const Selection& suspects = asked.suspects;
-  const Step* previous = evidence.history.previous.get();
+  const Step* previous = asked.evidence.history.previous.get();
   if (previous == nullptr || suspects.empty()) return std::nullopt;
   // What stays behind was usually clipped in place. A capture without clipped/ still gives the coefficient.
   const ClipAudit clips =
@@ -59,7 +58,7 @@ Answer stale_gradient(const Question& asked) {
   for (const Comparison* tensor : suspects) {
     if (stale(tensor)) finding.tensors.push_back(tensor->key);
   }
-  if (finding.tensors.empty()) return left_by_another_turn(evidence, suspects, *previous);
+  if (finding.tensors.empty()) return left_by_another_turn(asked.evidence, suspects, *previous);
   finding.message = with_verb(finding.tensors.size(), "gradient", "still holds", "still hold") + " the previous step's";
   finding.notes.push_back(
       fmt::format("each matches the reference's plus what step {} left behind", previous->number()));

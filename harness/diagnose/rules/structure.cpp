@@ -1,7 +1,5 @@
 // The two runs do not have the same parameters.
 
-#include <algorithm>
-
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose::rules {

@@ -11,7 +11,7 @@
 #include <sys/syscall.h>
 #include <type_traits>
 
-#include "harness/isolation/call.h"
+#include "harness/isolation/wire.h"
 
 // Defines a function of the C library anew. It has another name in C++, so no header's declaration stands in the way.
 #define GRADPARITY_REPLACE(Result, name, parameters)                                   \

@@ -18,6 +18,3 @@ def accelerate_precision(modules: list[Named]) -> str | None:
         return None
     precision: str | None = state.AcceleratorState._shared_state.get("_mixed_precision")
     return precision
-
-
-ADAPTER = AccelerateAdapter()

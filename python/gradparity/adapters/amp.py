@@ -36,6 +36,3 @@ class AmpAdapter(Adapter):
             patches.wrap(kind, "scale", scale)
             patches.wrap(kind, "unscale_", unscale)
         patches.wrap(GradScaler, "step", step)
-
-
-ADAPTER = AmpAdapter()

@@ -9,6 +9,3 @@ from .interface import Adapter
 class CheckpointAdapter(Adapter):
     def wrapped_child(self, module: nn.Module) -> str | None:
         return "_checkpoint_wrapped_module" if isinstance(module, ActivationWrapper) else None
-
-
-ADAPTER = CheckpointAdapter()

@@ -46,6 +46,3 @@ class ClipAdapter(Adapter):
 
 def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
-ADAPTER = ClipAdapter()

@@ -30,6 +30,3 @@ class CompileAdapter(Adapter):
         for named in events.modules:
             if not named.name and named.module._compiled_call_impl is not None:
                 patches.wrap(named.module, "_compiled_call_impl", call)
-
-
-ADAPTER = CompileAdapter()

@@ -79,6 +79,3 @@ def _restore(switch: Any, precision: str) -> None:
     for value in ("none", precision):
         if switch.fp32_precision != precision:
             switch.fp32_precision = value
-
-
-ADAPTER = CudaAdapter()

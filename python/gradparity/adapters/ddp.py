@@ -32,6 +32,3 @@ class DdpAdapter(Adapter):
             reduce = next((dtype for name, dtype in DTYPES.items() if f"{name}_compress" in hooks), reduce)
             policies |= {id(tensor): Policy(compute, reduce or tensor.dtype) for tensor in wrapper.parameters()}
         return {p.name: policies[id(p.tensor)] for p in parameters if id(p.tensor) in policies}
-
-
-ADAPTER = DdpAdapter()

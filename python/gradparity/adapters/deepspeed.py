@@ -183,5 +183,3 @@ _MASTERS: dict[str, Callable[[Any], dict[int, tuple[Master, _Gradient]]]] = {
         for tensor, held in zip(*pair, strict=True)
     ),
 }
-
-ADAPTER = DeepSpeedAdapter()

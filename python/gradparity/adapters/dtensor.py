@@ -109,6 +109,3 @@ def spec_layout(spec: Any, mesh: Mesh) -> Layout:
     for axis, dim in reversed(deferred):
         layout = layout.with_dim(dim, chunk(layout.spans[dim], spec.mesh.size(axis), coordinate[axis]))
     return replace(layout, partial=partial)
-
-
-ADAPTER = DTensorAdapter()

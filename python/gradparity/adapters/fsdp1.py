@@ -148,6 +148,3 @@ def _flat_members(flat: Any) -> Iterator[tuple[nn.Module, str, int]]:
         yield info.module, info.param_name, index
     for info in flat._shared_param_infos:
         yield info.module, info.param_name, index_of[id(info.prim_module), info.prim_param_name]
-
-
-ADAPTER = Fsdp1Adapter()

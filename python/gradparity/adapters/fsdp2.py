@@ -86,6 +86,3 @@ def _groups(modules: list[Named]) -> list[Any]:
 
 def _units(modules: list[Named]) -> list[Any]:
     return [unit for group in _groups(modules) for unit in group.fsdp_params]
-
-
-ADAPTER = Fsdp2Adapter()

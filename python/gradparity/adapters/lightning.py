@@ -51,6 +51,3 @@ def _packages() -> list[Any]:
 def _lightning_modules(modules: list[Named]) -> Iterator[Any]:
     kinds = tuple(package.LightningModule for package in _packages())
     return (named.module for named in modules if not named.name and isinstance(named.module, kinds))
-
-
-ADAPTER = LightningAdapter()

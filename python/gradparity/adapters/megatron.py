@@ -9,6 +9,3 @@ from .interface import Adapter
 class MegatronAdapter(Adapter):
     def gradient(self, parameter: Parameter) -> Tensor | None:
         return getattr(parameter.tensor, "main_grad", None)
-
-
-ADAPTER = MegatronAdapter()

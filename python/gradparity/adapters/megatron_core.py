@@ -16,10 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..capture.layout import Layout, equal_cut
 from ..capture.precision import PRECISIONS
 from ..errors import InputError
-from ..model.instances import instances_of
 from ..model.masters import Master, MasteredParameter
 from ..model.mesh import Evidence, Group, Mesh, wrapper_groups
-from ..model.modules import Named, join, of_type, wrappers
+from ..model.modules import Named, instances_of, join, of_type, wrappers
 from ..model.parameters import Claim, Layouts, Parameter
 from ..patching import Patches
 from ..recording.events import Events
@@ -196,6 +195,3 @@ def _master_of(tensor: Any, optimizers: list[Any]) -> Master | None:
 def _outcome(optimizer: Any, done: bool, norm: Any, *_: Any) -> EngineUpdate:
     max_norm = optimizer.config.clip_grad
     return EngineUpdate(max_norm, norm if max_norm > 0 else None, skipped=not done)
-
-
-ADAPTER = MegatronCoreAdapter()

@@ -34,6 +34,3 @@ class OptimAdapter(Adapter):
 
         patches.hold(register_optimizer_step_pre_hook(eager(before)))
         patches.hold(register_optimizer_step_post_hook(eager(after)))
-
-
-ADAPTER = OptimAdapter()

@@ -8,9 +8,8 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from torch import nn
 
-from ..model.instances import instances_of
 from ..model.mesh import Evidence, Group
-from ..model.modules import Named
+from ..model.modules import Named, instances_of
 from ..model.stages import as_one_model
 from ..patching import Patches
 from ..recording.events import Events
@@ -85,6 +84,3 @@ class PipeliningAdapter(Adapter):
         for stage in stages:
             ranks = dist.get_process_group_ranks(stage.group or dist.distributed_c10d._get_default_group())
             self._found[stage.submod] = (stage.stage_index, sorted(ranks))
-
-
-ADAPTER = PipeliningAdapter()

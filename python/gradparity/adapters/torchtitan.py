@@ -12,6 +12,3 @@ class TorchtitanAdapter(Adapter):
     def members(self, optimizer: Any) -> list[Optimizer] | None:
         module = sys.modules.get("torchtitan.components.optimizer")
         return list(optimizer.optimizers) if module and isinstance(optimizer, module.OptimizersContainer) else None
-
-
-ADAPTER = TorchtitanAdapter()

@@ -130,6 +130,3 @@ def _planned(name: str, owner: str, tensor: Tensor, model: Any, own_name: str) -
     return (
         None if dims[style] is None else _CutParameter(name, owner, tensor, dims[style], sections, model._device_mesh)
     )
-
-
-ADAPTER = TransformersAdapter()

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..model.instances import instances_of
-from ..model.modules import Named
+from ..model.modules import Named, instances_of
 from ..model.optimizers import held_tensors, is_container
 from ..model.stages import Trainer, as_one_model
 from ..patching import Patches, when_imported

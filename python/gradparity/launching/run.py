@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from ..capture.files import WHOLE_MODEL, list_files, read_header
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, InputError, brief
-from ..model.mesh import find_mesh
 from ..model.modules import batch_norms
 from ..model.sharded import ShardedModel
 from ..pins.batch_norm import RestoreBatchNorms, SaveBatchNorms
@@ -76,7 +75,7 @@ class Run(PinnedRun):
     def end_step(self, step: Step) -> dict[str, Any]:
         if not self.job.candidate and step.mesh.size("data", "pipeline") > 1:
             names = batch_norms(step.modules)[:1]
-            self.note(f"{name} normalises over each rank's own batch, which is taken to be meant" for name in names)
+            self.note(f"{name} normalises over each rank's own batch, which is taken as intended" for name in names)
         return super().end_step(step) | self._header
 
     def stopped(self) -> None:
@@ -110,7 +109,7 @@ class Run(PinnedRun):
 
     def _begin(self, root: nn.Module, called: nn.Module) -> None:
         job, roles = self.job, dict(self.job.roles)
-        model = ShardedModel(root, lambda named, specs: find_mesh(named, specs, None, roles))
+        model = ShardedModel(root, None, roles)
         if job.one_process and model.mesh.world_size > 1:
             raise InputError(
                 f"the command still starts {model.mesh.world_size} ranks, by a launcher that cannot be told otherwise"
@@ -121,14 +120,9 @@ class Run(PinnedRun):
         if too_large:
             self.note([f"the capture has sketches, since whole tensors would have taken about {size / 2**30:.1f} GiB"])
         options = Options(
-            include=Patterns("include", "*").of_keys(),
-            exclude=Patterns("exclude", ()).of_keys(),
             activations=Patterns(
                 "activations", "*" if job.every_module else [*find_blocks(model.modules), WHOLE_MODEL]
             ),
-            precision={},
-            data_reduction=None,
-            row_dim=0,
             sketch=job.sketch or too_large,
             finds_loss=True,
             is_pinned=True,

@@ -1,5 +1,6 @@
 """Sees through the wrappers around a model's modules."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -117,3 +118,8 @@ class Naming(AdapterPart):
     def is_compiled(self, module: nn.Module, parent: nn.Module | None) -> bool:
         """Whether compiled code begins here, so that no hook runs on the module or below it."""
         return False
+
+
+def instances_of(kind: type[_M]) -> list[_M]:
+    """For objects that a framework keeps no list of. Only types count, as asking some for their class has effects."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]

@@ -1,21 +1,20 @@
 """A rank's share of a model: its modules, its parameters, and the mesh that they lie on."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 from torch import nn
 
 from ..errors import InputError
-from .mesh import Mesh
-from .modules import Named, walk
+from .mesh import MeshOption, find_mesh
+from .modules import walk
 from .parameters import Parameter, Placement, are_hidden, find_parameters
 
 
 class ShardedModel:
     def __init__(
-        self, root: nn.Module, find_mesh: Callable[[list[Named], list[Any]], Mesh], placement: Placement | None = None
+        self, root: nn.Module, mesh: MeshOption, roles: Mapping[str, str], placement: Placement | None = None
     ) -> None:
-        self.root, self._find_mesh, self._placement = root, find_mesh, placement
+        self.root, self._given_mesh, self._given_roles, self._placement = root, mesh, roles, placement
         self.roles: dict[str, str] | None = None  # of axes, as the first forward pass showed them
         self.parameters: list[Parameter] = []
         self.discover()
@@ -27,7 +26,8 @@ class ShardedModel:
         if self.parameters and are_hidden(self.parameters, parameters):
             return
         self.modules, self.parameters = modules, parameters
-        self.mesh = self._find_mesh(modules, [p.spec for p in parameters if p.spec is not None])
+        specs = [p.spec for p in parameters if p.spec is not None]
+        self.mesh = find_mesh(modules, specs, self._given_mesh, self._given_roles)
         self.mesh.recast(self.roles or {})
         for parameter in parameters:
             if nn.parameter.is_lazy(parameter.tensor):

@@ -1,7 +1,6 @@
 """The pin `optimizer`: its state, such as Adam's moments, where a recording does not begin with the first step."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -11,15 +10,12 @@ from ..capture.reader import RankFile, assemble, keys_of
 from ..model.optimizers import among, held_tensors, state_of
 from ..model.parameters import Parameter
 from ..model.tensors import UnreadableError
-from .pin import Pin, PinnedRun
+from .pin import FolderPin
 from .tensor_files import Keyed, TensorsOut, moved, read_step, restore_shards
 
 
-class SaveOptimizer(Pin):
-    def __init__(self, run: PinnedRun, folder: Path) -> None:
-        super().__init__(run)
-        self._folder = folder
-        self._saved: TensorsOut | None = None
+class SaveOptimizer(FolderPin):
+    _saved: TensorsOut | None = None
 
     def before_update(self, optimizer: Optimizer) -> None:
         run = self.run
@@ -32,13 +28,7 @@ class SaveOptimizer(Pin):
             self._saved.publish()
 
 
-class RestoreOptimizer(Pin):
-    """From the folder that SaveOptimizer wrote, or from a capture."""
-
-    def __init__(self, run: PinnedRun, folder: Path) -> None:
-        super().__init__(run)
-        self._folder = folder
-
+class RestoreOptimizer(FolderPin):
     def before_update(self, optimizer: Optimizer) -> None:
         files, parameters = read_step(self._folder, self.run.index), self.run.session.parameters
         if not optimizer.state:

@@ -1,6 +1,7 @@
 """What all pins of a run share."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from ..recording.callbacks import RecorderCallbacks
@@ -16,6 +17,14 @@ class Pin(RecorderCallbacks):
 
     def finish(self) -> None:
         """The capture is whole."""
+
+
+class FolderPin(Pin):
+    """One that keeps its tensors in a folder, or reads them from there or from a capture."""
+
+    def __init__(self, run: "PinnedRun", folder: Path) -> None:
+        super().__init__(run)
+        self._folder = folder
 
 
 class PinnedRun(RecorderCallbacks):

@@ -1,19 +1,13 @@
 """The pin `weights`: the parameters and buffers with which a step begins."""
 
-from pathlib import Path
-
 from ..model.modules import join
 from ..model.tensors import part_of
 from ..recording.session import Session
-from .pin import Pin, PinnedRun
+from .pin import FolderPin
 from .tensor_files import Keyed, TensorsOut, read_step, restore_shards
 
 
-class SaveWeights(Pin):
-    def __init__(self, run: PinnedRun, folder: Path) -> None:
-        super().__init__(run)
-        self._folder = folder
-
+class SaveWeights(FolderPin):
     def begin_step(self) -> None:
         run, session = self.run, self.run.session
         # Each step then starts from the same weights, unless they are too large to keep more than once.
@@ -25,13 +19,7 @@ class SaveWeights(Pin):
             saved.publish()
 
 
-class RestoreWeights(Pin):
-    """From the folder that SaveWeights wrote, or from a capture."""
-
-    def __init__(self, run: PinnedRun, folder: Path) -> None:
-        super().__init__(run)
-        self._folder = folder
-
+class RestoreWeights(FolderPin):
     def begin_step(self) -> None:
         session = self.run.session
         if files := read_step(self._folder, self.run.index):

@@ -15,7 +15,7 @@ from ..capture.files import WHOLE_MODEL
 from ..capture.patterns import Patterns
 from ..capture.precision import check_precision
 from ..errors import InputError, RecordingError
-from ..model.mesh import MeshOption, find_mesh
+from ..model.mesh import MeshOption
 from ..model.optimizers import unwrap_optimizers
 from ..model.parameters import Placement
 from ..model.sharded import ShardedModel
@@ -207,9 +207,7 @@ def record(
         positions=positions,
         roles=tuple(roles or ()),
     )
-    sharded = ShardedModel(
-        as_one_model(parts), lambda modules, specs: find_mesh(modules, specs, mesh, roles or {}), placement
-    )
+    sharded = ShardedModel(as_one_model(parts), mesh, roles or {}, placement)
     destination = NewDestination(Path(folder).absolute(), overwrite)
     optimizers = unwrap_optimizers(optimizer)
     return recording_of(Session(destination, sharded, optimizers, range(start, start + steps), options))

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..model.instances import instances_of
+from ..model.modules import instances_of
 from ..model.optimizers import among, held_tensors, is_container
 from ..model.parameters import Parameter
 

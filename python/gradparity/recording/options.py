@@ -1,12 +1,13 @@
 """The settings of a recording."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..capture.patterns import Patterns
 from ..model.parameters import Placement
 
+_ALL, _NONE = Patterns("include", "*"), Patterns("exclude", ())
 _REVEALS = {
     "clipped": "grad",
     "updated_buffer": "buffer",
@@ -18,12 +19,12 @@ _REVEALS = {
 
 @dataclass(frozen=True)
 class Options:
-    include: Patterns
-    exclude: Patterns
     activations: Patterns
-    precision: Mapping[str, Any]
-    data_reduction: str | None
-    row_dim: int
+    include: Patterns = _ALL
+    exclude: Patterns = _NONE
+    precision: Mapping[str, Any] = field(default_factory=dict)
+    data_reduction: str | None = None
+    row_dim: int = 0
     placement: Placement | None = None
     sketch: bool = False
     balance: bool = True

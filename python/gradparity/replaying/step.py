@@ -16,7 +16,6 @@ from ..capture.patterns import Patterns
 from ..capture.precision import DTYPES, check_precision, short_name
 from ..capture.reader import RankFile, keys_of
 from ..errors import InputError
-from ..model.mesh import find_mesh
 from ..model.optimizers import held_tensors, unwrap_optimizers
 from ..model.sharded import ShardedModel
 from ..pins.batches import CapturedBatch
@@ -76,7 +75,7 @@ def replay_step(
     clips = _known_clips(files)
     if clips is None:
         step.warnings.append(f"the clip of step {header['step']} is not replayed: the capture has no threshold for it")
-    unsharded = ShardedModel(model, lambda modules, specs: find_mesh(modules, specs, {}, {}))
+    unsharded = ShardedModel(model, mesh={}, roles={})
     optimizers = _optimizers(factory, unsharded, files, step.warnings) if factory else []
     pinned, capture = _Header(run, header["step"], batch), files[0].path.parent
     pins = [
@@ -127,11 +126,9 @@ def _options(files: list[RankFile], model: ShardedModel, step: ReplayStep, row_d
     modules = {named.name or WHOLE_MODEL for named in model.modules}
     excluded = [f"grad/{name}" for name in step.candidate.get("replay", {}).get("excluded", ())]
     return Options(
-        include=Patterns("include", "*").of_keys(),
         exclude=Patterns("exclude", excluded if clips else [*excluded, "clipped/*"]).of_keys(),
         activations=Patterns("activations", [name for name in keys_of(files, "activation") if name in modules]),
         precision=check_precision(step.precision),
-        data_reduction=None,
         row_dim=row_dim,
     )
 

@@ -2,7 +2,6 @@
 
 #include "harness/compare/pursuit.h"
 #include "harness/diagnose/rules/balance/rules.h"
-#include "harness/noise/model.h"
 
 namespace gradparity::diagnose::rules::balance {
 

@@ -1,7 +1,5 @@
 // A tensor is stored in a narrower dtype than intended.
 
-#include <algorithm>
-
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/rules/cast/detectors.h"
 
@@ -19,9 +17,8 @@ bool harmless(const Comparison& tensor, DType stored) {
 }  // namespace
 
 Answer in_storage(const Question& asked) {
-  const Evidence& evidence = asked.evidence;
-  const Step& candidate = evidence.candidate();
-  const IntendedDtype intended(evidence);
+  const Step& candidate = asked.evidence.candidate();
+  const IntendedDtype intended(asked.evidence);
   Selection narrow;
   for (const Comparison* each : asked.tensors) {
     const Comparison& tensor = *each;

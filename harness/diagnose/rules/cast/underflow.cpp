@@ -1,7 +1,5 @@
 // Small values lie on fp16's grid of 2^-24, and the reference's do not.
 
-#include <algorithm>
-
 #include "harness/diagnose/rules/cast/detectors.h"
 
 namespace gradparity::diagnose::rules::cast {
@@ -9,14 +7,13 @@ namespace gradparity::diagnose::rules::cast {
 Answer by_underflow(const Question& asked) {
   // Clipped gradients and weights inherit their grid from the gradients.
   if (!is_computed(asked.stage)) return std::nullopt;
-  const Evidence& evidence = asked.evidence;
   // Values may carry no more bits than the compute dtype has, whatever they are stored in.
-  const DType compute = evidence.compute, wide = compute == DType::fp16 ? DType::fp32 : compute;
+  const DType compute = asked.evidence.compute, wide = compute == DType::fp16 ? DType::fp32 : compute;
   Selection underflowed;
   compare::GridCount shown;
   for (const Comparison* each : asked.tensors) {
     const Comparison& tensor = *each;
-    if (!evidence.candidate().has(tensor.key) || tensor.overridden) continue;
+    if (!asked.evidence.candidate().has(tensor.key) || tensor.overridden) continue;
     const std::vector<double> values = compare::sample(tensor.candidate(), true).values;
     const auto grid = compare::count_on_fp16_grid(values, wide);
     // Where two terms cancel, what is left lies on their grid. In bf16 that is as coarse as fp16's unless the terms are

@@ -1,7 +1,5 @@
 // A weight has a gradient, and stayed as it was although its optimizer's step would have shown.
 
-#include <algorithm>
-
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/rules/rule.h"

@@ -1,4 +1,4 @@
-// The first module whose output or input gradient differs, after a forward pass that matches.
+// The first module that differs, in the forward or the backward pass.
 
 #include <algorithm>
 
@@ -26,6 +26,19 @@ const Comparison* spoiled_input(const Selection& tensors, const Comparison& firs
 
 }  // namespace
 
+Answer forward_divergence(const Question& asked) {
+  if (asked.suspects.empty()) return std::nullopt;
+  const Comparison& first = *asked.suspects[0];
+  Finding finding{.cause = Cause::forward_divergence, .tensors = {first.key}, .module = capture::name_in(first.key)};
+  finding.message = fmt::format("the output of {} is the first that differs", *finding.module);
+  const std::ptrdiff_t before = std::ranges::find(asked.tensors, &first) - asked.tensors.begin();
+  finding.notes.push_back(
+      fmt::format("{}; {} before it", against_bound(first), with_verb(before, "output", "matches", "match")));
+  finding.evidence = {{"error", first.error()}, {"bound", first.bound()}};
+  return finding;
+}
+
+// After a forward pass that matches.
 Answer backward_divergence(const Question& asked) {
   const Selection& suspects = asked.suspects;
   if (suspects.empty()) return std::nullopt;

@@ -1,4 +1,4 @@
-// A gradient was reduced once more: its replicas are as many times too large, or different shards hold the same values.
+// A gradient was reduced once too few, or once too often.
 
 #include <algorithm>
 
@@ -8,6 +8,29 @@
 
 namespace gradparity::diagnose::rules::balance {
 namespace {
+
+struct Repair {
+  AxisNames axes;
+  double left = 0;  // relative
+};
+
+std::optional<Repair> find_repair(const SumCheck& check, const Step& step) {
+  const auto proportional = [&](const Proportion& copy) { return check.is_proportional(copy); };
+  // Replicas that are each a multiple of the sum were synced. Any two numbers are in proportion, though.
+  if (check.copies.size() == 1 || (check.elements() > 1 && std::ranges::all_of(check.copies, proportional)))
+    return std::nullopt;
+  const AxisNames axes = disagreeing_axes(*check.gradient, step, margin::kNoticeable * check.allowed);
+  for (const AxisNames& subset : subsets_of(step.mesh().wide(axes))) {
+    const TensorPtr summed = check.gradient->summed_over(subset);
+    double left = 0;
+    for (std::size_t k : summed->layout().distinct) {
+      const Proportion copy = proportion_of(compare::sketch(*summed, k).buckets, check.sum);
+      left = compare::larger(left, copy.residual / std::abs(copy.factor));
+    }
+    if (left <= check.limit) return Repair{subset, left / check.size};
+  }
+  return std::nullopt;
+}
 
 // Two ranks whose shards lie in different places and begin alike.
 std::optional<std::pair<int, int>> find_repeated_values(const SumCheck& check) {
@@ -27,6 +50,24 @@ std::optional<std::pair<int, int>> find_repeated_values(const SumCheck& check) {
 
 }  // namespace
 
+// Replicas differ along an axis, and only together make the sum of the contributions.
+Answer unsynced(const Question& asked) {
+  auto explained =
+      explain_each(asked.unbalanced, [&](const SumCheck& check) { return find_repair(check, asked.step()); });
+  if (explained.empty()) return std::nullopt;
+  const auto& [example, repair] = explained[0];
+  Finding finding{.cause = Cause::missing_sync, .tensors = keys_of(explained), .axis = repair.axes[0]};
+  finding.message = fmt::format("{} never reduced over {}", with_verb(explained.size(), "gradient", "was", "were"),
+                                name_axes(repair.axes));
+  finding.notes.push_back(
+      fmt::format("the {} replicas differ ({}); only together do they make the sum of the contributions",
+                  asked.step().mesh().size(repair.axes), describe(*example)));
+  finding.evidence = {{"error", example->relative(example->distance)},
+                      {"error_when_reduced", repair.left},
+                      {"bound", example->relative(example->allowed)}};
+  return finding;
+}
+
 // A second sum of all gradients is a common factor, so this asks of every sum check, and not of the suspects alone.
 Answer summed_again(const Question& asked) {
   const auto twice = reduced_twice(asked.step());
@@ -45,6 +86,7 @@ Answer summed_again(const Question& asked) {
   return finding->tensors.empty() ? std::nullopt : finding;
 }
 
+// Different shards hold the same values.
 Answer copied_shards(const Question& asked) {
   const auto explained = explain_each(asked.unbalanced, find_repeated_values);
   if (explained.empty()) return std::nullopt;

@@ -1,7 +1,6 @@
-// Autograd produced a gradient that never reached the optimizer, or some ranks' shards of it.
+// A gradient lacks what autograd produced, on all ranks or some, or still holds the previous step's.
 
-#include <algorithm>
-
+#include "harness/compare/pursuit.h"
 #include "harness/diagnose/rules/balance/rules.h"
 
 namespace gradparity::diagnose::rules::balance {
@@ -16,6 +15,21 @@ Finding lost(Strings keys, const char* how, const std::set<int>& ranks, const St
   finding.help =
       "look for a reduction hook that never ran, or for what clears these gradients before the optimizer steps";
   return finding;
+}
+
+// The multiple of it that stayed, which a clip or a sum over replicas makes other than 1.
+std::optional<double> share_kept(const SumCheck& check, const Step& previous) {
+  if (check.elements() < margin::kLeastInDoubt) return std::nullopt;
+  const TensorPtr old = whole_tensor(&previous, check.key, check.gradient->shape());
+  if (!old) return std::nullopt;
+  const Buckets now = worst_copy(check), before = compare::sketch(*old, check.copies[check.worst].copy).buckets;
+  const compare::Fitted fitted =
+      compare::pursue({now.begin(), now.end()}, {{check.sum.begin(), check.sum.end()}, {before.begin(), before.end()}},
+                      {.given = 1, .most = 1});
+  const double kept = fitted.weights[1] * moments_of(before, before).norm();
+  const double allowed = check.limit * (std::abs(fitted.weights[0]) + kept / check.seen.partial);
+  const bool fits = fitted.residuals.back() <= std::min(allowed, margin::kWellExplained * fitted.residuals[0]);
+  return kept > 0 && fits ? std::optional(fitted.weights[1]) : std::nullopt;
 }
 
 }  // namespace
@@ -68,6 +82,20 @@ Answer zero_shards(const Question& asked) {
     anywhere.insert(ranks.begin(), ranks.end());
   }
   return lost(keys_of(explained), "all zero", everywhere.empty() ? anywhere : everywhere, asked.step());
+}
+
+// What is left beside the sum of the contributions is the previous step's gradient.
+Answer stale(const Question& asked) {
+  if (asked.previous() == nullptr) return std::nullopt;
+  const auto explained =
+      explain_each(asked.unbalanced, [&](const SumCheck& check) { return share_kept(check, *asked.previous()); });
+  if (explained.empty()) return std::nullopt;
+  return Finding{
+      .cause = Cause::stale_gradient,
+      .tensors = keys_of(explained),
+      .message = with_verb(explained.size(), "gradient", "still holds", "still hold") + " the previous step's",
+      .notes = {fmt::format("beside its contributions, {} has {:.3g} times its gradient of step {}",
+                            explained[0].first->key, explained[0].second, asked.previous()->number())}};
 }
 
 }  // namespace gradparity::diagnose::rules::balance
