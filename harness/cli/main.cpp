@@ -52,7 +52,9 @@ void refuse_extras(const CLI::App& app) {
   }
   if (extra == extras.end()) return;
   const std::string& name = chosen[0]->get_name();
-  if (!extra->starts_with('-')) throw InputError("unexpected argument \"{}\"; see gradparity {} --help", *extra, name);
+  const std::string remedy =
+      name == "check" || name == "record" ? "put -- before your command" : "see gradparity " + name + " --help";
+  if (!extra->starts_with('-')) throw InputError("unexpected argument \"{}\"; {}", *extra, remedy);
   for (const CLI::Option* option : chosen[0]->get_options()) {
     for (const std::string& flag : option->get_lnames()) valid.push_back("--" + flag);
   }

@@ -9,7 +9,6 @@
 #include <utf8.h>
 
 #include "harness/core/error.h"
-#include "harness/core/text.h"
 
 namespace gradparity::inline core {
 namespace {
@@ -120,6 +119,8 @@ Json parse_written_json(std::string_view text, const std::string& source) {
   // Windows PowerShell's redirection writes UTF-16.
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
     return parse_written_json(from_utf16(text, source), source);
+  if (text.substr(0, 4).find('\0') != std::string_view::npos)
+    throw InputError("{}: not UTF-8 text, as it starts with zero bytes; save it as UTF-8", source);
   std::vector<std::set<std::string>> open;
   const auto refuse_repeats = [&](int, Json::parse_event_t event, Json& value) {
     if (event == Json::parse_event_t::object_start) open.emplace_back();

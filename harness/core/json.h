@@ -24,7 +24,9 @@ std::string dump(const Json& value);
 // Adds the field, unless its value is unset, empty or false. An enum is written by its name.
 template <class T>
 void put_if_set(Json& object, const char* key, const T& value) {
-  if constexpr (requires { name_of(*value); }) {
+  if constexpr (std::is_enum_v<T>) {
+    object[key] = name_of(value);
+  } else if constexpr (requires { name_of(*value); }) {
     if (value) object[key] = name_of(*value);
   } else if constexpr (requires { value.has_value(); }) {
     if (value) object[key] = *value;

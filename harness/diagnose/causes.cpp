@@ -220,7 +220,9 @@ Cause cause_named(std::string_view name) {
   std::string word = squeeze(name);
   std::ranges::replace(word, '-', '_');
   if (const auto cause = value_named<Cause>(word)) return *cause;
-  throw InputError("unknown cause \"{}\"; {}", name, suggest(word, names_of(Cause{})));
+  throw InputError("unknown cause \"{}\"; {}", name,
+                   value_named<Reason>(word) ? "that is a reason for no verdict, which docs/reports.md describes"
+                                             : suggest(word, names_of(Cause{})));
 }
 
 }  // namespace gradparity::diagnose

@@ -6,7 +6,6 @@
 #include <sys/resource.h>
 
 #include "harness/core/error.h"
-#include "harness/isolation/call_handler.h"
 #include "harness/isolation/wire.h"
 
 namespace gradparity::isolation {

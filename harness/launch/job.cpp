@@ -139,29 +139,29 @@ class Watch {
     if (is_interrupted()) return diagnose::NoVerdict{interrupted, "the check was interrupted"};
     if (!ending.refusal.empty()) return because(files_unprotected, "was stopped: " + ending.refusal);
     if (const Json* failed = first_in(statuses, "failed"))
-      return because(not_recordable, "could not be recorded: " + (*failed)["text"].get<std::string>());
+      return because(failed->contains("no_step") ? no_optimizer_step : not_recordable,
+                     "could not be recorded: " + (*failed)["text"].get<std::string>());
     const auto own_error = [](const Json& status) { return status["state"] == "raised" && status["rank"] == true; };
     if (is_done(statuses) && std::ranges::none_of(statuses, own_error)) return std::nullopt;
     const Json* raised = first_in(statuses, "raised");
     const std::string error = raised != nullptr ? ": " + (*raised)["text"].get<std::string>() : "";
     if (timed_out_) {
-      return because(timed_out, fmt::format("had not finished after --timeout {:g} s, while it {}{}", job_.timeout,
-                                            stage_, error));
+      return because(timed_out,
+                     fmt::format("had not finished after --timeout {:g} s, and it {}{}", job_.timeout, stage_, error));
     }
     if (!ending.problem.empty() || raised != nullptr)
       return because(run_failed,
                      fmt::format("crashed ({}){}", ending.problem.empty() ? "exit 0" : ending.problem, error));
-    return because(
-        no_optimizer_step,
-        "ended without a step of a PyTorch optimizer. If it takes one, its Python must be 3.10 or later, and keep "
-        "PYTHONPATH");
+    return because(no_optimizer_step,
+                   "ended without a step of a PyTorch optimizer. If it takes one, see that it runs Python 3.10 or "
+                   "later, and does not reset PYTHONPATH");
   }
 
   const Job& job_;
   Path folder_;
   std::vector<Json> statuses_;  // at the last look
   Clock::time_point start_ = Clock::now();
-  std::string stage_ = "is starting";
+  std::string stage_ = "has not reached its first step";
   Index furthest_ = -1;
   double asked_ = 0, said_ = 0;
   bool timed_out_ = false;

@@ -7,7 +7,6 @@
 
 #include "harness/core/launcher.h"
 #include "harness/report/outputs.h"
-#include "harness/scenario/scenario.h"
 #include "harness/scenario/sources.h"
 
 namespace gradparity::run {

@@ -1,7 +1,6 @@
 #include "reference/families/llama.h"
 
 #include "reference/attention.h"
-#include "reference/families/families.h"
 
 namespace gradparity::reference {
 

@@ -195,6 +195,7 @@ TEST_CASE("written JSON may be UTF-16, in either order") {
     CHECK(parse_written_json(bytes + "\n", "f") == parse_written_json(bytes, "f"));
     CHECK_THROWS_WITH(parse_written_json(utf16(u"\"\xd83d\"", little), "f"), ContainsSubstring("f: broken UTF-16"));
     CHECK_THROWS_WITH(parse_written_json(utf16(u"", little), "f"), ContainsSubstring("f: line 1"));
+    CHECK_THROWS_WITH(parse_written_json(bytes.substr(2), "f"), ContainsSubstring("save it as UTF-8"));  // no mark
   }
 }
 

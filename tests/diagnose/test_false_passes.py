@@ -105,6 +105,13 @@ def test_another_threshold_shows_without_clipped_gradients():
     judge(500, 250).passes()
 
 
+def test_another_threshold_is_named_before_the_clipped_gradients_that_follow_from_it():
+    reference, candidate = simulate(), simulate("ddp=2")
+    threshold = candidate.files[0].header["max_norm"] / 2
+    result = diff(reference, candidate.set(max_norm=threshold).scale("clipped/*", 0.5))
+    result.fails("wrong_clip_norm", f"the threshold is {threshold:g}")
+
+
 def test_a_reference_that_breaks_its_own_threshold_gives_no_verdict():
     diff(simulate().scale("clipped/*", 1.5), simulate("ddp=2")).undecided("breaks its own threshold")
 

@@ -69,7 +69,8 @@ def test_a_crash_gives_its_cause_without_values_and_the_end_of_the_output(tmp_pa
 
 
 def test_a_job_that_never_steps_gives_no_verdict(tmp_path):
-    loop(tmp_path, "never_steps", "--no-reference").has_no_verdict("before an optimizer took step 0")
+    checked = loop(tmp_path, "never_steps", "--no-reference").has_no_verdict("before an optimizer took step 0")
+    assert checked.run["reason_code"] == "no_optimizer_step"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ import pytest
         (["rnu"], 'did you mean "run"'),
         (["run"], "SCENARIO is required"),
         (["run", "a", "b"], 'unexpected argument "b"'),
+        (["check", "torchrun", "train.py"], "put -- before your command"),
+        (["explain", "no_reference"], "a reason for no verdict"),
         (["run", "a", "--layuot", "tp=2"], 'did you mean "--layout"'),
         (["run", "a", "--backend", "mip"], 'did you mean "mpi"'),
         (["run", "a", "--seed", "99999999999999999999"], "--seed"),

@@ -46,7 +46,7 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
             "record`";
       } else if (kind == Kind::input || kind == Kind::param) {
         coverage.unchecked[stage_of(kind)] =
-            "one capture copied it from the other; record a second run that makes its own";
+            "one run took it from the other, as a replay does; record a second run that makes its own";
       } else if (kind == Kind::argument) {
         coverage.scale_unchecked = "one capture copied from the other an argument that may scale the loss";
       }

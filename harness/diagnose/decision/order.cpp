@@ -68,9 +68,9 @@ std::span<const RuleGroup> rule_groups() {
       {clipping, rules::non_finite_norm},
       {clipping, rules::cast_mismatch},
       {clipping, rules::non_finite},
+      {clipping, rules::wrong_threshold},
       {clipping, rules::wrong_clip_norm},
       {clipping, rules::clipped_scale},
-      {clipping, rules::wrong_threshold},
       {clipping, rules::unexplained, place},
 
       {update, rules::no_master_weights},

@@ -41,7 +41,7 @@ Judgement without_reference(Judgement alone, const NoVerdict& why) {
   if (alone.verdict == Verdict::fail) {
     alone.notes.push_back(text);
   } else {
-    const char* passes = alone.verdict == Verdict::pass ? "The job passes the checks that need none. " : "";
+    const char* passes = alone.verdict == Verdict::pass ? "The checks that need no reference pass. " : "";
     alone.withhold(
         {why.code,
          fmt::format("{}. {}Run `gradparity check` with --reference COMMAND, or with --no-reference", text, passes)});
@@ -55,7 +55,7 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
     compared.notes.push_back(fmt::format("the reference was given the job's {}", describe_pins(pins)));
     // Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.
     if (!alone.findings.empty())
-      compared.notes.push_back("the job matches its reference, though by itself it shows this: " +
+      compared.notes.push_back("the job matches its reference, so both may have this fault: " +
                                alone.findings[0].message);
     return compared;
   }
@@ -65,6 +65,7 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
         "the one that ran is not like the job, since " + caveat.value_or("it got a different batch");
     return without_reference(std::move(alone), {Reason::reference_differs, why});
   }
+  alone.notes.emplace_back("the comparison with the reference names no cause, so this is what the job shows by itself");
   return leads_over_comparison(alone, compared) ? std::move(alone) : std::move(compared);
 }
 

@@ -52,7 +52,8 @@ void Summary::add_sum_checks(Index step, const Balance& balance) {
     }
   }
   for (const auto& [reason, keys] : balance.left_out) {
-    note(fmt::format("the balance leaves out {}, such as {}: {}", counted(keys.size(), "gradient"), keys[0], reason));
+    note(fmt::format("the sum over ranks and microbatches is unchecked for {}, such as {}: {}",
+                     counted(keys.size(), "gradient"), keys[0], reason));
   }
 }
 

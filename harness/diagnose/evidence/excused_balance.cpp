@@ -40,10 +40,11 @@ Balance balance_beside_reference(const Evidence& so_far) {
   };
   std::erase_if(balance.checks, [&](const SumCheck& check) {
     if (check.ok || !is_shared(check)) return false;
-    balance.left_out["both runs change it alike after the backward pass"].push_back(check.key);
+    balance.left_out["both runs modify it in the same way after the backward pass"].push_back(check.key);
     return true;
   });
-  if (balance.checks.empty()) balance.unchecked = "both runs change their gradients alike after the backward pass";
+  if (balance.checks.empty())
+    balance.unchecked = "both runs modify their gradients in the same way after the backward pass";
   return balance;
 }
 

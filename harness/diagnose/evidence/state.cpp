@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "harness/diagnose/evidence/evidence.h"
 #include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {

@@ -49,8 +49,8 @@ Answer loss_weighting(const Question& asked) {
   finding.notes.push_back(
       fmt::format("the loss is {:.7g}; weighted by tokens it is {:.7g}, and the reference's is {:.7g}", *loss.combined,
                   loss.reweighted->loss, *loss.expected));
-  finding.notes.push_back(
-      fmt::format("the weights are off by {}, and the gradients by {}", scientific(skew), scientific(error)));
+  finding.notes.push_back(fmt::format("the tokens' shares of the loss are off by {}, and the gradients by {}",
+                                      scientific(skew), scientific(error)));
   finding.evidence = {{"loss", *loss.combined},
                       {"weighted_loss", loss.reweighted->loss},
                       {"reference_loss", *loss.expected},

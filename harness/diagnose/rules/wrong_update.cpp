@@ -77,8 +77,9 @@ Answer wrong_update(const Question& asked) {
                   .evidence = {{"error", worst.error()}, {"bound", worst.bound()}}};
   finding.message = counted(suspects.size(), "parameter") + " moved differently, from gradients that match";
   if (worst.distance > worst.allowed) {
-    finding.notes.push_back(fmt::format("{}; along the reference's update it went {:.4g} times as far",
-                                        name_furthest(worst), worst.direct.fit()));
+    finding.notes.push_back(
+        fmt::format("{}; in the direction of the reference's update, it is {:.4g} times that update",
+                    name_furthest(worst), worst.direct.fit()));
   } else if (!worst.failing_ranks().empty()) {
     finding.notes.push_back(name_furthest(worst));
   } else {

@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 #include "harness/isolation/protection.h"
-#include "harness/isolation/wire.h"
 
 namespace gradparity::isolation {
 namespace {

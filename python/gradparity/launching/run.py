@@ -158,7 +158,7 @@ class Run(PinnedRun):
         if self._over:
             return
         if not self.session.written and not self.session.is_updated:
-            self.job.tell("failed", text=f"the job ended before an optimizer took step {self.job.start}")
+            self.job.tell("failed", text=f"the job ended before an optimizer took step {self.job.start}", no_step=True)
         else:
             self._publish()
             self.job.tell("done")

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..capture.files import file_name
 from ..capture.writer import amend_header
-from ..errors import InputError, RecordingError, brief, say
+from ..errors import GradparityError, InputError, RecordingError, brief, say
 from ..model.mesh import Mesh, MeshSource
 from ..model.modules import Named
 from ..model.parameters import Parameter
@@ -112,7 +112,9 @@ class Session:
                 function(*args, **kwargs)
             except Exception as error:
                 self.failure = error
-                say(f"rank {self.mesh.rank} stops recording: {error}")
+                say(
+                    f"rank {self.mesh.rank} stops recording: {error if isinstance(error, GradparityError) else brief(error)}"
+                )
                 self._stop()
                 self.tell(methodcaller("failed", error))
 

@@ -59,9 +59,8 @@ Answer unsynced(const Question& asked) {
   Finding finding{.cause = Cause::missing_sync, .tensors = keys_of(explained), .axis = repair.axes[0]};
   finding.message = fmt::format("{} never reduced over {}", with_verb(explained.size(), "gradient", "was", "were"),
                                 name_axes(repair.axes));
-  finding.notes.push_back(
-      fmt::format("the {} replicas differ ({}); only together do they make the sum of the contributions",
-                  asked.step().mesh().size(repair.axes), describe(*example)));
+  finding.notes.push_back(fmt::format("the {} replicas differ ({}); each holds only a part of the gradient",
+                                      asked.step().mesh().size(repair.axes), describe(*example)));
   finding.evidence = {{"error", example->relative(example->distance)},
                       {"error_when_reduced", repair.left},
                       {"bound", example->relative(example->allowed)}};

@@ -94,8 +94,8 @@ Answer stale(const Question& asked) {
       .cause = Cause::stale_gradient,
       .tensors = keys_of(explained),
       .message = with_verb(explained.size(), "gradient", "still holds", "still hold") + " the previous step's",
-      .notes = {fmt::format("beside its contributions, {} has {:.3g} times its gradient of step {}",
-                            explained[0].first->key, explained[0].second, asked.previous()->number())}};
+      .notes = {fmt::format("{} is this step's gradient plus {:.3g} times that of step {}", explained[0].first->key,
+                            explained[0].second, asked.previous()->number())}};
 }
 
 }  // namespace gradparity::diagnose::rules::balance

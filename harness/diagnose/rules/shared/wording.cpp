@@ -118,7 +118,7 @@ Finding scale_finding(const Step& step, double fitted, double doubt) {
     meanings.push_back(known.meaning);
   }
   finding.notes.push_back(meanings.empty()
-                              ? "the factor is no size of the mesh, and not the number of microbatches or tokens"
+                              ? "the factor matches no size of a mesh axis, nor the number of microbatches or tokens"
                               : fmt::format("the factor is {}", fmt::join(meanings, ", and ")));
   if (*finding.factor > 1 && !meanings.empty() && !step.first().collectives) {
     finding.notes.emplace_back("without recorded collectives, a second all-reduce of replicas looks the same");
