@@ -112,9 +112,8 @@ class Session:
                 function(*args, **kwargs)
             except Exception as error:
                 self.failure = error
-                say(
-                    f"rank {self.mesh.rank} stops recording: {error if isinstance(error, GradparityError) else brief(error)}"
-                )
+                why = error if isinstance(error, GradparityError) else brief(error)
+                say(f"rank {self.mesh.rank} stops recording: {why}")
                 self._stop()
                 self.tell(methodcaller("failed", error))
 
