@@ -44,7 +44,7 @@ def test_a_trained_tensor_outside_the_model_is_checked(tmp_path):
 
 
 def test_what_is_wrong_in_both_runs_alike_is_a_note(tmp_path):
-    assert "matches its reference, though by itself" in loop(tmp_path, "forgets_one").passes(ALL).notes
+    assert "matches its reference, so both may have this fault" in loop(tmp_path, "forgets_one").passes(ALL).notes
 
 
 def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):

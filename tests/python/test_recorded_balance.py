@@ -80,7 +80,7 @@ def test_the_balance_sees_what_a_comparison_in_bf16_cannot(captures):
 
 def test_an_imbalance_that_the_reference_shares_is_a_note(captures):
     report = gradparity.diff(captures("ddp_scaled_on_purpose"), captures("fsdp_scaled_on_purpose"))
-    assert report.passed and any("both runs change it alike" in note for note in report.runs[0].notes), report
+    assert report.passed and any("both runs modify it in the same way" in note for note in report.runs[0].notes), report
 
 
 def test_a_meant_imbalance_can_be_left_out_or_bounded(captures):
