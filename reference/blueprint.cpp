@@ -34,8 +34,7 @@ Obstacle obstacle_to_cp(const Blueprint& blueprint, const scenario::Layout& layo
   if (*layout.cp == 1 || data.sequence % (2 * Index{*layout.cp}) == 0) return std::nullopt;
   return fmt::format(
       "data.sequence: {0} cannot be split into two chunks for each of the {1} cp ranks of layout {2}; make it a "
-      "multiple "
-      "of {3}",
+      "multiple of {3}",
       data.sequence, *layout.cp, layout.name(), 2 * *layout.cp);
 }
 
@@ -69,8 +68,7 @@ Obstacle obstacle_to_ep(const Blueprint& blueprint, const scenario::Layout& layo
         layout.name());
   return fmt::format(
       "model.experts: {0} cannot be split among the {1} ep ranks of layout {2}; choose an ep that divides {0}, or "
-      "change "
-      "model.experts",
+      "change model.experts",
       blueprint.experts, *layout.ep, layout.name());
 }
 

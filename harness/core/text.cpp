@@ -92,9 +92,11 @@ std::string escape_bidi_controls(std::string_view json) {
   std::string text;
   for (Character next; !json.empty(); json.remove_prefix(next.bytes)) {
     next = static_cast<unsigned char>(json[0]) < 0x80 ? Character{} : first_character(json).value_or(Character{});
-    const bool plain = next.bytes == 1 || kBidiControls.find(next.code) == std::u32string_view::npos;
-    text +=
-        plain ? std::string(json.substr(0, next.bytes)) : fmt::format("\\u{:04x}", static_cast<unsigned>(next.code));
+    if (next.bytes == 1 || kBidiControls.find(next.code) == std::u32string_view::npos) {
+      text += json.substr(0, next.bytes);
+    } else {
+      text += fmt::format("\\u{:04x}", static_cast<unsigned>(next.code));
+    }
   }
   return text;
 }

@@ -23,7 +23,7 @@ const std::vector<Explanation>& explanations() {
        "of an axis.",
        "load one checkpoint in both runs, or build the model from one seed on every rank before sharding",
        "Each rank seeds with its rank before building the model: DDP broadcasts rank 0's weights, but fully_shard does "
-       "not. Buffers weight uninitialised after to_empty().",
+       "not. Buffers stay uninitialised after to_empty().",
        "Weights initialised on the GPU depend on the TP size unless --use-cpu-initialization is set; "
        "--data-parallel-random-init gives each replica its own.",
        "zero.Init partitions each module as it is built, so a later init function writes into empty tensors.",
@@ -95,8 +95,7 @@ const std::vector<Explanation>& explanations() {
        "their tokens.",
        "divide the summed loss by the tokens of the whole step, counted over all data ranks and microbatches",
        "cross_entropy keeps its default mean on samples of unequal length, and DDP or the accumulation loop then "
-       "averages "
-       "the means.",
+       "averages the means.",
        "--calculate-per-token-loss is off, so each microbatch is averaged alone.",
        "engine.backward divides each microbatch's mean by gradient_accumulation_steps.",
        "Give every sample the same number of labelled tokens: if the runs then match, this is the cause."},
@@ -163,8 +162,7 @@ const std::vector<Explanation>& explanations() {
        "Print the norm on every rank: all must be equal, and equal to the single-device run's."},
       {Cause::cast_mismatch,
        "A tensor, an input, the master weights or a reduction has a narrower dtype than intended; or values that "
-       "should "
-       "be wide carry only a narrow "
+       "should be wide carry only a narrow "
        "type's bits; or they lie on fp16's underflow grid of 2^-24.",
        "check the mixed-precision policy's reduce, buffer and output dtypes, and any cast of the whole model",
        "reduce_dtype is left out and so follows param_dtype; model.to(torch.bfloat16) rounds buffers such as rotary "

@@ -43,8 +43,8 @@ inline constexpr int kNone = -1;
 struct CallRule {
   long number = 0;
   Action action = Action::look;
-  // Which arguments these are. The path is relative to the descriptor; without a path, the descriptor is what is
-  // intended.
+  // Which arguments these are. The path is relative to the descriptor; without a path, the call is about the
+  // descriptor.
   int descriptor = kNone, path = kNone, flags = kNone;
   bool follows = true;  // a link at the path's end, unless the flags say otherwise
   Condition only_if;    // otherwise the call goes straight to the kernel

@@ -35,9 +35,7 @@ def write_tokens(model: str | os.PathLike[str], text: str, out: str | os.PathLik
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        "python -m gradparity.tokens", description="OptimizerSteps text into token ids for --data."
-    )
+    parser = argparse.ArgumentParser("python -m gradparity.tokens", description="Turns text into token ids for --data.")
     parser.add_argument("model", metavar="MODEL", help="a hub id, or a folder with the model's tokenizer")
     parser.add_argument("text", metavar="TEXT", type=Path, help="a text file in UTF-8")
     parser.add_argument("out", metavar="OUT", type=Path, help="the JSON file to write")

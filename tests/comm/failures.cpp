@@ -45,7 +45,7 @@ TEST_CASE("a call that differs in any way is a mismatch, and no data moves", "[c
   }
 }
 
-TEST_CASE("with two runs of one size, the rest of the mesh decides, or both are named", "[contract]") {
+TEST_CASE("with two sides of one size, the rest of the mesh decides, or both are named", "[contract]") {
   const auto body = [](Communicator& comm) { count_heads(comm, {"b"}, comm.rank() == 0 ? 5 : 4); };
   CHECK(failure_of(mesh_of(2, 2), body).culprits == Ranks{0});
   CHECK(failure_of(mesh_of(1, 2), body).culprits == Ranks{0, 1});

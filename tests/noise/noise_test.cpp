@@ -31,7 +31,7 @@ TEST_CASE("where nothing is measured, the limits are the manual's") {
   }
 }
 
-TEST_CASE("two samples of one normal error weight within the limit, and eight times that error does not") {
+TEST_CASE("two samples of one normal error stay within the limit, and eight times that error does not") {
   std::mt19937 random(0);
   std::normal_distribution<double> normal(0, 0.01);
   const NoiseModel model(kBf16, 0, kTypical);

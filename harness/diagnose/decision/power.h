@@ -12,7 +12,7 @@ struct OverallPower {
   double power = 0;
   double error = 0;  // from the reference
 
-  // A check that is whose own bounds are too wide still stops any error above this.
+  // A check whose own bounds are too wide still stops any error above this.
   static constexpr double kAlwaysCaught = margin::kWidestUseful / 2;
   bool is_too_wide() const { return power > margin::kWidestUseful; }
 };

@@ -1,4 +1,4 @@
-// The gradients are right, but weights stay where the reference's update.
+// The gradients are right, but weights stay as they were, while the reference's are updated.
 
 #include <algorithm>
 #include <set>

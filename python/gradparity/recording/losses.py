@@ -1,4 +1,4 @@
-"""OptimizerSteps what the loop logs, once per step or once per microbatch, into a step's loss and tokens."""
+"""Turns what the loop logs, once per step or once per microbatch, into a step's loss and tokens."""
 
 import math
 from dataclasses import dataclass, field
