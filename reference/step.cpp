@@ -82,14 +82,16 @@ NamedTensors PlainStep::backward(int number, StepResult& result, const Keep& kee
   const Index terms = model_.terms(batch);
   Tensors sums;
   Shape counts;
-  for (int index = 0; index < scenario_.train.accumulation; ++index) {
-    const Range rows = balanced(scenario_.data.batch, scenario_.train.accumulation, index);
+  for (int index = 0; index < scenario_.train.accumulation * parts_; ++index) {
+    const Range all = balanced(scenario_.data.batch, scenario_.train.accumulation, index / parts_);
+    const Range own = balanced(all.size(), parts_, index % parts_);
+    const Range rows{all.begin + own.begin, all.begin + own.end};
     const Batch part = select_rows(batch, rows, device_);
     context.begin({.step = number, .index = index, .first_row = rows.begin});
     const Tensor sum = model_.forward(context, part) * scenario_.train.loss_weight;
     sums.push_back(sum.detach());
     counts.push_back(model_.terms(part));
-    torch::autograd::grad({sum / terms * loss_scale_}, leaves, {}, false, false, /*allow_unused=*/true);
+    torch::autograd::grad({sum * (1 / static_cast<double>(terms) * loss_scale_)}, leaves, {}, false, false, /*allow_unused=*/true);
   }
 
   std::ranges::for_each(context.watcher().take_activations(), keep);

@@ -23,6 +23,9 @@ class PlainStep {
   PlainStep(const Model& model, const scenario::Scenario& scenario, scenario::Precision precision,
             at::Device device = at::kCPU, bool activations = false);
 
+  // Takes each microbatch in so many parts, as that many data ranks do. The shapes, and so the roundings, are then theirs.
+  void split_microbatches(int parts) { parts_ = parts; }
+
   // Runs step `number`. Microbatch m takes the m-th run of batch / accumulation consecutive rows.
   // Each record goes to `keep` as it is made, in the capture format's order, and nothing writes to its tensor again.
   // A skipped step has no grad_norm or clipped/, and a parameter without a gradient no grad/.
@@ -48,6 +51,7 @@ class PlainStep {
   scenario::Precision precision_;
   at::Device device_;
   bool activations_;
+  int parts_ = 1;
   double loss_scale_;
   NamedTensors weights_, buffers_, pinned_;
   Optimizer optimizer_;

@@ -7,6 +7,7 @@
 namespace gradparity::capture {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Change, op, at, keys)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Microbatch, data_rank, microbatch, weight, terms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Remark, code, text)
 
 // Calls `field(name, member)` for those that need no check, and are left out where they are empty or false.
@@ -27,6 +28,10 @@ void each_plain_field(auto& record, auto&& field) {
   field("pins", record.pins);
   field("caveats", record.caveats);
   field("unrecorded", record.unrecorded);
+  field("loss_size", record.loss_size);
+  field("microbatches", record.microbatches);
+  field("same_bits", record.same_bits);
+  field("noise", record.noise);
 }
 
 // The feature that a file with sketched entries lists in `requires`, and the name of the fields.

@@ -90,6 +90,13 @@ struct Change {
   Strings keys;
 };
 
+// One of the other run's microbatches, which a reference computed by itself.
+struct Microbatch {
+  int data_rank = 0, microbatch = 0;
+  double weight = 1;  // that one device gives its gradient, as the other run's backward pass produced that
+  double terms = 0;   // of its loss; 0 if not known
+};
+
 // A reason, with a code for programs and a sentence for people.
 struct Remark {
   std::string code, text;
@@ -126,6 +133,7 @@ struct Record {
   std::optional<double> loss_scale;
   std::optional<DType> weights_in_use;  // the dtype in which the forward pass gets most weights
   Strings params_not_stepped;           // their optimizer did not take this step, as another did
+  double loss_size = 0;                 // that the loss would have if none of its terms cancelled; 0 if not known
   std::vector<Change> changes;
   std::map<std::string, std::string> classes;  // by module
 
@@ -134,6 +142,11 @@ struct Record {
   Strings pins;                         // what this run was given from the other, such as "weights"
   std::vector<Remark> caveats;          // why it may differ from the other though both are right
   std::optional<Remark> unrecorded;     // why the run left no capture but this header
+
+  // Of a reference.
+  std::vector<Microbatch> microbatches;  // empty if it joined them
+  bool same_bits = false;                // its passes round as the other run's do, unless that is at fault
+  std::map<std::string, double> noise;   // by key: the relative error that disturbing its roundings gave
 };
 
 std::string file_name(Index step, int rank);

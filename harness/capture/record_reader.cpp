@@ -302,8 +302,6 @@ Record read_record(const Safetensors& file, const std::string& source) {
     if (sketched && needed.empty()) header["requires"].refuse("lacks \"sketch\", though the file has sketches; add it");
     const Entry& entry = record.entries.emplace_back(read_entry(item, file, record.mesh, sketched));
     if (entry.sketch) check_sketch(item, entry, std::nullopt);
-    if (!needed.empty() && !entry.sketch && is_for_sketching(entry))
-      item[kSketch].refuse(fmt::format("missing, though the file requires sketches; sketch {} too", entry.key));
   }
   if (contributes) record.contributions = read_contributions(header["contributions"], file, record.mesh);
   if (header["collectives"]) {

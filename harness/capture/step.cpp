@@ -55,8 +55,12 @@ void check_same_run(const Record& a, const Record& b) {
 }
 
 Step::Step(std::vector<Record> records) : records_(std::move(records)) {
-  const Record *sketched = nullptr, *whole = nullptr;
-  for (const Record& record : records_) {
+  // Sketches compare only with sketches, and a rank may have turned to them when its activations grew large.
+  has_sketches_ = std::ranges::any_of(records_, [](const Record& record) {
+    return std::ranges::any_of(record.entries, [](const Entry& entry) { return entry.sketch != nullptr; });
+  });
+  for (Record& record : records_) {
+    if (has_sketches_) record = sketched(std::move(record));
     check_same_run(first(), record);
     if (const auto [other, fresh] = rank_at_.emplace(record.place, record.rank); !fresh) {
       throw InputError("{}: mesh: has the same place as rank {}; give each rank its own index", record.source,
@@ -67,12 +71,9 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
       std::vector<Piece>& pieces = pieces_[entry.key];
       if (pieces.empty()) keys_.push_back(entry.key);
       pieces.push_back({record.rank, &entry});
-      if (is_for_sketching(entry)) (entry.sketch ? sketched : whole) = &record;
     }
   }
   join_parts(records_);
-  has_sketches_ = sketched != nullptr;
-  if (sketched != nullptr && whole != nullptr) disagree(*sketched, *whole, "whether it requires sketches");
   for (const auto& [key, pieces] : pieces_) {
     const bool local = has_rows(kind(key)) || is_per_microbatch(kind(key)) || kind(key) == Kind::state ||
                        kind(key) == Kind::updated_buffer;

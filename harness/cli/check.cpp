@@ -84,7 +84,7 @@ class Check {
     result.captures["candidate"] = out_ / name_of("candidate");
     if (outcome.problem) return result;
     if (!options_.no_reference && diagnose::decision::wants_reference(result.judgement)) {
-      const Capture reference = Capture::open(record_reference(candidate, outcome.capture));
+      const Capture reference = Capture::open(record_reference(candidate, outcome));
       result.captures["reference"] = out_ / name_of("reference");
       result.judgement = diagnose::judge(reference, candidate, {.overrides = overrides_});
     }
@@ -92,22 +92,25 @@ class Check {
     return result;
   }
 
-  Path record_reference(const Capture& candidate, const Path& recorded) {
+  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded) {
     const bool given = !options_.reference.empty();
+    const Strings command = given ? Strings{"sh", "-c", options_.reference}
+                                  : launch::as_one_process(job_.command, !recorded.device.empty());
     launch::Job job{"the reference",
                     name_of("reference"),
-                    given ? Strings{"sh", "-c", options_.reference} : launch::as_one_process(job_.command),
-                    {.start = job_.recording.start,
+                    command,
+                    {.start = candidate.steps().front(),
                      .steps = std::ssize(candidate.steps()),
-                     .sketch = candidate.step(candidate.steps().front())->has_sketches(),
                      .every_module = job_.recording.every_module,
-                     .candidate = recorded,
-                     .one_process = !given},
+                     .candidate = recorded.capture,
+                     .one_process = !given,
+                     .device = recorded.device},
                     job_.timeout};
     launch::RecordedRun outcome = record(job);
-    if (outcome.again && !launch::is_interrupted()) {
-      launch::say("the reference accumulates in place of the ranks, so it gets their microbatches in turn");
-      job.recording.in_turn = true;
+    // Each plan adds to the one before, so there are few.
+    while (!outcome.next_plan.is_null() && outcome.next_plan != job.recording.plan && !launch::is_interrupted()) {
+      launch::say("the reference has to take the job's microbatches in another way, so it starts again");
+      job.recording.plan = outcome.next_plan;
       outcome = record(job);
     }
     return outcome.capture;
@@ -116,7 +119,7 @@ class Check {
   launch::RecordedRun record(const launch::Job& job) {
     launch::RecordedRun outcome = launch::record_job(runner_, job);
     runs_[job.capture_name] = outcome;
-    if (outcome.problem && !outcome.again) launch::show_output(job, outcome);
+    if (outcome.problem && outcome.next_plan.is_null()) launch::show_output(job, outcome);
     return outcome;
   }
 

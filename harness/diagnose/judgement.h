@@ -100,7 +100,7 @@ struct Judgement {
   std::vector<Finding> findings;  // the root cause first
   Mesh mesh;
   std::vector<Place> places;  // by rank
-  std::string bounds;         // "measured" against a truth, "dtype", or "balance"; empty if nothing was compared
+  std::string bounds;         // "same_bits", "measured", "dtype" or "balance"; empty if nothing was compared
   bool repeat = false;        // a repeat of the reference widened the bounds
   std::vector<Named<Stage>> checked;
   std::vector<Unchecked> unchecked;

@@ -134,7 +134,10 @@ void StepJudge::decide(const Evidence& evidence, const Coverage& coverage) {
     note_reference(evidence.reference(), references, notes);
     note_once(notes);
   }
-  if (!doubt_) doubt_ = why_no_pass(evidence, coverage, !result_.power);
+  all_zero_ = all_zero_ && !evidence.gradients.empty() && std::ranges::all_of(evidence.gradients, [](const auto& each) {
+    return each.direct.aa == 0 && each.direct.bb == 0;
+  });
+  if (!doubt_ && !(evidence.is_joined_besides() && result_.power)) doubt_ = why_no_pass(evidence, coverage, !result_.power);
   unseen_clip_.add(evidence, coverage);
 }
 
@@ -184,7 +187,11 @@ Doubt StepJudge::doubt_about_run() {
   if (setup_.has_reference) {
     doubts = {ended_early(reference_, candidate_), skips_.doubt(), doubt_, unseen_clip_.doubt(),
               candidate_.idle_optimizer()};
-    if (!result_.power) {
+    if (!result_.power && all_zero_) {
+      doubts.emplace_back(NoVerdict{Reason::nothing_compared,
+                                    "every gradient is exactly zero, in the reference too; see that the loss depends "
+                                    "on the trained weights, and that some of its terms are not masked"});
+    } else if (!result_.power) {
       doubts.emplace_back(
           NoVerdict{Reason::nothing_compared,
                     "no gradient could be compared: each is zero, lost in rounding, left out, or from a "

@@ -54,6 +54,7 @@ class StepJudge {
   Doubt obstacle_;    // why no further step can be judged
   Doubt doubt_;       // why there can be no pass, though a later step may still show a fault
   Doubt unbalanced_;  // why a step that should have a balance has none
+  bool all_zero_ = true;  // every gradient of both runs, so far
   bool stopped_ = false, has_noted_ = false, has_looked_ = false, truth_should_measure_ = false;
 };
 

@@ -76,7 +76,8 @@ Json settings_of(const Recording& recording, const Path& work, const Path& captu
           {"saves_pins", recording.saves_pins},
           {"candidate", recording.candidate ? Json(recording.candidate->string()) : Json()},
           {"one_process", recording.one_process},
-          {"in_turn", recording.in_turn}};
+          {"device", recording.device.empty() ? Json() : Json(recording.device)},
+          {"plan", recording.plan}};
 }
 
 // The steps that a broken run left could pass by themselves. So its capture says what happened, and nothing else.
@@ -117,9 +118,14 @@ class Watch {
     const std::vector<Json> statuses = ending.problem == "stopped" ? statuses_ : read_statuses(folder_);
     RecordedRun result{.log = ending.output,
                        .output = end_of(ending.output, first_in(statuses, "raised")),
-                       .protection = ending.protection,
-                       .again = first_in(statuses, "again") != nullptr};
+                       .protection = ending.protection};
     result.problem = why_not_done(statuses, ending);
+    const bool crashed = result.problem && result.problem->code == diagnose::Reason::run_failed;
+    for (const Json& status : statuses) {
+      if (status["state"] == "again") result.next_plan = status["plan"];
+      if (crashed && status.contains("instead")) result.next_plan = status["instead"];
+      if (status.contains("device")) result.device = status["device"];
+    }
     return result;
   }
 

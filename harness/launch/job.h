@@ -1,6 +1,7 @@
 // Runs a user's command with the recorder inside it. python/gradparity/launching/job.py is the other side.
 #pragma once
 
+#include "harness/core/json.h"
 #include "harness/core/text.h"
 #include "harness/diagnose/judgement.h"
 #include "harness/launch/runner.h"
@@ -19,7 +20,8 @@ struct Recording {
   // Of a reference.
   std::optional<Path> candidate;  // the capture that it is for
   bool one_process = false;       // the command is the candidate's own
-  bool in_turn = false;           // it takes the ranks' microbatches one by one, and not together
+  std::string device;             // the GPU of the job's first rank, if it had one
+  Json plan;                      // what an earlier attempt has learnt that it must do
 };
 
 struct Job {
@@ -36,7 +38,8 @@ struct RecordedRun {
   std::string log;                             // the end of the job's output, which may not
   std::string output;                          // the last lines of that which are worth showing
   std::string protection;
-  bool again = false;  // a reference asks to be run in turn
+  std::string device;  // the GPU of its first rank, as CUDA_VISIBLE_DEVICES names it
+  Json next_plan;      // with which a reference that has not finished asks to be run again
 };
 
 RecordedRun record_job(Runner& runner, const Job& job);
@@ -44,7 +47,8 @@ RecordedRun record_job(Runner& runner, const Job& job);
 // Prints the end of a job's output, on standard error.
 void show_output(const Job& job, const RecordedRun& outcome);
 
-// Changes what mpirun, deepspeed or accelerate is asked for. torchrun is told from within, wherever it is called.
-Strings as_one_process(Strings command);
+// Changes what mpirun, deepspeed or accelerate is asked for. torchrun, and a script that starts its own ranks, are told
+// from within.
+Strings as_one_process(Strings command, bool has_gpu);
 
 }  // namespace gradparity::launch

@@ -8,8 +8,8 @@ namespace {
 
 struct Kind {
   Strings names;   // of the program or its module
-  Strings counts;  // flags that give a number of processes
-  bool insist;     // add the first if none is given, since its default is every device
+  Strings counts;   // flags that say how many processes, or which
+  Strings instead;  // of those; with none, each is set to 1
 };
 
 // Flags after the script's name are the script's.
@@ -19,31 +19,35 @@ bool is_script(const std::string& word) {
 
 }  // namespace
 
-Strings as_one_process(Strings command) {
-  static const std::vector<Kind> kKinds{
-      {{"mpirun", "mpiexec", "orterun", "prterun"}, {"-n", "-np", "--n", "--np", "-c", "-N", "-ppn"}, true},
-      {{"deepspeed", "ds", "deepspeed.launcher.runner"}, {"--num_gpus", "--num_accelerators"}, true},
-      {{"accelerate"}, {"--num_processes", "--num-processes"}, false},
+Strings as_one_process(Strings command, bool has_gpu) {
+  // deepspeed ignores CUDA_VISIBLE_DEVICES if it is given any of these, and would take GPU 0.
+  static const Strings kDeepSpeeds{"--num_gpus", "--num_accelerators", "--num_nodes", "--include", "-i", "--exclude", "-e",
+                                   "--hostfile", "-H"};
+  const std::vector<Kind> kinds{
+      {{"mpirun", "mpiexec", "orterun", "prterun"}, {"-n", "-np", "--n", "--np", "-c", "-N", "-ppn"}, {"-n", "1"}},
+      {{"deepspeed", "ds", "deepspeed.launcher.runner"},
+       kDeepSpeeds,
+       has_gpu ? Strings{"--hostfile", ""} : Strings{"--hostfile", "", "--num_gpus", "1"}},
+      // With several GPUs accelerate goes through torchrun. For one process it would start no process group.
+      {{"accelerate"}, has_gpu ? Strings{} : Strings{"--num_processes", "--num-processes"}, {}},
   };
   for (auto word = command.begin(); word != command.end() && !word->ends_with(".py"); ++word) {
     const auto kind = std::ranges::find_if(
-        kKinds, [&](const Kind& each) { return std::ranges::count(each.names, Path(*word).filename().string()) > 0; });
-    if (kind == kKinds.end()) continue;
+        kinds, [&](const Kind& each) { return std::ranges::count(each.names, Path(*word).filename().string()) > 0; });
+    if (kind == kinds.end()) continue;
     const auto end = std::find_if(word + 1, command.end(), is_script);
     // With that flag accelerate refuses one process, and goes through torchrun.
     if (std::find(word, end, "--multi_gpu") != end) return command;
-    bool given = false;
+    Strings changed(command.begin(), word + 1);
+    std::ranges::copy(kind->instead, std::back_inserter(changed));
     for (auto flag = word + 1; flag != end; ++flag) {
       const std::string name = flag->substr(0, flag->find('='));
-      if (std::ranges::count(kind->counts, name) == 0) continue;
-      given = true;
-      if (name != *flag)
-        *flag = name + "=1";
-      else if (flag + 1 != end)
-        *(flag + 1) = "1";
+      const bool counts = std::ranges::count(kind->counts, name) > 0;
+      if (!counts || kind->instead.empty()) changed.push_back(counts ? name + "=1" : *flag);
+      if (counts && name == *flag && flag + 1 != end) ++flag;
     }
-    if (!given && kind->insist) command.insert(word + 1, {kind->counts[0], "1"});
-    return command;
+    changed.insert(changed.end(), end, command.end());
+    return changed;
   }
   return command;
 }

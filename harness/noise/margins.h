@@ -53,6 +53,8 @@ constexpr double kMeanRoundings = 16;
 constexpr double kReweightedGap = 1.0 / 4, kReweightedSkew = 1.0 / 16;
 // Wrong weights give an error of about their skew, in most tensors.
 constexpr double kLeastOfSkew = 0.5, kMostOfSkew = 4, kMedianOfError = 1.0 / 16;
+// Shares of the loss that differ by less than this are one share, computed in two ways.
+constexpr double kUnequalShares = 1e-4;
 // Gradients differ beyond doubt at this many times the measured noise, or this share of the assumed bound.
 constexpr double kAboveMeasured = 2, kAboveAssumed = 1.0 / 4;
 
@@ -83,6 +85,8 @@ constexpr double kUpdate = 4;
 constexpr double kLeastToLearn = 64, kLearnedShare = 1.5;
 // An earlier step's errors are known only on average, and can turn some elements' updates round. So many in one part.
 constexpr double kFlips = 2;
+// From the same gradients, one kernel gives the same weights but for the last bit of so many.
+constexpr double kFlippedWeights = 4;
 // A weight that never moved is a fault if the reference moved this many of its judged elements, and 1 in this many.
 constexpr double kLeastMoved = 8;
 // An error that is carried from one step into the next, or from a gradient into its square.

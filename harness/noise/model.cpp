@@ -84,7 +84,7 @@ double Drift::effect() const {
 }
 
 NoiseModel::NoiseModel(Rounding rounding, double drift, Typical typical)
-    : rounding_(rounding), drift_(drift), typical_(typical), deviations_(deviations(typical.tensors)) {}
+    : declared_(rounding), rounding_(rounding.between_runs()), drift_(drift), typical_(typical), deviations_(deviations(typical.tensors)) {}
 
 Estimate NoiseModel::assumed(double roundoff, std::size_t tensors) {
   const Arithmetic& arithmetic = arithmetic_of(roundoff);
@@ -124,7 +124,7 @@ Estimate NoiseModel::tensor(const Observation& seen) const {
         std::max(estimate.limit, strict(seen.elements, seen.size, seen.sketched) - rounding_.sum * seen.size + residue);
   }
   const double repeat = from_sample(seen.repeat, typical_.repeat, seen);
-  return {std::hypot(estimate.expected, repeat), estimate.limit + widen * repeat + certain(seen.size)};
+  return {std::hypot(estimate.expected, repeat), estimate.limit + widen * repeat + certain(seen.size) + seen.summing};
 }
 
 Estimate NoiseModel::part(const Observation& seen, const Observation& whole, std::size_t count) const {
@@ -242,6 +242,13 @@ Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
 }
 
 double NoiseModel::update(const UpdateObservation& seen) {
+  if (seen.same_bits) {
+    // A vectorised loop may round its last elements otherwise, which turns the last bit of a few weights.
+    const double typical = seen.weights * std::sqrt(std::min(1.0, margin::kFlippedWeights / std::max(seen.elements, 1.0)));
+    const double turned = seen.moved <= margin::kFlippedWeights ? seen.moved_weights : 0;
+    return assumed(std::min(seen.master, unit_roundoff(DType::fp32))).limit * seen.size +
+           2 * seen.master * std::max(typical, turned);
+  }
   double predicted = seen.predicted;
   // The reference shows how little of a gradient's error this optimizer passes on: almost none, in Adam's first step.
   if (seen.noise && seen.elements >= margin::kLeastToLearn && seen.predicted_noise > 0) {

@@ -24,8 +24,12 @@ struct Rounding {
   double compute = 0;  // of the coarsest arithmetic in the forward and backward passes
   double sum = 0;      // what summing gradients over ranks and microbatches, and storing them, adds
   bool flips = false;  // float8: a rounding that goes the other way spreads, and the reference may have had none
+  bool same_bits = false;  // the two runs' passes round alike, so only what follows them can set the runs apart
 
   bool narrow() const { return compute > unit_roundoff(DType::fp32); }
+
+  // What may differ between the two runs.
+  Rounding between_runs() const;
 };
 
 // The gradients' dtype stands in for whatever the run leaves undeclared.
@@ -44,6 +48,7 @@ struct Observation {
   std::optional<double> noise;  // the reference from a finer truth
   double repeat = 0;            // the repeat from the reference
   bool sketched = false;        // all three are estimates
+  double summing = 0;           // the most that two sums of the same contributions may differ by
 };
 
 // What holds for all tensors of a stage.
@@ -73,6 +78,8 @@ struct UpdateObservation {
   double predicted_noise = 0;   // the same prediction, for that
   double master = 0;            // the roundoff of the weights
   double flip = 0;  // the error of one element that an earlier step's error turns round; 0 in the first step
+  bool same_bits = false;  // the same kernel got the same gradients in both runs
+  double moved = 0, moved_weights = 0;  // the elements whose new values differ, and the length of those
 };
 
 // What is known of the sum that makes one gradient. Lengths are L2 norms, before the common factor.
@@ -102,9 +109,9 @@ class NoiseModel {
   // `drift` is the relative error that weights which drifted apart in earlier steps explain.
   explicit NoiseModel(Rounding rounding, double drift = 0, Typical typical = {});
   NoiseModel() : NoiseModel(Rounding{}) {}
-  NoiseModel with(const Typical& typical) const { return NoiseModel(rounding_, drift_, typical); }
+  NoiseModel with(const Typical& typical) const { return NoiseModel(declared_, drift_, typical); }
 
-  const Rounding& rounding() const { return rounding_; }
+  const Rounding& rounding() const { return declared_; }
   double drift() const { return drift_; }
   const Typical& typical() const { return typical_; }
 
@@ -187,7 +194,7 @@ class NoiseModel {
   double from_sample(double own, double typical, const Observation& seen) const;
   double certain(double size) const;
 
-  Rounding rounding_;
+  Rounding declared_, rounding_;  // the second is that between the runs
   double drift_;
   Typical typical_;
   double deviations_;  // how far out the false-alarm rate lies, when the stage's tensors share it

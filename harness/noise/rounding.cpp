@@ -52,6 +52,10 @@ Rounding rounding_of(const capture::Step& step) {
   return rounding;
 }
 
+Rounding Rounding::between_runs() const {
+  return same_bits ? Rounding{std::min(compute, unit_roundoff(DType::fp32)), sum} : *this;
+}
+
 Rounding coarser(const Rounding& a, const Rounding& b) {
   return {std::max(a.compute, b.compute), std::max(a.sum, b.sum), a.flips || b.flips};
 }

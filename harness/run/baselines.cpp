@@ -25,11 +25,11 @@ bool Baselines::make_truth() {
   return true;
 }
 
-bool Baselines::make_reference(const Precision& precision) {
-  if (reference_precision_ == precision) return false;
+bool Baselines::make_reference(const Precision& precision, std::optional<int> data_ranks) {
+  if (reference_kind_ == std::pair(precision, data_ranks)) return false;
   reference_ = {};
-  reference_ = precision == exact_ ? truth_ : run(precision, false);
-  reference_precision_ = precision;
+  reference_ = precision == exact_ ? truth_ : run(precision, false, {}, data_ranks);
+  reference_kind_ = {precision, data_ranks};
   return true;
 }
 
@@ -60,13 +60,14 @@ WeightParts Baselines::put_aside(const reference::NamedTensors& weights) {
 // bounds of later steps would have to allow for it. Instead every run starts each step from the truth's weights,
 // rounded to fp32. Optimizer state is never touched, so a fault in it still shows.
 capture::Capture Baselines::run(const Precision& precision, bool sets_weights,
-                                const std::vector<reference::NamedTensors>& routing) {
+                                const std::vector<reference::NamedTensors>& routing, std::optional<int> data_ranks) {
   const bool large = is_large(model_.blueprint());
   if (large) release_memory();
-  machine_.use_cores(1, large);
+  machine_.use_cores(data_ranks.value_or(1), large);  // the bits of a matrix product may depend on the threads
   const c10::DeviceGuard on_device(machine_.device());
   const parallel::RunSetup job{model_, scenario_, {}, precision, machine_.device(), *scenario_.capture.activations};
   reference::PlainStep plain(model_, scenario_, precision, job.device, job.activations);
+  plain.split_microbatches(data_ranks.value_or(1));
   // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
   const bool keeps_clipped = policy_.saved || std::ranges::count(scenario_.precisions, precision) > 0;
   const bool weights_alone = model_.blueprint().experts > 0 && routing.empty();
@@ -83,6 +84,7 @@ capture::Capture Baselines::run(const Precision& precision, bool sets_weights,
       if (weights_alone || (!keeps_clipped && capture::kind(tensor.key) == capture::Kind::clipped)) return;
       policy_.mode.sketch ? add_sketched({whole_entry(tensor)}, record) : record.entries.push_back(whole_entry(tensor));
     });
+    record.same_bits = data_ranks.has_value();
     record.skipped = result.skipped;
     record.routing = result.flips;
     record = policy_.as_evidence(std::move(record));

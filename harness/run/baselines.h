@@ -18,8 +18,8 @@ class Baselines {
 
   // Makes the truth, unless it is there. Returns whether it made one.
   bool make_truth();
-  // Likewise. Only the latest reference is kept.
-  bool make_reference(const scenario::Precision& precision);
+  // Likewise. Only the latest reference is kept. With `data_ranks`, it takes those ranks' microbatches one by one.
+  bool make_reference(const scenario::Precision& precision, std::optional<int> data_ranks);
 
   // Rounding decides between experts that nearly tie, so a run with experts has baselines of its own, which take its
   // choices. These are by step.
@@ -31,7 +31,7 @@ class Baselines {
 
  private:
   capture::Capture run(const scenario::Precision& precision, bool sets_weights,
-                       const std::vector<reference::NamedTensors>& routing = {});
+                       const std::vector<reference::NamedTensors>& routing = {}, std::optional<int> data_ranks = {});
   WeightParts put_aside(const reference::NamedTensors& weights);
 
   const reference::Model& model_;
@@ -43,7 +43,7 @@ class Baselines {
   std::vector<WeightParts> common_;
   bool has_truth_ = false;
   capture::Capture truth_, reference_;
-  std::optional<scenario::Precision> reference_precision_;
+  std::optional<std::pair<scenario::Precision, std::optional<int>>> reference_kind_;
 };
 
 }  // namespace gradparity::run

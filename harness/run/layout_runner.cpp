@@ -5,6 +5,7 @@
 #include "harness/diagnose/step_judge.h"
 #include "harness/faults/catalogue.h"
 #include "harness/run/commands.h"
+#include "harness/run/recording.h"
 #include "harness/run/sharded_run.h"
 #include "harness/scenario/scenario.h"
 
@@ -82,7 +83,17 @@ Path LayoutRunner::folder_of(const std::string& name) const { return captures_ /
 
 std::string LayoutRunner::baseline_name(const char* which, const Layout& layout, const Precision& precision) const {
   if (routes()) return fmt::format("{}-{}", which, run_name(layout, precision));
-  return which == std::string_view("truth") ? which : fmt::format("{}-{}", which, precision.name);
+  if (which == std::string_view("truth")) return which;
+  const auto ranks = ranks_to_repeat(layout, precision);
+  return fmt::format("{}-{}{}", which, precision.name, ranks > 1 ? fmt::format("-in-{}-parts", *ranks) : "");
+}
+
+// In 16 bits, a reference with the data ranks' own shapes is a thousand times nearer to them than a joined one. Float8
+// takes its scales over all ranks' rows, and so needs those joined.
+std::optional<int> LayoutRunner::ranks_to_repeat(const Layout& layout, const Precision& precision) const {
+  const capture::Precision declared = blank_record(job(layout, precision), 0, 0).precision;
+  if (routes() || declared.float8 || !narrower(*declared.compute, DType::fp32)) return std::nullopt;
+  return layout.ranks() == layout.data_ranks() ? layout.data_ranks() : 1;
 }
 
 std::vector<Path> LayoutRunner::capture_folders() const {
@@ -139,12 +150,12 @@ report::Report LayoutRunner::plan() const {
   return report;
 }
 
-void LayoutRunner::prepare_baselines(const Precision& precision) {
+void LayoutRunner::prepare_baselines(const Layout& layout, const Precision& precision) {
   if (evidence_.no_reference || !machine_.leads()) return;
   const bool saves = !captures_.empty() && !routes();
   if (baselines_->make_truth() && saves) save(baselines_->truth(), folder_of("truth"));
-  if (!routes() && baselines_->make_reference(precision) && saves)
-    save(baselines_->reference(), folder_of("reference-" + precision.name));
+  if (!routes() && baselines_->make_reference(precision, ranks_to_repeat(layout, precision)) && saves)
+    save(baselines_->reference(), folder_of(baseline_name("reference", layout, precision)));
 }
 
 void LayoutRunner::save_run(const Layout& layout, const Precision& precision, const capture::Capture& candidate,
@@ -160,7 +171,7 @@ void LayoutRunner::save_run(const Layout& layout, const Precision& precision, co
 
 report::Run LayoutRunner::run(const Layout& layout, const Precision& precision,
                               const std::vector<scenario::Fault>& faults) {
-  prepare_baselines(precision);
+  prepare_baselines(layout, precision);
   // Each step is judged as it ends. It waits only to be saved, or for baselines that take its routing.
   std::optional<diagnose::StepJudge> judge;
   const bool compares = !evidence_.no_reference;

@@ -48,9 +48,10 @@ class LayoutRunner {
   parallel::RunSetup job(const scenario::Layout& layout, const scenario::Precision& precision) const;
   void prepare_policy();
   bool routes() const { return model_->blueprint().experts > 0; }
+  std::optional<int> ranks_to_repeat(const scenario::Layout& layout, const scenario::Precision& precision) const;
   std::string baseline_name(const char* which, const scenario::Layout& layout,
                             const scenario::Precision& precision) const;
-  void prepare_baselines(const scenario::Precision& precision);
+  void prepare_baselines(const scenario::Layout& layout, const scenario::Precision& precision);
   void save_run(const scenario::Layout& layout, const scenario::Precision& precision, const capture::Capture& candidate,
                 report::Run& result) const;
   Path folder_of(const std::string& name) const;

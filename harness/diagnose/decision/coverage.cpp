@@ -232,6 +232,12 @@ Coverage coverage_of(const Evidence& evidence) {
                     "do; outputs may be in either type",
                     name_of(*own), name_of(*theirs)));
   }
+  if (evidence.is_joined_besides()) {
+    coverage.notes.push_back(fmt::format(
+        "step {} took the ranks' rows as one batch, to see whether their split matters. That rounds otherwise, so the "
+        "sensitivity is that of the steps before",
+        evidence.step()));
+  }
   if (evidence.truth == Truth::far) {
     coverage.notes.emplace_back(
         "the high-precision run (--truth) differs from both runs, which agree, so the bounds come from the dtype");
@@ -277,6 +283,7 @@ std::pair<Replicas, Replicas> check_open_replicas(const Evidence& evidence, cons
 
 void remember(const Evidence& evidence, const Coverage& coverage, History& history) {
   ++history.steps;
+  history.took_microbatches |= !evidence.reference().first().microbatches.empty();
   history.counters.insert(evidence.counters.begin(), evidence.counters.end());
   history.previous = evidence.runs.candidate;
   for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {

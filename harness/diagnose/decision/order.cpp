@@ -38,6 +38,7 @@ std::span<const RuleGroup> rule_groups() {
       // The loss, the backward pass and the gradients are read together, as one cause can show in all three.
       {loss, rules::loss_scale_mismatch},
       {loss, rules::non_finite},
+      {loss, rules::unequal_shares},
       {backward, rules::cast_mismatch},
       {backward, rules::non_finite, cause, first},
       {gradients, rules::cast_mismatch},

@@ -22,6 +22,7 @@ std::string describe_pins(const Strings& pins) {
   static const std::map<std::string, std::string> kWords{{"optimizer", "optimizer state"},
                                                          {"settings", "optimizer settings"},
                                                          {"rng", "random numbers"},
+                                                         {"gradients", "gradients for its update"},
                                                          {"routing", "choice of experts"}};
   Strings words;
   for (const std::string& pin : pins) words.push_back(kWords.contains(pin) ? kWords.at(pin) : pin);
@@ -51,6 +52,8 @@ Judgement without_reference(Judgement alone, const NoVerdict& why) {
 
 Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference) {
   if (compared.verdict == Verdict::pass) {
+    // The reference has no say on a step that it did not take.
+    if (!alone.findings.empty() && !reference.has(alone.findings[0].step)) return alone;
     const Strings pins = reference.step(reference.steps().back())->first().pins;
     compared.notes.push_back(fmt::format("the reference was given the job's {}", describe_pins(pins)));
     // Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.

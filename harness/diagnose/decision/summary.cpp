@@ -25,6 +25,13 @@ SumChecks all_of(const Balance& balance) {
   return checks;
 }
 
+// Where this step's bounds come from, unless an earlier step's were looser.
+std::string looser_bounds(const Evidence& evidence, const std::string& earlier) {
+  if (earlier == "dtype") return earlier;
+  if (evidence.noise.rounding().same_bits) return earlier.empty() ? "same_bits" : earlier;
+  return evidence.measured() || evidence.has_stated_noise() ? "measured" : "dtype";
+}
+
 }  // namespace
 
 void Summary::note(const std::string& text) {
@@ -130,15 +137,15 @@ void Summary::add(const Evidence& evidence, const Coverage& coverage) {
   // A capture without contributions never offered a balance, and the comparison leaves nothing open for it.
   const Balance* balance = evidence.candidate().first().contributions ? &evidence.balance : nullptr;
   add_step(evidence.candidate(), coverage, balance);
-  if (!coverage.admitted(evidence, Stage::gradients).empty())
-    judgement_.bounds = evidence.measured() && judgement_.bounds != "dtype" ? "measured" : "dtype";
+  if (!coverage.admitted(evidence, Stage::gradients).empty() && !evidence.is_joined_besides())
+    judgement_.bounds = looser_bounds(evidence, judgement_.bounds);
   judgement_.repeat = judgement_.repeat || evidence.runs.repeat != nullptr;
   StepScalars& scalars = judgement_.steps.back();
   scalars.loss = evidence.loss.combined;
   scalars.reference_loss = evidence.loss.expected;
   scalars.reference_grad_norm = first_value(evidence.reference(), key_of(Kind::grad_norm));
   add_tensors(evidence, coverage, balance);
-  if (!judgement_.findings.empty()) return;
+  if (!judgement_.findings.empty() || (evidence.is_joined_besides() && judgement_.power)) return;
   add_residue(evidence, coverage);
   auto power = power_of(evidence, coverage);
   if (!power) return;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "harness/compare/viewed_tensor.h"
-#include "harness/diagnose/evidence/evidence.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
 namespace {
@@ -41,6 +41,7 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
                              .repeat = beside(so_far.runs.repeat.get(), rows.repeat)});
   }
   measure_all(found.tensors);
+  take_stated_noise(found.tensors, so_far);
   bound_by_noise(found.tensors, so_far.noise.with(typical_of(found.tensors)), so_far.overrides);
 
   // Without inputs the order of the rows is a guess, which one tensor that matches bears out.
@@ -67,6 +68,7 @@ void allow_for_late_scaling(Activations& backward, const Evidence& so_far) {
     tensor = std::move(scaled);
   }
   measure_all(backward.tensors);
+  take_stated_noise(backward.tensors, so_far);
   bound_by_noise(backward.tensors, so_far.noise.with(typical_of(backward.tensors)), so_far.overrides);
 }
 

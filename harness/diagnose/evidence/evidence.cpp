@@ -15,6 +15,19 @@ bool is_finer(const Step& truth, const Step& reference, const Step& candidate) {
   return finer && noise::rounding_of(candidate).compute <= expected;
 }
 
+// A reference that was not made for this very run shows by its microbatches' losses whether it rounds as that does.
+bool has_same_forward_passes(const Step& reference, const Step& candidate) {
+  const auto losses_of = [](const Step& step) {
+    std::multiset<double> losses;
+    for (int rank = 0; rank < step.ranks(); ++rank) {
+      for (double loss : step.values(key_of(Kind::microbatch_loss), rank)) losses.insert(std::isnan(loss) ? 0 : loss);
+    }
+    return losses;
+  };
+  const auto own = losses_of(candidate);
+  return candidate.mesh().size(Role::data) == candidate.ranks() && !own.empty() && own == losses_of(reference);
+}
+
 }  // namespace
 
 bool Evidence::skipped() const {
@@ -26,6 +39,20 @@ bool Evidence::overflowed() const {
   const auto infinite = [](const Comparison& tensor) { return !std::isfinite(tensor.distance + tensor.direct.dd); };
   return skipped() && std::ranges::any_of(gradients, infinite);
 }
+
+bool Evidence::computes_alike() const {
+  return compute == reference_compute && candidate().first().weights_in_use == reference().first().weights_in_use;
+}
+
+bool Evidence::is_made_for_candidate() const {
+  return reference().first().made_for && reference().first().made_for == candidate().first().run;
+}
+
+bool Evidence::has_stated_noise() const { return !reference().first().noise.empty() && !measured() && computes_alike(); }
+
+bool Evidence::is_joined_besides() const { return history.took_microbatches && reference().first().microbatches.empty(); }
+
+bool Evidence::has_same_update_inputs() const { return is_made_for_candidate() && std::ranges::count(reference().first().pins, "gradients") > 0; }
 
 Selection Evidence::of(Stage stage) const {
   switch (stage) {
@@ -47,8 +74,10 @@ Evidence gather(RunSteps runs, const RunSteps& next, const History& history, con
   const Step &reference = found.reference(), &candidate = found.candidate();
   found.compute = noise::compute_dtype(candidate);
   found.reference_compute = noise::compute_dtype(reference);
-  const noise::Rounding rounding = coarser(noise::rounding_of(reference), noise::rounding_of(candidate));
-  if (const Step* truth = found.runs.truth.get()) {
+  noise::Rounding rounding = coarser(noise::rounding_of(reference), noise::rounding_of(candidate));
+  rounding.same_bits = reference.first().same_bits && found.computes_alike() &&
+ (found.is_made_for_candidate() || has_same_forward_passes(reference, candidate));
+  if (const Step* truth = rounding.same_bits ? nullptr : found.runs.truth.get()) {
     found.truth = is_finer(*truth, reference, candidate) ? Truth::measures : Truth::no_finer;
   }
 
@@ -58,6 +87,8 @@ Evidence gather(RunSteps runs, const RunSteps& next, const History& history, con
     found.gradients = measure_kind(Kind::grad, found);
   }
   found.noise = NoiseModel(rounding);
+  found.balances = balances_of(reference, candidate, overrides);
+  take_stated_noise(found.gradients, found);
   found.state = compare_state(found);
   found.counters = sum_counters(found.state, found);
   const NoiseModel drifted(rounding, drift_of(found));
@@ -76,7 +107,6 @@ Evidence gather(RunSteps runs, const RunSteps& next, const History& history, con
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
   allow_for_late_scaling(found.backward, found);
   if (failing(found.gradients).empty()) found.loss.allow_for(found.backward.factor);
-  found.balances = balances_of(reference, candidate, overrides);
   found.balance = balance_beside_reference(found);
   found.clipping = compare_clipping(found);
   found.updates = compare_updates(found, next);

@@ -68,6 +68,16 @@ struct Evidence {
   bool overflowed() const;
   bool aborted() const { return !candidate().aborted().empty(); }
 
+  bool is_made_for_candidate() const;  // the reference, by `check`
+  // In the same types, so that what the reference says of its roundings holds for the candidate's.
+  bool computes_alike() const;
+  // The reference has measured its gradients' noise itself.
+  bool has_stated_noise() const;
+  // Earlier steps took the microbatches one by one. This one only adds whether their split matters.
+  bool is_joined_besides() const;
+  // The reference's optimizer got the candidate's gradients, in this step and those before.
+  bool has_same_update_inputs() const;
+
   Selection of(Stage stage) const;
 };
 

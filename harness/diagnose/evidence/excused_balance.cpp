@@ -70,6 +70,7 @@ std::shared_ptr<const Step> at_final_scale(const std::shared_ptr<const Step>& st
   if (factor == 1) return step;
   std::vector<capture::Record> records = step->records();
   for (capture::Record& record : records) {
+    record.loss_size *= std::abs(factor);
     for (capture::Entry& entry : record.entries) {
       const Kind kind = capture::kind(entry.key);
       if (kind == Kind::loss || kind == Kind::microbatch_loss || stage_of(kind) == Stage::backward)

@@ -32,6 +32,32 @@ Comparisons measure_kind(Kind kind, const Evidence& so_far) {
   return stage;
 }
 
+void take_stated_noise(Comparisons& stage, const Evidence& so_far) {
+  std::map<std::string, double> summing;
+  // The reference adds up as many terms as the candidate, so without contributions it is taken to round as much.
+  const auto& [own_sums, theirs] = so_far.balances;
+  for (const Balance* balance : {&own_sums, theirs.checks.empty() ? &own_sums : &theirs}) {
+    for (const SumCheck& check : balance->checks) summing[check.key] += std::abs(balance->factor) * check.limit;
+  }
+  const auto& stated = so_far.reference().first().noise;
+  std::vector<double> all;
+  for (const auto& [key, error] : stated) all.push_back(error);
+  const double typical = noise::median(all);
+  for (Comparison& tensor : stage) {
+    noise::Observation& seen = tensor.observed;
+    if (so_far.noise.rounding().same_bits || !so_far.reference().first().microbatches.empty()) seen.summing = summing[tensor.key];
+    if (!so_far.has_stated_noise()) continue;
+    const auto own = stated.find(tensor.key);
+    if (own == stated.end() || so_far.is_joined_besides()) {
+      seen.repeat = std::max(seen.repeat, (own == stated.end() ? typical : own->second) * seen.size);
+    } else {
+      seen.noise = own->second * seen.size;
+      // Nothing was measured of single elements, so those keep the dtype's bound.
+      tensor.peak = std::max(0.0, tensor.peak - margin::kPeak * so_far.noise.assumed().limit);
+    }
+  }
+}
+
 bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding, Index step) {
   const NoiseModel model(rounding, 0, typical_of(gradients));
   std::vector<double> apart;

@@ -141,7 +141,7 @@ LossEvidence compare_losses(const LossInputs& in, const NoiseModel& model, const
   if (const auto repeat = scalar(in.repeat, Kind::loss, true)) loss.repeat = first_copy(*repeat);
   measure(loss);
   // Terms of both signs can cancel, and leave their rounding errors.
-  double size = loss.observed.size;
+  double size = std::max(loss.observed.size, in.reference.first().loss_size);
   const auto values = by_rank(in.candidate, key);
   const auto negative = [](double value) { return value < 0; };
   if (std::ranges::any_of(values, negative) && !std::ranges::all_of(values, negative)) {

@@ -24,6 +24,7 @@ ParameterGroup read_group(const Json& entry) {
                        .lr = number(field(settings, "lr"))};
   group.settings = settings;
   if (field(entry, "at").is_string()) group.at = entry["at"];
+  if (field(entry, "kernel").is_string()) group.kernel = entry["kernel"];
   if (settings.contains("betas")) group.adaptive = number(field(settings, "eps"));
   for (const Json& pattern : names) {
     if (names.is_array() && pattern.is_string()) group.names.add(pattern);

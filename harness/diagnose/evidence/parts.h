@@ -9,6 +9,9 @@ namespace gradparity::diagnose::evidence {
 // The keys of one kind that both runs have, measured but not yet bounded.
 Comparisons measure_kind(Kind kind, const Evidence& so_far);
 
+// Adds what the reference has found out by itself to the observations of these gradients or activations.
+void take_stated_noise(Comparisons& stage, const Evidence& so_far);
+
 // Whether the two runs share most of their distance from the truth, as when a model rounds an input that it is very
 // sensitive to. Such a distance says nothing of how far apart they may be.
 bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding, Index step);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::evidence {
@@ -21,12 +22,14 @@ enum Sum : std::uint8_t {
   kJudged,          // elements
   kMoved,           // judged elements that the reference moved
   kCandidateMoved,  // any elements that the candidate moved
+  kDiffering,  // judged elements whose update is not the baseline's
   kTouched,         // any elements with a gradient
   kBaseline,        // squares from here on: the baseline's update
   kProduct,         // the candidate's update times the baseline's
   kError,           // the candidate's from it
   kNoise,           // the reference's from it
   kWeights,
+  kDifferingWeights,
   kOwnWeighted,  // the gradient's relative error times the update, for the candidate
   kOwnPlain,     // that error alone
   kRefWeighted,  // and both for the reference
@@ -42,6 +45,8 @@ struct Mask {
   Errors earlier;      // earlier alone: it lives on in the optimizer's state
   Errors common;       // relative, and shared by all elements: of the clip's coefficient, and of the optimizer's norms
   double counted = 1;  // the share of the candidate's present errors that is carried into the bound
+  bool same_gradients = false;  // both optimizers got the candidate's, whatever the reference had computed
+  bool same_kernel = false;  // and they do the same with them
   bool zeros = true;   // whether elements with no gradient are judged
 };
 
@@ -54,7 +59,8 @@ void add_updates(const Mask& mask, const compare::Window& window, Tally& total) 
   for (std::size_t i = 0; i < window.count; ++i) {
     const double own = v[1][i] - v[0][i], ref = v[4][i] - v[3][i], expected = v[base + 1][i] - v[base][i];
     const double gradient = std::abs(v[base + 2][i]);
-    const double own_error = std::abs(v[2][i] - v[base + 2][i]), ref_error = std::abs(v[5][i] - v[base + 2][i]);
+    const double own_error = mask.same_gradients ? 0 : std::abs(v[2][i] - v[base + 2][i]);
+    const double ref_error = std::abs(v[5][i] - v[base + 2][i]);
     sum[kApart] += (v[1][i] - v[4][i]) * (v[1][i] - v[4][i]);
     sum[kTouched] += gradient != 0 ? 1 : 0;
     sum[kCandidateMoved] += own != 0 ? 1 : 0;
@@ -72,6 +78,8 @@ void add_updates(const Mask& mask, const compare::Window& window, Tally& total) 
     sum[kProduct] += own * expected;
     sum[kError] += (own - expected) * (own - expected);
     sum[kNoise] += (ref - expected) * (ref - expected);
+    sum[kDiffering] += own != expected ? 1 : 0;
+    sum[kDifferingWeights] += own != expected ? v[4][i] * v[4][i] : 0;
     sum[kWeights] += v[4][i] * v[4][i];
     sum[kOwnPlain] += own_share * own_share;
     sum[kOwnWeighted] += own_share * own_share * expected * expected;
@@ -92,7 +100,9 @@ noise::UpdateObservation observe(const Tally& tally, const Mask& mask, double ma
           .noise = measured ? std::optional(std::sqrt(sum[kNoise])) : std::nullopt,
           .predicted_noise = std::sqrt(sum[kRefWeighted] + sum[kRefPlain] * mean) + mask.common.reference * size,
           .master = master,
-          .flip = mask.earlier.candidate > 0 ? 2 * tally.peaks[kLargestExpected] : 0};
+          .flip = mask.earlier.candidate > 0 ? 2 * tally.peaks[kLargestExpected] : 0,
+          .same_bits = mask.same_kernel,
+ .moved = sum[kDiffering], .moved_weights = std::sqrt(sum[kDifferingWeights])};
 }
 
 // Where rounding hides the size of an update, it still shows that there was one.
@@ -104,7 +114,7 @@ bool stood_still(const Tally& tally) {
 // The relative error of the global norm, and so of the clip's coefficient.
 Errors common_errors(const Evidence& evidence) {
   double apart = 0, noise = 0, size = 0, norms = 0;
-  if (evidence.overflowed()) return {};
+  if (evidence.overflowed() || evidence.has_same_update_inputs()) return {};
   for (const Comparison& gradient : evidence.gradients) {
     apart = std::hypot(apart, gradient.carried());
     noise = std::hypot(noise, gradient.observed.noise.value_or(0));
@@ -126,6 +136,7 @@ class UpdateJudge {
  public:
   UpdateJudge(const Evidence& evidence, const RunSteps& next)
       : evidence_(evidence),
+        own_groups_(evidence.candidate()), their_groups_(evidence.reference()),
         common_(common_errors(evidence)),
         after_(evidence.runs.record_updates() ? evidence.runs : next),
         after_kind_(evidence.runs.record_updates() ? Kind::updated : Kind::param),
@@ -215,8 +226,10 @@ class UpdateJudge {
     const double gradient = expected.gradient ? expected.gradient->norm(0, 2) : 0;
     const double noise = mask.noise * std::sqrt(static_cast<double>(own.after->size()));
     const double error = mask.common.candidate + (gradient > 0 ? noise / gradient : 1);
-    const double stored =
-        (margin::kOneOperation * master + 2 * own.after->layout().resolution) * expected.after->norm(0, 2);
+    const double weights = expected.after->norm(0, 2);
+    const double rounded = mask.same_kernel ? 2 * std::sqrt(margin::kFlippedWeights) * expected.after->norm(0, HUGE_VAL)
+                                            : margin::kOneOperation * weights;
+    const double stored = master * rounded + 2 * own.after->layout().resolution * weights;
     result.observed.size = sums.baseline();
     result.distance = sums.distance();
     result.direct = {
@@ -225,7 +238,8 @@ class UpdateJudge {
         .dd = result.direct.dd,
         .peak_b = std::max(result.direct.peak_b, sums.baseline() / std::sqrt(static_cast<double>(own.after->size())))};
     result.parts.clear();
-    allow(result, NoiseModel::unmasked_update(error) * sums.baseline() + stored, 0, evidence_.overrides);
+    const double relative = mask.same_gradients ? NoiseModel::assumed(master).limit : NoiseModel::unmasked_update(error);
+    allow(result, relative * sums.baseline() + stored, 0, evidence_.overrides);
   }
 
   std::optional<Update> update_in(const Step* step, const Step* after, const std::string& name,
@@ -237,6 +251,11 @@ class UpdateJudge {
   }
 
   Mask mask_of(const std::string& name, Index size) const {
+    if (evidence_.has_same_update_inputs()) {
+      const ParameterGroup *own = own_groups_.group_of(name), *theirs = their_groups_.group_of(name);
+      const bool both = own != nullptr && theirs != nullptr;
+      return {.same_gradients = true, .same_kernel = both && !own->kernel.empty() && own->kernel == theirs->kernel};
+    }
     const auto gradient = gradients_.find(name);
     const auto earlier = evidence_.history.gradient_noise.find(name);
     Mask mask{.earlier = earlier == evidence_.history.gradient_noise.end() ? Errors{} : earlier->second,
@@ -261,6 +280,7 @@ class UpdateJudge {
   }
 
   const Evidence& evidence_;
+  Optimizers own_groups_, their_groups_;
   Errors common_;
   const RunSteps& after_;
   Kind after_kind_;

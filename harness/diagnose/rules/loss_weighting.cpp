@@ -16,6 +16,31 @@ bool goes_wrong_later(const Activations& backward, double skew) {
 
 }  // namespace
 
+// The run adds its microbatches' gradients up as they are, so one device must give them all the same weight.
+Answer unequal_shares(const Question& asked) {
+  const std::vector<capture::Microbatch>& all = asked.evidence.reference().first().microbatches;
+  if (all.empty() || !asked.evidence.is_made_for_candidate() || asked.evidence.overflowed()) return std::nullopt;
+  const auto [least, most] = std::ranges::minmax(all, {}, &capture::Microbatch::weight);
+  const double ratio = most.weight / least.weight;
+  // A loop may also weigh its ranks' gradients after the backward pass, and then they match.
+  if (!(ratio > 1 + margin::kUnequalShares) || !asked.balance().failing().empty()) return std::nullopt;
+
+  const bool by_terms = least.terms > 0 && std::abs(most.terms / least.terms / ratio - 1) < margin::kUnequalShares;
+  const bool one_each = std::ranges::all_of(all, [](const capture::Microbatch& each) { return each.microbatch == 0; });
+  const auto name = [&](const capture::Microbatch& each) {
+    return (one_each ? "" : fmt::format("microbatch {} of ", each.microbatch)) +
+           fmt::format("data rank {}", each.data_rank);
+  };
+  Finding finding{.cause = Cause::loss_weighting, .tensors = {key_of(Kind::loss)}, .evidence = {{"ratio", ratio}}};
+  finding.message = by_terms ? "the loss is a mean of means: every rank counts the same, whatever its tokens"
+                             : "the terms of the loss count for more on some ranks than on others";
+  finding.notes.push_back(fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count "
+                                      "the same",
+                                      name(least), ratio, name(most)));
+  if (by_terms) finding.notes.push_back(fmt::format("they have {} and {} terms", least.terms, most.terms));
+  return finding;
+}
+
 Answer loss_weighting(const Question& asked) {
   const Evidence& evidence = asked.evidence;
   const LossEvidence& loss = evidence.loss;

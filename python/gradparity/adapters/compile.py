@@ -1,6 +1,7 @@
 """`torch.compile`, as a wrapper and in place."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -19,14 +20,10 @@ class CompileAdapter(Adapter):
         return module._compiled_call_impl is not None or isinstance(parent, OptimizedModule)
 
     def attach(self, events: Events, patches: Patches) -> None:
-        def call(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            events.enter_model(args, kwargs)
-            try:
-                return compiled(*args, **kwargs)
-            finally:
-                events.leave_model()
+        def call(module: nn.Module, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return events.call_model(compiled, module, args, kwargs)
 
         # A model that was compiled in place runs its own hooks inside the compiled code.
         for named in events.modules:
             if not named.name and named.module._compiled_call_impl is not None:
-                patches.wrap(named.module, "_compiled_call_impl", call)
+                patches.wrap(named.module, "_compiled_call_impl", partial(call, named.module))

@@ -1,21 +1,25 @@
 """DistributedDataParallel and DataParallel."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from torch import nn
+from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from ..capture.precision import DTYPES
 from ..model.mesh import Group, wrapper_groups
 from ..model.modules import Named, of_type
 from ..model.parameters import Parameter
+from ..patching import Patches
+from ..recording.events import Events
 from .interface import Adapter, Policy
 
 
 class DdpAdapter(Adapter):
     axis_roles = MappingProxyType({"ddp": "data"})
+    packages = ("torch.nn.parallel", "torch.distributed.algorithms", "torch.distributed.utils")
 
     def wrapped_child(self, module: nn.Module) -> str | None:
         # By type and not by name alone, since a model may have a child of its own that is called `module`.
@@ -32,3 +36,12 @@ class DdpAdapter(Adapter):
             reduce = next((dtype for name, dtype in DTYPES.items() if f"{name}_compress" in hooks), reduce)
             policies |= {id(tensor): Policy(compute, reduce or tensor.dtype) for tensor in wrapper.parameters()}
         return {p.name: policies[id(p.tensor)] for p in parameters if id(p.tensor) in policies}
+
+    def attach(self, events: Events, patches: Patches) -> None:
+        # A rank that has left its loop asks this in each of the others' iterations, and stands in for it.
+        def still_running(original: Callable[[Join], int], join: Join) -> int:
+            if ranks := original(join):
+                events.ran_out_of_data()
+            return ranks
+
+        patches.wrap(Join, "_get_num_nonjoined_procs", still_running)

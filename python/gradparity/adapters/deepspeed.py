@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -43,6 +44,8 @@ class PartitionedParameter(MasteredParameter):
 
 
 class DeepSpeedAdapter(Adapter):
+    packages = ("deepspeed.runtime",)
+
     def wrapped_child(self, module: nn.Module) -> str | None:
         return "module" if isinstance(module, _engine_module.DeepSpeedEngine) else None
 
@@ -80,6 +83,22 @@ class DeepSpeedAdapter(Adapter):
         engines = _engines(module for module, _ in computation.modules)
         engine = next(iter(engines), None)
         return {} if engine is None else {"accumulate": PRECISIONS[engine.get_data_types()[1]]}
+
+    @contextmanager
+    def another_pass(self, modules: list[Named]) -> Iterator[None]:
+        """The engine's `backward` is still under way, and will end the last of these passes as it would its own."""
+        patches = Patches()
+        for engine in _engines(named.module for named in modules):
+            boundary = engine._is_gradient_accumulation_boundary
+            engine.set_gradient_accumulation_boundary(False)
+            engine._backward_epilogue()
+            engine.set_gradient_accumulation_boundary(boundary)
+            # It divides by the microbatches where `backward` has not, but these gradients are divided already.
+            patches.wrap(engine, "_backward_prologue_per_tensor", lambda _, gradient: gradient)
+        try:
+            yield
+        finally:
+            patches.remove()
 
     def attach(self, events: Events, patches: Patches) -> None:
         own_norms: list[Tensor] = []  # the engine drops the one of its plain clip

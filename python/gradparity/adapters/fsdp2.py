@@ -23,6 +23,8 @@ class GatheredParameter(Parameter):
 
 
 class Fsdp2Adapter(Adapter):
+    packages = ("torch.distributed.fsdp",)
+
     def is_mixed_in(self, kind: type) -> bool:
         return issubclass(kind, FSDPModule)
 

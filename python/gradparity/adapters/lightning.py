@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..model.mesh import Group, wrapper_groups
 from ..model.modules import Named
 from ..patching import Patches
+from ..recording.calls import Invocation
 from ..recording.events import Events
 from .interface import Adapter
 
@@ -26,11 +28,10 @@ class LightningAdapter(Adapter):
     def attach(self, events: Events, patches: Patches) -> None:
         # Only a wrapper calls the module itself, so the forward pass is the training step, and its input the batch.
         def training_step(original: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
-            events.enter_model((), {"batch": args[:1]})
-            try:
-                return original(strategy, *args, **kwargs)
-            finally:
-                events.leave_model()
+            def batch(invocation: Invocation) -> dict[str, Any]:
+                return {"batch": invocation.args[:1]}
+
+            return events.call_model(partial(original, strategy), strategy.training_step, args, kwargs, batch)
 
         for package in _packages() if any(_lightning_modules(events.modules)) else ():
             patches.wrap(package.strategies.Strategy, "training_step", training_step)

@@ -25,7 +25,7 @@ class RankFile:
     @staticmethod
     def open(path: Path) -> "RankFile":
         header, table, start = read_header(path)
-        if "sketch" in header.get("requires", ()):
+        if any("sketch" in entry and entry["key"].startswith("param/") for entry in header["tensors"]):
             raise InputError(
                 f"{path} holds sketches, and a replay needs the weights themselves; "
                 "record without sketch=True, or judge it alone with `gradparity inspect`"

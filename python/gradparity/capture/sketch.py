@@ -44,7 +44,7 @@ def place_of(values: Tensor, fields: Mapping[str, Any]) -> Place:
     return Place(shape, offset, tuple(values.shape))
 
 
-def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None) -> Iterator[Sketch]:
+def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None, wide: bool = False) -> Iterator[Sketch]:
     """One for each block or, if the tensor has rows, for each row of each block."""
     if row_dim is not None:
         layout = layout.with_dim(row_dim, (range(1),), 1)
@@ -56,15 +56,15 @@ def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None) -> I
             # Not every dtype can be indexed.
             bits = block.view(torch.uint8) if block.element_size() == 1 else block
             taken = bits.take(wanted).view(block.dtype).double().nan_to_num_(0, 0, 0)
-            yield pack(torch.cat([fold(block, place), taken]), block.dtype, block.shape, fields)
+            yield pack(torch.cat([fold(block, place), taken]), block.dtype, block.shape, fields, wide)
 
 
-def pack(sums: Tensor, dtype: torch.dtype, shape: torch.Size, fields: Mapping[str, Any]) -> Sketch:
-    """`sums` are those of `fold`, and then any samples."""
+def pack(sums: Tensor, dtype: torch.dtype, shape: torch.Size, fields: Mapping[str, Any], wide: bool = False) -> Sketch:
+    """`sums` are those of `fold`, and then any samples. They are stored in fp64 if `wide`, or if they need it."""
     sums, end = sums.cpu(), BUCKETS + len(STATISTICS)
     found = dict(zip(STATISTICS, sums[BUCKETS:end].tolist(), strict=True))
     least, most = _FP32_RANGE
-    wide = needs_fp64(dtype) or not (found["peak"] == 0 or least <= found["peak"] <= most)
+    wide = wide or needs_fp64(dtype) or not (found["peak"] == 0 or least <= found["peak"] <= most)
     values = torch.cat([sums[:BUCKETS], sums[end:]]).nan_to_num_(0, 0, 0).to(torch.float64 if wide else torch.float32)
     statistics = {name: value if math.isfinite(value) else "inf" for name, value in found.items()}
     counts = {name: int(found[name]) for name in ("nans", "infinities")}

@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import brief
 from ..patching import Patches, when_imported
 from . import trackers
 from .job import Job
+from .one_device import show_only
+from .one_process import start_one
 
 if TYPE_CHECKING:
     from .run import Run
@@ -31,21 +34,35 @@ class _Process:
         trackers.silence(job.work)
         self._wrap(sys, "excepthook", self._raised)
         when_imported("torch", self._watch_torch)
+        when_imported("torch.multiprocessing.spawn", lambda module: self._wrap(module, "_wrap", self._spawned))
+        show_only(job.device)
         if job.one_process:
-            when_imported(
-                "torch.distributed.launcher.api", lambda module: self._wrap(module, "launch_agent", _launch_one)
-            )
-        if job.saves_pins or job.candidate:
-            # Compiled code then draws its random numbers through the operators that are watched.
-            when_imported("torch._inductor.config", lambda config: setattr(config, "fallback_random", True))
+            start_one(job.device, lambda why: job.stop("failed", text=why))
+
+    def _spawned(self, run: Callable[..., None], work: Callable[..., Any], *rest: Any) -> None:
+        """PyTorch catches the error of a process that it has spawned."""
+
+        def watched(*args: Any) -> None:
+            try:
+                work(*args)
+            except Exception as error:
+                self._failed(error)
+                raise
+
+        run(watched, *rest)
 
     def _raised(self, show: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
         if kind.__name__ == "SignalException":  # torchrun has stopped its workers, which is no error of the job's
             os._exit(128 + signal.SIGTERM)
         show(kind, error, trace)
-        self._job.tell("raised", text=brief(error), rank=self._run is not None)
+        self._failed(error)
+
+    def _failed(self, error: BaseException) -> None:
+        instead = {}
         if self._run:
-            self._run.abandon()
+            self._run.abandon(error)
+            instead = self._run.status() if hasattr(self._run, "session") else {}
+        self._job.tell("raised", text=brief(error), rank=self._run is not None, **instead)
 
     def _watch_torch(self, torch: Any) -> None:
         def made(tell: Callable[["Run", Any], None], init: Callable[..., None], own: Any, *a: Any, **k: Any) -> None:
@@ -59,15 +76,11 @@ class _Process:
 
     def _started_run(self) -> "Run":
         try:
-            from .run import Run
+            from .job_run import JobRun
+            from .reference_run import ReferenceRun
 
-            self._run = self._run or Run(self._job)
+            job = self._job
+            self._run = self._run or (ReferenceRun(job, Path(job.candidate)) if job.candidate else JobRun(job))
         except Exception as error:
             self._job.stop("failed", text=f"the recorder cannot start: {brief(error)}")
         return self._run
-
-
-def _launch_one(launch: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
-    """torchrun, wherever in the command it is called, and what else builds on it."""
-    config.min_nodes = config.max_nodes = config.nproc_per_node = 1
-    return launch(config, *args, **kwargs)

@@ -27,6 +27,7 @@ class Finder:
         self._patches = Patches()
         self._holds_weights: bool | None = None  # and not an engine's copies of them
         self._done = False
+        self.called_early: set[int] = set()  # the ids of the modules that have run so far
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
@@ -67,6 +68,8 @@ class Finder:
             self._guarded(lambda: self._ask(load()))
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.called_early.add(id(module))
         if not self._done and torch.is_grad_enabled() and torch.utils.data.get_worker_info() is None:
             self._guarded(self._consider, module)
         return call(module, *args, **kwargs)

@@ -5,11 +5,20 @@ import os
 import signal
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 State = Literal["recording", "done", "failed", "raised", "again"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a reference has learnt that it has to do, and tells the launcher so as to be run again."""
+
+    joins_because: str = ""  # why no step takes the job's microbatches one by one
+    unjoined_because: str = ""  # why none takes them as one batch
+    per_pass: int | None = None  # the job's microbatches that one of the script's stands for, if not one of each rank
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,8 @@ class Job:
     saves_pins: bool = False  # a reference will follow
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
-    in_turn: bool = False  # the reference takes the ranks' microbatches one by one, and not together
+    device: str | None = None  # the GPU of the job's first rank
+    plan: Plan = field(default_factory=Plan)
     every_module: bool = False  # and not the blocks alone
     roles: tuple[tuple[str, str], ...] = ()  # by the name of the axis
 
@@ -30,6 +40,7 @@ class Job:
     def load() -> "Job":
         fields = json.loads(Path(os.environ["GRADPARITY_JOB"]).read_bytes())
         fields["roles"] = tuple(fields.get("roles", {}).items())
+        fields["plan"] = Plan(**fields.get("plan") or {})
         return Job(**fields | {name: Path(fields[name]) for name in ("work", "out")})
 
     @property

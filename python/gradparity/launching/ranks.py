@@ -1,6 +1,7 @@
 """What the ranks of a launched job tell each other, and where they wait for one another."""
 
 import contextlib
+import json
 import os
 import time
 from datetime import timedelta
@@ -14,19 +15,27 @@ _PATIENCE = 10  # seconds
 _LONG_WAIT = timedelta(days=1)
 
 
-def size_of_first(mesh: Mesh, own: int) -> int | None:
-    """Rank 0's `own`; None if it cannot be had. That rank waits for no other before its first forward pass."""
+def as_on_the_first(mesh: Mesh, own: list[int]) -> list[int] | None:
+    """Rank 0's numbers; None if they cannot be had. That rank waits for no other before its first forward pass."""
+    if mesh.world_size == 1:
+        return own
     topic = f"size/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     if mesh.rank == 0:
-        peers.post("", topic, str(own))
-    size = peers.read("", topic, 0, _LONG_WAIT.total_seconds())
-    return None if size is None else int(size)
+        peers.post("", topic, json.dumps(own))
+    text = peers.read("", topic, 0, _LONG_WAIT.total_seconds())
+    return None if text is None else json.loads(text)
 
 
 def post_step(run: str, mesh: Mesh, index: int) -> None:
     """Of the step that begins, so that a stage which falls behind can be named."""
     if mesh.size("pipeline") > 1:
         peers.post(run, "step", str(index))
+
+
+def count_as_written(run: str, mesh: Mesh) -> None:
+    store, key = dist.distributed_c10d._get_default_store(), f"gradparity/{run}/written"
+    if store.add(key, 1) == mesh.world_size:
+        store.set(f"{key}/all", "")
 
 
 def wait_for_all(run: str, mesh: Mesh, last_step: int) -> str | None:
@@ -37,8 +46,7 @@ def wait_for_all(run: str, mesh: Mesh, last_step: int) -> str | None:
     # Another node's launcher may end the store once all have written, which is then no error.
     with contextlib.suppress(RuntimeError, ValueError):
         store = dist.distributed_c10d._get_default_store()
-        if store.add(key, 1) == mesh.world_size:
-            store.set(f"{key}/all", "")
+        count_as_written(run, mesh)
         late = time.monotonic() + _PATIENCE
         while not store.check([f"{key}/all"]):
             if time.monotonic() > late:

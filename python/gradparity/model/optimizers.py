@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..registry import AdapterPart, active, first
 from .parameters import Parameter
 
+_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon")
 _MEMBERS = ("params", "param_names")  # of a group, beside its settings
 
 
@@ -59,10 +60,20 @@ def describe_optimizer(optimizer: Optimizer, parameters: list[Parameter]) -> Ite
         entry = entries.setdefault(
             repr(settings), {"name": type(optimizer).__name__, "parameters": [], "settings": settings}
         )
+        entry |= _kernel_of(optimizer, group)
         entry["parameters"] += [name for tensor in group["params"] for name in names.get(id(tensor), ())]
         if others := sum(id(tensor) not in names for tensor in group["params"]):
             entry["others"] = entry.get("others", 0) + others
     return iter(entries.values())
+
+
+def _kernel_of(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, str]:
+    """Where an element's update has the same bits in any shard. A CPU's fused loops round their last few otherwise."""
+    kind = type(getattr(optimizer, "optim", optimizer))
+    is_elementwise = kind.__module__.startswith("torch.optim.") and kind.__name__ not in _NOT_ELEMENTWISE
+    if not is_elementwise or (group.get("fused") and any(tensor.is_cpu for tensor in group["params"])):
+        return {}
+    return {"kernel": " ".join([kind.__name__, *(how for how in ("foreach", "fused") if group.get(how))])}
 
 
 def state_of(optimizer: Optimizer, parameter: Parameter) -> Iterator[tuple[str, Tensor | None, bool]]:

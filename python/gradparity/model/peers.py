@@ -20,3 +20,29 @@ def read(run: str, topic: str, rank: int, seconds: float) -> str | None:
     except RuntimeError:
         return None
     return store.get(key).decode()
+
+
+_alone: dict[str, int] = {}  # what a process with no store has announced
+
+
+def announce(run: str, topic: str, number: int) -> None:
+    """For all ranks to see once they have next waited for this one. The first announcement of a topic stands."""
+    if _has_store():
+        dist.distributed_c10d._get_default_store().compare_set(f"gradparity/{run}/{topic}", "", str(number))
+    elif not dist.is_initialized():
+        _alone.setdefault(topic, number)
+
+
+def announced(run: str, topic: str) -> int | None:
+    """It waits for nobody."""
+    if not _has_store():
+        return _alone.get(topic)
+    store, key = dist.distributed_c10d._get_default_store(), f"gradparity/{run}/{topic}"
+    try:
+        return int(store.get(key)) if store.check([key]) else None
+    except RuntimeError:  # another node's launcher has ended the store
+        return None
+
+
+def _has_store() -> bool:
+    return dist.is_initialized() and dist.get_backend() != "mpi"

@@ -35,7 +35,8 @@ class RestoreBatchNorms(Pin):
 
     def _normalise(self, forward: Callable[..., Tensor], module: nn.Module, values: Tensor) -> Tensor:
         matches = self._batches.matches
-        if id(module) not in self._per_rank or not module.training or not matches or len(values) % len(matches):
+        is_due = id(module) in self._per_rank and module.training and self._batches.is_joining
+        if not is_due or not matches or len(values) % len(matches):
             return forward(module, values)
         each = len(values) // len(matches)
         passes: dict[int, list[int]] = {}

@@ -1,6 +1,7 @@
 """The pin `batches`: the samples that the data ranks took, and which of them each forward pass got."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,13 +13,23 @@ from ..errors import brief
 from ..recording.calls import Call, Plan
 from ..recording.context import ORDERS, names_positions
 from ..recording.step import Step
+from .generators import Generators
 from .loaders import Loaders, Source
 from .passes import join_pass
 from .pin import Pin, PinnedRun
-from .rows import Match, Origin, as_in_the_candidate, as_numbered, gains_terms, match_rows, positions_of, with_rows
+from .rows import (
+    Match,
+    Origin,
+    as_in_the_candidate,
+    as_numbered,
+    gains_terms,
+    match_rows,
+    positions_of,
+    rowed_names,
+    with_rows,
+)
 from .saved_inputs import STEPS_AHEAD, Forward, SavedInputs, read_saved_inputs
 
-_K = TypeVar("_K")
 _V = TypeVar("_V")
 
 
@@ -31,7 +42,8 @@ class SaveBatches(Pin):
         self.loaders = Loaders(self._on_batch, packs=True)
         self.inputs = SavedInputs()
         self.forward = Forward({})  # the latest
-        self.count = 0  # of the batches that loaders have given
+        self.inputs.generators[None] = Generators.take()
+        self.at_last_batch: Generators | None = None
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         # Not every stage sees the tokens, and not every rank all of a row.
@@ -41,68 +53,94 @@ class SaveBatches(Pin):
         self.inputs.forwards.setdefault(self.run.index, []).append(self.forward)
         return replace(plan, pools=self.inputs.pools)
 
+    def after_update(self) -> None:
+        self.inputs.counts.setdefault(self.run.index, {}).update(self.loaders.counts)
+
     def finish(self) -> None:
         mesh = self.run.session.mesh
+        self.inputs.rank, self.inputs.threads = mesh.rank, torch.get_num_threads()
+        self.inputs.is_sketched = self.run.session.options.sketch
         self.inputs.data_place = tuple(mesh.places()[axis][1] for axis in mesh.names("data"))
         self.inputs.place = (mesh.index("context"), mesh.index("tensor"))
         self.inputs.caveats = self.run.caveats
         self.inputs.write(self._folder, mesh.rank)
 
     def _on_batch(self, source: Source, number: int, samples: bytes | None, _: Any) -> None:
-        self.count += 1
         if self.run.index + STEPS_AHEAD >= self.run.start:
             self.inputs.batches[source, number] = samples
+            self.inputs.generators[source, number] = self.at_last_batch = Generators.take()
 
 
 class RestoreBatches(Pin):
     """Other pins go by `matches`, so this one comes before them.
 
-    With `in_turn` each batch is one data rank's, and otherwise all of theirs together. `ask_in_turn` is called if the
-    loop turns out to need the former.
+    Each of this run's batches stands for `per_pass` of the job's: that of every data rank, unless the loop makes up for
+    the missing ranks by accumulating. From the step `joins_from` on it is all of those together, and before that the
+    first of them. `ask_in_turn` is called if a loop with joined batches turns out to accumulate.
     """
 
-    def __init__(self, run: PinnedRun, folder: Path, in_turn: bool, ask_in_turn: Callable[[], None]) -> None:
+    def __init__(self, run: PinnedRun, folder: Path, ask_in_turn: Callable[[], None]) -> None:
         super().__init__(run)
-        self._in_turn, self._ask_in_turn = in_turn, ask_in_turn
-        self._ranks = read_saved_inputs(folder)
-        for saved_ranks in self._ranks:
-            for saved in saved_ranks:
-                run.caveats |= saved.caveats
-        self.first_rank = self._ranks[0][0]
+        self._ask_in_turn = ask_in_turn
+        self.ranks = read_saved_inputs(folder)
+        self.first_rank = self.ranks[0][0]
+        self.per_pass = len(self.ranks)
+        self.is_settled = False  # an earlier run has shown that number
+        self.joins_from: float = 0
         self.loaders = Loaders(self._on_batch, packs=False)
+        self.replayed: list[Forward] | None = (
+            None  # the job's pass that the next one repeats, on the ranks that made it
+        )
+        self.is_repeating = False  # a pass that has been recorded already
         self.matches: list[Match] | None = None  # of the last forward pass
         self.joined = False  # the ranks' samples have been put together in some batch
         self._passes: list[list[Forward]] = []  # of this step, each on the ranks that shared it
         self._unused: list[Origin] = []
         self._forwards = 0  # of this step
+        self._sources: dict[Source, Source] = {}  # the job's, by this run's
+        self.first_rank.generators[None].restore()
 
-    def saved(self, of: Callable[[SavedInputs], dict[tuple[_K, int], _V]], key: _K, number: int) -> list[_V] | None:
+    @property
+    def is_joining(self) -> bool:
+        return self.run.index >= self.joins_from
+
+    @property
+    def job_caveats(self) -> dict[str, str]:
+        """What the job knows to be different in a joined batch."""
+        return {why: pin for ranks in self.ranks for saved in ranks for why, pin in saved.caveats.items()}
+
+    def saved(self, of: Callable[[SavedInputs], dict[Any, _V]], key: Hashable, number: int) -> list[_V] | None:
         """What the data ranks had in the place of this run's item with that number."""
-        ranks = [saved_ranks[0] for saved_ranks in self._ranks]
-        if self._in_turn:
-            number, rank = divmod(number, len(ranks))
-            ranks = [ranks[rank]]
-        found = [of(saved)[key, number] for saved in ranks if (key, number) in of(saved)]
-        return found if len(found) == len(ranks) else None
+        first = number * self.per_pass
+        count = self.per_pass if number >= self._first_joined(key) else 1
+        places = [divmod(place, len(self.ranks)) for place in range(first, first + count)]
+        found = [of(self.ranks[rank][0]).get((key, own)) for own, rank in places]
+        return None if any(each is None for each in found) else [each for each in found if each is not None]
 
     def begin_step(self) -> None:
         index = self.run.index
         by_rank = [
-            zip(*(saved.forwards.get(index, ()) for saved in saved_ranks), strict=False) for saved_ranks in self._ranks
+            zip(*(saved.forwards.get(index, ()) for saved in saved_ranks), strict=False) for saved_ranks in self.ranks
         ]
         passes = [(number, list(each)) for own in by_rank for number, each in enumerate(own)]
         self._passes = [forwards for _, forwards in sorted(passes, key=lambda item: item[0])]
-        self._unused, self._forwards = [], 0
+        self._unused, self._forwards, self.replayed = [], 0, None
+        if self.is_joining or len(self.ranks[0]) > 1:
+            self.run.caveats |= self.job_caveats
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         plan = replace(plan, pools=self.first_rank.pools or self.run.session.mesh.size("pipeline") > 1)
         self.matches = None
         if call.stage > 0:
             return plan
+        if not self.is_joining:
+            return self._as_replayed(call, plan)
         self._forwards += 1
         if self.joined and self._forwards > len(self.first_rank.forwards.get(self.run.index, ())) > 0:
-            self._ask_in_turn()  # it makes up for the missing ranks by accumulating
+            self._ask_in_turn()
         own = with_rows(call.inputs)
+        if self._passes and own.keys().isdisjoint(theirs := self._passes[0][0].inputs):
+            own = dict(zip(theirs, own.values(), strict=False))  # a wrapper has its own names for them
         self.matches = self._match(own)
         if self.matches is None and any(each[0].cut for each in self._passes):
             # Whether other position ids are a fault shows in what the model makes of them.
@@ -110,8 +148,8 @@ class RestoreBatches(Pin):
         if self.matches is None:
             self.run.caveat(
                 "batches",
-                "it got a different batch. Only a DataLoader's samples and PyTorch's random numbers can be passed "
-                "on to it. If an axis splits the sequences, name it with --role AXIS=context",
+                "it got a different batch, as only a DataLoader's samples and PyTorch's random numbers can be "
+                "joined. If an axis splits the sequences, name it with --role AXIS=context",
             )
             return plan
         if gains_terms(own, self.matches):
@@ -121,13 +159,41 @@ class RestoreBatches(Pin):
         if numbers is not None:
             recorded = as_numbered(recorded, numbers)
         self.run.restored("batches")
-        return replace(plan, inputs=call.inputs | recorded, spans=positions_of(own, self.matches), numbers=numbers)
+        return replace(
+            plan, inputs=_without_rows(call) | recorded, spans=positions_of(own, self.matches), numbers=numbers
+        )
 
     def after_update(self) -> None:
         session = self.run.session
         if self._unused and session.optimizer_steps.have_updated_all(session.parameters):
             why = f"its step lacks {len(self._unused)} of the job's samples; it must take the whole global batch"
             self.run.caveat("batches", why)
+
+    def _as_replayed(self, call: Call, plan: Plan) -> Plan:
+        if self.replayed is None:
+            return plan
+        whole = join_pass(self.replayed, None)
+        self.matches = [Match(Origin(whole, row), left=False) for row in range(whole.rows)]
+        self.run.restored("batches")
+        return replace(plan, inputs=_without_rows(call) | whole.inputs)
+
+    def _first_joined(self, key: Hashable) -> float:
+        """The number of the first batch or draw that belongs to a joined step, though a loop may fetch it earlier."""
+        if not 0 < self.joins_from < math.inf:
+            return self.joins_from
+        step = int(self.joins_from)
+        before, after = (self.first_rank.counts.get(each, {}).get(key, 0) for each in (step - 1, step))
+        regular = step * (after - before)
+        return regular if 0 < before - regular <= after - before else before
+
+    def _job_source(self, own: Source) -> Source:
+        """Another script's lines tell nothing, so there the job's sources are taken in the order of their use."""
+        theirs = list(dict.fromkeys(source for source, _ in self.first_rank.batches))
+        files = {line.rpartition(":")[0] for lines, _ in theirs for line in lines}
+        if own in theirs or (own[0] and all(line.rpartition(":")[0] in files for line in own[0]) and len(theirs) > 1):
+            return own
+        unused = [source for source in theirs if source not in self._sources.values()]
+        return self._sources.setdefault(own, unused[0] if unused else own)
 
     def _match(self, own: dict[str, Tensor]) -> list[Match] | None:
         """The step's first pass also finds the order in which a context axis cut the rows."""
@@ -141,9 +207,9 @@ class RestoreBatches(Pin):
         return None
 
     def _on_batch(self, source: Source, number: int, _: bytes | None, collate: Callable[[list[bytes]], Any]) -> Any:
-        found = self.saved(lambda saved: saved.batches, source, number) or [None]
-        samples = [each for each in found if each is not None]
-        if len(samples) < len(found) or is_distributed():
+        source = self._job_source(source)
+        samples = [each for each in self.saved(lambda saved: saved.batches, source, number) or () if each is not None]
+        if not samples or is_distributed():
             return None
         try:
             batch = collate(samples)
@@ -151,6 +217,8 @@ class RestoreBatches(Pin):
             self.run.caveat("batches", f"the ranks' samples could not be collated together: {brief(error)}")
             return None
         self.joined |= len(samples) > 1
+        for generators in (self.saved(lambda saved: saved.generators, source, number) or [])[:1]:
+            generators.restore()
         return batch
 
 
@@ -165,6 +233,10 @@ class CapturedBatch(Pin):
         step.batch.replace_inputs(self._inputs)
         self.run.restored("batches")
         return {}
+
+
+def _without_rows(call: Call) -> dict[str, Tensor]:
+    return {name: values for name, values in call.inputs.items() if name not in rowed_names(call.inputs)}
 
 
 def is_distributed() -> bool:

@@ -3,7 +3,6 @@
 A draw is kept as the state of its generator, from which it can be made again, so a mask takes no room.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..patching import Patches
-from ..recording.lines import LIBRARIES
 from ..recording.operators import Intercept, find_operator
+from .generators import generator_state, set_generator_state
 from .loaders import Loaders
 
 _DROPOUT = "native_dropout"
@@ -45,17 +43,6 @@ _OTHERS = (
 )
 
 
-def generator_state(device: torch.device) -> Tensor:
-    state: Tensor = (
-        torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    )
-    return state
-
-
-def _set_state(device: torch.device, state: Tensor) -> None:
-    torch.set_rng_state(state) if device.type == "cpu" else torch.get_device_module(device).set_rng_state(state, device)
-
-
 @dataclass(frozen=True)
 class Draw:
     operator: str
@@ -71,11 +58,11 @@ class Draw:
             return self.values.to(device)
         own = generator_state(device)
         try:
-            _set_state(device, self.state)
+            set_generator_state(device, self.state)
             blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
             drawn = find_operator("aten", self.operator)(blank, *self.arguments)
         finally:
-            _set_state(device, own)
+            set_generator_state(device, own)
         values: Tensor = drawn[1] if self.operator == _DROPOUT else drawn
         return values
 
@@ -91,7 +78,6 @@ class RngRecorder:
         self._kernels = Intercept([_DROPOUT, *_FILLS, *_OTHERS], self._draw)
         for name in ("rand", "randn", "randint"):
             Patches().wrap(torch, name, self._factory, traceable=True)
-        Patches().wrap(torch.nn.functional, "scaled_dot_product_attention", _attention, traceable=True)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -113,7 +99,9 @@ class RngRecorder:
 
     def _draw(self, operator: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        if self._paused or Loaders.fetching or first.is_meta or torch.utils.data.get_worker_info() is not None:
+        # A compiler draws the inputs on which it times its kernels.
+        is_others = Loaders.fetching or torch.utils.data.get_worker_info() is not None or torch.compiler.is_compiling()
+        if self._paused or is_others or first.is_meta:
             return run()
         generator, device = kwargs.get("generator"), first.device
         state = generator_state(device) if generator is None else generator.get_state()
@@ -133,19 +121,3 @@ class RngRecorder:
             if operator == _DROPOUT:
                 result[0].copy_(first * drawn * (0 if args[1] == 1 else 1 / (1 - args[1])))
         return result
-
-
-def call_site() -> tuple[str, int]:
-    """The innermost line that is the job's own."""
-    frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(LIBRARIES):
-        frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_lineno
-
-
-def _attention(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """A fused kernel draws its mask where nothing can see it."""
-    if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
-        return attend(*args, **kwargs)
-    with sdpa_kernel(SDPBackend.MATH):
-        return attend(*args, **kwargs)

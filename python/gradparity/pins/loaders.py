@@ -12,8 +12,11 @@ from torch.utils.data import get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..patching import Patches
+from ..recording.lines import user_lines
 
-Source = tuple[str, int]  # a dataset's type, and its number among those of that type
+# The user's lines at which a loader's iterator was made, and the number of its dataset among those that were read there.
+# So a peek, an evaluation or a pass for statistics counts apart from the training, whatever wraps the dataset.
+Source = tuple[tuple[str, ...], int]
 # Is given the source, the batch's number, its packed samples, and a function that collates a list of such. Returns the
 # batch to use in place of the loader's own, if any.
 OnBatch = Callable[[Source, int, bytes | None, Callable[[list[bytes]], Any]], Any]
@@ -27,8 +30,8 @@ class _Collated(NamedTuple):
 
 
 class _Collate:
-    def __init__(self, collate: Callable[[Any], Any], packs: bool) -> None:
-        self.collate, self._packs = collate, packs
+    def __init__(self, collate: Callable[[Any], Any], packs: bool, source: Source) -> None:
+        self.collate, self._packs, self.source = collate, packs, source
 
     def __call__(self, samples: Any) -> _Collated:
         packed = _pack(samples) if self._packs else None  # first, since a collator may change them
@@ -44,19 +47,18 @@ class Loaders:
 
     def __init__(self, on_batch: OnBatch, packs: bool) -> None:
         self._on_batch, self._packs = on_batch, packs
-        self._datasets: list[Any] = []
-        self._counts: Counter[Source] = Counter()
+        self._datasets: dict[tuple[str, ...], list[Any]] = {}
+        self.counts: Counter[Source] = Counter()
         Patches().wrap(_BaseDataLoaderIter, "__next__", self._next, traceable=True)
 
     def add(self, iterator: Any) -> None:
         """Called before the iterator has given its collator to a fetcher or to workers."""
-        iterator._collate_fn = _Collate(iterator._collate_fn, self._packs)
-
-    def _source_of(self, dataset: Any) -> Source:
-        if not any(dataset is known for known in self._datasets):
-            self._datasets.append(dataset)
-        alike = [id(known) for known in self._datasets if type(known) is type(dataset)]
-        return type(dataset).__name__, alike.index(id(dataset))
+        lines = user_lines()
+        known = self._datasets.setdefault(lines, [])
+        if not any(iterator._dataset is each for each in known):
+            known.append(iterator._dataset)
+        number = [id(each) for each in known].index(id(iterator._dataset))
+        iterator._collate_fn = _Collate(iterator._collate_fn, self._packs, (lines, number))
 
     def _next(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         outer, Loaders.fetching = Loaders.fetching, True
@@ -68,14 +70,14 @@ class Loaders:
             return own
         if outer or get_worker_info() is not None:  # a dataset that reads a loader
             return own.batch
-        source = self._source_of(iterator._dataset)
-        self._counts[source] += 1
+        source = iterator._collate_fn.source
+        self.counts[source] += 1
 
         def collate(packed: list[bytes]) -> Any:
             parts = [torch.load(io.BytesIO(each), weights_only=False) for each in packed]
             return iterator._collate_fn.collate(_joined(parts, iterator._auto_collation))
 
-        fed = self._on_batch(source, self._counts[source] - 1, own.samples, collate)
+        fed = self._on_batch(source, self.counts[source] - 1, own.samples, collate)
         return own.batch if fed is None else fed
 
 

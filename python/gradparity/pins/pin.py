@@ -36,7 +36,7 @@ class PinnedRun(RecorderCallbacks):
         self.start = start  # the first step that is recorded
         self.caveats: dict[str, str] = {}  # the pin's name, by the text
         self.notes: dict[str, None] = {}
-        self._restored: dict[str, None] = {}
+        self._restored: dict[str, bool] = {}
 
     @property
     def index(self) -> int:
@@ -47,8 +47,8 @@ class PinnedRun(RecorderCallbacks):
     def is_recorded(self) -> bool:
         return self.index >= self.start
 
-    def restored(self, name: str) -> None:
-        self._restored[name] = None
+    def restored(self, name: str, wholly: bool = True) -> None:
+        self._restored[name] = wholly
 
     def caveat(self, pin: str, why: str) -> None:
         """What a pin could not do, so that the two runs may differ though both are right."""
@@ -60,4 +60,5 @@ class PinnedRun(RecorderCallbacks):
     def end_step(self, step: Step) -> dict[str, Any]:
         step.warnings += self.notes
         caveats = [{"code": pin, "text": why} for why, pin in self.caveats.items()]
-        return {name: value for name, value in (("pins", list(self._restored)), ("caveats", caveats)) if value}
+        pins = [name for name, wholly in self._restored.items() if wholly]
+        return {name: value for name, value in (("pins", pins), ("caveats", caveats)) if value}

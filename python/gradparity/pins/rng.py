@@ -1,8 +1,6 @@
 """The pin `rng`: the numbers that PyTorch's generators gave, such as dropout's masks and a diffusion step's noise."""
 
 import pickle
-import random
-import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -13,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..recording.calls import Call, Plan
+from ..recording.lines import call_site
 from ..recording.step import Step
 from . import stitching
 from .batches import RestoreBatches, SaveBatches, is_distributed
-from .draws import Draw, RngRecorder, call_site, generator_state
+from .draws import Draw, RngRecorder
+from .generators import Generators, generator_state
 from .pin import Pin
 from .saved_inputs import STEPS_AHEAD, Site
 
@@ -28,24 +28,29 @@ class SaveRng(Pin):
         self._recorder = RngRecorder(self._on_draw)
         self._sites: Counter[Site] = Counter()
         self._state: Tensor | None = None  # of PyTorch's generator in a forward pass, after all draws that were seen
-        self._others: tuple[int, bytes] | None = None  # the batches so far, and the other generators' state
+        self._others: bytes | None = None  # the other generators' state, since this microbatch's data came
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
-        self._others, self._state = (self._batches.count, _other_generators()), self._generator()
+        fetched, self._batches.at_last_batch = self._batches.at_last_batch, None
+        self._others, self._state = self._others or _others_in(fetched or Generators.take()), self._generator()
         return plan
 
     def end_forward(self, step: Step) -> None:
-        if self._state is not None and not self._state.equal(self._generator()):
-            why = "a kernel of the model draws random numbers of its own, which the reference cannot be given"
-            self.run.caveat("rng", why)
+        self._look_for_hidden_draws()
         self._state = None
 
-    def begin_backward(self) -> None:
+    def begin_backward(self, root: Tensor | None) -> None:
         # A dataset may well use them.
-        if self._others and self._others[0] == self._batches.count and self._others[1] != _other_generators():
-            why = "the step draws from Python's or NumPy's generator, which the reference cannot be given"
-            self.run.caveat("rng", why)
+        if self._others and not self._batches.at_last_batch and self._others != _others_in(Generators.take()):
+            self.run.caveat("rng", "the step draws from Python's or NumPy's generator, which cannot be joined")
         self._others = None
+
+    def after_update(self) -> None:
+        self._batches.inputs.counts.setdefault(self.run.index, {}).update(self._sites)
+
+    def _look_for_hidden_draws(self) -> None:
+        if self._state is not None and not self._state.equal(self._generator()):
+            self.run.caveat("rng", "a kernel of the model draws random numbers of its own, which cannot be joined")
 
     def _generator(self) -> Tensor:
         return generator_state(self.run.session.parameters[0].tensor.device)
@@ -54,6 +59,8 @@ class SaveRng(Pin):
         if _is_recomputing():
             return
         if self._state is not None:
+            if not draw.state.equal(self._state):
+                self._look_for_hidden_draws()
             self._batches.forward.draws.append(draw)
             self._state = self._generator()
             return
@@ -85,7 +92,11 @@ class RestoreRng(Pin):
 
     def _on_draw(self, draw: Draw, device: torch.device) -> Tensor | None:
         key, matches = (draw.operator, draw.shape, draw.state.numpy().tobytes()), self._batches.matches
-        if _is_recomputing():
+        if self._is_as_in_the_job(draw):
+            self._drawn = (self._drawn or 0) + 1
+            self.run.restored("rng")
+            return None
+        if _is_recomputing() or self._batches.is_repeating:
             repeat = self._repeats.get(key, lambda: None)
         elif self._drawn is not None:
             repeat = partial(stitching.by_rows, draw, device, matches, self._drawn) if matches else lambda: None
@@ -96,13 +107,20 @@ class RestoreRng(Pin):
             values = repeat()
         except RuntimeError:  # as for the state of another kind of device
             values = None
-        run = self.run
+        # A pass that is repeated by itself gets the job's generator states, and its data however that was drawn.
+        run, is_needed = self.run, self._batches.is_joining or len(self._batches.ranks[0]) > 1
         if values is not None:
             run.restored("rng")
-        elif run.is_recorded and run.session.step is not None and not run.session.is_updated:
+        elif is_needed and run.session.step is not None and not run.session.is_updated:
             path, line = call_site()
             run.caveat("rng", f"the random numbers drawn at {Path(path).name}:{line} have no counterpart in the job")
         return values
+
+    def _is_as_in_the_job(self, own: Draw) -> bool:
+        forwards = self._batches.replayed or []
+        if self._drawn is None or _is_recomputing() or len(forwards) != 1 or self._drawn >= len(forwards[0].draws):
+            return False
+        return forwards[0].draws[self._drawn].state.equal(own.state)
 
     def _outside_the_model(self, draw: Draw, device: torch.device) -> Callable[[], Tensor | None]:
         site, batches = call_site(), self._batches
@@ -124,6 +142,5 @@ def _is_recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _other_generators() -> bytes:
-    numpy = sys.modules.get("numpy.random")
-    return pickle.dumps((random.getstate(), numpy and numpy.get_state()))
+def _others_in(generators: Generators) -> bytes:
+    return pickle.dumps((generators.python, generators.numpy))

@@ -10,15 +10,15 @@ from ..recording.rows import count_rows, is_count
 from .passes import JoinedPass
 
 
-def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of the inputs that have one row for each example."""
+def rowed_names(inputs: dict[str, Tensor]) -> list[str]:
+    """Of the inputs that have one row for each example."""
     rows = count_rows(inputs, 0)
     plain = {name: local_of(values) for name, values in inputs.items() if values.ndim and not values.is_nested}
-    return {
-        name: values.to("cpu", copy=True)
-        for name, values in plain.items()
-        if len(values) == rows and not is_count(name)
-    }
+    return [name for name, values in plain.items() if len(values) == rows and not is_count(name)]
+
+
+def with_rows(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: local_of(inputs[name]).to("cpu", copy=True) for name in rowed_names(inputs)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,8 @@
 """What one rank of the candidate leaves for the reference, beside its weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..recording.context import Cut
 from ..routing.choices import Choice
 from .draws import Draw
+from .generators import Generators
 from .loaders import Source
 
 Site = tuple[str, int]  # a file and a line
@@ -41,6 +43,19 @@ class SavedInputs:
     caveats: dict[str, str] = field(default_factory=dict)  # as PinnedRun has them
     pools: bool = False  # every output's positions
 
+    rank: int = 0
+    is_sketched: bool = False  # the capture has no whole weights
+    threads: int = 1  # on which the bits of a CPU's matrix products may depend
+    generators: dict[tuple[Source, int] | None, Generators] = field(default_factory=dict)  # after a batch, and at first
+    counts: dict[int, dict[Any, int]] = field(default_factory=dict)  # by step: each source's batches or draws so far
+    microbatches: dict[int, int] = field(default_factory=dict)  # how many were saved, by step
+    obstacles: dict[int, str] = field(default_factory=dict)  # why they cannot be computed one by one, by step
+    model_reads_other_rows: bool = False  # or may
+    is_cut: bool = False  # a tensor axis cuts the model, or the ranks hold different experts
+    usual_factor: float = 1  # on the sum of the ranks' gradients
+    kinds: list[str] = field(default_factory=list)  # of the modules
+    spare_step: int | None = None  # one that was recorded only to be compared as one joined batch
+
     def write(self, folder: Path, rank: int) -> None:
         torch.save(self, folder / f"{rank}.inputs")
 
@@ -55,7 +70,7 @@ def read_saved_inputs(folder: Path) -> list[list[SavedInputs]]:
 
 
 def _over_stages(saved_ranks: list[SavedInputs]) -> SavedInputs:
-    whole = SavedInputs(saved_ranks[0].data_place, saved_ranks[0].place, pools=saved_ranks[0].pools)
+    whole = replace(saved_ranks[0], forwards={}, batch_norms=[])
     for saved in saved_ranks:
         whole.batches = saved.batches | whole.batches
         whole.draws = saved.draws | whole.draws

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..capture.files import file_name, list_files
+from ..capture.fold import Place, fold
 from ..capture.reader import RankFile, assemble
 from ..capture.writer import StepFile
 from ..model.mesh import Mesh
-from ..model.tensors import Part, as_real, on_host
+from ..model.tensors import Part, as_real, on_host, readable
 
 Keyed = Iterator[tuple[str, Part]]
 
@@ -24,7 +25,7 @@ class TensorsOut:
     def add(self, parts: Keyed) -> None:
         for key, part in parts:
             part = as_real(part)
-            replica = key.startswith(("param", "buffer")) and part.layout.is_whole and not self._mesh.is_first_holder()
+            replica = not key.startswith("state") and part.layout.is_whole and not self._mesh.is_first_holder()
             if part.values.numel() and key not in self._file and not replica:
                 values = on_host(part.values)
                 for index, place in part.layout.blocks():
@@ -35,8 +36,32 @@ class TensorsOut:
 
 
 def read_step(folder: Path, step: int) -> list[RankFile]:
-    files = list_files(folder) if folder.exists() else {}
-    return [RankFile.open(path) for (own, _), path in sorted(files.items()) if own == step]
+    return [RankFile.open(path) for (own, _), path in sorted(_files_in(folder).items()) if own == step]
+
+
+def read_up_to(folder: Path, step: int) -> list[RankFile]:
+    """The latest first, so that a tensor which has not changed is found in an earlier step."""
+    steps = sorted({own for own, _ in _files_in(folder) if own <= step}, reverse=True)
+    return [file for own in steps for file in read_step(folder, own)]
+
+
+def _files_in(folder: Path) -> dict[tuple[int, int], Path]:
+    return list_files(folder) if folder.exists() else {}
+
+
+class Unchanged:
+    """Tells the tensors that are as they were when they were last saved."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+
+    def left_out_of(self, parts: Keyed) -> Keyed:
+        for key, part in parts:
+            values = readable(as_real(part).values).reshape(-1)
+            sums = fold(values, Place((len(values),), (0,), (len(values),))) if len(values) else values
+            if key not in self._sums or not torch.equal(sums, self._sums[key]):
+                self._sums[key] = sums
+                yield key, part
 
 
 def restore_shards(files: list[RankFile], parts: Keyed) -> int:

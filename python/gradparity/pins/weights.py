@@ -1,40 +1,64 @@
 """The pin `weights`: the parameters and buffers with which a step begins."""
 
-from ..model.modules import join
+from pathlib import Path
+
+from ..capture.reader import RankFile
+from ..model.mesh import Mesh
+from ..model.modules import Named, join
+from ..model.parameters import Parameter
 from ..model.tensors import part_of
-from ..recording.session import Session
-from .pin import FolderPin
-from .tensor_files import Keyed, TensorsOut, read_step, restore_shards
+from .pin import FolderPin, PinnedRun
+from .tensor_files import Keyed, TensorsOut, Unchanged, read_step, read_up_to, restore_shards
 
 
 class SaveWeights(FolderPin):
+    """Those that a capture holds whole are not saved again."""
+
+    def __init__(self, run: PinnedRun, folder: Path) -> None:
+        super().__init__(run, folder)
+        self._unchanged = Unchanged()
+
     def begin_step(self) -> None:
         run, session = self.run, self.run.session
-        # Each step then starts from the same weights, unless they are too large to keep more than once.
-        if run.is_recorded and (run.index == run.start or not session.options.sketch):
+        if run.is_recorded:
             saved = TensorsOut(self._folder, run.index, session.mesh)
-            saved.add((f"param/{parameter.name}", parameter.value()) for parameter in session.parameters)
+            if session.options.sketch:
+                saved.add(values_of([p for p in session.parameters if p.tensor.requires_grad]))
+                frozen = values_of([p for p in session.parameters if not p.tensor.requires_grad])
+                saved.add(self._unchanged.left_out_of(frozen))
             # The reference makes the other buffers itself, so a fault in them still shows.
-            saved.add(_buffers(session, persistent_only=True))
+            saved.add(buffers_of(session.modules, session.mesh, persistent_only=True))
             saved.publish()
 
 
 class RestoreWeights(FolderPin):
+    """From the folder, and from a capture with whole tensors if there is one."""
+
+    def __init__(self, run: PinnedRun, folder: Path, capture: Path | None = None) -> None:
+        super().__init__(run, folder)
+        self._capture = capture
+
     def begin_step(self) -> None:
-        session = self.run.session
-        if files := read_step(self._folder, self.run.index):
+        session, index = self.run.session, self.run.index
+        if self.run.is_recorded and (files := read_step(self._folder, index)):
             self.run.restored("weights")
-            parts = (
-                (f"param/{parameter.name}", part) for parameter in session.parameters for part in parameter.copies()
-            )
-            if not restore_shards(files, parts):
+            weights = read_step(self._capture, index) if self._capture else read_up_to(self._folder, index)
+            if not restore_parameters(weights, session.parameters):
                 self.run.caveat("weights", "its model has none of the job's parameters under their names")
-            restore_shards(files, _buffers(session, persistent_only=False))
+            restore_shards(files, buffers_of(session.modules, session.mesh, persistent_only=False))
 
 
-def _buffers(session: Session, persistent_only: bool) -> Keyed:
-    for named in session.modules:
+def values_of(parameters: list[Parameter]) -> Keyed:
+    return ((f"param/{parameter.name}", parameter.value()) for parameter in parameters)
+
+
+def restore_parameters(files: list[RankFile], parameters: list[Parameter]) -> int:
+    return restore_shards(files, ((f"param/{p.name}", part) for p in parameters for part in p.copies()))
+
+
+def buffers_of(modules: list[Named], mesh: Mesh, persistent_only: bool) -> Keyed:
+    for named in modules:
         left_out = named.module._non_persistent_buffers_set if persistent_only else set()
         for label, buffer in named.module._buffers.items():
             if buffer is not None and label not in left_out and not buffer.is_sparse:
-                yield f"buffer/{join(named.name, label)}", part_of(buffer, session.mesh)
+                yield f"buffer/{join(named.name, label)}", part_of(buffer, mesh)

@@ -23,6 +23,7 @@ from ..model.stages import as_one_model
 from ..model.tensors import is_pending, part_of
 from .context import ORDERS
 from .destination import NewDestination
+from .events import Events
 from .hooks import Hooks
 from .losses import check_scalar, scalar
 from .options import Options
@@ -51,7 +52,7 @@ class Recording:
         self.open()
         return self
 
-    def open(self) -> None:
+    def open(self) -> Events:
         """For a caller that has no `with` block, and ends the session itself."""
         if self._state != "new":
             raise InputError("a recording runs once; call record again")
@@ -66,6 +67,7 @@ class Recording:
             _active.release()
             raise
         self._state = "open"
+        return hooks.events
 
     def __exit__(self, _: type | None, error: BaseException | None, __: TracebackType | None) -> None:
         self._state = "closed"

@@ -51,6 +51,7 @@ class Batch:
         self._arguments: dict[str, list[Part]] = {}  # without rows, such as positions or a count
         self._logged: dict[str, list[Tensor]] = {}
         self._outputs: dict[str, dict[int, Output]] = {}  # by key and forward pass
+        self._room = 0 if options.sketch else options.most_activation_bytes  # for whole ones
 
     def call_of(self, inputs: dict[str, Tensor], stage: int = 0) -> Call:
         """The forward pass that would begin with these inputs."""
@@ -147,7 +148,7 @@ class Batch:
             return None
         is_placed = is_distributed(tensor) or self._mesh.size("tensor") == 1
         key = f"{'input_grad' if is_placed else 'local_grad'}/{name}"
-        kept_as = partial(self._kept_output, dim, self._positions, call.cut)
+        kept_as = partial(self._kept_output, dim, self._positions, call.cut, is_term=True)
         return self._keeper(key, kept_as, Layout.whole(tensor.shape))
 
     def _keeper(self, key: str, kept_as: Callable[[Part], Output], layout: Layout) -> Callable[[Tensor], None] | None:
@@ -166,6 +167,13 @@ class Batch:
                 self._left_out[key] = str(error)
 
         return keep if self._wants(key) else None
+
+    def end_backward(self) -> None:
+        """Sketches what had to wait for its further terms, and what was kept whole while there was room."""
+        for kept in self._outputs.values():
+            for forward, output in kept.items():
+                if isinstance(output, Part):
+                    kept[forward] = self._sketched(output) or replace(output, values=on_host(output.values))
 
     def inputs(self) -> Iterator[Item]:
         dim = self._options.row_dim
@@ -193,6 +201,7 @@ class Batch:
     def outputs(self, gradient_scale: float | None) -> Iterator[tuple[str, Output, dict[str, Any]]]:
         """Without a scale, as after an error, the gradients are incomplete and left out."""
         dim = self._options.row_dim
+        self.end_backward()
         for key, parts in self._outputs.items():
             kind, _, name = key.partition("/")
             follows = f"activation/{name}" if kind == "activation_grad" else key
@@ -221,7 +230,9 @@ class Batch:
             raise UnreadableError("it is not known how the tensor axes shard it")
         return layout
 
-    def _kept_output(self, own_dim: int, positions: Positions | None, cut: Cut | None, part: Part) -> Output:
+    def _kept_output(
+        self, own_dim: int, positions: Positions | None, cut: Cut | None, part: Part, is_term: bool = False
+    ) -> Output:
         dim = self._options.row_dim
         part = as_real(Part(part.values.movedim(own_dim, dim), part.layout.moved(own_dim, dim)))
         if positions and positions.fits(part.layout):
@@ -230,9 +241,16 @@ class Batch:
             raise UnreadableError("it is not known how the context axis shards it")
         elif cut:
             part = cut.place(part, dim)
-        if self._options.sketch and is_for_sketching("activation", part.layout, dim):
-            return list(sketches_of(readable(part.values), part.layout, dim))
-        return self._kept(part)
+        self._room -= part.values.nbytes
+        if is_term:
+            return replace(part, values=readable(part.values).clone())
+        return self._sketched(part) or self._kept(part)
+
+    def _sketched(self, part: Part) -> list[Sketch]:
+        """Empty for one that stays whole."""
+        dim = self._options.row_dim
+        is_due = self._room < 0 and is_for_sketching("activation", part.layout, dim)
+        return list(sketches_of(readable(part.values), part.layout, dim)) if is_due else []
 
     @staticmethod
     def _kept(part: Part) -> Part:
@@ -242,7 +260,7 @@ class Batch:
 
 def _added(first: Output, second: Output) -> Output:
     if isinstance(first, Part) and isinstance(second, Part) and first.layout == second.layout:
-        return replace(first, values=first.values + second.values)
+        return replace(first, values=first.values + second.values.to(first.values.device))
     raise UnreadableError("several backward passes produce it, and their parts are sketched or sharded differently")
 
 

@@ -20,8 +20,11 @@ class BufferWatch:
         self._modules = [named for named in modules if named.name not in apart]
         self._before = {name: _mark(buffer) for saved in (True, False) for name, buffer in self._find(saved)}
 
+    def saved(self) -> Iterator[tuple[str, Tensor]]:
+        return self._find(saved=True)
+
     def updated(self) -> Iterator[tuple[str, Tensor]]:
-        for name, buffer in self._find(saved=True):
+        for name, buffer in self.saved():
             if buffer.numel() <= _SMALL or self._before.get(name) != _mark(buffer):
                 yield name, buffer
 

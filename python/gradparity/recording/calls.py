@@ -1,12 +1,23 @@
 """A forward pass, and how to record it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from ..routing.choices import Source
 from .context import Cut
+
+
+@dataclass
+class Invocation:
+    """A call of the model as the loop made it. A callback may put other arguments or another output in their place."""
+
+    function: Callable[..., Any] | None  # that would make the call again, hooks included
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.fold import add, fold
+from ..capture.fold import BUCKETS, add, fold
 from ..capture.sketch import needs_fp64, pack, place_of
 from ..capture.writer import StepFile
 from ..model.mesh import Mesh
@@ -54,10 +54,11 @@ class Contributions:
         self._open: dict[tuple[str, int, int], _Contribution] = {}  # by name, microbatch and block
         self._reached: set[str] = set()  # in this microbatch
         self._unreadable: set[str] = set()
+        self.latest: dict[str, Tensor] = {}  # by name, the buckets of all that the last backward pass gave
 
     def watch(self, parameters: list[Parameter], microbatch: int, scale: float, guard: Guard) -> None:
         self.relabel(microbatch)
-        self._scale = scale
+        self._scale, self.latest = scale, {}
         by_leaf: dict[int, tuple[Tensor, list[Parameter]]] = {}
         for parameter in parameters:
             if (leaf := parameter.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
@@ -125,6 +126,7 @@ class Contributions:
             blocks = self._arriving.pop(name, [])
             self._reached.add(name)
             for block, new in enumerate(blocks):
+                self.latest[name] = self.latest.get(name, 0) + new.sums[:BUCKETS]
                 last = _last_microbatch(len(blocks), new.dtype)
                 new.shared = self._microbatch >= last
                 own = self._open.setdefault((name, min(self._microbatch, last), block), new)

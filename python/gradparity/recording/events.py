@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from ..capture.files import WHOLE_MODEL
 from ..model.modules import Named, wrappers
 from ..model.optimizers import unwrap_optimizers
+from .calls import Invocation
 from .input_gradients import InputGradHook
 from .lifecycle import Phase
 from .operators import eager
@@ -41,6 +42,7 @@ class Events:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._forwards = 0  # how deep inside the model's wrappers
+        self._invocation = Invocation(None, (), {})  # the outermost of those
         self._backwards = 0  # reentrant checkpoints nest them
         self._clips = 0
         self._updates = 0  # an optimizer may step another, or its own base class
@@ -85,22 +87,59 @@ class Events:
         finally:
             self._unrecorded -= 1
 
+    def call_model(
+        self,
+        call: Callable[..., Any],
+        again: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        inputs: Callable[[Invocation], dict[str, Any]] | None = None,
+    ) -> Any:
+        """Makes a forward pass that no hook of the model would see, with `call`.
+
+        `again` makes it as the loop did, through this very method. `inputs` gives the arguments that are its data, by
+        name, where the model's own signature does not.
+        """
+        invocation = Invocation(again, args, kwargs)
+        self.enter_model(invocation, inputs=inputs)
+        output = None
+        try:
+            output = call(*invocation.args, **invocation.kwargs)
+        finally:
+            output = self.leave_model(output)
+        return output
+
     @_guarded
-    def enter_model(self, args: tuple[Any, ...], kwargs: dict[str, Any], part: torch.nn.Module | None = None) -> None:
+    def enter_model(
+        self,
+        invocation: Invocation,
+        part: torch.nn.Module | None = None,
+        inputs: Callable[[Invocation], dict[str, Any]] | None = None,
+    ) -> None:
         """`part` is the stage that was called, where the model has several."""
         if self._forwards:
             self._forwards += 1
         elif self._is_training():
-            self._forwards = 1
+            self._forwards, self._invocation = 1, invocation
             self._session.begin_forward()
             if step := self._session.step:
+                self._session.tell(lambda each: each.before_model(invocation))
                 part = self._entry if part is None else part
                 inner = wrappers(part)[-1]
-                self._session.begin_call(part, named_inputs(inner, args, kwargs))
+                arguments = ((), inputs(invocation)) if inputs else (invocation.args, invocation.kwargs)
+                self._session.begin_call(part, named_inputs(inner, *arguments))
                 step.precision.observe(self._session.options.entry, inner)
 
+    def leave_model(self, output: Any) -> Any:
+        """Returns the output that the loop is to get."""
+        invocation = self._invocation if self._forwards == 1 else Invocation(None, (), {})
+        invocation.output = output
+        self._leave_model(output)
+        output, invocation.output = invocation.output, None
+        return output
+
     @_guarded
-    def leave_model(self, output: Any = None) -> None:
+    def _leave_model(self, output: Any) -> None:
         if not self._forwards:
             return
         self._forwards -= 1
@@ -114,6 +153,7 @@ class Events:
         for _, tensor in named_tensors("", output) if step.is_staged else ():
             if tensor.grad_fn is not None:
                 tensor.register_hook(eager(lambda _: self._resume(number)))
+        self._session.tell(lambda each: each.after_model(self._invocation))
 
     def _keep_model_output(self, step: Step, output: Any) -> None:
         """Its first that is no scalar, as a loss that the model computes itself is."""
@@ -182,7 +222,7 @@ class Events:
             if adds and (step := self._session.step):
                 step.contributions.unwatch()
             if outermost:
-                self.report(self._session.enter, Phase.SYNC)
+                self.report(self._session.end_backward)
 
     @contextmanager
     def weights_backward(self, microbatch: int | None) -> Iterator[None]:
@@ -206,6 +246,11 @@ class Events:
         """Collectives in this block carry copies of the gradients of the parameters that have these units."""
         step = self._session.step
         return step.trace.carrying(units) if step else nullcontext()
+
+    @_guarded
+    def ran_out_of_data(self) -> None:
+        """This rank has left its loop, and will only stand in for its part of the others' collectives."""
+        self._session.tell(lambda each: each.ran_out_of_data())
 
     # Clipping.
 

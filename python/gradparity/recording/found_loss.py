@@ -1,15 +1,27 @@
 """Finds a step's loss and its number of terms, for a loop that logs neither."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..model.tensors import local_of
 from ..registry import active, first
 from .lifecycle import LifeCycle, Phase
+from .loss_terms import Terms, main_terms, reductions_of
 from .losses import Losses, scalar
 from .operators import Observer
 from .replay_support import ReplaySupport
+from .rows import is_count
+
+
+class Root(NamedTuple):
+    """What one backward pass started from, without the loss scale."""
+
+    value: Tensor
+    size: float = 0  # of its terms, were none to cancel
+    terms: Terms = Terms()  # with the loss scale
 
 
 class FoundLoss:
@@ -21,36 +33,64 @@ class FoundLoss:
 
     def __init__(self, life: LifeCycle) -> None:
         self._life = life
-        self._roots: list[Tensor | None] = []
+        self.roots: list[Root | None] = []
+        self._sizes: dict[int, Tensor] = {}  # of the terms of this microbatch's reductions, by their nodes
+        self._count: float | None = None  # that the model was given in this microbatch
         self._targets: dict[int, int] = {}  # by microbatch
         self._recounts: dict[int, list[int]] = {}  # and by convention
         self._given = 0.0
 
     def observers(self) -> dict[str, Observer]:
-        return dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), self._count)
+        sums = dict.fromkeys(("sum", "mean", "sum.dim_IntList", "mean.dim"), self._measure)
+        return sums | dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), self._count_targets)
 
     def begin_forward(self, inputs: dict[str, Tensor]) -> None:
         own = {name: [local_of(values)] for name, values in inputs.items()}
         for name, values in inputs.items():
+            if is_count(name) and values.numel():
+                self._count = float(local_of(values).flatten()[0])
             if counts := first(adapter.recounts(name, own) for adapter in active(ReplaySupport)):
                 self._recounts[self._life.microbatch or 0], self._given = counts, float(values.flatten()[0])
 
     def begin_backward(self, root: Tensor | None, loss_scale: float) -> None:
-        self._roots.append(None if root is None else scalar(root) / loss_scale)
+        self.roots.append(None if root is None else self.describe(root, loss_scale))
+        self._sizes, self._count = {}, None
+
+    def describe(self, root: Tensor, loss_scale: float) -> Root:
+        """Of the microbatch under way."""
+        reductions, sizes = reductions_of(root), self._sizes
+        size = sum(terms.share * float(sizes[terms.node]) for terms in reductions if terms.node in sizes)
+        return Root(scalar(root) / loss_scale, size / loss_scale, main_terms(reductions, self._count))
+
+    def terms_in(self, microbatch: int) -> int | None:
+        """The targets of its cross entropies."""
+        return self._targets.get(microbatch)
+
+    def put_together(self, roots: list[Root], terms: list[int]) -> None:
+        """In place of what was seen, where a reference has weighed several of the job's microbatches into each."""
+        self.roots, self._recounts, self._targets = list(roots), {}, dict(enumerate(terms))
 
     def log_into(self, losses: Losses) -> None:
-        roots = [root for root in self._roots if root is not None]
-        if roots and len(roots) == len(self._roots):
-            losses.logged, losses.tokens = roots, [scalar(count) for count in self._terms()]
+        roots = [root for root in self.roots if root is not None]
+        if roots and len(roots) == len(self.roots):
+            losses.logged, losses.tokens = [root.value for root in roots], [scalar(count) for count in self._terms()]
+            losses.size = sum(root.size for root in roots)
 
     def _terms(self) -> list[int]:
-        passes = list(range(len(self._roots)))
+        passes = list(range(len(self.roots)))
         if passes and list(self._recounts) == passes:
             conventions = list(zip(*self._recounts.values(), strict=False))
             return list(next((counts for counts in conventions if sum(counts) == self._given), conventions[0]))
         return list(self._targets.values()) if list(self._targets) == passes else []
 
-    def _count(self, arguments: dict[str, Any]) -> None:
+    def _measure(self, arguments: dict[str, Any]) -> None:
+        terms, dims = arguments["self"], arguments.get("dim")
+        is_whole = not dims or terms.numel() == math.prod(terms.shape[dim] for dim in dims if terms.ndim)
+        if self._life.phase is Phase.FORWARD and terms.requires_grad and terms.layout == torch.strided and is_whole:
+            # Autograd has just made the node. A mean calls a sum, whose terms are the same.
+            self._sizes[torch._C._autograd._get_sequence_nr() - 1] = torch.linalg.vector_norm(terms.detach().float(), 1)
+
+    def _count_targets(self, arguments: dict[str, Any]) -> None:
         if self._life.phase is Phase.FORWARD and arguments["self"].requires_grad:
             count = int((arguments["target"] != arguments["ignore_index"]).sum())
             microbatch = self._life.microbatch or 0

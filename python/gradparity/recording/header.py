@@ -1,5 +1,6 @@
 """What a finished step's header says of it. docs/capture-format.md defines the fields."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ def header_of(step: Step, aborted: str | None) -> dict[str, Any]:
     }
     optional = {
         "found_loss": step.found_loss is not None,
+        "loss_size": math.isfinite(step.losses.size) and step.losses.size,
         "optimizers": step.optimizers,
         "collectives": step.trace.calls,
         "open_ledger": step.trace.is_open and step.mesh.world_size > 1,

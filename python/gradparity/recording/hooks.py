@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..patching import Patches
 from ..registry import AdapterPart, active
+from .calls import Invocation
 from .events import Events
 from .input_gradients import InputGradHook
 from .losses import backward_root, root_tensor
@@ -20,20 +21,23 @@ from .session import Session
 class _ModuleHook:
     """Does nothing inside compiled code, so that no graph breaks, or in a copy of the model."""
 
-    def __init__(self, function: Callable[..., None] | None = None) -> None:
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
 
-    def __call__(self, *args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._function is not None:
-            self._function(*args)
+    def __call__(self, *args: Any) -> Any:
+        return None if torch.compiler.is_compiling() or self._function is None else self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ModuleHook, ()
 
 
+def module_hook(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _ModuleHook(eager(function))
+
+
 class Hooks:
     def __init__(self, session: Session) -> None:
-        self._events, self._activations = Events(session), session.options.activations
+        self.events, self._activations = Events(session), session.options.activations
         self._entry = session.options.entry
         self._input_gradients = session.options.input_gradients
         self._input_hooks: dict[str, InputGradHook | None] = {}
@@ -43,48 +47,47 @@ class Hooks:
         self._hook_modules()
         self._patches.wrap(torch.autograd, "backward", self._backward)
         for adapter in active(EventSource):
-            adapter.attach(self._events, self._patches)
+            adapter.attach(self.events, self._patches)
 
     def remove(self) -> None:
         self._patches.remove()
 
     def _hook_modules(self) -> None:
-        def hook(function: Callable[..., None]) -> _ModuleHook:
-            return _ModuleHook(eager(function))
-
         hold = self._patches.hold
         watched: set[str] = set()
-        for name, module in ((named.name, named.module) for named in self._events.modules if not named.compiled):
+        for name, module in ((named.name, named.module) for named in self.events.modules if not named.compiled):
             if name == self._entry:
-                hold(module.register_forward_pre_hook(hook(self._enter), prepend=True, with_kwargs=True))
-                hold(module.register_forward_hook(hook(self._leave), always_call=True))
+                hold(module.register_forward_pre_hook(module_hook(self._enter), prepend=True, with_kwargs=True))
+                hold(module.register_forward_hook(module_hook(self._leave), always_call=True))
             # A module without parameters of its own has no precision to tell. A wrapper may hide a leaf's.
             if not name or module._parameters or not module._modules:
-                hold(module.register_forward_pre_hook(hook(partial(self._observe, name))))
+                hold(module.register_forward_pre_hook(module_hook(partial(self._observe, name))))
             if name and name not in watched and self._activations.match(name):
                 watched.add(name)  # the outermost wrapper of that name
-                hold(module.register_forward_hook(hook(partial(self._output, name))))
+                hold(module.register_forward_hook(module_hook(partial(self._output, name))))
                 if self._input_gradients:
                     hold(
                         module.register_forward_pre_hook(
-                            hook(partial(self._input, name)), prepend=True, with_kwargs=True
+                            module_hook(partial(self._input, name)), prepend=True, with_kwargs=True
                         )
                     )
 
-    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._events.enter_model(args, kwargs, module)
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        invocation = Invocation(module, args, kwargs)
+        self.events.enter_model(invocation, module)
+        return invocation.args, invocation.kwargs
 
-    def _leave(self, _: nn.Module, __: Any, output: Any) -> None:
-        self._events.leave_model(output)
+    def _leave(self, _: nn.Module, __: Any, output: Any) -> Any:
+        return self.events.leave_model(output)
 
     def _observe(self, name: str, module: nn.Module, _: Any) -> None:
-        self._events.enter_module(name, module)
+        self.events.enter_module(name, module)
 
     def _input(self, name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         def note() -> None:
-            self._input_hooks[name] = InputGradHook.of(args, kwargs) if self._events.is_in_model else None
+            self._input_hooks[name] = InputGradHook.of(args, kwargs) if self.events.is_in_model else None
 
-        self._events.report(note)
+        self.events.report(note)
 
     def _output(self, name: str, module: nn.Module, _: Any, output: Any) -> None:
         def on_gradient(keep: Callable[[Tensor], None]) -> None:
@@ -92,14 +95,14 @@ class Hooks:
             if tensor.requires_grad:
                 self._patches.hold(tensor.register_hook(eager(keep)))
 
-        self._events.module_output(name, output, on_gradient, module)
+        self.events.module_output(name, output, on_gradient, module)
         if input_hook := self._input_hooks.pop(name, None):
-            self._events.module_input(name, input_hook, output, self._patches.hold)
+            self.events.module_input(name, input_hook, output, self._patches.hold)
 
     def _backward(
         self, backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *a: Any, **k: Any
     ) -> None:
-        with self._events.backward(lambda: backward_root(tensors, grad_tensors), root_tensor(tensors, grad_tensors)):
+        with self.events.backward(lambda: backward_root(tensors, grad_tensors), root_tensor(tensors, grad_tensors)):
             backward(tensors, grad_tensors, *a, **k)
 
 

@@ -4,6 +4,8 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -26,6 +28,23 @@ def user_line() -> str:
         fallback = fallback or (path and f"{path}:{frame.f_lineno}")
         frame = frame.f_back
     return fallback
+
+
+def call_sites() -> Iterator[tuple[str, int]]:
+    """The files and lines on the stack, the innermost first, without those of PyTorch and of this package."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not frame.f_code.co_filename.startswith(LIBRARIES):
+            yield frame.f_code.co_filename, line
+
+
+def call_site() -> tuple[str, int]:
+    return next(call_sites(), ("", 0))
+
+
+def user_lines() -> tuple[str, ...]:
+    """All lines on the stack that are outside installed packages."""
+    shown = ((*_shown(file), line) for file, line in call_sites())
+    return tuple(f"{path}:{line}" for path, installed, line in shown if not installed)
 
 
 @functools.cache

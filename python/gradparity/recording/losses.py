@@ -47,6 +47,7 @@ class Losses:
     tokens: list[Tensor] = field(default_factory=list)
     # What each backward pass started from, without the loss scale; NaN where that was not one number.
     backward: list[float] = field(default_factory=list)
+    size: float = 0  # that the step's loss would have if none of its terms cancelled, where they were seen
 
     def values(self) -> dict[str, Tensor]:
         """By key. With accumulation the mean of `microbatch_loss` is `loss`, unless the loop weights by tokens."""

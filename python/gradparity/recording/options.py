@@ -1,5 +1,6 @@
 """The settings of a recording."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ class Options:
     row_dim: int = 0
     placement: Placement | None = None
     sketch: bool = False
+    most_activation_bytes: float = math.inf  # in a step; past that, activations are sketched in any case
     balance: bool = True
     finds_loss: bool = False  # the loop logs none, so it is what the backward passes start from
     # A reference is given this run's random numbers, routing and BatchNorm statistics by pins, or this run is.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..model.modules import Named
 from ..registry import AdapterPart
 
 
@@ -23,6 +24,8 @@ class ReplayStep(NamedTuple):
 class ReplaySupport(AdapterPart):
     """How to repeat a step of the framework on one device."""
 
+    packages: tuple[str, ...] = ()  # whose collectives in a forward pass carry weights or buffers, and no rows
+
     def is_count(self, name: str) -> bool:
         """Whether the model's argument of this name is a count by which the loss is divided."""
         return False
@@ -30,6 +33,10 @@ class ReplaySupport(AdapterPart):
     def recounts(self, name: str, inputs: Mapping[str, list[Tensor]]) -> list[int] | None:
         """That count for one rank's microbatches, under each convention in use, the usual one first."""
         return None
+
+    def another_pass(self, modules: list[Named]) -> AbstractContextManager[None]:
+        """Around a forward and backward pass that a reference adds as the loop's own backward pass returns."""
+        return nullcontext()
 
     def replay_hints(self, device: str) -> Mapping[str, Any]:
         """Further fields of the header's `replay`, which `replaying` will find there."""

@@ -25,7 +25,7 @@ def named_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
         names = []
     positional = {names[index] if index < len(names) else str(index): value for index, value in enumerate(args)}
     inputs = {}
-    for name, value in _leaves("", positional | kwargs):
+    for name, value in leaves("", positional | kwargs):
         if isinstance(value, Tensor):
             inputs[name] = value
         elif isinstance(value, Real) and is_count(name):
@@ -46,13 +46,13 @@ def is_count(name: str) -> bool:
 
 
 def named_tensors(prefix: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    return ((name, leaf) for name, leaf in _leaves(prefix, value) if isinstance(leaf, Tensor))
+    return ((name, leaf) for name, leaf in leaves(prefix, value) if isinstance(leaf, Tensor))
 
 
-def _leaves(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+def leaves(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, (Mapping, list, tuple)):
         for label, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{prefix}.{label}" if prefix else str(label), item)
+            yield from leaves(f"{prefix}.{label}" if prefix else str(label), item)
     else:
         yield prefix, value
 

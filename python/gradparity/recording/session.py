@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..capture.files import file_name
+from ..capture.files import file_name, read_header
 from ..capture.writer import amend_header
 from ..errors import GradparityError, InputError, RecordingError, brief, say
 from ..model.mesh import Mesh, MeshSource
@@ -97,6 +97,30 @@ class Session:
         """Makes that step the last."""
         self._steps = range(self._steps.start, index + 1)
 
+    def drop_step(self) -> None:
+        """Nothing is kept of the step under way, and those that follow it keep their numbers."""
+        for namespace in list(self._watches):
+            self._unwatch(namespace)
+        if self.step:
+            self.step.contributions.unwatch()
+            self.step.file.discard()
+        self.step = None
+
+    def start_with(self, index: int) -> None:
+        """Moves the steps that are still to be recorded, so that they begin there."""
+        self._steps = range(index, index + len(self._steps))
+        self._watch_early()
+
+    def cut_back(self, last: int, why: str) -> None:
+        """Ends a finished capture with an earlier step than planned."""
+        for index in [index for index in self.written if index > last]:
+            (self.destination.folder / file_name(index, self.mesh.rank)).unlink()
+            self.written.remove(index)
+        if last in self.written:
+            path = self.destination.folder / file_name(last, self.mesh.rank)
+            warnings = [*read_header(path)[0].get("warnings", ()), why]
+            amend_header(path, self.destination.run, {"last_step": last, "ended_early": False, "warnings": warnings})
+
     def _announcement(self) -> str:
         size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
         return announcement(self.destination.folder, self._steps, self.mesh, size, self.options)
@@ -183,7 +207,13 @@ class Session:
         self.enter(Phase.BACKWARD)
         if self.step:
             self.step.begin_backward(root(), tensor)
-            self.tell(lambda each: each.begin_backward())
+            self.tell(lambda each: each.begin_backward(tensor))
+
+    def end_backward(self) -> None:
+        self.enter(Phase.SYNC)
+        if self.step:
+            self.step.batch.end_backward()
+            self.tell(lambda each: each.end_backward())
 
     def watch_contributions(self) -> None:
         if self.step:
@@ -206,6 +236,7 @@ class Session:
             self.tell(lambda each: each.before_update(optimizer))
             self.step.take_state(optimizer)
             self.step.before_update(optimizer, self.optimizer_steps.waiting(self.parameters))
+            self.tell(lambda each: each.at_update(optimizer))
 
     def before_engine_update(self) -> None:
         self.ensure_step(forward_has_run=True)
@@ -219,6 +250,7 @@ class Session:
             self.tell(lambda each: each.before_update(optimizer))
             self.step.take_state(optimizer)
             self.step.before_inner_update(optimizer)
+            self.tell(lambda each: each.at_update(optimizer))
 
     def after_engine_update(self, outcome: Callable[[], EngineUpdate]) -> None:
         if self.step:

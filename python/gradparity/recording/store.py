@@ -46,7 +46,9 @@ class Store:
         kind = key.partition("/")[0]
         row_dim = fields.get("row_dim", 0) if kind in KINDS_WITH_ROWS else None
         if self._options.sketch and not absent and is_for_sketching(kind, part.layout, row_dim):
-            sketches = list(sketches_of(readable(part.values), part.layout, row_dim))
+            # An update is the small difference of two of these.
+            wide = self._options.is_pinned and kind in ("param", "updated")
+            sketches = list(sketches_of(readable(part.values), part.layout, row_dim, wide))
             self.file.expect(key)
             for sketch in sketches:
                 self.file.add(key, sketch.values, sketch.fields | fields)

@@ -1,5 +1,6 @@
 """Lists the collectives that this rank calls."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,9 +13,11 @@ from ..capture.precision import PRECISIONS
 from ..model.mesh import Mesh
 from ..model.parameters import Parameter
 from ..model.tensors import byte_range
+from ..registry import active
 from .lifecycle import LifeCycle, Phase
 from .lines import user_line
 from .operators import Observer
+from .replay_support import ReplaySupport
 
 # Functional collectives and the process groups' own methods all end in one of these. For each: its name in the
 # trace, and the argument that is the local input, unless ranks may pass different amounts.
@@ -90,6 +93,7 @@ class CollectiveTrace:
         self.after_model = False  # a forward pass has returned, so what follows is the loss's
         self.backward_line = ""  # for the calls that autograd makes on a thread of its own
         self.calls: list[dict[str, Any]] = []
+        self.model_reads_other_rows = False  # or may: its own code calls a collective over a data axis
         self.is_open = True  # transfers may have come before it began
         self.clip_scalar: Tensor | None = None  # where the last one-element all-reduce of a clip leaves its result
         self._life, self._mesh, self._parameters, self._on_gradients = life, mesh, parameters, on_gradients
@@ -125,6 +129,8 @@ class CollectiveTrace:
         phase = self._life.phase
         call = self._placed(call, group)
         call["phase"] = "loss" if phase is Phase.FORWARD and self.after_model else self._life.trace_phase
+        if call["phase"] == "forward" and not set(call["axes"]).isdisjoint(self._mesh.names("data")):
+            self.model_reads_other_rows = self.model_reads_other_rows or not _is_a_wrappers()
         if "at" not in call and phase is Phase.BACKWARD and self.backward_line:
             call["at"] = self.backward_line
         if self._life.microbatch is not None:
@@ -159,6 +165,17 @@ class CollectiveTrace:
         if touched:
             self._on_gradients()
         return _sole_occupants(inside)
+
+
+def _is_a_wrappers() -> bool:
+    """Whether a wrapper's code is nearer on the stack than any module's `forward`."""
+    packages = tuple(package for adapter in active(ReplaySupport) for package in adapter.packages)
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith(packages):
+            return True
+        if frame.f_code.co_name in ("forward", "_call_impl"):
+            break
+    return False
 
 
 def _sole_occupants(ranges: dict[str, range]) -> list[str]:

@@ -103,8 +103,13 @@ std::vector<MeshFactor> mesh_factors(const Step& step) {
     factors.push_back({size, what});
     factors.push_back({1 / size, "1 over " + what});
   };
-  for (const AxisNames& axes : subsets_of(step.axes())) add(step.mesh().size(axes), "the size of " + name_axes(axes));
+  for (const AxisNames& axes : subsets_of(step.axes())) {
+    const int size = step.mesh().size(axes);
+    add(size, fmt::format("the size of {}{}", name_axes(axes), size == step.ranks() ? ", which is the number of ranks" : ""));
+  }
   if (step.microbatches() > 1) add(static_cast<double>(step.microbatches()), "the number of microbatches");
+  if (const int ranks = step.mesh().size(&Axis::splits_tokens); ranks > 1 && step.microbatches() > 1)
+    add(ranks * static_cast<double>(step.microbatches()), "the number of microbatches on all ranks together");
   if (const auto tokens = tokens_of(step); tokens > 1 && std::isfinite(*tokens)) add(*tokens, "the number of tokens");
   return factors;
 }

@@ -1,0 +1,154 @@
+"""The recording of a reference: restores the job's pins, and chooses which steps take one joined batch."""
+
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ..capture.files import list_files, read_header
+from ..errors import InputError, brief
+from ..model.sharded import ShardedModel
+from ..pins.batch_norm import RestoreBatchNorms
+from ..pins.batches import RestoreBatches, is_distributed
+from ..pins.companions import RestoreCompanions
+from ..pins.gradients import RestoreGradients
+from ..pins.optimizer import RestoreOptimizer
+from ..pins.rng import RestoreRng
+from ..pins.routing import RestoreRouting
+from ..pins.settings import RestoreSettings
+from ..pins.weights import RestoreWeights
+from ..recording.events import Events
+from ..recording.step import Step
+from ..single_device.stepper import Stepper
+from .job import Job
+from .run import Run
+
+_UNJOINED = "no step took the ranks' rows as one batch, so a loss or a layer that depends on the split is unchecked: "
+_ONE = "that takes a second step"
+
+
+class ReferenceRun(Run):
+    """It takes the job's microbatches one by one, and in the last of several steps as one batch.
+
+    That step alone shows a loss or a model that depends on how the batch was split. Where it cannot be had, the
+    reference goes on without it. Where no microbatch can be computed by itself, every step is joined.
+    """
+
+    def __init__(self, job: Job, candidate: Path) -> None:
+        super().__init__(job)
+        files, folder = list_files(candidate), job.pins
+        headers = [read_header(path)[0] for (step, _), path in sorted(files.items()) if step == job.start]
+        keys = (entry["key"] for header in headers for entry in header["tensors"])
+        self._names = {key.removeprefix("param/") for key in keys if key.startswith("param/")}
+        self.header |= {"made_for": headers[0]["run"], "copied": ["param"]}
+        self._last = job.start + (job.steps or 1) - 1
+
+        self._batches = batches = RestoreBatches(self, folder, lambda: self.take_per_pass(1))
+        self.loaders = batches.loaders
+        self._stepper = Stepper(batches, folder, self)
+        self._companions = RestoreCompanions(self, folder / "companions", self.finder.called_early)
+        whole = None if self.wants_sketches() else candidate
+        self.pins = [batches, self._stepper, RestoreWeights(self, folder / "weights", whole), self._companions]
+        self.pins += [RestoreOptimizer(self, folder / "optimizer"), RestoreSettings(self, candidate, notes_rate=True)]
+        self.pins += [RestoreGradients(self, whole or folder / "gradients"), RestoreRng(batches)]
+        self.pins += [RestoreRouting.of_batches(batches), RestoreBatchNorms(batches)]
+        torch.set_num_threads(batches.first_rank.threads)
+        self._choose_steps()
+
+    def join_batches(self, why: str) -> NoReturn:
+        self._again(joins_because=why)
+
+    def take_per_pass(self, microbatches: int) -> NoReturn:
+        self._again(per_pass=microbatches)
+
+    def model_of(self, root: nn.Module) -> ShardedModel:
+        model = super().model_of(root)
+        if self.job.one_process and model.mesh.world_size > 1:
+            raise InputError(
+                f"the command still starts {model.mesh.world_size} ranks, by a launcher that cannot be told otherwise"
+            )
+        if model.mesh.world_size > 1:
+            self._batches.joins_from = 0
+        # The job's model may be inside a wrapper of the script's own, which one process does without.
+        own = [parameter.name for parameter in model.parameters]
+        prefixes = (name.removesuffix(own[0]) for name in sorted(self._names) if name.endswith(f".{own[0]}"))
+        prefix = next((each for each in prefixes if self._names.issuperset(each + name for name in own)), "")
+        for label in reversed(prefix.split(".")[:-1]) if not self._names.issuperset(own) else ():
+            root, inner = nn.Module(), root
+            root.add_module(label, inner)
+        return model if root is model.root else super().model_of(root)
+
+    def wants_sketches(self, model: ShardedModel | None = None) -> bool:
+        return self._batches.first_rank.is_sketched
+
+    def attach(self, events: Events) -> None:
+        self._stepper.attach(events)
+
+    def status(self) -> dict[str, Any]:
+        """What to do if the process dies, as when the system has no more memory for it."""
+        if self._is_last_joined():
+            return {"instead": asdict(replace(self.job.plan, unjoined_because="the process died of it"))}
+        why = "the script failed on the data of one rank"
+        return {} if self._batches.is_joining else {"instead": asdict(replace(self.job.plan, joins_because=why))}
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        if self._is_last_joined() and any(outcome.was_supplied for outcome in self._stepper.outcomes[-1:]):
+            self._go_on_without("the script's data cannot be joined, as it comes from no DataLoader or is drawn anew")
+        if self._batches.joins_from == 0 and self._companions.differed_early:
+            self.caveat("weights", "a module that it does not train had run before it could be given the job's weights")
+        self._check_joined()
+
+    def end_forward(self, step: Step) -> None:
+        self._check_joined()
+
+    def after_update(self) -> None:
+        self._check_joined()
+        super().after_update()
+
+    def abandon(self, error: BaseException) -> None:
+        has_begun = hasattr(self, "session") and self.index + self.session.life.updated == self._batches.joins_from > 0
+        if has_begun and not self.is_over:
+            too_large = isinstance(error, (torch.OutOfMemoryError, MemoryError))
+            self._go_on_without("it does not fit in memory" if too_large else f"it raised {brief(error)}")
+        super().abandon(error)
+
+    def _choose_steps(self) -> None:
+        batches, plan = self._batches, self.job.plan
+        batches.per_pass, batches.is_settled = plan.per_pass or batches.per_pass, plan.per_pass is not None
+        obstacles = (why for ranks in batches.ranks for saved in ranks for why in saved.obstacles.values())
+        if why := plan.joins_because or next(obstacles, "") or (is_distributed() and "it has several ranks itself"):
+            batches.joins_from = 0
+            if len(batches.ranks) > 1:
+                self.note([f"the ranks' microbatches are joined, and not computed one by one, since {why}"])
+        elif batches.per_pass == 1:
+            batches.joins_from = math.inf
+        elif why := plan.unjoined_because or next(iter(batches.job_caveats), "") or (self._last == self.start and _ONE):
+            batches.joins_from = math.inf
+            self.note([_UNJOINED + why])
+        else:
+            batches.joins_from = self._last
+
+    def _is_last_joined(self) -> bool:
+        return self.index == self._batches.joins_from > 0
+
+    def _check_joined(self) -> None:
+        if self._is_last_joined() and self.caveats:
+            self._go_on_without(next(iter(self.caveats)))
+
+    def _go_on_without(self, why: str) -> NoReturn:
+        """The joined step. One that the job recorded for its own sake has to be compared all the same."""
+        if self._batches.first_rank.spare_step != self._last:
+            self._again(unjoined_because=why)
+        if self.index == self._last:
+            self.session.drop_step()
+        self.caveats.clear()
+        self.publish()
+        self.session.cut_back(self._last - 1, _UNJOINED + why)
+        self.job.stop("done")
+
+    def _again(self, **changes: Any) -> NoReturn:
+        self.job.stop("again", plan=asdict(replace(self.job.plan, **changes)))

@@ -1,0 +1,92 @@
+"""The place at which the loss's gradient enters the model: its outputs."""
+
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model.tensors import local_of
+
+_SAMPLES = 4096
+
+Gradients = list[Tensor | None]
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Containers are changed in place where they can be, since they may hold more than their items."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        items = [map_tensors(item, change) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, (MutableMapping, list)):
+        for place, old in list(value.items() if isinstance(value, MutableMapping) else enumerate(value)):
+            if (new := map_tensors(old, change)) is not old:
+                value[place] = new
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            if (new := map_tensors(old := getattr(value, field.name, None), change)) is not old:
+                object.__setattr__(value, field.name, new)
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found
+
+
+def differentiable(output: Any) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors_in(output) if tensor.requires_grad}.values())
+
+
+def sample_of(outputs: list[Tensor]) -> Tensor:
+    """Enough of their values to tell whether two passes gave the same bits."""
+    plain = [values for tensor in outputs if not (values := local_of(tensor)).is_nested]
+    spread = [values.reshape(-1)[:: values.numel() // _SAMPLES | 1] for values in plain]
+    return torch.cat([torch.zeros(0, device="cpu"), *(values.cpu().double().nan_to_num() for values in spread)])
+
+
+class _Boundary(torch.autograd.Function):
+    """Its outputs share their inputs' memory, but are no views, so the loop may still change them in place."""
+
+    @staticmethod
+    def forward(context: Any, on_gradients: Callable[[Gradients], Gradients], *outputs: Tensor) -> tuple[Tensor, ...]:
+        context.on_gradients = on_gradients
+        context.set_materialize_grads(False)
+        return tuple(tensor.detach() for tensor in outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *context.on_gradients(list(gradients))
+
+
+def with_boundary(output: Any, on_gradients: Callable[[Gradients], Gradients]) -> Any:
+    """The model's output, whose gradients from outside the model will pass through `on_gradients`."""
+    inner = differentiable(output)
+    outer = dict(zip(map(id, inner), _Boundary.apply(on_gradients, *inner), strict=True)) if inner else {}
+    return map_tensors(output, lambda tensor: outer.get(id(tensor), tensor))
+
+
+def reaches_weights_directly(loss: Tensor) -> bool:
+    """Whether some gradient of the loss does not pass through a boundary."""
+    pending: list[Any] = [loss.grad_fn]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or getattr(node, "_forward_cls", None) is _Boundary:
+            continue
+        if hasattr(node, "variable"):
+            return True
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+    return False

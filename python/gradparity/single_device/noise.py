@@ -1,0 +1,87 @@
+"""Measures what rounding does to a step's gradients: a pass is made again with its roundings disturbed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..model.modules import Named
+from ..recording.step import Step
+from .passes import NotRepeatableError
+from .repeater import Buckets, Repeat, Repeater
+
+
+class Noise:
+    """Of one step. Sketches are linear, so the passes' errors add up as they do in the gradients."""
+
+    def __init__(self) -> None:
+        self._is_known = True
+        self._sums: Buckets = {}
+        self._errors: Buckets = {}
+
+    def add(self, gradients: Buckets, disturbed: Buckets | None = None) -> None:
+        """A pass that gave the job's own bits is not disturbed."""
+        for name, buckets in gradients.items():
+            self._sums[name] = self._sums.get(name, 0) + buckets
+            if disturbed is not None:
+                self._errors[name] = self._errors.get(name, 0) + disturbed.get(name, 0) - buckets
+
+    def measure(self, step: Step, repeater: Repeater, gradients: Buckets, repeat: Repeat) -> None:
+        """In 16 bits, since the bounds of a wider type are sharp as they are.
+
+        No hook runs in compiled code, and a router would choose other experts, which says nothing of rounding.
+        """
+        self._is_known &= is_narrow(step) and not any(named.compiled for named in step.modules)
+        self._is_known &= not step.routers.header()
+        disturbed = None
+        with suppress(NotRepeatableError, torch.OutOfMemoryError), _disturbed(step.modules):
+            disturbed = repeater.gradients_of(step, repeat) if self._is_known else None
+        self._is_known &= disturbed is not None
+        self.add(gradients, disturbed)
+
+    def header(self) -> dict[str, float]:
+        """Relative errors, by key."""
+        shares = {name: error.norm() / self._sums[name].norm() for name, error in self._errors.items()}
+        return {f"grad/{name}": float(share) for name, share in shares.items() if share.isfinite() and self._is_known}
+
+
+def is_narrow(step: Step) -> bool:
+    return step.precision.header({}).get("compute") in ("bf16", "fp16")
+
+
+@contextmanager
+def _disturbed(modules: list[Named]) -> Iterator[None]:
+    def disturb(_: nn.Module, __: Any, output: Any) -> Any:
+        first = output[0] if type(output) is tuple and output else output
+        if type(first) is not Tensor or first.dtype not in (torch.bfloat16, torch.float16) or first.is_nested:
+            return None
+        return _Rounded.apply(first) if first is output else (_Rounded.apply(first), *output[1:])
+
+    with ExitStack() as stack:
+        for named in (named for named in modules if not named.module._modules):
+            stack.callback(named.module.register_forward_hook(disturb).remove)
+        yield
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, values: Tensor) -> Tensor:
+        return _rounded_otherwise(values)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        return _rounded_otherwise(gradient)
+
+
+def _rounded_otherwise(values: Tensor) -> Tensor:
+    """A quarter of the values move to a neighbour, as when each is the rounded sum of two rounded parts.
+
+    Which ones follows from their bits and places, so a checkpoint's second pass repeats the first.
+    """
+    bits = values.contiguous().view(torch.int16)
+    places = torch.arange(bits.numel(), device=bits.device, dtype=torch.int32).view(bits.shape)
+    lots = (places * 0x2F6B + bits).mul_(0x45D9F3B).bitwise_right_shift_(13).bitwise_and_(7)
+    moved = (bits + (lots == 0).short() - (lots == 1).short()).view(values.dtype)
+    return torch.empty_like(values).copy_(moved.where(moved.isfinite() & values.isfinite() & (values != 0), values))

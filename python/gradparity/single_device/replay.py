@@ -1,0 +1,241 @@
+"""Computes each of the job's microbatches by itself, inside the script's own step.
+
+The script's microbatch takes the data of the first of a group. As its backward pass returns, the others follow: the
+model is called with their arguments, and gets their loss's gradients. All run at the job's own scale, for the sake of
+its bits, and are then weighed as one device would weigh them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model.masters import MasteredParameter
+from ..pins.batches import RestoreBatches
+from ..pins.generators import Generators
+from ..pins.microbatches import checksum_of, kinds_of
+from ..pins.outputs import differentiable
+from ..recording.found_loss import Root
+from ..recording.step import Step
+from .buffers import SharedBuffers
+from .groups import Piece, grouped, pieces_of
+from .noise import Noise
+from .own_microbatch import OwnMicrobatch, same_sample
+from .passes import Forward, NotRepeatableError
+from .repeater import Repeat, Repeater, another_pass
+from .weighing import Weighing, are_close, has, rounded, weigh
+
+_ANOTHER_LOSS = 0.25  # the distance of two gradients of the outputs that no rounding of those outputs explains
+_SAME_SUMS = 1e-9  # two sketches of the same values differ by the order of their sums alone
+
+
+@dataclass
+class Outcome:
+    """Of one step."""
+
+    microbatches: list[dict[str, Any]] = field(default_factory=list)  # as the header lists them
+    same_bits: bool = True  # or the job's would be, were it right
+    was_supplied: bool = False  # the script's own data was not the job's
+    is_sum: bool = False
+    size: float | None = None  # by which the loss is divided, if that may be a constant
+    noise: Noise = field(default_factory=Noise)
+
+
+class StepReplay:
+    """Of one step. Any method may raise NotRepeatableError."""
+
+    def __init__(self, batches: RestoreBatches, folder: Path, repeater: Repeater) -> None:
+        self._batches, self._repeater = batches, repeater
+        self.pieces = pieces_of(batches.ranks, folder, batches.run.index)
+        self.groups = grouped(self.pieces, batches.per_pass, len(batches.ranks))
+        self.outcome = Outcome()
+        self._roots: list[Root] = []  # one for each group so far
+        self._late = 1.0  # the factor that the gradients get once they are complete
+        self._weights: list[float] = []  # of the group under way, without that
+        self._factor = 1.0  # that brings the script's loss to the job's scale
+        self._own_loss = 0.0
+        self._repeats_itself: bool | None = None  # a pass, which it does not where a GPU adds with atomics
+        self._buffers: SharedBuffers | None = None
+
+    @property
+    def leader(self) -> Piece | None:
+        return self.groups[len(self._roots)][0] if len(self._roots) < len(self.groups) else None
+
+    def begin_group(self, step: Step) -> None:
+        self._buffers = SharedBuffers(step.modules)
+
+    def root_for(self, step: Step, own: OwnMicrobatch, root: Tensor) -> Tensor:
+        """What to differentiate in place of the script's loss."""
+        assert step.found_loss is not None and self.leader is not None
+        described, theirs = step.found_loss.describe(root, step.loss_scale), self.leader.saved
+        shares = [described.terms.share, *(piece.saved.root.terms.share for piece in self.pieces)]
+        if len(own.forwards) != len(theirs.calls) or not all(0 < share < math.inf for share in shares):
+            raise NotRepeatableError("a microbatch has no terms, or the script calls its model less often than the job")
+        self._expect_accumulation(described)
+        group = self.groups[len(self._roots)]
+        if len(group) > 1 and described.terms.kind != theirs.root.terms.kind:
+            raise NotRepeatableError("the job reduces its loss otherwise than one process does")
+        members = [[piece.member for piece in each] for each in self.groups]
+        known = (len(self.groups), 1 / step.loss_scale)
+        terms = own.with_own_counts(described.terms)
+        self._take_weights(step, group, weigh(terms, own.counts, members[len(self._roots)], members, known))
+        self._factor = rounded(theirs.root.terms.share / described.terms.share)
+        self._own_loss = float(described.value) * self._factor * step.loss_scale / theirs.loss_scale
+        own.scale_by(self._weights[0], 0 if _is_power_of_two(self._factor) else 2 * torch.finfo(root.dtype).eps)
+        return root if self._factor == 1 else root * self._factor
+
+    def end_group(self, step: Step, own: OwnMicrobatch) -> None:
+        """The script's own backward pass has returned."""
+        assert self._buffers is not None
+        group, generators = self.groups[len(self._roots)], Generators.take()
+        self._check_loss(own, group)
+        self.outcome.was_supplied |= own.was_supplied
+        if own.distance:
+            repeat = partial(own.repeat, self._factor * self._weights[0], self._repeater.backward)
+        else:
+            repeat = partial(self._forward, own.forwards, group[0], self._weights[0])
+        self._account(step, group[0], self._weights[0], own.has_same_outputs and not own.distance, repeat)
+        for piece, weight in zip(group[1:], self._weights[1:], strict=True):
+            self._buffers.next_rank()
+            self._add(step, own, piece, weight)
+        if self._buffers.join() and self._batches.first_rank.model_reads_other_rows:
+            raise NotRepeatableError("the model changes its buffers, and calls a collective over the data ranks")
+        generators.restore()
+        self._end_group(step, group)
+
+    def _expect_accumulation(self, own: Root) -> None:
+        """A loss that is divided by the microbatches of all ranks shows at once that the script takes them in turn."""
+        batches, first = self._batches, self.pieces[0].saved.root.terms
+        is_open = not self._roots and batches.run.index == batches.run.start and batches.per_pass > 1
+        if is_open and not batches.is_settled and has(own.terms.divisors, len(self.pieces)):
+            by_its_own = len(self.groups) == 1 or has(first.divisors, len(self.groups))
+            if by_its_own and are_close(first.share / own.terms.share, len(batches.ranks)):
+                batches.per_pass, batches.joins_from = 1, math.inf
+                self.groups = grouped(self.pieces, 1, len(batches.ranks))
+
+    def _take_weights(self, step: Step, group: list[Piece], weighing: Weighing) -> None:
+        outcome, weights = self.outcome, [rounded(weight) for weight in weighing.weights]
+        for place, (piece, weight) in enumerate(zip(group, weights, strict=True)):
+            entry = {"data_rank": piece.data_rank, "microbatch": piece.number}
+            entry |= {"terms": int(weighing.terms[place])} if weighing.terms else {}
+            outcome.microbatches.append(entry | {"weight": weight * piece.saved.loss_scale / step.loss_scale})
+        found = [entry["weight"] for entry in outcome.microbatches]
+        if not weighing.is_certain and not all(
+            are_close(each, self._batches.first_rank.usual_factor) for each in found
+        ):
+            raise NotRepeatableError("it is not known what the loss is divided by")
+        outcome.is_sum |= weighing.is_sum and len(group) > 1
+        outcome.size = outcome.size or weighing.size
+        outcome.same_bits &= all(are_close(each, found[0]) for each in found)
+        # A power of two changes no rounding, unless values underflow.
+        is_free = _is_power_of_two(weights[0]) and step.precision.header({}).get("compute") != "fp16"
+        if not self._roots and not is_free and _holds_its_gradients(step):
+            self._late = weights[0]
+            _multiply_gradients(step, 1 / self._late)  # those that an earlier step has left
+        self._weights = [1 if are_close(weight, self._late) else weight / self._late for weight in weights]
+
+    def _check_loss(self, own: OwnMicrobatch, group: list[Piece]) -> None:
+        """The other ranks' losses are taken on trust, so this one must be the job's. A joined batch tells if not."""
+        theirs = group[0].saved.root
+        if len(self._batches.ranks) == 1 and not own.was_supplied:
+            return  # the judge compares it as it is
+        if not own.has_same_outputs:
+            self._check_own_rows()
+            if own.distance > _ANOTHER_LOSS and len(group) > 1:
+                raise NotRepeatableError("the gradients of the model's outputs are far from the job's")
+            return
+        allowed = 8 * torch.finfo(theirs.value.dtype).eps * max(abs(float(theirs.value)), theirs.size)
+        if own.distance or abs(self._own_loss - float(theirs.value)) > allowed:
+            raise NotRepeatableError("from the same outputs, one process computes another loss than the job")
+
+    def _check_own_rows(self) -> None:
+        if self._batches.first_rank.model_reads_other_rows:
+            raise NotRepeatableError("the model reads other ranks' rows")
+
+    def _add(self, step: Step, own: OwnMicrobatch, piece: Piece, weight: float) -> None:
+        calls = piece.saved.calls
+        templates = [own.forwards[min(number, len(own.forwards) - 1)] for number in range(len(calls))]
+        forwards = [template.with_data_of(call) for template, call in zip(templates, calls, strict=True)]
+        samples: list[bool] = []
+        with another_pass(step):
+            self._forward(forwards, piece, weight, samples)()
+        if own.has_same_outputs and not all(samples):
+            self._check_own_rows()
+            leader = self.groups[len(self._roots)][0].saved.calls[0]
+            with self._repeater.unseen(step):
+                if not same_sample(leader.sample, own.forwards[0].with_data_of(leader).again()):
+                    raise NotRepeatableError("the model gives another output when the same call is made again")
+        self._account(step, piece, weight, all(samples), partial(self._forward, forwards, piece, weight))
+
+    def _forward(
+        self, forwards: list[Forward], piece: Piece, weight: float, samples: list[bool] | None = None
+    ) -> Callable[[], None]:
+        """Returns what makes the backward pass. `samples` receives whether each output was the job's."""
+        outputs, gradients = [], []
+        for number, (forward, call) in enumerate(zip(forwards, piece.saved.calls, strict=True)):
+            self._batches.replayed = piece.forwards(number)
+            output = forward.again()
+            if samples is not None:
+                samples.append(same_sample(call.sample, output))
+            for tensor, saved in zip(differentiable(output), call.gradients, strict=bool(call.gradients)):
+                if saved is not None and (type(tensor), tensor.shape) != (Tensor, saved.values.shape):
+                    raise NotRepeatableError("the job's ranks each have a part of the model's output")
+                if saved is not None:
+                    outputs.append(tensor)
+                    gradients.append(saved.made_on(tensor.device).to(tensor.dtype).mul_(weight))
+        return partial(self._repeater.backward, outputs, gradients)
+
+    def _account(self, step: Step, piece: Piece, weight: float, is_alike: bool, repeat: Repeat) -> None:
+        """Tells whether a pass has the job's bits, or should have; and if neither, measures its noise.
+
+        `is_alike` says that its outputs and their gradients were the job's.
+        """
+        outcome, own, first = self.outcome, step.contributions.latest, self._batches.first_rank
+        if _are_same(checksum_of(own) / weight, piece.saved.checksum):
+            return outcome.noise.add(own)
+        is_exact = is_alike and _is_power_of_two(weight) and not first.is_cut and first.kinds == kinds_of(step.modules)
+        if is_exact and self._repeats_itself is None:
+            again = self._repeater.gradients_of(step, repeat)
+            self._repeats_itself = again is not None and _are_same(checksum_of(own), checksum_of(again))
+        if is_exact and self._repeats_itself:
+            return outcome.noise.add(own)
+        outcome.same_bits = False
+        outcome.noise.measure(step, self._repeater, own, repeat)
+
+    def _end_group(self, step: Step, group: list[Piece]) -> None:
+        assert step.found_loss is not None
+        values = [self._own_loss, *(float(piece.saved.root.value) for piece in group[1:])]
+        weights = [w * piece.saved.loss_scale / step.loss_scale for w, piece in zip(self._weights, group, strict=True)]
+        value = sum(weight * each for weight, each in zip(weights, values, strict=True))
+        size = sum(weight * piece.saved.root.size for weight, piece in zip(weights, group, strict=True))
+        self._roots.append(Root(torch.tensor(value, dtype=group[0].saved.root.value.dtype, device="cpu"), size))
+        if self.leader is None:
+            _multiply_gradients(step, self._late)
+            targets = [[piece.saved.targets for piece in each] for each in self.groups]
+            terms = [sum(filter(None, each)) for each in targets] if all(None not in each for each in targets) else []
+            step.found_loss.put_together(self._roots, terms)
+            step.losses.backward = [float(root.value) for root in self._roots]
+
+
+def _are_same(own: Tensor, theirs: Tensor | None) -> bool:
+    return theirs is not None and own.shape == theirs.shape and torch.allclose(own, theirs, _SAME_SUMS, 0)
+
+
+def _is_power_of_two(value: float) -> bool:
+    return math.frexp(value)[0] == 0.5
+
+
+def _holds_its_gradients(step: Step) -> bool:
+    """An engine moves them into buffers of its own."""
+    return not any(isinstance(p, MasteredParameter) or hasattr(p.tensor, "main_grad") for p in step.parameters)
+
+
+def _multiply_gradients(step: Step, factor: float) -> None:
+    for parameter in step.parameters if factor != 1 else ():
+        if (gradient := parameter.raw_gradient()) is not None:
+            gradient.detach().mul_(factor)

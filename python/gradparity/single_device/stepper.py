@@ -1,0 +1,160 @@
+"""Takes the script through its steps: each either with the job's microbatches one by one, or as one joined batch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..errors import brief
+from ..patching import Patches
+from ..pins.batches import RestoreBatches
+from ..pins.pin import Pin
+from ..recording.calls import Invocation
+from ..recording.events import Events
+from ..recording.losses import root_tensor
+from ..recording.operators import Watch
+from ..recording.step import Step
+from .noise import Noise, is_narrow
+from .own_microbatch import OwnMicrobatch
+from .passes import NotRepeatableError
+from .repeater import Repeater
+from .replay import Outcome, StepReplay
+from .weighing import has
+
+_COARSE = {torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.int8}
+
+
+class Restarts(Protocol):
+    """The ways in which the reference can be run anew."""
+
+    def join_batches(self, why: str) -> NoReturn: ...
+
+    def take_per_pass(self, microbatches: int) -> NoReturn: ...
+
+
+class Stepper(Pin):
+    def __init__(self, batches: RestoreBatches, folder: Path, restarts: Restarts) -> None:
+        super().__init__(batches.run)
+        self._batches, self._folder, self._restarts = batches, folder, restarts
+        self.outcomes: list[Outcome] = []  # of the steps that took the microbatches one by one
+        self._replay: StepReplay | None = None
+        self._noise = Noise()  # of a joined step
+        self._own: OwnMicrobatch | None = None
+        self._backwards = 0  # of the script, in this step
+        self._obstacle: str | None = None
+        self._is_busy = False  # with passes that the script does not know of
+        self._quantising: Watch | None = None
+
+    def attach(self, events: Events) -> None:
+        """After the recording's own hooks, so that the backward passes that are added are recorded too."""
+        self._repeater = Repeater(self._batches, events, torch.autograd.backward)
+        Patches().wrap(torch.autograd, "backward", self._backward)
+
+    def begin_step(self) -> None:
+        is_replayed = self.run.is_recorded and not self._batches.is_joining
+        self._replay = StepReplay(self._batches, self._folder, self._repeater) if is_replayed else None
+        self._noise, self._own, self._backwards, self._obstacle = Noise(), None, 0, None
+
+    def before_model(self, invocation: Invocation) -> None:
+        step, replay = self.run.session.step, self._replay
+        if self._is_busy or step is None:
+            return
+        leader = replay.leader if replay and not self._obstacle else None
+        if self._own is None and (leader or (replay is None and not step.is_staged)):
+            device, is_cut = step.parameters[0].tensor.device, self._batches.first_rank.is_cut
+            self._own = OwnMicrobatch(leader.saved if leader else None, device, same_shapes=is_cut)
+            if replay:
+                replay.begin_group(step)
+        self._batches.replayed = None
+        if own := self._own:
+            self._attempt(lambda: own.before_model(invocation))
+        if leader and self._own:
+            self._batches.replayed = leader.forwards(len(self._own.forwards) - 1)
+        if replay is None and self.outcomes and self._quantising is None:
+            self._quantising = Watch("aten", dict.fromkeys(("copy_", "round", "round_"), self._note_quantising))
+
+    def after_model(self, invocation: Invocation) -> None:
+        if self._quantising:
+            self._quantising.close()
+            self._quantising = None
+        step = self.run.session.step
+        if self._replay is None and step and not is_narrow(step):
+            self._own = None  # there is nothing to measure
+        if self._own and not self._is_busy:
+            self._own.after_model(invocation)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._own:
+            self._own.end_loss()
+        step, replay = self.run.session.step, self._replay
+        if step is None or replay is None:
+            return
+        count, all_ranks = self._backwards, len(replay.pieces)
+        if count != len(replay.groups):
+            if count and all_ranks % count == 0 and not self._batches.is_settled:
+                self._restarts.take_per_pass(all_ranks // count)
+            self._obstacle = f"it makes {count} backward passes in a step, and the job's ranks {all_ranks} together"
+        if replay.outcome.is_sum and any(change["keys"] for change in step.changes.header()):
+            self._obstacle = self._obstacle or "the loss is a sum, and its gradients are scaled afterwards"
+        if self._obstacle:
+            self._restarts.join_batches(self._obstacle)
+
+    def end_step(self, step: Step) -> dict[str, Any]:
+        fields: dict[str, Any] = {"noise": self._noise.header()}
+        if self._replay:
+            self.outcomes.append(outcome := self._replay.outcome)
+            noise = {} if outcome.same_bits else outcome.noise.header()
+            fields = {"microbatches": outcome.microbatches, "same_bits": outcome.same_bits, "noise": noise}
+        return {name: value for name, value in fields.items() if value}
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, weights: Any = None, *a: Any, **k: Any) -> None:
+        step, replay, own = self.run.session.step, self._replay, self._own
+        if self._is_busy or step is None or self.run.session.is_updated or torch._C._current_graph_task_id() != -1:
+            return backward(tensors, weights, *a, **k)
+        self._backwards += 1
+        weights = k.pop("grad_tensors", weights)
+        root = root_tensor(tensors, weights)
+        if own:
+            own.end_loss()
+        if own is None or root is None:
+            self._own, self._obstacle = None, self._obstacle or "a backward pass does not start from the model's loss"
+            return backward(tensors, weights, *a, **k)
+        own.tape.end(root)
+        self._is_busy = True
+        try:
+            scaled = self._attempt(lambda: replay.root_for(step, own, root)) if replay else None
+            backward(root if scaled is None else scaled, None, *a, **k)
+            if replay is None:
+                gradients = step.contributions.latest
+                self._noise.measure(step, self._repeater, gradients, lambda: own.repeat(1, self._repeater.backward))
+            elif not self._obstacle:
+                self._attempt(lambda: replay.end_group(step, own))
+        finally:
+            self._is_busy, self._own = False, None
+
+    def begin_backward(self, root: Tensor | None) -> None:
+        step = self.run.session.step
+        sizes = [outcome.size for outcome in self.outcomes if outcome.size]
+        found = step.found_loss.roots[-1] if step and step.found_loss and self._replay is None and sizes else None
+        if found and has(found.terms.divisors, sizes[-1]):
+            if not has(found.terms.divisors, sizes[-1] * len(self._batches.ranks)):
+                self.run.caveat("batches", "its loss is divided by a constant, which is the size of one rank's batch")
+
+    def _attempt(self, action: Callable[[], Any]) -> Any:
+        """The step goes on after an obstacle, since its number of microbatches may be the real cause."""
+        try:
+            return action()
+        except Exception as error:
+            if self._own:
+                self._own.end_loss()
+            why = str(error) if isinstance(error, NotRepeatableError) else f"that raised {brief(error)}"
+            self._own, self._obstacle = None, self._obstacle or why
+        return None
+
+    def _note_quantising(self, arguments: dict[str, Any]) -> None:
+        source = arguments.get("src")
+        if source is None or (arguments["self"].dtype in _COARSE and source.dtype not in _COARSE):
+            self.run.caveat("batches", "the model quantises, with scales that may come from the whole batch")

@@ -1,0 +1,147 @@
+"""What each of the job's microbatches counts for on one device.
+
+There the microbatches of a group are one batch, so all of their terms have one share of the loss. The script shows the
+share that it gives to the terms of the first alone. That falls as the batch grows if it comes from a count of the rows
+or tokens, and stays if the loss is a sum. No count is ever taken from the job.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..recording.loss_terms import Terms
+
+_CLOSE = 1e-5  # for numbers that have been through a few operations in fp32
+
+
+class Way(NamedTuple):
+    """Of counting a microbatch's rows or tokens."""
+
+    tensor: Hashable
+    what: str  # "shape", "sum", "nonzero", or "labels" that are not negative
+    part: int  # the dimensions of a shape, or else the positions left out at the start of a row
+
+
+Counts = dict[Way, float]
+
+
+@dataclass(frozen=True)
+class Member:
+    terms: Terms  # as the job weighed them
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Weighing:
+    weights: list[float]  # the factor on each member's gradient, as the job's own backward pass produced that
+    is_certain: bool
+    terms: Sequence[float] = ()  # how many each member has, where that is known
+    is_sum: bool = False
+    size: float | None = None  # the loss's divisor, if that is a size of the batch, and so may be a constant
+
+
+def counts_in(tensors: Mapping[Hashable, Tensor]) -> Counts:
+    counts: Counts = {}
+    for key, values in tensors.items():
+        if values.is_nested or values.layout != torch.strided or values.is_complex():
+            continue
+        counts |= {Way(key, "shape", dims): math.prod(values.shape[:dims]) for dims in range(1, values.ndim + 1)}
+        # A causal model has no term for a row's first label.
+        for start in range(0 if values.is_floating_point() and values.ndim > 2 else min(values.ndim, 2)):
+            part = values.detach()[..., start:].double()
+            found = {"sum": part.sum(), "nonzero": (part != 0).sum()}
+            found |= {} if values.is_floating_point() else {"labels": (part >= 0).sum()}
+            counts |= {Way(key, what, start): float(count) for what, count in found.items()}
+    return counts
+
+
+def weigh(
+    own: Terms, own_counts: Counts, group: Sequence[Member], groups: Sequence[Sequence[Member]], known: Iterable[float]
+) -> Weighing:
+    """`own_counts` are of the script's data before the job's took its place. `known` divisors count no data."""
+    divisors = list(own.divisors)
+    for value in known:
+        _remove(divisors, value)
+    is_mean = own.kind == "mean" and not _remove(divisors, 1 / own.mean_of)
+    for value in [value for value in divisors if value < 1]:
+        if _remove(divisors, 1 / value):
+            _remove(divisors, value)
+    divisors = [value for value in divisors if not are_close(value, 1)]
+    first = group[0].counts
+    grows = any(value < 1 and has([*own_counts.values(), *first.values()], 1 / value) for value in divisors)
+
+    if is_mean and all(member.terms.kind == "mean" for member in group):
+        terms = [member.terms.mean_of for member in group]
+        return Weighing(_weights(own.share * own.mean_of / sum(terms), group), not grows, terms)
+    # Several counts may fit by chance. The right one leaves a correct job, and most faulty ones, a whole factor.
+    if found := list(_by_counts(own, own_counts, divisors, group, groups)):
+        return max(found, key=lambda each: (_is_whole(each.weights[0]), _is_whole(sum(each.weights))))
+    is_normalised = any(way.what == "sum" and are_close(count, 1) for way, count in first.items() if not way.part)
+    if own.kind != "hidden" and not is_mean and not is_normalised and all(value < 1 for value in divisors):
+        return Weighing(_weights(own.share, group), not grows, is_sum=True)
+    # Most losses are means. A hidden one is taken to be that over the labels, if some of those are ignored.
+    terms = (_unignored_labels(group) if own.kind == "hidden" else []) or [1.0] * len(group)
+    parts = zip(_weights(own.share, group), terms, strict=True)
+    return Weighing([weight * count / sum(terms) for weight, count in parts], False)
+
+
+def are_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_CLOSE)
+
+
+def has(values: Iterable[float], wanted: float) -> bool:
+    return any(are_close(value, wanted) for value in values)
+
+
+def rounded(factor: float) -> float:
+    """A whole number, or the inverse of one, where it is that but for rounding."""
+    if not _is_whole(factor):
+        return factor
+    return round(factor) if factor >= 1 else 1 / round(1 / factor)
+
+
+def _is_whole(factor: float) -> bool:
+    larger = max(factor, 1 / factor) if factor > 0 else math.inf
+    return larger < 1 / _CLOSE and are_close(larger, round(larger))
+
+
+def _weights(share: float, group: Sequence[Member]) -> list[float]:
+    return [share / member.terms.share for member in group]
+
+
+def _by_counts(
+    own: Terms, own_counts: Counts, divisors: list[float], group: Sequence[Member], groups: Sequence[Sequence[Member]]
+) -> Iterator[Weighing]:
+    """Where a divisor is a count: of one microbatch, or else of all that the script takes in a step."""
+    everyone = [member for each in groups for member in each]
+    ways = [way for way in group[0].counts if all(way in member.counts for member in everyone)]
+    of_one = [(way, count, group) for way in ways for count in (group[0].counts[way], own_counts.get(way, 0))]
+    of_all = [(way, sum(each[0].counts[way] for each in groups), everyone) for way in ways]
+    fitting = [each for each in of_one if has(divisors, each[1])] or [each for each in of_all if has(divisors, each[1])]
+    for way, count, members in fitting:
+        if total := sum(member.counts[way] for member in members):
+            terms = [member.counts[way] for member in group]
+            size = count if way.what == "shape" else None
+            yield Weighing(_weights(own.share * count / total, group), True, terms, size=size)
+
+
+def _unignored_labels(group: Sequence[Member]) -> list[float]:
+    for way in (way for way in group[0].counts if (way.what, way.part) == ("labels", 0)):
+        counts = [member.counts.get(way, 0) for member in group]
+        sizes = [
+            max((n for w, n in each.counts.items() if w[:2] == (way.tensor, "shape")), default=0) for each in group
+        ]
+        if counts != sizes and all(counts):
+            return counts
+    return []
+
+
+def _remove(values: list[float], wanted: float) -> bool:
+    found = next((value for value in values if are_close(value, wanted)), None)
+    if found is not None:
+        values.remove(found)
+    return found is not None
