@@ -32,6 +32,7 @@ void each_plain_field(auto& record, auto&& field) {
   field("microbatches", record.microbatches);
   field("same_bits", record.same_bits);
   field("noise", record.noise);
+  field("of_one_rank", record.of_one_rank);
 }
 
 // The feature that a file with sketched entries lists in `requires`, and the name of the fields.

@@ -147,6 +147,7 @@ struct Record {
   std::vector<Microbatch> microbatches;  // empty if it joined them
   bool same_bits = false;                // its passes round as the other run's do, unless that is at fault
   std::map<std::string, double> noise;   // by key: the relative error that disturbing its roundings gave
+  Strings of_one_rank;                   // keys that its loop computed from the rows of the first data rank alone
 };
 
 std::string file_name(Index step, int rank);

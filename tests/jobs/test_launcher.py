@@ -20,7 +20,7 @@ def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
     folder = fill(tmp_path, dict.fromkeys(["last.pt", "notes.txt", "settings.txt", "saves/old/weights"], "own"))
     before, marked = state_of(folder), Marked()
     checked = loop(folder, "saves children warm_up workers", within=WAYS[way], **marked.variables).passes(ALL)
-    assert "steps 0 to 3" in checked.notes and "took the job's learning rate of 0.002" in checked.notes
+    assert "steps 0 to 4" in checked.notes and "took the job's learning rate of 0.002" in checked.notes
     assert state_of(folder) == before and marked.processes() == [] and checked.run["protection"] == way
     kept = sorted(path.name for path in (folder / "gradparity-check").iterdir())
     assert kept == ["candidate", "candidate.log", "reference", "reference.log"]
@@ -52,8 +52,8 @@ def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):
     assert checked.code == 1 and checked.run["findings"][0]["rank"] == 1, checked
 
 
-def test_rows_that_cannot_be_passed_on_give_no_verdict(tmp_path):
-    checked = loop(tmp_path, "python_rows").has_no_verdict("it got a different batch")
+def test_rows_that_can_be_neither_replayed_nor_joined_give_no_verdict(tmp_path):
+    checked = loop(tmp_path, "python_rows temperature synced").has_no_verdict("it got a different batch")
     assert checked.is_repeated_by_the_kept_captures().run["reason_code"] == "reference_differs"
 
 

@@ -9,7 +9,7 @@ def check(folder, *flags, bug=""):
 
 def test_it_records_until_each_optimizer_has_stepped(tmp_path):
     notes = check(tmp_path).passes("gradients update").notes
-    assert "steps 0 to 2" in notes and "counts each rank's own tokens" in notes and "updated_buffer/cache" in notes
+    assert "steps 0 to 3" in notes and "counts each rank's own tokens" in notes and "updated_buffer/cache" in notes
     finding = check(tmp_path, bug="head_halved").fails("wrong_scale")
     assert finding["step"] == 2 and finding["source"].startswith("turns.py:")
 

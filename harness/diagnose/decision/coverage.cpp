@@ -5,6 +5,7 @@
 
 #include "harness/core/text.h"
 #include "harness/diagnose/evidence/optimizers.h"
+#include "harness/diagnose/evidence/parts.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -252,6 +253,8 @@ Coverage coverage_of(const Evidence& evidence) {
   note_routing(evidence.routing, coverage);
   for (const std::string& key : evidence.counters)
     coverage.notes.push_back(key + " counts each rank's own tokens, so the ranks' sum was compared");
+  for (const std::string& key : counters_of_one_rank(evidence))
+    coverage.notes.push_back(key + " counts each rank's own tokens outside the model, and is unchecked");
   if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
   if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss; log loss=";
   cover_activations(evidence.candidate(), evidence.backward, Stage::backward, Kind::activation_grad, coverage);
@@ -285,6 +288,7 @@ void remember(const Evidence& evidence, const Coverage& coverage, History& histo
   ++history.steps;
   history.took_microbatches |= !evidence.reference().first().microbatches.empty();
   history.counters.insert(evidence.counters.begin(), evidence.counters.end());
+  for (const std::string& key : counters_of_one_rank(evidence)) history.counters.insert(key);
   history.previous = evidence.runs.candidate;
   for (const Comparison* tensor : coverage.admitted(evidence, Stage::gradients)) {
     const std::string name = capture::name_in(tensor->key);

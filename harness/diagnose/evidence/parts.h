@@ -26,6 +26,9 @@ Comparisons compare_state(const Evidence& so_far);
 // Puts the ranks' sum in the place of each buffer that counts a rank's own tokens. Returns their keys.
 Strings sum_counters(Comparisons& state, const Evidence& so_far);
 
+// The keys of such buffers that cannot be summed, since the reference has counted one rank's tokens alone.
+Strings counters_of_one_rank(const Evidence& so_far);
+
 // The relative error of this step's gradients that the weights' distance from the reference's explains.
 double drift_of(const Evidence& so_far);
 

@@ -72,6 +72,12 @@ double earlier_rounding(const Evidence& evidence, const Comparison& tensor, doub
   return tensor.kind() == Kind::param ? limit * std::min(tensor.observed.size, steps * update_of(evidence, tensor)) : 0;
 }
 
+// The reference's loop has seen one rank's rows, and the candidate's has shared all ranks', or counted each one's own.
+bool is_of_other_rows(const std::string& key, const Tensor& own, const Step& reference) {
+  return std::ranges::count(reference.first().of_one_rank, key) > 0 &&
+         (own.layout().distinct.size() == 1 || !is_float(reference.dtype(key)));
+}
+
 }  // namespace
 
 Comparisons compare_state(const Evidence& so_far) {
@@ -94,6 +100,15 @@ Comparisons compare_state(const Evidence& so_far) {
     allow(tensor, stored + earlier_rounding(so_far, tensor, steps, state.size()), stored, so_far.overrides);
   }
   return state;
+}
+
+Strings counters_of_one_rank(const Evidence& so_far) {
+  Strings keys = so_far.reference().first().of_one_rank;
+  std::erase_if(keys, [&](const std::string& key) {
+    const auto pair = pair_up(so_far.reference(), so_far.candidate(), key);
+    return !pair || pair->tensor->layout().distinct.size() == 1 || is_float(so_far.reference().dtype(key));
+  });
+  return keys;
 }
 
 Strings sum_counters(Comparisons& state, const Evidence& so_far) {
@@ -166,6 +181,7 @@ Comparisons compare_updated_buffers(const Evidence& so_far) {
     // One whole number that all ranks share counts passes or steps, of which two runs may make different numbers.
     const bool is_shared = pair->tensor->layout().distinct.size() == 1;
     if (is_shared && !is_float(reference.dtype(key)) && pair->tensor->size() == 1) continue;
+    if (is_of_other_rows(key, *pair->tensor, reference)) continue;
     measure(*pair);
     const auto before = whole_values(&reference, before_key, pair->tensor->shape());
     const double change = before ? compare::moments(pair->reference, *before).distance() : pair->observed.size;

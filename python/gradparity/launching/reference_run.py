@@ -96,8 +96,8 @@ class ReferenceRun(Run):
 
     def begin_step(self) -> None:
         super().begin_step()
-        if self._is_last_joined() and any(outcome.was_supplied for outcome in self._stepper.outcomes[-1:]):
-            self._go_on_without("the script's data cannot be joined, as it comes from no DataLoader or is drawn anew")
+        if self._is_last_joined() and any(outcome.lacks_loss_inputs for outcome in self._stepper.outcomes[-1:]):
+            self._go_on_without("the loss reads data that comes from no DataLoader")
         if self._batches.joins_from == 0 and self._companions.differed_early:
             self.caveat("weights", "a module that it does not train had run before it could be given the job's weights")
         self._check_joined()

@@ -136,7 +136,8 @@ class RestoreBatches(Pin):
         if not self.is_joining:
             return self._as_replayed(call, plan)
         self._forwards += 1
-        if self.joined and self._forwards > len(self.first_rank.forwards.get(self.run.index, ())) > 0:
+        has_used_all = self._forwards > 1 and not self._unused
+        if self.joined and has_used_all and self.joins_from == 0 and not self.is_settled:
             self._ask_in_turn()
         own = with_rows(call.inputs)
         if self._passes and own.keys().isdisjoint(theirs := self._passes[0][0].inputs):

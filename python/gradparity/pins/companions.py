@@ -83,7 +83,7 @@ def _find(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     own = {*map(id, model.modules()), *map(id, model.parameters())}
     counts: Counter[str] = Counter()
     for module in (module for module in modules if id(module) not in inner):
-        tensors = [*module.parameters(), *module.buffers()]
+        tensors = [*nn.Module.parameters(module), *nn.Module.buffers(module)]  # a class may reuse these names
         if tensors and own.isdisjoint(map(id, (*module.modules(), *tensors))) and not tensors[0].is_meta:
             plain = wrappers(module)[-1]
             name = blake2b(repr(list(plain._modules) or type(plain).__name__).encode(), digest_size=8).hexdigest()

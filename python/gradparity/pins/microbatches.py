@@ -20,7 +20,7 @@ from .arguments import Arguments, Copy
 from .batches import SaveBatches
 from .generators import Generators
 from .loss_watch import Key, LossWatch
-from .outputs import Gradients, differentiable, reaches_weights_directly, sample_of, tensors_in, with_boundary
+from .outputs import Gradients, Sample, reaches_weights_directly, tensors_in, with_boundary
 from .pin import Pin
 
 _SPARE_ROOM = 8  # times what all ranks are about to write
@@ -31,7 +31,7 @@ class ModelCall:
     arguments: Arguments
     generators: Generators
     number: int  # among the rank's forward passes in this step
-    sample: Tensor | None = None  # of the outputs
+    sample: Sample = Sample()
     gradients: list[Copy | None] = field(default_factory=list)  # of the outputs
 
 
@@ -43,7 +43,6 @@ class Microbatch:
     loss_inputs: dict[Key, Copy] = field(default_factory=dict)
     root: Root = field(default_factory=lambda: Root(torch.zeros((), device="cpu")))
     loss_scale: float = 1
-    targets: int | None = None  # of its cross entropies
     checksum: Tensor | None = None  # of what it gave the parameters
 
 
@@ -103,7 +102,7 @@ class SaveMicrobatches(Pin):
             self._give_up("no rank of a context axis has a whole microbatch")
         if self._is_saving():
             call = self._open.calls[-1]
-            call.sample = sample_of(differentiable(invocation.output))
+            call.sample = Sample.of(invocation.output)
             invocation.output = with_boundary(invocation.output, functools.partial(self._keep_gradients, call))
             self._loss.open(tensors_in(invocation.output))
 
@@ -124,7 +123,7 @@ class SaveMicrobatches(Pin):
         if step is None or step.found_loss is None or not self._is_saving():
             return
         number = self._inputs.microbatches.get(index, 0)
-        own.root, own.targets = step.found_loss.roots[-1] or own.root, step.found_loss.terms_in(number)
+        own.root = step.found_loss.roots[-1] or own.root
         own.loss_scale, own.checksum = step.loss_scale, checksum_of(step.contributions.latest)
         size = sum(copy.values.nbytes for call in own.calls for copy in call.gradients if copy)
         if _SPARE_ROOM * size * step.mesh.size("data") > shutil.disk_usage(self._folder).free:
@@ -139,6 +138,7 @@ class SaveMicrobatches(Pin):
 
     def end_step(self, step: Step) -> dict[str, object]:
         mesh = step.mesh
+        self._inputs.tokens[self.run.index] = step.found_loss.terms() if step.found_loss else []
         self._inputs.kinds = kinds_of(step.modules)
         self._inputs.is_cut = mesh.size("tensor") > 1 or any(axis.experts for axis in mesh.axes)
         self._inputs.usual_factor = 1 / mesh.size("data") if step.data_reduction() == "avg" else 1

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,11 +50,20 @@ def differentiable(output: Any) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors_in(output) if tensor.requires_grad}.values())
 
 
-def sample_of(outputs: list[Tensor]) -> Tensor:
-    """Enough of their values to tell whether two passes gave the same bits."""
-    plain = [values for tensor in outputs if not (values := local_of(tensor)).is_nested]
-    spread = [values.reshape(-1)[:: values.numel() // _SAMPLES | 1] for values in plain]
-    return torch.cat([torch.zeros(0, device="cpu"), *(values.cpu().double().nan_to_num() for values in spread)])
+class Sample(NamedTuple):
+    """Enough of a model's outputs to tell whether two passes gave the same bits."""
+
+    rows: bytes = b""
+    scalars: bytes = b""
+
+    @staticmethod
+    def of(output: Any) -> "Sample":
+        plain = [values for tensor in differentiable(output) if not (values := local_of(tensor)).is_nested]
+        parts = [(values.numel() == 1, values.reshape(-1)[:: values.numel() // _SAMPLES | 1]) for values in plain]
+        rows, scalars = (
+            repr([values.tolist() for is_scalar, values in parts if is_scalar == wanted]) for wanted in (False, True)
+        )
+        return Sample(blake2b(rows.encode()).digest(), blake2b(scalars.encode()).digest())
 
 
 class _Boundary(torch.autograd.Function):

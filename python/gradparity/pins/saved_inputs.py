@@ -49,6 +49,7 @@ class SavedInputs:
     generators: dict[tuple[Source, int] | None, Generators] = field(default_factory=dict)  # after a batch, and at first
     counts: dict[int, dict[Any, int]] = field(default_factory=dict)  # by step: each source's batches or draws so far
     microbatches: dict[int, int] = field(default_factory=dict)  # how many were saved, by step
+    tokens: dict[int, list[int]] = field(default_factory=dict)  # of each of those, where they were counted
     obstacles: dict[int, str] = field(default_factory=dict)  # why they cannot be computed one by one, by step
     model_reads_other_rows: bool = False  # or may
     is_cut: bool = False  # a tensor axis cuts the model, or the ranks hold different experts

@@ -62,10 +62,6 @@ class FoundLoss:
         size = sum(terms.share * float(sizes[terms.node]) for terms in reductions if terms.node in sizes)
         return Root(scalar(root) / loss_scale, size / loss_scale, main_terms(reductions, self._count))
 
-    def terms_in(self, microbatch: int) -> int | None:
-        """The targets of its cross entropies."""
-        return self._targets.get(microbatch)
-
     def put_together(self, roots: list[Root], terms: list[int]) -> None:
         """In place of what was seen, where a reference has weighed several of the job's microbatches into each."""
         self.roots, self._recounts, self._targets = list(roots), {}, dict(enumerate(terms))
@@ -73,10 +69,11 @@ class FoundLoss:
     def log_into(self, losses: Losses) -> None:
         roots = [root for root in self.roots if root is not None]
         if roots and len(roots) == len(self.roots):
-            losses.logged, losses.tokens = [root.value for root in roots], [scalar(count) for count in self._terms()]
+            losses.logged, losses.tokens = [root.value for root in roots], [scalar(count) for count in self.terms()]
             losses.size = sum(root.size for root in roots)
 
-    def _terms(self) -> list[int]:
+    def terms(self) -> list[int]:
+        """Of each microbatch; empty unless all were counted."""
         passes = list(range(len(self.roots)))
         if passes and list(self._recounts) == passes:
             conventions = list(zip(*self._recounts.values(), strict=False))

@@ -14,16 +14,16 @@ class SharedBuffers:
 
     def __init__(self, modules: list[Named]) -> None:
         self._watch = BufferWatch(modules, per_rank_statistics=True)
-        self._start = self._copies()
+        self._start = _copies(self._watch)
         self._results: list[dict[str, Tensor]] = []
 
     def next_rank(self) -> None:
-        self._results.append(self._copies())
+        self._results.append(_copies(self._watch))
         self._put(self._start)
 
     def join(self) -> bool:
         """Keeps what all ranks made alike, and adds up their other changes, as of counts. Returns whether it added."""
-        first, *others = [*self._results, self._copies()]
+        first, *others = [*self._results, _copies(self._watch)]
         differing = [name for name in first if any(not first[name].equal(other[name]) for other in others)]
         for name in differing:
             start = self._start.get(name)
@@ -35,11 +35,29 @@ class SharedBuffers:
     def undo(self) -> None:
         self._put(self._start)
 
-    def _copies(self) -> dict[str, Tensor]:
-        small = ((name, buffer) for name, buffer in self._watch.saved() if buffer.numel() <= _LARGEST)
-        return {name: buffer.detach().clone() for name, buffer in small if buffer.layout == torch.strided}
-
     def _put(self, values: dict[str, Tensor]) -> None:
         for name, buffer in self._watch.saved():
             if name in values and values[name].shape == buffer.shape and not values[name].equal(buffer):
                 buffer.detach().copy_(values[name])
+
+
+class LoopChanges:
+    """The buffers that the loop changes outside the model. It does so from the one rank's data that it sees."""
+
+    def __init__(self, modules: list[Named]) -> None:
+        self.names: set[str] = set()
+        self._watch = BufferWatch(modules, per_rank_statistics=True)
+        self._before: dict[str, Tensor] = {}
+
+    def loop_goes_on(self) -> None:
+        self._before = _copies(self._watch)
+
+    def loop_stops(self) -> None:
+        now = _copies(self._watch) if self._before else {}
+        self.names |= {name for name, values in self._before.items() if not values.equal(now.get(name, values))}
+        self._before = {}
+
+
+def _copies(watch: BufferWatch) -> dict[str, Tensor]:
+    small = ((name, buffer) for name, buffer in watch.saved() if buffer.numel() <= _LARGEST)
+    return {name: buffer.detach().clone() for name, buffer in small if buffer.layout == torch.strided}

@@ -25,6 +25,11 @@ class Piece:
     def forwards(self, call: int) -> list[Forward]:
         return [rank.forwards[self.step][self.saved.calls[call].number] for rank in self.ranks]
 
+    @property
+    def tokens(self) -> int | None:
+        counted = self.ranks[0].tokens.get(self.step)
+        return counted[self.number] if counted else None
+
     @cached_property
     def member(self) -> Member:
         tensors: dict[Hashable, Tensor] = {key: copy.values for key, copy in self.saved.loss_inputs.items()}

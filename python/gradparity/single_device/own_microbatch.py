@@ -14,7 +14,7 @@ from ..model.tensors import local_of
 from ..pins.arguments import Arguments
 from ..pins.loss_watch import Key, LossWatch
 from ..pins.microbatches import Microbatch
-from ..pins.outputs import Gradients, differentiable, sample_of, tensors_in, with_boundary
+from ..pins.outputs import Gradients, Sample, tensors_in, with_boundary
 from ..recording.calls import Invocation
 from ..recording.loss_terms import Terms
 from ..recording.rows import leaves
@@ -34,8 +34,8 @@ class OwnMicrobatch:
         self.forwards: list[Forward] = []
         self.tape = Tape(device)
         self.counts: Counts = {}  # of the script's data before the job's took its place
-        self.was_supplied = False  # it had other data than the job
-        self.has_same_outputs = True  # to the bit
+        self.had_other_arguments = self.had_other_loss_inputs = False  # than the job, before it was given those
+        self.has_same_outputs = self.has_same_rows = True  # to the bit: all outputs, and those that are no scalars
         self.distance = 0.0  # of its outputs' gradients from the job's, relatively; 0 for one within rounding
         self._numbers: list[tuple[float, float]] = []  # among the arguments: the job's, and the script's own
         self._scale, self._roundoff = 1.0, 0.0
@@ -50,7 +50,7 @@ class OwnMicrobatch:
             theirs, own = self._theirs.calls[number], Arguments.pack(invocation.args, invocation.kwargs).tensors
             self.counts |= counts_in({(number, place): copy.values for place, copy in enumerate(own)})
             pairs = zip(own, theirs.arguments.tensors, strict=False)
-            self.was_supplied |= any(mine.values.numel() > 1 and not job.equals(mine.values) for mine, job in pairs)
+            self.had_other_arguments |= any(mine.values.numel() > 1 and not job.equals(mine.values) for mine, job in pairs)
             forward = forward.with_data_of(theirs)
             mine, job = _numbers_in(invocation), _numbers_in(forward.invocation)
             self._numbers += [(job[name], mine[name]) for name in job if name in mine]
@@ -61,7 +61,9 @@ class OwnMicrobatch:
     def after_model(self, invocation: Invocation) -> None:
         if self._theirs is not None:
             number = len(self.forwards) - 1
-            self.has_same_outputs &= same_sample(self._theirs.calls[number].sample, invocation.output)
+            theirs, own = self._theirs.calls[number].sample, Sample.of(invocation.output)
+            self.has_same_outputs &= own == theirs
+            self.has_same_rows &= own.rows == theirs.rows
             invocation.output = with_boundary(invocation.output, partial(self._on_gradients, number))
         self.tape.add_outputs(tensors_in(invocation.output))
         self._loss.open(tensors_in(invocation.output))
@@ -96,7 +98,7 @@ class OwnMicrobatch:
         self.counts |= counts_in(tensors)
         if theirs.equals(own) or (self._same_shapes and theirs.values.shape != own.shape):
             return own
-        self.was_supplied = True
+        self.had_other_loss_inputs = True
         return theirs.made_on(own.device)
 
     def _on_gradients(self, number: int, own: Gradients) -> Gradients:
@@ -120,10 +122,6 @@ class OwnMicrobatch:
         )
         allowed = min(_FLIPS, _ROUNDINGS * torch.finfo(own.dtype).eps) + self._roundoff
         return 0 if distance <= allowed else distance if math.isfinite(distance) else math.inf
-
-
-def same_sample(theirs: Tensor | None, output: Any) -> bool:
-    return theirs is not None and torch.equal(theirs, sample_of(differentiable(output)))
 
 
 def _numbers_in(invocation: Invocation) -> dict[str, float]:

@@ -19,13 +19,13 @@ from ..model.masters import MasteredParameter
 from ..pins.batches import RestoreBatches
 from ..pins.generators import Generators
 from ..pins.microbatches import checksum_of, kinds_of
-from ..pins.outputs import differentiable
+from ..pins.outputs import Sample, differentiable
 from ..recording.found_loss import Root
 from ..recording.step import Step
-from .buffers import SharedBuffers
+from .buffers import LoopChanges, SharedBuffers
 from .groups import Piece, grouped, pieces_of
 from .noise import Noise
-from .own_microbatch import OwnMicrobatch, same_sample
+from .own_microbatch import OwnMicrobatch
 from .passes import Forward, NotRepeatableError
 from .repeater import Repeat, Repeater, another_pass
 from .weighing import Weighing, are_close, has, rounded, weigh
@@ -40,7 +40,7 @@ class Outcome:
 
     microbatches: list[dict[str, Any]] = field(default_factory=list)  # as the header lists them
     same_bits: bool = True  # or the job's would be, were it right
-    was_supplied: bool = False  # the script's own data was not the job's
+    lacks_loss_inputs: bool = False  # beside the job's own arguments, the script's loss read other data
     is_sum: bool = False
     size: float | None = None  # by which the loss is divided, if that may be a constant
     noise: Noise = field(default_factory=Noise)
@@ -54,6 +54,7 @@ class StepReplay:
         self.pieces = pieces_of(batches.ranks, folder, batches.run.index)
         self.groups = grouped(self.pieces, batches.per_pass, len(batches.ranks))
         self.outcome = Outcome()
+        self.loop_changes = LoopChanges(batches.run.session.modules)
         self._roots: list[Root] = []  # one for each group so far
         self._late = 1.0  # the factor that the gradients get once they are complete
         self._weights: list[float] = []  # of the group under way, without that
@@ -94,7 +95,7 @@ class StepReplay:
         assert self._buffers is not None
         group, generators = self.groups[len(self._roots)], Generators.take()
         self._check_loss(own, group)
-        self.outcome.was_supplied |= own.was_supplied
+        self.outcome.lacks_loss_inputs |= own.had_other_loss_inputs and not own.had_other_arguments
         if own.distance:
             repeat = partial(own.repeat, self._factor * self._weights[0], self._repeater.backward)
         else:
@@ -142,15 +143,15 @@ class StepReplay:
     def _check_loss(self, own: OwnMicrobatch, group: list[Piece]) -> None:
         """The other ranks' losses are taken on trust, so this one must be the job's. A joined batch tells if not."""
         theirs = group[0].saved.root
-        if len(self._batches.ranks) == 1 and not own.was_supplied:
+        if len(self._batches.ranks) == 1 and not (own.had_other_arguments or own.had_other_loss_inputs):
             return  # the judge compares it as it is
-        if not own.has_same_outputs:
+        if not own.has_same_rows or (not own.has_same_outputs and self._batches.first_rank.is_cut):
             self._check_own_rows()
             if own.distance > _ANOTHER_LOSS and len(group) > 1:
                 raise NotRepeatableError("the gradients of the model's outputs are far from the job's")
             return
         allowed = 8 * torch.finfo(theirs.value.dtype).eps * max(abs(float(theirs.value)), theirs.size)
-        if own.distance or abs(self._own_loss - float(theirs.value)) > allowed:
+        if own.distance or not own.has_same_outputs or abs(self._own_loss - float(theirs.value)) > allowed:
             raise NotRepeatableError("from the same outputs, one process computes another loss than the job")
 
     def _check_own_rows(self) -> None:
@@ -168,7 +169,7 @@ class StepReplay:
             self._check_own_rows()
             leader = self.groups[len(self._roots)][0].saved.calls[0]
             with self._repeater.unseen(step):
-                if not same_sample(leader.sample, own.forwards[0].with_data_of(leader).again()):
+                if leader.sample != Sample.of(own.forwards[0].with_data_of(leader).again()):
                     raise NotRepeatableError("the model gives another output when the same call is made again")
         self._account(step, piece, weight, all(samples), partial(self._forward, forwards, piece, weight))
 
@@ -181,7 +182,7 @@ class StepReplay:
             self._batches.replayed = piece.forwards(number)
             output = forward.again()
             if samples is not None:
-                samples.append(same_sample(call.sample, output))
+                samples.append(call.sample == Sample.of(output))
             for tensor, saved in zip(differentiable(output), call.gradients, strict=bool(call.gradients)):
                 if saved is not None and (type(tensor), tensor.shape) != (Tensor, saved.values.shape):
                     raise NotRepeatableError("the job's ranks each have a part of the model's output")
@@ -216,7 +217,7 @@ class StepReplay:
         self._roots.append(Root(torch.tensor(value, dtype=group[0].saved.root.value.dtype, device="cpu"), size))
         if self.leader is None:
             _multiply_gradients(step, self._late)
-            targets = [[piece.saved.targets for piece in each] for each in self.groups]
+            targets = [[piece.tokens for piece in each] for each in self.groups]
             terms = [sum(filter(None, each)) for each in targets] if all(None not in each for each in targets) else []
             step.found_loss.put_together(self._roots, terms)
             step.losses.backward = [float(root.value) for root in self._roots]

@@ -62,6 +62,8 @@ class Stepper(Pin):
         step, replay = self.run.session.step, self._replay
         if self._is_busy or step is None:
             return
+        if replay:
+            replay.loop_changes.loop_stops()
         leader = replay.leader if replay and not self._obstacle else None
         if self._own is None and (leader or (replay is None and not step.is_staged)):
             device, is_cut = step.parameters[0].tensor.device, self._batches.first_rank.is_cut
@@ -83,6 +85,8 @@ class Stepper(Pin):
         step = self.run.session.step
         if self._replay is None and step and not is_narrow(step):
             self._own = None  # there is nothing to measure
+        if self._replay and not self._is_busy:
+            self._replay.loop_changes.loop_goes_on()
         if self._own and not self._is_busy:
             self._own.after_model(invocation)
 
@@ -108,6 +112,9 @@ class Stepper(Pin):
             self.outcomes.append(outcome := self._replay.outcome)
             noise = {} if outcome.same_bits else outcome.noise.header()
             fields = {"microbatches": outcome.microbatches, "same_bits": outcome.same_bits, "noise": noise}
+            self._replay.loop_changes.loop_stops()
+            names = sorted(self._replay.loop_changes.names) if len(self._batches.ranks) > 1 else []
+            fields["of_one_rank"] = [f"updated_buffer/{name}" for name in names]
         return {name: value for name, value in fields.items() if value}
 
     def _backward(self, backward: Callable[..., None], tensors: Any, weights: Any = None, *a: Any, **k: Any) -> None:
@@ -125,6 +132,8 @@ class Stepper(Pin):
         own.tape.end(root)
         self._is_busy = True
         try:
+            if replay:
+                replay.loop_changes.loop_stops()
             scaled = self._attempt(lambda: replay.root_for(step, own, root)) if replay else None
             backward(root if scaled is None else scaled, None, *a, **k)
             if replay is None:
@@ -132,6 +141,7 @@ class Stepper(Pin):
                 self._noise.measure(step, self._repeater, gradients, lambda: own.repeat(1, self._repeater.backward))
             elif not self._obstacle:
                 self._attempt(lambda: replay.end_group(step, own))
+                replay.loop_changes.loop_goes_on()
         finally:
             self._is_busy, self._own = False, None
 
