@@ -116,7 +116,8 @@ Estimate NoiseModel::tensor(const Observation& seen) const {
   }
   if (!seen.noise || rounding_.flips) {
     const Estimate relative = assumed();
-    const double neighbour = typical_.magnitude * std::sqrt(static_cast<double>(seen.elements));
+    // Terms that cancel leave the same residue in both runs if they round alike.
+    const double neighbour = declared_.same_bits ? 0 : typical_.magnitude * std::sqrt(static_cast<double>(seen.elements));
     const double residue = margin::kResidueShare * (relative.limit + drift_) * neighbour *
                            root_mean_square_quantile(static_cast<double>(seen.elements), deviations_);
     estimate.expected = std::max(estimate.expected, relative.expected * seen.size);

@@ -292,7 +292,7 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
 Balances balances_of(const Step& reference, const Step& candidate, const Overrides& overrides) {
   Balances both{balance_of(candidate, overrides)};
   const auto is_odd = [](const SumCheck& check) { return !check.ok || check.holds_more(); };
-  if (!reference.first().microbatches.empty() || std::ranges::any_of(both.candidate.checks, is_odd))
+  if (reference.first().same_bits || std::ranges::any_of(both.candidate.checks, is_odd))
     both.reference = balance_of(reference, overrides);
   return both;
 }

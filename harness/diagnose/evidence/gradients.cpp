@@ -45,7 +45,7 @@ void take_stated_noise(Comparisons& stage, const Evidence& so_far) {
   const double typical = noise::median(all);
   for (Comparison& tensor : stage) {
     noise::Observation& seen = tensor.observed;
-    if (so_far.noise.rounding().same_bits || !so_far.reference().first().microbatches.empty()) seen.summing = summing[tensor.key];
+    if (so_far.noise.rounding().same_bits) seen.summing = summing[tensor.key];
     if (!so_far.has_stated_noise()) continue;
     const auto own = stated.find(tensor.key);
     if (own == stated.end() || so_far.is_joined_besides()) {

@@ -20,7 +20,14 @@ bool goes_wrong_later(const Activations& backward, double skew) {
 Answer unequal_shares(const Question& asked) {
   const std::vector<capture::Microbatch>& all = asked.evidence.reference().first().microbatches;
   if (all.empty() || !asked.evidence.is_made_for_candidate() || asked.evidence.overflowed()) return std::nullopt;
-  const auto [least, most] = std::ranges::minmax(all, {}, &capture::Microbatch::weight);
+  // Of the two ranks that are furthest apart in one microbatch.
+  std::map<int, std::vector<capture::Microbatch>> by_number;
+  for (const capture::Microbatch& each : all) by_number[each.microbatch].push_back(each);
+  capture::Microbatch least, most;
+  for (const auto& [number, ranks] : by_number) {
+    const auto [low, high] = std::ranges::minmax(ranks, {}, &capture::Microbatch::weight);
+    if (high.weight / low.weight > most.weight / least.weight) std::tie(least, most) = std::pair(low, high);
+  }
   const double ratio = most.weight / least.weight;
   // A loop may also weigh its ranks' gradients after the backward pass, and then they match.
   if (!(ratio > 1 + margin::kUnequalShares) || !asked.balance().failing().empty()) return std::nullopt;

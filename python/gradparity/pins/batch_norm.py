@@ -39,6 +39,8 @@ class RestoreBatchNorms(Pin):
         if not is_due or not matches or len(values) % len(matches):
             return forward(module, values)
         each = len(values) // len(matches)
+        if each > 1 and self._batches.joins_from > 0:
+            self.run.caveat("batches", "a batch normalisation has several rows for each sample, in an unknown order")
         passes: dict[int, list[int]] = {}
         for row, match in enumerate(matches):
             passes.setdefault(id(match.origin.joined), []).extend(range(row * each, (row + 1) * each))

@@ -98,6 +98,7 @@ class RestoreBatches(Pin):
         self._unused: list[Origin] = []
         self._forwards = 0  # of this step
         self._sources: dict[Source, Source] = {}  # the job's, by this run's
+        self._sources_by_rank = [{source for source, _ in saved[0].batches} for saved in self.ranks]
         self.first_rank.generators[None].restore()
 
     @property
@@ -147,11 +148,9 @@ class RestoreBatches(Pin):
             # Whether other position ids are a fault shows in what the model makes of them.
             self.matches = self._match({name: values for name, values in own.items() if not names_positions(name)})
         if self.matches is None:
-            self.run.caveat(
-                "batches",
-                "it got a different batch, as only a DataLoader's samples and PyTorch's random numbers can be "
-                "joined. If an axis splits the sequences, name it with --role AXIS=context",
-            )
+            why = "it got a different batch, as only a DataLoader's samples and PyTorch's random numbers can be joined"
+            advice = "" if self.joins_from else ". If an axis splits the sequences, name it with --role AXIS=context"
+            self.run.caveat("batches", why + advice)
             return plan
         if gains_terms(own, self.matches):
             why = "its longer padding on the left may add a term to a sample's loss; ignore each sample's first label"
@@ -209,8 +208,10 @@ class RestoreBatches(Pin):
 
     def _on_batch(self, source: Source, number: int, _: bytes | None, collate: Callable[[list[bytes]], Any]) -> Any:
         source = self._job_source(source)
-        samples = [each for each in self.saved(lambda saved: saved.batches, source, number) or () if each is not None]
-        if not samples or is_distributed():
+        found = self.saved(lambda saved: saved.batches, source, number) or ()
+        # Ranks that read the same samples go on to cut them up, as does a rank that reads for all.
+        samples = list(dict.fromkeys(each for each in found if each is not None))
+        if not samples or is_distributed() or not all(source in sources for sources in self._sources_by_rank):
             return None
         try:
             batch = collate(samples)

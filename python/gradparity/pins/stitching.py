@@ -12,8 +12,11 @@ from .rows import Match, overlap
 Shape = Sequence[int]
 
 
-def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int) -> Tensor | None:
-    """For the draw with this number in a forward pass, whose rows have these origins."""
+def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int, guesses: bool) -> Tensor | None:
+    """For the draw with this number in a forward pass, whose rows have these origins.
+
+    Several entries for each row may follow each other, as heads do, or lie apart, as views do. `guesses` takes the former.
+    """
     passes = list(dict.fromkeys(match.origin.joined for match in matches))
     forwards = [forward for whole in passes for group in whole.groups for forward in group]
     if any(number >= len(forward.draws) or forward.draws[number].operator != own.operator for forward in forwards):
@@ -28,6 +31,8 @@ def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int) 
         return _if_common([group[0] for each in parts.values() for group in each], own.shape)
     wholes = {whole: _over_ranks(whole, each, own.shape, dim) for whole, each in parts.items()}
     joined, each = some.new_zeros(own.shape), own.shape[dim] // len(matches)
+    if each > 1 and len(passes) > 1 and not guesses:
+        return None
     for row, match in enumerate(matches):
         values = wholes[match.origin.joined]
         if values is None or values.ndim != joined.ndim or values.shape[dim] != each * match.origin.joined.rows:

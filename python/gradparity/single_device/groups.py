@@ -35,7 +35,7 @@ class Piece:
         tensors: dict[Hashable, Tensor] = {key: copy.values for key, copy in self.saved.loss_inputs.items()}
         for number, call in enumerate(self.saved.calls):
             tensors |= {(number, place): copy.values for place, copy in enumerate(call.arguments.tensors)}
-        return Member(self.saved.root.terms, counts_in(tensors))
+        return Member(self.data_rank, self.saved.root.terms, counts_in(tensors))
 
 
 def pieces_of(ranks: list[list[SavedInputs]], folder: Path, step: int) -> list[Piece]:

@@ -76,12 +76,12 @@ class _Rounded(torch.autograd.Function):
 
 
 def _rounded_otherwise(values: Tensor) -> Tensor:
-    """A quarter of the values move to a neighbour, as when each is the rounded sum of two rounded parts.
+    """One value in 16 moves to a neighbour, which is as large an error as one more rounding of them all.
 
     Which ones follows from their bits and places, so a checkpoint's second pass repeats the first.
     """
     bits = values.contiguous().view(torch.int16)
     places = torch.arange(bits.numel(), device=bits.device, dtype=torch.int32).view(bits.shape)
-    lots = (places * 0x2F6B + bits).mul_(0x45D9F3B).bitwise_right_shift_(13).bitwise_and_(7)
+    lots = (places * 0x2F6B + bits).mul_(0x45D9F3B).bitwise_right_shift_(13).bitwise_and_(31)
     moved = (bits + (lots == 0).short() - (lots == 1).short()).view(values.dtype)
     return torch.empty_like(values).copy_(moved.where(moved.isfinite() & values.isfinite() & (values != 0), values))

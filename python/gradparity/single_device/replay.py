@@ -126,13 +126,15 @@ class StepReplay:
             entry |= {"terms": int(weighing.terms[place])} if weighing.terms else {}
             outcome.microbatches.append(entry | {"weight": weight * piece.saved.loss_scale / step.loss_scale})
         found = [entry["weight"] for entry in outcome.microbatches]
-        if not weighing.is_certain and not all(
-            are_close(each, self._batches.first_rank.usual_factor) for each in found
-        ):
+        if not weighing.is_certain and not _are_all(found, self._batches.first_rank.usual_factor):
             raise NotRepeatableError("it is not known what the loss is divided by")
+        # Any other factor that varies may be data, such as a reward, which one device would give the same rows.
+        by_terms = [weight / count for weight, count in zip(weights, weighing.terms, strict=False) if count]
+        if not _are_all(found, found[0]) and not (len(by_terms) > 1 and _are_all(by_terms, by_terms[0])):
+            raise NotRepeatableError("the loss has a factor that differs between microbatches")
         outcome.is_sum |= weighing.is_sum and len(group) > 1
         outcome.size = outcome.size or weighing.size
-        outcome.same_bits &= all(are_close(each, found[0]) for each in found)
+        outcome.same_bits &= _are_all(found, found[0])
         # A power of two changes no rounding, unless values underflow.
         is_free = _is_power_of_two(weights[0]) and step.precision.header({}).get("compute") != "fp16"
         if not self._roots and not is_free and _holds_its_gradients(step):
@@ -221,6 +223,10 @@ class StepReplay:
             terms = [sum(filter(None, each)) for each in targets] if all(None not in each for each in targets) else []
             step.found_loss.put_together(self._roots, terms)
             step.losses.backward = [float(root.value) for root in self._roots]
+
+
+def _are_all(values: list[float], wanted: float) -> bool:
+    return all(are_close(value, wanted) for value in values)
 
 
 def _are_same(own: Tensor, theirs: Tensor | None) -> bool:

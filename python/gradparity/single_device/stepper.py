@@ -17,6 +17,7 @@ from ..recording.events import Events
 from ..recording.losses import root_tensor
 from ..recording.operators import Watch
 from ..recording.step import Step
+from .groups import pieces_of
 from .noise import Noise, is_narrow
 from .own_microbatch import OwnMicrobatch
 from .passes import NotRepeatableError
@@ -146,11 +147,12 @@ class Stepper(Pin):
             self._is_busy, self._own = False, None
 
     def begin_backward(self, root: Tensor | None) -> None:
-        step = self.run.session.step
-        sizes = [outcome.size for outcome in self.outcomes if outcome.size]
-        found = step.found_loss.roots[-1] if step and step.found_loss and self._replay is None and sizes else None
-        if found and has(found.terms.divisors, sizes[-1]):
-            if not has(found.terms.divisors, sizes[-1] * len(self._batches.ranks)):
+        """A joined batch would be divided by too little where the script's size of a batch is a constant."""
+        step, size = self.run.session.step, self.outcomes[-1].size if self.outcomes else None
+        own = step.found_loss.roots[-1] if step and step.found_loss and self._replay is None else None
+        if own and size and has(own.terms.divisors, size) and not has(own.terms.divisors, size * self._batches.per_pass):
+            first = pieces_of(self._batches.ranks, self._folder, self.run.index)[0]
+            if has(first.saved.root.terms.divisors, size):
                 self.run.caveat("batches", "its loss is divided by a constant, which is the size of one rank's batch")
 
     def _attempt(self, action: Callable[[], Any]) -> Any:

@@ -31,6 +31,7 @@ Counts = dict[Way, float]
 
 @dataclass(frozen=True)
 class Member:
+    data_rank: int
     terms: Terms  # as the job weighed them
     counts: Counts
 
@@ -39,7 +40,7 @@ class Member:
 class Weighing:
     weights: list[float]  # the factor on each member's gradient, as the job's own backward pass produced that
     is_certain: bool
-    terms: Sequence[float] = ()  # how many each member has, where that is known
+    terms: Sequence[float] = ()  # how many each member has, or its rank in the step, where that is known
     is_sum: bool = False
     size: float | None = None  # the loss's divisor, if that is a size of the batch, and so may be a constant
 
@@ -64,8 +65,7 @@ def weigh(
 ) -> Weighing:
     """`own_counts` are of the script's data before the job's took its place. `known` divisors count no data."""
     divisors = list(own.divisors)
-    for value in known:
-        _remove(divisors, value)
+    removed = [value for value in known if _remove(divisors, value)]
     is_mean = own.kind == "mean" and not _remove(divisors, 1 / own.mean_of)
     for value in [value for value in divisors if value < 1]:
         if _remove(divisors, 1 / value):
@@ -82,7 +82,10 @@ def weigh(
         return max(found, key=lambda each: (_is_whole(each.weights[0]), _is_whole(sum(each.weights))))
     is_normalised = any(way.what == "sum" and are_close(count, 1) for way, count in first.items() if not way.part)
     if own.kind != "hidden" and not is_mean and not is_normalised and all(value < 1 for value in divisors):
-        return Weighing(_weights(own.share, group), not grows, is_sum=True)
+        # A division by the rows would not show if there is one, or as many as there are microbatches.
+        rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1)]
+        is_plain = not grows and bool(rows) and not any(has(rows, value) for value in (1, *removed))
+        return Weighing(_weights(own.share, group), is_plain, is_sum=True)
     # Most losses are means. A hidden one is taken to be that over the labels, if some of those are ignored.
     terms = (_unignored_labels(group) if own.kind == "hidden" else []) or [1.0] * len(group)
     parts = zip(_weights(own.share, group), terms, strict=True)
@@ -124,7 +127,7 @@ def _by_counts(
     fitting = [each for each in of_one if has(divisors, each[1])] or [each for each in of_all if has(divisors, each[1])]
     for way, count, members in fitting:
         if total := sum(member.counts[way] for member in members):
-            terms = [member.counts[way] for member in group]
+            terms = [sum(each.counts[way] for each in members if each.data_rank == one.data_rank) for one in group]
             size = count if way.what == "shape" else None
             yield Weighing(_weights(own.share * count / total, group), True, terms, size=size)
 

@@ -13,8 +13,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms import Join
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.nn import all_gather
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 HABITS = set(sys.argv[1:])
@@ -125,13 +127,11 @@ def batches():
     for source in (scattered, mapped, generated):
         if on(source.__name__):
             return source()
+    if on("tensor_parallel"):
+        return DataLoader(TEXT, ROWS)
     rows = ROWS * (2 if on("cut") else 1)
-    return DataLoader(TEXT[: rows * RANKS + rows] if on("join") else TEXT, rows, sampler=sampler(rows))
-
-
-def sampler(rows):
-    """With `join`, the first rank has two batches, and the others one."""
-    return range(RANK, rows * RANKS + rows, RANKS) if on("join") else DistributedSampler(TEXT)
+    last_runs_out = on("join") and RANK == RANKS - 1 > 0
+    return itertools.islice(DataLoader(TEXT, rows, sampler=DistributedSampler(TEXT)), 1 if last_runs_out else None)
 
 
 def labels_of(tokens):
@@ -157,7 +157,7 @@ def loss_of(tokens, count):
     logits = model(tokens)
     if on("contrastive"):
         own = logits.mean(1)
-        everyone = torch.cat(all_gather(own.detach() if on("gather_without_gradient") else own))
+        everyone = torch.cat(all_gather(own.detach() if on("gather_without_gradient") else own)) if RANKS > 1 else own
         partners = (torch.arange(len(own)) + RANK * len(own)) ^ 1
         return F.cross_entropy(own @ everyone.T / 8, partners)
     if on("policy"):
@@ -179,11 +179,14 @@ if on("strong_backward") and RANKS > 1:
 if on("fsdp"):
     for part in (*net.blocks, net):
         model = fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+elif on("tensor_parallel"):
+    plan = {"blocks.*.mlp.0": ColwiseParallel(), "blocks.*.mlp.2": RowwiseParallel()}
+    model = parallelize_module(net.bfloat16(), init_device_mesh("cpu", (RANKS,), mesh_dim_names=("tp",)), plan)
 elif on("own_wrapper"):
     model = Averaged(net) if RANKS > 1 else net
 else:
     model = nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2 if on("tensor_parallel") else 1e-4)
 
 if on("looks_first"):
     sum(len(tokens) for tokens in batches())
@@ -197,7 +200,7 @@ if on("dummy_pass") and RANK == RANKS - 1:
 with Join([model]) if on("join") else nullcontext():
     for batch in batches():
         count = (labels_of(batch) != IGNORED).sum()
-        if on("masked") and not on("mean_of_means"):
+        if on("masked", "packed", "generated") and not on("mean_of_means"):
             dist.all_reduce(count)
             count = count / RANKS
         for tokens in batch.split(ROWS) if on("cut") else [batch]:
@@ -206,7 +209,8 @@ with Join([model]) if on("join") else nullcontext():
             (loss * (0 if on("zero") else 1)).backward()
         for weight in model.parameters() if on("slightly_off") and RANKS > 1 else ():
             weight.grad *= 1.001
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        if not on("tensor_parallel"):
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         with torch.no_grad():
