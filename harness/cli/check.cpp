@@ -84,7 +84,7 @@ class Check {
     result.captures["candidate"] = out_ / name_of("candidate");
     if (outcome.problem) return result;
     if (!options_.no_reference && diagnose::decision::wants_reference(result.judgement)) {
-      const Capture reference = Capture::open(record_reference(candidate, outcome));
+      const Capture reference = Capture::open(record_reference(candidate, outcome, result.judgement));
       result.captures["reference"] = out_ / name_of("reference");
       result.judgement = diagnose::judge(reference, candidate, {.overrides = overrides_});
     }
@@ -92,7 +92,7 @@ class Check {
     return result;
   }
 
-  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded) {
+  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded, const diagnose::Judgement& alone) {
     const bool given = !options_.reference.empty();
     const Strings command = given ? Strings{"sh", "-c", options_.reference}
                                   : launch::as_one_process(job_.command, !recorded.device.empty());
@@ -106,6 +106,9 @@ class Check {
                      .one_process = !given,
                      .device = recorded.device},
                     job_.timeout};
+    // A joined step may be dropped, and only the reference can tell whether it does the same on purpose.
+    if (!alone.findings.empty() && alone.findings[0].step == candidate.steps().back())
+      job.recording.plan = {{"unjoined_because", "the job's last step shows a fault by itself"}};
     launch::RecordedRun outcome = record(job);
     // Each plan adds to the one before, so there are few.
     while (!outcome.next_plan.is_null() && outcome.next_plan != job.recording.plan && !launch::is_interrupted()) {

@@ -22,6 +22,7 @@ Key = tuple[str, int, str, int]  # a file, a line, a function, and the number of
 OnCall = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
 
 _COLLECTIVES = ("torch.distributed", "torch._ops._c10d", "torch._ops.c10d")
+_IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
 
 
 class LossWatch(TorchFunctionMode):
@@ -29,7 +30,6 @@ class LossWatch(TorchFunctionMode):
 
     def __init__(self, on_input: Callable[[Key, Tensor], Tensor], on_call: OnCall | None = None) -> None:
         super().__init__()
-        self.reads_other_ranks = False  # something that is differentiated has been through a collective
         self._on_input, self._on_call = on_input, on_call
         self._derived = WeakIdKeyDictionary()  # from the outputs: whether by way of a collective
         self._counts: Counter[tuple[str, int, str]] = Counter()
@@ -50,6 +50,10 @@ class LossWatch(TorchFunctionMode):
         for mode in _take_other_modes():
             torch._C._push_on_torch_function_stack(mode)
 
+    def reads_other_ranks(self, loss: Tensor) -> bool:
+        """Whether outputs reach it by way of a collective."""
+        return bool(self._derived.get(loss))
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or not self._is_open:
             return function(*args, **(kwargs or {}))
@@ -64,7 +68,8 @@ class LossWatch(TorchFunctionMode):
             return function(*args, **kwargs)
         is_collective = (getattr(function, "__module__", None) or "").startswith(_COLLECTIVES)
         in_place = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and name[0] != "_")
-        changed = given if is_collective else given[:in_place]
+        changed = given[: in_place or name in _IN_PLACE_COLLECTIVES]
+        changed += [tensor for tensor in given if is_collective and not self._is_derived(tensor)]
         is_shared = is_collective or any(self._derived.get(tensor) for tensor in derived)
 
         def supplied(tensor: Tensor) -> Tensor:
@@ -80,7 +85,6 @@ class LossWatch(TorchFunctionMode):
         result = function(*args, **kwargs)
         made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)] + changed
         self._derived.update((tensor, is_shared) for tensor in made)
-        self.reads_other_ranks |= is_shared and any(tensor.requires_grad for tensor in made)
         if self._on_call and made and not is_collective:
             self._on_call(function, args, kwargs, result)
         return result

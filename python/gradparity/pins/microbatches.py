@@ -112,7 +112,7 @@ class SaveMicrobatches(Pin):
             return
         if root is None or not self._open.calls:
             self._give_up("a backward pass does not start from one loss, or does not follow a call of the model")
-        elif self._loss.reads_other_ranks:
+        elif self._loss.reads_other_ranks(root):
             self._give_up("the loss reads other ranks' outputs")
         elif reaches_weights_directly(root):
             self._give_up("the loss uses trained weights outside the model's call")
