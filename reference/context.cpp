@@ -25,6 +25,9 @@ Tensors Context::module(const std::string& name, const Tensors& inputs, const Bo
   const bool watched = watcher_.enabled && blueprint_.watched.contains(name);
   Tensors entering = inputs;
   if (watched) entering.at(0) = watcher_.enter(name, microbatch_.index, inputs.at(0));
+  // Autograd then adds up what the module gives an input before it adds that to the rest, as it does behind FSDP's node
+  // or a recomputation. So the order of those sums, and their rounding, is the same in every layout.
+  for (Tensor& input : entering) input = input.requires_grad() ? input.alias() : input;
   Tensors outputs = run_module(name, entering, body);
   const bool block = precision_.output && std::ranges::find(blueprint_.blocks, name) != blueprint_.blocks.end();
   if (const auto type = precision_.policy(name, block).output) {

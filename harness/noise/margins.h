@@ -41,6 +41,9 @@ constexpr double kDriftInFactor = 1.0 / 8, kDriftInLoss = 1.0 / 4;
 // One large tensor can carry a fit, so the median tensor must show this share of the factor's distance from 1.
 constexpr double kSharedFactor = 0.5;
 
+// A factor whose binary logarithm is this far from a whole number shows without the same bits too.
+constexpr double kAnotherScale = 0.03;
+
 // The loss
 
 // A mean over tokens averages their errors down. With a truth, half of this is allowed beside the measured error.

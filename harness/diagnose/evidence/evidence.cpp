@@ -48,11 +48,17 @@ bool Evidence::is_made_for_candidate() const {
   return reference().first().made_for && reference().first().made_for == candidate().first().run;
 }
 
-bool Evidence::has_stated_noise() const { return !reference().first().noise.empty() && !measured() && computes_alike(); }
+bool Evidence::has_stated_noise() const {
+  return !reference().first().noise.empty() && !measured() && computes_alike();
+}
 
-bool Evidence::is_joined_besides() const { return history.took_microbatches && reference().first().microbatches.empty(); }
+bool Evidence::is_joined_besides() const {
+  return history.took_microbatches && reference().first().microbatches.empty();
+}
 
-bool Evidence::has_same_update_inputs() const { return is_made_for_candidate() && std::ranges::count(reference().first().pins, "gradients") > 0; }
+bool Evidence::has_same_update_inputs() const {
+  return is_made_for_candidate() && std::ranges::count(reference().first().pins, "gradients") > 0;
+}
 
 Selection Evidence::of(Stage stage) const {
   switch (stage) {
@@ -68,15 +74,26 @@ Selection Evidence::of(Stage stage) const {
   }
 }
 
+namespace {
+
+// A loss that is multiplied by other than a power of two rounds its whole backward pass otherwise.
+bool runs_at_another_scale(const Evidence& found) {
+  const auto first = std::ranges::find_if_not(found.backward.tensors, &Comparison::negligible);
+  const double factor = first == found.backward.tensors.end() ? found.scale.common.factor : first->direct.fit();
+  const double exponent = std::log2(std::abs(factor));
+  return std::abs(exponent - std::round(exponent)) > margin::kAnotherScale;
+}
+
 // Each part reads only what was gathered before it.
-Evidence gather(RunSteps runs, const RunSteps& next, const History& history, const Overrides& overrides) {
+Evidence gather_with(bool may_have_same_bits, RunSteps runs, const RunSteps& next, const History& history,
+                     const Overrides& overrides) {
   Evidence found{std::move(runs), history, overrides};
   const Step &reference = found.reference(), &candidate = found.candidate();
   found.compute = noise::compute_dtype(candidate);
   found.reference_compute = noise::compute_dtype(reference);
   noise::Rounding rounding = coarser(noise::rounding_of(reference), noise::rounding_of(candidate));
-  rounding.same_bits = reference.first().same_bits && found.computes_alike() &&
- (found.is_made_for_candidate() || has_same_forward_passes(reference, candidate));
+  rounding.same_bits = may_have_same_bits && reference.first().same_bits && found.computes_alike() &&
+                       (found.is_made_for_candidate() || has_same_forward_passes(reference, candidate));
   if (const Step* truth = rounding.same_bits ? nullptr : found.runs.truth.get()) {
     found.truth = is_finer(*truth, reference, candidate) ? Truth::measures : Truth::no_finer;
   }
@@ -113,6 +130,15 @@ Evidence gather(RunSteps runs, const RunSteps& next, const History& history, con
   found.buffers = compare_updated_buffers(found);
   std::ranges::move(sum_counters(found.buffers, found), std::back_inserter(found.counters));
   return found;
+}
+
+}  // namespace
+
+// A reference that `check` made has run at the candidate's own scale.
+Evidence gather(const RunSteps& runs, const RunSteps& next, const History& history, const Overrides& overrides) {
+  Evidence found = gather_with(true, runs, next, history, overrides);
+  if (!found.noise.rounding().same_bits || found.is_made_for_candidate() || !runs_at_another_scale(found)) return found;
+  return gather_with(false, runs, next, history, overrides);
 }
 
 Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,

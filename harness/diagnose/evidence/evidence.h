@@ -82,7 +82,7 @@ struct Evidence {
 };
 
 // `next` holds the following step, for captures that show an update only as the next step's weights.
-Evidence gather(RunSteps runs, const RunSteps& next, const History& history, const Overrides& overrides);
+Evidence gather(const RunSteps& runs, const RunSteps& next, const History& history, const Overrides& overrides);
 Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,
                       const Overrides& overrides);
 Evidence gather_unpaired(std::shared_ptr<const Step> step, const History& history, const Overrides& overrides);

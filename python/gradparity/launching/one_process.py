@@ -18,7 +18,8 @@ from .one_device import show_only
 
 # How scripts call their number of ranks.
 _COUNTS = re.compile(r"world|n(um)?_?(procs?|processes|gpus?|ranks|replicas|devices)|(gpu|device|process)_count", re.I)
-_NOT_THE_SCRIPT = ("gradparity", "torch", "multiprocessing")
+_NOT_THE_SCRIPT = ("gradparity.", "torch.", "multiprocessing.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+_LONGEST_CALL = 8  # lines
 _LIGHTNING = {
     f"{package}.{module}": connector
     for packages, module, connector in (
@@ -64,34 +65,41 @@ def _spawn_one(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _connect_one(connect: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(connect).bind(*args, **kwargs).arguments
+    for argument in ("devices", "num_nodes"):
+        if type(count := given.get(argument)) is int and count > 1:
+            _forget_count(count, argument)
     _with(connect, args, kwargs, devices=1, num_nodes=1)
 
 
 def _group_of_one(give_up: Callable[[str], None], init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A script that names its number of ranks itself would go on to compute with it, so its variables are changed."""
+    """For a script that starts its ranks itself, in any way."""
     given = inspect.signature(init).bind(*args, **kwargs).arguments
-    rank, ranks = (given.get(name, -1) for name in ("rank", "world_size"))
     rank, ranks = (
-        int(os.environ.get(name, 0)) if own < 0 else own for name, own in (("RANK", rank), ("WORLD_SIZE", ranks))
+        given[name] if given.get(name, -1) >= 0 else int(os.environ.get(name.upper(), 0))
+        for name in ("rank", "world_size")
     )
     if ranks <= 1:
         return init(*args, **kwargs)
     while rank > 0:
         time.sleep(3600)  # until the launcher ends it; its parent may be waiting for it
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    frames = [frame for frame in frames if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_SCRIPT]
-    lines = "".join(linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno + more) for more in range(8))
-    passed = {name.rpartition(".")[2] for name in re.findall(r"world_size\s*=\s*([\w.]+)", lines)[:1]}
-    changed = sum(_set_to_one(frame, ranks, passed) for frame in frames)
-    if (
-        not changed
-        and "world_size" in given
-        and not any(name.isdigit() for name in passed)
-        and "WORLD_SIZE" not in lines
-    ):
+    if not _forget_count(ranks, "world_size") and os.environ.get("WORLD_SIZE") != str(ranks):
         give_up(f"the script starts {ranks} ranks by itself, and its variable for that number was not found")
     os.environ.update(dict.fromkeys({"WORLD_SIZE", "LOCAL_WORLD_SIZE"} & os.environ.keys(), "1"))
     _with(init, args, kwargs, rank=0, world_size=1)
+
+
+def _forget_count(count: int, argument: str) -> bool:
+    """The script would go on to compute with the count that it passes, so its variables for that are set to 1.
+
+    Returns whether there was one, or the count is written out in the call.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(_NOT_THE_SCRIPT)]
+    path, line = frames[0].f_code.co_filename, frames[0].f_lineno
+    call = "".join(linecache.getline(path, line + more) for more in range(_LONGEST_CALL))
+    passed = [name.rpartition(".")[2] for name in re.findall(rf"\b{argument}\s*=\s*([\w.]+)", call)[:1]]
+    return sum(_set_to_one(frame, count, {argument, *passed}) for frame in frames) > 0 or passed == [str(count)]
 
 
 def _set_to_one(frame: FrameType, ranks: int, passed: set[str]) -> int:

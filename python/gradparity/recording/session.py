@@ -1,7 +1,8 @@
 """Follows the loop from step to step, and keeps the recorder's own failures away from it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any, ParamSpec
 
@@ -96,6 +97,15 @@ class Session:
     def end_with(self, index: int) -> None:
         """Makes that step the last."""
         self._steps = range(self._steps.start, index + 1)
+
+    @contextmanager
+    def gradients_unwatched(self) -> Iterator[None]:
+        """For work of the callbacks' own, which is neither a clip nor a change by the loop."""
+        self._unwatch("aten")
+        try:
+            yield
+        finally:
+            self._watch_gradients()
 
     def drop_step(self) -> None:
         """Nothing is kept of the step under way, and those that follow it keep their numbers."""
@@ -210,10 +220,10 @@ class Session:
             self.tell(lambda each: each.begin_backward(tensor))
 
     def end_backward(self) -> None:
-        self.enter(Phase.SYNC)
         if self.step:
             self.step.batch.end_backward()
             self.tell(lambda each: each.end_backward())
+        self.enter(Phase.SYNC)
 
     def watch_contributions(self) -> None:
         if self.step:

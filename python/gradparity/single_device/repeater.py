@@ -29,7 +29,7 @@ class Repeater:
         buffers, generators = SharedBuffers(step.modules), Generators.take()
         self._batches.is_repeating = True
         try:
-            with self._events.unrecorded():
+            with self._events.unrecorded(), self._batches.run.session.gradients_unwatched():
                 yield
         finally:
             self._batches.is_repeating = False

@@ -139,7 +139,7 @@ class StepReplay:
         is_free = _is_power_of_two(weights[0]) and step.precision.header({}).get("compute") != "fp16"
         if not self._roots and not is_free and _holds_its_gradients(step):
             self._late = weights[0]
-            _multiply_gradients(step, 1 / self._late)  # those that an earlier step has left
+            self._multiply_gradients(step, 1 / self._late)  # those that an earlier step has left
         self._weights = [1 if are_close(weight, self._late) else weight / self._late for weight in weights]
 
     def _check_loss(self, own: OwnMicrobatch, group: list[Piece]) -> None:
@@ -218,11 +218,17 @@ class StepReplay:
         size = sum(weight * piece.saved.root.size for weight, piece in zip(weights, group, strict=True))
         self._roots.append(Root(torch.tensor(value, dtype=group[0].saved.root.value.dtype, device="cpu"), size))
         if self.leader is None:
-            _multiply_gradients(step, self._late)
+            self._multiply_gradients(step, self._late)
             targets = [[piece.tokens for piece in each] for each in self.groups]
             terms = [sum(filter(None, each)) for each in targets] if all(None not in each for each in targets) else []
             step.found_loss.put_together(self._roots, terms)
             step.losses.backward = [float(root.value) for root in self._roots]
+
+    def _multiply_gradients(self, step: Step, factor: float) -> None:
+        with self._batches.run.session.gradients_unwatched():
+            for parameter in step.parameters if factor != 1 else ():
+                if (gradient := parameter.raw_gradient()) is not None:
+                    gradient.detach().mul_(factor)
 
 
 def _are_all(values: list[float], wanted: float) -> bool:
@@ -240,9 +246,3 @@ def _is_power_of_two(value: float) -> bool:
 def _holds_its_gradients(step: Step) -> bool:
     """An engine moves them into buffers of its own."""
     return not any(isinstance(p, MasteredParameter) or hasattr(p.tensor, "main_grad") for p in step.parameters)
-
-
-def _multiply_gradients(step: Step, factor: float) -> None:
-    for parameter in step.parameters if factor != 1 else ():
-        if (gradient := parameter.raw_gradient()) is not None:
-            gradient.detach().mul_(factor)

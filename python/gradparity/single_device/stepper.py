@@ -145,6 +145,7 @@ class Stepper(Pin):
                 replay.loop_changes.loop_goes_on()
         finally:
             self._is_busy, self._own = False, None
+            step.clips.by_hand.saw_norm = False  # none of those was the script's
 
     def begin_backward(self, root: Tensor | None) -> None:
         """A joined batch would be divided by too little where the script's size of a batch is a constant."""
