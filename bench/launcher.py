@@ -12,15 +12,17 @@ from checking import environment, framework_variables, torchrun
 
 # Each script with all of its steps. What follows a | is the layout, which the reference does without.
 JOBS = {"hf_trainer.py": 6, "flux_fsdp2.py": 6, "deepspeed_zero.py 2 bf16": 6, "megatron_gpt.py | --tp 2 --sp": 4}
-MOST, MOST_ALONE = 2.5, 1.3
+RANKS = {"hf_trainer.py": (2, 8), "flux_fsdp2.py": (2, 8)}  # the others run on two
+MOST, MOST_ALONE = 2, 1.3
 
 
 def cost(folder: Path) -> None:
     frameworks = Path(measure(ROOT / "scripts" / "frameworks").output.strip())
     python = frameworks / "bin" / "python"
-    for script, steps in JOBS.items():
+    runs = [(script, steps, ranks) for script, steps in JOBS.items() for ranks in RANKS.get(script, (2,))]
+    for script, steps, ranks in runs:
         model, _, layout = script.partition("|")
-        job = torchrun(f"{model} {layout}", 2, python)
+        job = torchrun(f"{model} {layout}", ranks, python)
         check = [PROGRAM, "check", "--steps", steps]
         reference = ["--reference", shlex.join(torchrun(model, 1, python))] if layout else []
         own = environment(**framework_variables(frameworks, script))
@@ -29,4 +31,9 @@ def cost(folder: Path) -> None:
         plain = min(measure(*there, *job).cpu_seconds for _ in range(2))
         for name, flags, most in (("check", reference, MOST), ("check --no-reference", ["--no-reference"], MOST_ALONE)):
             ratio = measure(*there, *check, *flags, "--", *job).cpu_seconds / plain
-            row(f"{script}, {name}", f"{ratio:.2f} times the plain job's {plain:.1f} s", str(most), ratio <= most)
+            row(
+                f"{script} on {ranks} ranks, {name}",
+                f"{ratio:.2f} times the plain job's {plain:.1f} s",
+                str(most),
+                ratio <= most,
+            )

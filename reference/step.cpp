@@ -15,6 +15,17 @@ class PlainContext final : public Context {
   Tensor buffer(const std::string& name) override { return buffers.at(name); }
 
   NamedTensors parameters, buffers;
+  Index loss_chunks = 1;
+
+ protected:
+  Tensor cross_entropy(const std::string& head, const std::string& weight, const Tensor& x,
+                       const Tensor& labels) override {
+    const Tensors inputs = x.chunk(loss_chunks, 1), targets = labels.chunk(loss_chunks, 1);
+    Tensor sum = Context::cross_entropy(head, weight, inputs[0], targets[0]);
+    for (std::size_t i = 1; i < inputs.size(); ++i)
+      sum = sum + Context::cross_entropy(head, weight, inputs[i], targets[i]);
+    return sum;
+  }
 };
 
 }  // namespace
@@ -59,6 +70,7 @@ NamedTensors PlainStep::backward(int number, StepResult& result, const Keep& kee
   PlainContext context(model_.blueprint(), scenario_, precision_, device_);
   context.watcher().enabled = activations_;
   context.buffers = buffers_;
+  context.loss_chunks = loss_chunks_;
   context.routing().pinned = std::exchange(pinned_, {});
   NamedTensors grads;
   Tensors leaves;
@@ -91,7 +103,8 @@ NamedTensors PlainStep::backward(int number, StepResult& result, const Keep& kee
     const Tensor sum = model_.forward(context, part) * scenario_.train.loss_weight;
     sums.push_back(sum.detach());
     counts.push_back(model_.terms(part));
-    torch::autograd::grad({sum * (1 / static_cast<double>(terms) * loss_scale_)}, leaves, {}, false, false, /*allow_unused=*/true);
+    torch::autograd::grad({sum * (1 / static_cast<double>(terms) * loss_scale_)}, leaves, {}, false, false,
+                          /*allow_unused=*/true);
   }
 
   std::ranges::for_each(context.watcher().take_activations(), keep);

@@ -23,8 +23,10 @@ class PlainStep {
   PlainStep(const Model& model, const scenario::Scenario& scenario, scenario::Precision precision,
             at::Device device = at::kCPU, bool activations = false);
 
-  // Takes each microbatch in so many parts, as that many data ranks do. The shapes, and so the roundings, are then theirs.
-  void split_microbatches(int parts) { parts_ = parts; }
+  // Takes each microbatch in parts and the loss in chunks, as so many data ranks do, and so rounds as they do.
+  void take_shapes_of(int data_ranks) {
+    std::tie(parts_, loss_chunks_) = std::pair(data_ranks, scenario_.train.loss_chunks);
+  }
 
   // Runs step `number`. Microbatch m takes the m-th run of batch / accumulation consecutive rows.
   // Each record goes to `keep` as it is made, in the capture format's order, and nothing writes to its tensor again.
@@ -52,6 +54,7 @@ class PlainStep {
   at::Device device_;
   bool activations_;
   int parts_ = 1;
+  Index loss_chunks_ = 1;
   double loss_scale_;
   NamedTensors weights_, buffers_, pinned_;
   Optimizer optimizer_;

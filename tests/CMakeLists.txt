@@ -25,7 +25,7 @@ function(gradparity_mpi_test name processes)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 ENVIRONMENT "${environment}")
 endfunction()
 
-set(folders core scenario capture noise compare diagnose report bisect)
+set(folders core scenario capture noise compare diagnose report bisect launch)
 if(GRADPARITY_ENGINE)
   list(APPEND folders comm reference parallel run)
 endif()

@@ -59,6 +59,14 @@ class Check {
  private:
   report::Run judge_job() {
     report::Run result = attempt();
+    if (result.judgement.reason_code == diagnose::Reason::reference_differs && lacks_draws()) {
+      launch::say("the reference cannot be given the job's random numbers, so both run again with plainer kernels");
+      job_.recording.shows_draws = true;
+      result = attempt();
+      result.judgement.notes.emplace_back(
+          "the job's own kernels hide random numbers that the reference needs, so both runs used PyTorch's math "
+          "attention and Inductor's fallback_random");
+    }
     const auto& findings = result.judgement.findings;
     if (findings.empty() || findings[0].cause != diagnose::Cause::unexplained || !has_reference()) return result;
 
@@ -92,7 +100,8 @@ class Check {
     return result;
   }
 
-  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded, const diagnose::Judgement& alone) {
+  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded,
+                        const diagnose::Judgement& alone) {
     const bool given = !options_.reference.empty();
     const Strings command = given ? Strings{"sh", "-c", options_.reference}
                                   : launch::as_one_process(job_.command, !recorded.device.empty());
@@ -102,6 +111,7 @@ class Check {
                     {.start = candidate.steps().front(),
                      .steps = std::ssize(candidate.steps()),
                      .every_module = job_.recording.every_module,
+                     .shows_draws = job_.recording.shows_draws,
                      .candidate = recorded.capture,
                      .one_process = !given,
                      .device = recorded.device},
@@ -135,6 +145,12 @@ class Check {
   bool has_reference() const {
     const auto found = runs_.find(name_of("reference"));
     return found != runs_.end() && !found->second.problem;
+  }
+
+  bool lacks_draws() const {
+    const Capture reference = Capture::open(runs_.at(name_of("reference")).capture);
+    return std::ranges::count(reference.step(reference.steps().back())->first().caveats, "rng",
+                              &capture::Remark::code) > 0;
   }
 
   std::string name_of(const char* role) const { return (job_.recording.every_module ? kFiner : "") + role; }

@@ -72,6 +72,7 @@ Json settings_of(const Recording& recording, const Path& work, const Path& captu
           {"steps", recording.steps ? Json(*recording.steps) : Json()},
           {"sketch", recording.sketch},
           {"every_module", recording.every_module},
+          {"shows_draws", recording.shows_draws},
           {"roles", recording.roles},
           {"saves_pins", recording.saves_pins},
           {"candidate", recording.candidate ? Json(recording.candidate->string()) : Json()},

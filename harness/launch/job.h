@@ -14,6 +14,7 @@ struct Recording {
   std::optional<Index> steps;  // none: until the weights have moved
   bool sketch = false;
   bool every_module = false;                 // and not the blocks alone
+  bool shows_draws = false;                  // kernels that draw random numbers of their own give way to others
   std::map<std::string, std::string> roles;  // by the name of the axis
   bool saves_pins = false;                   // a reference will follow
 

@@ -67,7 +67,7 @@ capture::Capture Baselines::run(const Precision& precision, bool sets_weights,
   const c10::DeviceGuard on_device(machine_.device());
   const parallel::RunSetup job{model_, scenario_, {}, precision, machine_.device(), *scenario_.capture.activations};
   reference::PlainStep plain(model_, scenario_, precision, job.device, job.activations);
-  plain.split_microbatches(data_ranks.value_or(1));
+  if (data_ranks) plain.take_shapes_of(*data_ranks);
   // The judge has no use for a truth's clipped gradients, which are a quarter of its size.
   const bool keeps_clipped = policy_.saved || std::ranges::count(scenario_.precisions, precision) > 0;
   const bool weights_alone = model_.blueprint().experts > 0 && routing.empty();

@@ -34,6 +34,8 @@ def check(folder, script, flags, bug=""):
         ("hf_tp.py", "--sketch"),
         ("trl_lora.py", ""),
         ("trl_dpo.py", ""),
+        ("trl_grpo.py", ""),
+        ("trl_sft.py", "--sketch"),
         ("lightning_fit.py fsdp2", ""),
         ("flux_fsdp2.py", "--sketch"),
         ("resnet_ddp.py", "--sketch"),

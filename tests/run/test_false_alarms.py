@@ -12,6 +12,8 @@ SCENARIOS = Path(__file__).with_name("false_alarms")
     ("name", "reason_code"),
     [
         ("ill_conditioned_element", None),  # the reference's own peak, in evidence/comparison.cpp
+        ("chunked_loss_in_16_bits", None),  # the chunks, in reference/step.cpp
+        ("input_of_several_blocks", None),  # the aliases, in Context::module
         ("position_embedding_under_cp", None),  # the context axis, in rules/cast/bits.cpp
         ("ill_conditioned_tokens", "may_be_rounding"),  # the excess, in NoiseModel::conceivable_factor
         ("few_tokens", "may_be_rounding"),  # are_few, in noise/model.cpp

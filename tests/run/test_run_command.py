@@ -265,3 +265,9 @@ def test_one_scaled_rank_of_many_is_blamed_alone(gradparity, tmp_path):
     flags = ("--layout", "fsdp=64", "--precision", "bf16", "--json", "-")
     [run] = json.loads(gradparity("run", tmp_path / "s.json", *flags, code=1).stdout)["runs"]
     assert [(found["cause"], found.get("rank")) for found in run["findings"]] == [("wrong_scale", 5)]
+
+
+def test_data_parallel_layouts_are_sharp_in_bf16(run):
+    layouts = ["--layout", "ddp=4", "--layout", "ddp=2,fsdp=2", "--precision", "bf16"]
+    for result in run(QUICKSTART, *layouts, "--sketch", code=0)["runs"]:
+        assert result["bounds"] == "same_bits" and result["power"]["weakest"] < 1e-3

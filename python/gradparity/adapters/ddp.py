@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 from torch import nn
-from torch.distributed.algorithms import Join
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from ..capture.precision import DTYPES

@@ -35,6 +35,11 @@ class _Process:
         self._wrap(sys, "excepthook", self._raised)
         when_imported("torch", self._watch_torch)
         when_imported("torch.multiprocessing.spawn", lambda module: self._wrap(module, "_wrap", self._spawned))
+        if job.shows_draws:
+            when_imported("torch._inductor.config", lambda config: setattr(config, "fallback_random", True))
+            when_imported(
+                "torch.nn.functional", lambda f: self._wrap(f, "scaled_dot_product_attention", _plain_attention)
+            )
         show_only(job.device)
         if job.one_process:
             start_one(job.device, lambda why: job.stop("failed", text=why))
@@ -84,3 +89,13 @@ class _Process:
         except Exception as error:
             self._job.stop("failed", text=f"the recorder cannot start: {brief(error)}")
         return self._run
+
+
+def _plain_attention(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A fused kernel draws its mask where nothing can see it."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+        return attend(*args, **kwargs)
+    with sdpa_kernel(SDPBackend.MATH):
+        return attend(*args, **kwargs)

@@ -33,6 +33,7 @@ class Job:
     one_process: bool = False  # the command is the candidate's own
     device: str | None = None  # the GPU of the job's first rank
     plan: Plan = field(default_factory=Plan)
+    shows_draws: bool = False  # kernels that draw random numbers of their own give way to others
     every_module: bool = False  # and not the blocks alone
     roles: tuple[tuple[str, str], ...] = ()  # by the name of the axis
 

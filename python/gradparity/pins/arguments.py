@@ -61,7 +61,7 @@ class Arguments:
                 return None
             return file.getvalue()
 
-        return Arguments({place: packed(value) for place, value in (*enumerate(args), *kwargs.items())}, tensors)
+        return Arguments({place: packed(value) for place, value in _by_place(args, kwargs).items()}, tensors)
 
     def unpack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
@@ -73,10 +73,15 @@ class Arguments:
             def persistent_load(self, place: int) -> Tensor:
                 return tensors[place]
 
-        own: dict[int | str, Any] = dict((*enumerate(args), *kwargs.items()))
+        own = _by_place(args, kwargs)
         values = {
             place: own[place] if data is None else Unpickler(io.BytesIO(data)).load()
             for place, data in self.pickles.items()
         }
         named = {place: value for place, value in values.items() if isinstance(place, str)}
         return tuple(value for place, value in values.items() if isinstance(place, int)), named
+
+
+def _by_place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    places: list[int | str] = [*range(len(args)), *kwargs]
+    return dict(zip(places, (*args, *kwargs.values()), strict=True))

@@ -14,8 +14,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from ..patching import Patches
 from ..recording.lines import user_lines
 
-# The user's lines at which a loader's iterator was made, and the number of its dataset among those that were read there.
-# So a peek, an evaluation or a pass for statistics counts apart from the training, whatever wraps the dataset.
+# The user's lines at which a loader's iterator was made, and the number of its dataset among those read there. So a
+# peek, an evaluation or a pass for statistics counts apart from the training, whatever wraps the dataset.
 Source = tuple[tuple[str, ...], int]
 # Is given the source, the batch's number, its packed samples, and a function that collates a list of such. Returns the
 # batch to use in place of the loader's own, if any.

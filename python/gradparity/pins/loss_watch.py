@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..model.tensors import is_distributed
 from ..recording.lines import call_site
+from ..recording.operators import eager
 
 Key = tuple[str, int, str, int]  # a file, a line, a function, and the number of the input among those
 OnCall = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], None]
@@ -59,7 +60,7 @@ class LossWatch(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         return self._follow(function, args, kwargs or {})
 
-    @torch.compiler.disable
+    @eager
     def _follow(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         derived = [tensor for tensor in given if self._is_derived(tensor)]

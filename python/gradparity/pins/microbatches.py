@@ -31,7 +31,7 @@ class ModelCall:
     arguments: Arguments
     generators: Generators
     number: int  # among the rank's forward passes in this step
-    sample: Sample = Sample()
+    sample: Sample = field(default_factory=Sample)
     gradients: list[Copy | None] = field(default_factory=list)  # of the outputs
 
 

@@ -100,7 +100,9 @@ class RestoreRng(Pin):
             repeat = self._repeats.get(key, lambda: None)
         elif self._drawn is not None:
             guesses = self._batches.joins_from == 0  # since there is no other step to go by
-            repeat = partial(stitching.by_rows, draw, device, matches, self._drawn, guesses) if matches else lambda: None
+            repeat = (
+                partial(stitching.by_rows, draw, device, matches, self._drawn, guesses) if matches else lambda: None
+            )
             self._repeats[key], self._drawn = repeat, self._drawn + 1
         else:
             repeat = self._repeats[key] = self._outside_the_model(draw, device)

@@ -15,7 +15,7 @@ Shape = Sequence[int]
 def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int, guesses: bool) -> Tensor | None:
     """For the draw with this number in a forward pass, whose rows have these origins.
 
-    Several entries for each row may follow each other, as heads do, or lie apart, as views do. `guesses` takes the former.
+    A row's several entries may follow each other, as heads do, or lie apart, as views do. `guesses` takes the former.
     """
     passes = list(dict.fromkeys(match.origin.joined for match in matches))
     forwards = [forward for whole in passes for group in whole.groups for forward in group]

@@ -57,7 +57,10 @@ def main_terms(reductions: list[Terms], count: float | None) -> Terms:
     """The cross entropy's, or else the first. `count` is what the model was told to divide its loss by."""
     terms = next((each for each in reductions if each.is_cross_entropy), reductions[0] if reductions else Terms())
     # Mixup shares each term out between two labels.
-    if len(alike := [each for each in reductions if replace(each, divisors=terms.divisors, node=terms.node) == terms]) > 1:
+    if (
+        len(alike := [each for each in reductions if replace(each, divisors=terms.divisors, node=terms.node) == terms])
+        > 1
+    ):
         common = functools.reduce(operator.and_, (Counter(each.divisors) for each in alike))
         rest = sum(1 / math.prod((Counter(each.divisors) - common).elements()) for each in alike)
         terms = replace(terms, divisors=(*common.elements(), 1 / rest))
@@ -92,7 +95,9 @@ def _linear_in(node: Any, output: int) -> list[tuple[Edge, tuple[float, ...]]]:
     """The inputs that the node adds up, each with what it divides that by. Empty if it does anything else."""
     kind = _kind_of(node)
     edges = [(place, edge) for place, edge in enumerate(node.next_functions) if edge[0] is not None]
-    is_over_rows = kind == "Mean" and any(len(edge[0]._input_metadata[edge[1]].shape) for _, edge in edges)  # if only one
+    is_over_rows = kind == "Mean" and any(
+        len(edge[0]._input_metadata[edge[1]].shape) for _, edge in edges
+    )  # if only one
     if kind in ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", *_UNCHANGED) and not is_over_rows:
         return [(edge, ()) for _, edge in edges]
     if kind in ("Mul", "Div") and len(edges) == 1 and (kind == "Mul" or edges[0][0] == 0):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +49,9 @@ class OwnMicrobatch:
             theirs, own = self._theirs.calls[number], Arguments.pack(invocation.args, invocation.kwargs).tensors
             self.counts |= counts_in({(number, place): copy.values for place, copy in enumerate(own)})
             pairs = zip(own, theirs.arguments.tensors, strict=False)
-            self.had_other_arguments |= any(mine.values.numel() > 1 and not job.equals(mine.values) for mine, job in pairs)
+            self.had_other_arguments |= any(
+                mine.values.numel() > 1 and not job.equals(mine.values) for mine, job in pairs
+            )
             forward = forward.with_data_of(theirs)
             mine, job = _numbers_in(invocation), _numbers_in(forward.invocation)
             self._numbers += [(job[name], mine[name]) for name in job if name in mine]

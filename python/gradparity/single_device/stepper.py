@@ -151,7 +151,12 @@ class Stepper(Pin):
         """A joined batch would be divided by too little where the script's size of a batch is a constant."""
         step, size = self.run.session.step, self.outcomes[-1].size if self.outcomes else None
         own = step.found_loss.roots[-1] if step and step.found_loss and self._replay is None else None
-        if own and size and has(own.terms.divisors, size) and not has(own.terms.divisors, size * self._batches.per_pass):
+        if (
+            own
+            and size
+            and has(own.terms.divisors, size)
+            and not has(own.terms.divisors, size * self._batches.per_pass)
+        ):
             first = pieces_of(self._batches.ranks, self._folder, self.run.index)[0]
             if has(first.saved.root.terms.divisors, size):
                 self.run.caveat("batches", "its loss is divided by a constant, which is the size of one rank's batch")

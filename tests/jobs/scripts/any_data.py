@@ -123,7 +123,9 @@ def batches():
         return (TEXT[random.sample(range(len(TEXT)), ROWS)] for _ in itertools.count())
     if on("packed"):
         documents = [row[: 4 + index % 9] for index, row in enumerate(TEXT)]
-        return DataLoader(documents, ROWS, sampler=DistributedSampler(TEXT), collate_fn=lambda all: torch.cat(all)[None])
+        return DataLoader(
+            documents, ROWS, sampler=DistributedSampler(TEXT), collate_fn=lambda all: torch.cat(all)[None]
+        )
     for source in (scattered, mapped, generated):
         if on(source.__name__):
             return source()

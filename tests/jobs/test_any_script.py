@@ -1,0 +1,103 @@
+"""The reference takes the job's microbatches one by one, wherever their data came from."""
+
+import pytest
+from checking import Checked, torchrun
+
+ALL = "data forward loss backward balance gradients update"
+UNJOINED = "no step took the ranks' rows as one batch"
+
+
+def check(folder, habits, *flags, ranks=2):
+    return Checked(folder, torchrun(f"any_data.py {habits}", ranks), *flags)
+
+
+def is_sharp(checked):
+    power = checked.passes(ALL).run["power"]
+    assert checked.run["bounds"] == "same_bits" and max(power["weakest"], power["update"]) < 1e-3, checked
+    return checked
+
+
+@pytest.mark.parametrize(
+    ("habits", "flags", "ranks"),
+    [
+        ("fsdp dropout masked cut", ["--sketch"], 3),
+        ("autocast own_wrapper stream looks_first", [], 2),
+        ("views", [], 2),
+    ],
+)
+def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags, ranks):
+    checked = is_sharp(check(tmp_path, habits, *flags, ranks=ranks)).is_repeated_by_the_kept_captures()
+    assert "step 2 took the ranks' rows as one batch" in checked.notes
+
+
+@pytest.mark.parametrize(
+    ("habits", "why"),
+    [
+        ("scattered", "a different batch"),
+        ("mapped masked autocast", "a different batch"),
+        ("mixup", "NumPy's generator"),
+        ("generated", "NumPy's generator"),
+        ("packed hidden_draws dropout", "random numbers of its own"),
+        ("float8 policy", "quantises"),
+        ("fills_the_device inside", "does not fit in memory"),
+        ("constant", "divided by a constant"),
+    ],
+)
+def test_it_goes_on_without_a_batch_that_cannot_be_joined(tmp_path, habits, why):
+    notes = is_sharp(check(tmp_path, habits)).notes
+    assert UNJOINED in notes and why in notes
+
+
+def test_a_backward_pass_that_is_one_percent_off_is_named_at_its_block(tmp_path):
+    finding = check(tmp_path, "fsdp strong_backward", "--sketch").fails("backward_divergence")
+    assert finding["module"] == "blocks.1"
+
+
+def test_a_thousandth_shows_in_bf16(tmp_path):
+    assert check(tmp_path, "autocast slightly_off").fails("wrong_scale")["factor"] == pytest.approx(1.001, abs=1e-5)
+
+
+@pytest.mark.parametrize("habits", ["mixup", "sum python_rows"])
+def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits):
+    finding = check(tmp_path, f"{habits} times_ranks").fails("wrong_scale")
+    assert finding["factor"] == 2 and "the number of ranks" in " ".join(finding["notes"])
+
+
+@pytest.mark.parametrize(
+    ("habits", "cause"),
+    [
+        ("mapped cut masked mean_of_means", "loss_weighting"),
+        ("policy normalised_by_rank", "loss_computation"),
+        ("centred", "forward_divergence"),
+        ("contrastive gather_without_gradient dropout", "loss_computation"),
+    ],
+)
+def test_what_depends_on_the_split_is_found(tmp_path, habits, cause):
+    check(tmp_path, habits).fails(cause)
+
+
+def test_a_loss_that_cancels_passes_in_the_joined_step_too(tmp_path):
+    assert UNJOINED not in check(tmp_path, "policy").passes("gradients").notes
+
+
+def test_a_dummy_pass_on_one_rank_changes_nothing(tmp_path):
+    assert "it recorded steps 1 to 3" in is_sharp(check(tmp_path, "dummy_pass")).notes
+
+
+def test_a_rank_that_runs_out_of_data_ends_the_comparison(tmp_path):
+    assert "a rank ran out of data after step 0" in is_sharp(check(tmp_path, "join", "--timeout", "120")).notes
+
+
+def test_gradients_that_are_all_zero_are_said_to_be(tmp_path):
+    check(tmp_path, "zero").has_no_verdict("every gradient is exactly zero")
+
+
+def test_the_noise_of_tensor_parallelism_is_measured(tmp_path):
+    run = check(tmp_path, "tensor_parallel").passes("gradients update").run
+    assert run["bounds"] == "measured" and run["power"]["overall"] < 0.05
+
+
+def test_large_activations_are_sketched(tmp_path):
+    checked = Checked(tmp_path, torchrun("images.py"), "--steps", "1").passes(ALL)
+    size = sum(path.stat().st_size for path in (tmp_path / "gradparity-check").rglob("*.safetensors"))
+    assert "as sketches" in checked.notes and size < 1 << 24
