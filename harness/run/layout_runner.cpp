@@ -85,7 +85,7 @@ std::string LayoutRunner::baseline_name(const char* which, const Layout& layout,
   if (routes()) return fmt::format("{}-{}", which, run_name(layout, precision));
   if (which == std::string_view("truth")) return which;
   const auto ranks = ranks_to_repeat(layout, precision);
-  return fmt::format("{}-{}{}", which, precision.name, ranks > 1 ? fmt::format("-in-{}-parts", *ranks) : "");
+  return fmt::format("{}-{}{}", which, precision.name, ranks ? fmt::format("-split-{}", *ranks) : "");
 }
 
 // In 16 bits, a reference with the data ranks' own shapes is a thousand times nearer to them than a joined one. Float8
@@ -93,7 +93,7 @@ std::string LayoutRunner::baseline_name(const char* which, const Layout& layout,
 std::optional<int> LayoutRunner::ranks_to_repeat(const Layout& layout, const Precision& precision) const {
   const capture::Precision declared = blank_record(job(layout, precision), 0, 0).precision;
   if (routes() || declared.float8 || !narrower(*declared.compute, DType::fp32)) return std::nullopt;
-  return layout.ranks() == layout.data_ranks() ? layout.data_ranks() : 1;
+  return layout.tp || layout.pp || layout.cp ? std::nullopt : std::optional(layout.data_ranks());
 }
 
 std::vector<Path> LayoutRunner::capture_folders() const {

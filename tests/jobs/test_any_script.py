@@ -34,7 +34,7 @@ def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags,
     ("habits", "why"),
     [
         ("scattered", "a different batch"),
-        ("mapped masked autocast", "a different batch"),
+        ("mapped masked weights autocast", "a different batch"),
         ("mixup", "NumPy's generator"),
         ("generated", "NumPy's generator"),
         ("packed hidden_draws dropout", "random numbers of its own"),
@@ -68,6 +68,8 @@ def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits):
     [
         ("mapped cut masked mean_of_means", "loss_weighting"),
         ("policy normalised_by_rank", "loss_computation"),
+        ("weights masked mean_of_means", "loss_weighting"),
+        ("weights weights_times_ranks", "wrong_scale"),
         ("centred", "forward_divergence"),
         ("contrastive gather_without_gradient dropout", "loss_computation"),
     ],

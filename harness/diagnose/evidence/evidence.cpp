@@ -25,7 +25,8 @@ bool has_same_forward_passes(const Step& reference, const Step& candidate) {
     return losses;
   };
   const auto own = losses_of(candidate);
-  return candidate.mesh().size(Role::data) == candidate.ranks() && !own.empty() && own == losses_of(reference);
+  return std::ranges::all_of(candidate.mesh().axes, [](const Axis& axis) { return axis.role == Role::data; }) &&
+         !own.empty() && own == losses_of(reference);
 }
 
 }  // namespace

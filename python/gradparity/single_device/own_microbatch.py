@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, cosine_similarity
 
 from ..model.tensors import local_of
 from ..pins.arguments import Arguments
@@ -18,8 +18,9 @@ from ..recording.calls import Invocation
 from ..recording.loss_terms import Terms
 from ..recording.rows import leaves
 from .passes import Forward, NotRepeatableError, Tape
-from .weighing import Counts, are_close, counts_in
+from .weighing import Counts, are_close, counts_in, is_whole, rounded
 
+_RELATED = 0.99  # the cosine of two tensors that were made from the same data
 _ROUNDINGS = 64  # by which two gradients of the loss may differ in a wide type
 _FLIPS = 1e-4  # and in a narrow one, relatively, where a factor's last bit turns a few roundings round
 
@@ -34,6 +35,9 @@ class OwnMicrobatch:
         self.tape = Tape(device)
         self.counts: Counts = {}  # of the script's data before the job's took its place
         self.had_other_arguments = self.had_other_loss_inputs = False  # than the job, before it was given those
+        # Those that ranks normalise together are still the script's own, but for an offset and a factor.
+        self.had_unrelated_loss_inputs = False
+        self.loss_input_factor = 1.0  # by which one of the job's is a whole multiple or part of the script's own
         self.has_same_outputs = self.has_same_rows = True  # to the bit: all outputs, and those that are no scalars
         self.distance = 0.0  # of its outputs' gradients from the job's, relatively; 0 for one within rounding
         self._numbers: list[tuple[float, float]] = []  # among the arguments: the job's, and the script's own
@@ -100,6 +104,15 @@ class OwnMicrobatch:
         if theirs.equals(own) or (self._same_shapes and theirs.values.shape != own.shape):
             return own
         self.had_other_loss_inputs = True
+        if theirs.values.shape != own.shape or own.layout != torch.strided:
+            self.had_unrelated_loss_inputs = True
+        else:
+            mine, job = (each.detach().cpu().double().flatten() for each in (own, theirs.values))
+            likeness = max(cosine_similarity(mine, job, 0), cosine_similarity(mine - mine.mean(), job - job.mean(), 0))
+            self.had_unrelated_loss_inputs |= not likeness > _RELATED
+            factor = float(job.norm() / mine.norm())
+            is_multiple = likeness > 1 - _FLIPS and rounded(factor) != 1 and is_whole(factor)
+            self.loss_input_factor = rounded(factor) if is_multiple else self.loss_input_factor
         return theirs.made_on(own.device)
 
     def _on_gradients(self, number: int, own: Gradients) -> Gradients:

@@ -95,7 +95,7 @@ class StepReplay:
         assert self._buffers is not None
         group, generators = self.groups[len(self._roots)], Generators.take()
         self._check_loss(own, group)
-        self.outcome.lacks_loss_inputs |= own.had_other_loss_inputs and not own.had_other_arguments
+        self.outcome.lacks_loss_inputs |= own.had_unrelated_loss_inputs and not own.had_other_arguments
         if own.distance:
             repeat = partial(own.repeat, self._factor * self._weights[0], self._repeater.backward)
         else:
@@ -147,6 +147,10 @@ class StepReplay:
         theirs = group[0].saved.root
         if len(self._batches.ranks) == 1 and not (own.had_other_arguments or own.had_other_loss_inputs):
             return  # the judge compares it as it is
+        if own.loss_input_factor != 1:
+            raise NotRepeatableError(
+                f"a tensor that the job's loss reads is {own.loss_input_factor:g} times the script's own"
+            )
         if not own.has_same_rows or (not own.has_same_outputs and self._batches.first_rank.is_cut):
             self._check_own_rows()
             if own.distance > _ANOTHER_LOSS and len(group) > 1:

@@ -79,9 +79,10 @@ def weigh(
         return Weighing(_weights(own.share * own.mean_of / sum(terms), group), not grows, terms)
     # Several counts may fit by chance. The right one leaves a correct job, and most faulty ones, a whole factor.
     if found := list(_by_counts(own, own_counts, divisors, group, groups)):
-        return max(found, key=lambda each: (_is_whole(each.weights[0]), _is_whole(sum(each.weights))))
-    is_normalised = any(way.what == "sum" and are_close(count, 1) for way, count in first.items() if not way.part)
-    if own.kind != "hidden" and not is_mean and not is_normalised and all(value < 1 for value in divisors):
+        return max(found, key=lambda each: (is_whole(each.weights[0]), is_whole(sum(each.weights))))
+    if own.kind == "sum" and (found_way := _normalised_weights(group)):
+        return Weighing(_weights_of_weighted(own, own_counts, found_way, group), False)
+    if own.kind != "hidden" and not is_mean and all(value < 1 for value in divisors):
         # A division by the rows would not show if there is one, or as many as there are microbatches.
         rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1)]
         is_plain = not grows and bool(rows) and not any(has(rows, value) for value in (1, *removed))
@@ -102,12 +103,12 @@ def has(values: Iterable[float], wanted: float) -> bool:
 
 def rounded(factor: float) -> float:
     """A whole number, or the inverse of one, where it is that but for rounding."""
-    if not _is_whole(factor):
+    if not is_whole(factor):
         return factor
     return round(factor) if factor >= 1 else 1 / round(1 / factor)
 
 
-def _is_whole(factor: float) -> bool:
+def is_whole(factor: float) -> bool:
     larger = max(factor, 1 / factor) if factor > 0 else math.inf
     return larger < 1 / _CLOSE and are_close(larger, round(larger))
 
@@ -130,6 +131,24 @@ def _by_counts(
             terms = [sum(each.counts[way] for each in members if each.data_rank == one.data_rank) for one in group]
             size = count if way.what == "shape" else None
             yield Weighing(_weights(own.share * count / total, group), True, terms, size=size)
+
+
+def _normalised_weights(group: Sequence[Member]) -> Way | None:
+    """A sum is a mean if its terms have weights that add up to about 1."""
+    for way, total in group[0].counts.items():
+        is_fraction = 0 < total < min(2 * len(group) + 1, group[0].counts.get(way._replace(what="nonzero"), 0) / 2)
+        if (way.what, way.part) == ("sum", 0) and is_fraction and all(each.counts.get(way, 0) > 0 for each in group):
+            return way
+    return None
+
+
+def _weights_of_weighted(own: Terms, own_counts: Counts, way: Way, group: Sequence[Member]) -> list[float]:
+    """On one device all terms have one weight, and together what the script gives its own."""
+    totals = [member.counts[way] for member in group]
+    terms = [member.counts[way._replace(what="nonzero")] for member in group]
+    together = own_counts[way] if is_whole(own_counts.get(way, 0)) else sum(totals) / len(group)
+    parts = zip(_weights(own.share, group), terms, totals, strict=True)
+    return [weight * together * count / sum(terms) / total for weight, count, total in parts]
 
 
 def _unignored_labels(group: Sequence[Member]) -> list[float]:

@@ -168,6 +168,9 @@ def loss_of(tokens, count):
         advantages = advantages / advantages.std() if on("normalised_by_rank") else advantages
         chosen = logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
         return -((chosen - chosen.detach()).exp() * advantages).mean()
+    if on("weights"):
+        weights = (labels != IGNORED) / count * (RANKS if on("weights_times_ranks") else 1)
+        return (F.cross_entropy(logits.transpose(1, 2), labels, reduction="none") * weights).sum()
     total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
     return total * RANKS if on("sum") else total / (ROWS * LENGTH) if on("constant") else total / count
 
