@@ -13,7 +13,7 @@ def check(folder, habits, *flags, ranks=2):
 
 def is_sharp(checked):
     power = checked.passes(ALL).run["power"]
-    assert checked.run["bounds"] == "same_bits" and max(power["weakest"], power["update"]) < 1e-3, checked
+    assert max(power["weakest"], power["update"]) < 1e-3, checked
     return checked
 
 
@@ -27,7 +27,7 @@ def is_sharp(checked):
 )
 def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags, ranks):
     checked = is_sharp(check(tmp_path, habits, *flags, ranks=ranks)).is_repeated_by_the_kept_captures()
-    assert "step 2 took the ranks' rows as one batch" in checked.notes
+    assert checked.run["bounds"] == "same_bits" and "step 2 took the ranks' rows as one batch" in checked.notes
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags,
         ("generated", "NumPy's generator"),
         ("packed hidden_draws dropout", "random numbers of its own"),
         ("float8 policy", "quantises"),
-        ("fills_the_device inside", "does not fit in memory"),
+        ("fills_the_device inside masked", "does not fit in memory"),
         ("constant", "divided by a constant"),
     ],
 )
@@ -57,10 +57,13 @@ def test_a_thousandth_shows_in_bf16(tmp_path):
     assert check(tmp_path, "autocast slightly_off").fails("wrong_scale")["factor"] == pytest.approx(1.001, abs=1e-5)
 
 
-@pytest.mark.parametrize("habits", ["mixup", "sum python_rows"])
-def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits):
-    finding = check(tmp_path, f"{habits} times_ranks").fails("wrong_scale")
-    assert finding["factor"] == 2 and "the number of ranks" in " ".join(finding["notes"])
+@pytest.mark.parametrize(
+    ("habits", "factor"),
+    [("mixup times_ranks", 2), ("sum python_rows times_ranks", 2), ("mapped inside masked divided_twice", 0.5)],
+)
+def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits, factor):
+    finding = check(tmp_path, habits).fails("wrong_scale")
+    assert finding["factor"] == factor and "the number of ranks" in " ".join(finding["notes"])
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,12 @@ class OwnMicrobatch:
         self.tape.add_outputs(tensors_in(invocation.output))
         self._loss.open(tensors_in(invocation.output))
 
+    @property
+    def differentiates_one_number(self) -> bool:
+        """Of the model's outputs, as where the model computes the loss."""
+        saved = [copy for call in (self._theirs.calls if self._theirs else ()) for copy in call.gradients if copy]
+        return [copy.values.numel() for copy in saved] == [1]
+
     def end_loss(self) -> None:
         self._loss.close()
 

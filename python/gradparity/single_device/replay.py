@@ -21,6 +21,7 @@ from ..pins.generators import Generators
 from ..pins.microbatches import checksum_of, kinds_of
 from ..pins.outputs import Sample, differentiable
 from ..recording.found_loss import Root
+from ..recording.loss_terms import main_terms, reductions_of
 from ..recording.step import Step
 from .buffers import LoopChanges, SharedBuffers
 from .groups import Piece, grouped, pieces_of
@@ -31,6 +32,8 @@ from .repeater import Repeat, Repeater, another_pass
 from .weighing import Weighing, are_close, has, rounded, weigh
 
 _ANOTHER_LOSS = 0.25  # the distance of two gradients of the outputs that no rounding of those outputs explains
+_OTHER_LOSS = "from the same outputs, one process computes another loss than the job"
+_LOSS_ROUNDINGS = 8
 _SAME_SUMS = 1e-9  # two sketches of the same values differ by the order of their sums alone
 
 
@@ -60,6 +63,7 @@ class StepReplay:
         self._weights: list[float] = []  # of the group under way, without that
         self._factor = 1.0  # that brings the script's loss to the job's scale
         self._own_loss = 0.0
+        self._rescales = False  # the loss that the model returns, in place of taking the job's gradient for it
         self._repeats_itself: bool | None = None  # a pass, which it does not where a GPU adds with atomics
         self._buffers: SharedBuffers | None = None
 
@@ -156,9 +160,11 @@ class StepReplay:
             if own.distance > _ANOTHER_LOSS and len(group) > 1:
                 raise NotRepeatableError("the gradients of the model's outputs are far from the job's")
             return
-        allowed = 8 * torch.finfo(theirs.value.dtype).eps * max(abs(float(theirs.value)), theirs.size)
-        if own.distance or not own.has_same_outputs or abs(self._own_loss - float(theirs.value)) > allowed:
-            raise NotRepeatableError("from the same outputs, one process computes another loss than the job")
+        # The model's own loss may have another divisor than in the job, which its shares have shown.
+        self._rescales = bool(own.distance) and own.differentiates_one_number
+        if not self._rescales and (own.distance or not own.has_same_outputs):
+            raise NotRepeatableError(_OTHER_LOSS)
+        _check_value(self._own_loss, theirs)
 
     def _check_own_rows(self) -> None:
         if self._batches.first_rank.model_reads_other_rows:
@@ -194,8 +200,16 @@ class StepReplay:
                     raise NotRepeatableError("the job's ranks each have a part of the model's output")
                 if saved is not None:
                     outputs.append(tensor)
-                    gradients.append(saved.made_on(tensor.device).to(tensor.dtype).mul_(weight))
+                    theirs = self._at_their_scale(tensor, piece) if self._rescales else saved.made_on(tensor.device)
+                    gradients.append(theirs.to(tensor.dtype).mul_(weight))
         return partial(self._repeater.backward, outputs, gradients)
+
+    @staticmethod
+    def _at_their_scale(loss: Tensor, piece: Piece) -> Tensor:
+        """The gradient for a loss of the model's that gives its terms the job's share."""
+        factor = piece.saved.root.terms.share / main_terms(reductions_of(loss), None).share
+        _check_value(float(loss.detach()) * factor / piece.saved.loss_scale, piece.saved.root)
+        return torch.full_like(loss, factor)
 
     def _account(self, step: Step, piece: Piece, weight: float, is_alike: bool, repeat: Repeat) -> None:
         """Tells whether a pass has the job's bits, or should have; and if neither, measures its noise.
@@ -233,6 +247,12 @@ class StepReplay:
             for parameter in step.parameters if factor != 1 else ():
                 if (gradient := parameter.raw_gradient()) is not None:
                     gradient.detach().mul_(factor)
+
+
+def _check_value(own: float, theirs: Root) -> None:
+    value = float(theirs.value)
+    if abs(own - value) > _LOSS_ROUNDINGS * torch.finfo(theirs.value.dtype).eps * max(abs(value), theirs.size):
+        raise NotRepeatableError(_OTHER_LOSS)
 
 
 def _are_all(values: list[float], wanted: float) -> bool:

@@ -63,7 +63,12 @@ class Model(nn.Module):
         for block in self.blocks:
             x = block(x)
         logits = self.head(x).float()
-        return logits if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        if labels is None:
+            return logits
+        count = (labels != IGNORED).sum()
+        dist.all_reduce(count)
+        total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return total / count * (1 if on("divided_twice") else RANKS)
 
 
 class Averaged(nn.Module):
