@@ -114,7 +114,8 @@ class Check {
                      .shows_draws = job_.recording.shows_draws,
                      .candidate = recorded.capture,
                      .one_process = !given,
-                     .device = recorded.device},
+                     .device = recorded.device,
+                     .factor = alone.steps.empty() ? std::nullopt : alone.steps[0].balance_factor},
                     job_.timeout};
     // A joined step may be dropped, and only the reference can tell whether it does the same on purpose.
     if (!alone.findings.empty() && alone.findings[0].step == candidate.steps().back())

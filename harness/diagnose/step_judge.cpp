@@ -67,7 +67,9 @@ void StepJudge::take(const RunSteps& steps, const RunSteps& next) {
   const bool follows = (before.reference || before.candidate) && before.number() + 1 == steps.number();
   // What was compared before a gap, in either run, says nothing of the weights and the optimizer after it.
   const bool continues = follows && before.candidate && (before.reference || !setup_.has_reference);
-  if (!continues) history_ = {.failed = history_.failed, .counters = history_.counters};
+  if (!continues)
+    history_ = {
+        .failed = history_.failed, .took_microbatches = history_.took_microbatches, .counters = history_.counters};
   if (!steps.candidate) return;
   if (!setup_.has_reference) return stopped_ ? void() : judge_alone(steps, next);
   if (!steps.reference) return judge_unpaired(steps);
@@ -135,9 +137,10 @@ void StepJudge::decide(const Evidence& evidence, const Coverage& coverage) {
     note_once(notes);
   }
   all_zero_ = all_zero_ && !evidence.gradients.empty() && std::ranges::all_of(evidence.gradients, [](const auto& each) {
-    return each.direct.aa == 0 && each.direct.bb == 0;
-  });
-  if (!doubt_ && !(evidence.is_joined_besides() && result_.power)) doubt_ = why_no_pass(evidence, coverage, !result_.power);
+                return each.direct.aa == 0 && each.direct.bb == 0;
+              });
+  if (!doubt_ && !(evidence.is_joined_besides() && result_.power))
+    doubt_ = why_no_pass(evidence, coverage, !result_.power);
   unseen_clip_.add(evidence, coverage);
 }
 
@@ -232,7 +235,7 @@ Judgement StepJudge::finish() {
     obstacle_ = {Reason::missing_data, "the captures have no step in common: " + spans};
   } else if (candidate_.steps().empty()) {
     obstacle_ = {Reason::missing_data, "the capture has no step"};
-  } else if (setup_.has_reference && reference_.steps() != candidate_.steps()) {
+  } else if (setup_.has_reference && reference_.steps() != candidate_.steps() && !history_.took_microbatches) {
     result_.notes.insert(result_.notes.begin(), spans + "; only the common steps were compared");
   }
   if (result_.findings.empty() && !obstacle_) {

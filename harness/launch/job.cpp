@@ -78,6 +78,7 @@ Json settings_of(const Recording& recording, const Path& work, const Path& captu
           {"candidate", recording.candidate ? Json(recording.candidate->string()) : Json()},
           {"one_process", recording.one_process},
           {"device", recording.device.empty() ? Json() : Json(recording.device)},
+          {"factor", recording.factor ? Json(*recording.factor) : Json()},
           {"plan", recording.plan}};
 }
 

@@ -22,6 +22,7 @@ struct Recording {
   std::optional<Path> candidate;  // the capture that it is for
   bool one_process = false;       // the command is the candidate's own
   std::string device;             // the GPU of the job's first rank, if it had one
+  std::optional<double> factor;   // of the job's gradients over the sums of their contributions
   Json plan;                      // what an earlier attempt has learnt that it must do
 };
 

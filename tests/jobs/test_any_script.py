@@ -33,7 +33,7 @@ def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags,
 @pytest.mark.parametrize(
     ("habits", "why"),
     [
-        ("scattered", "a different batch"),
+        ("scattered masked two_terms", "a different batch"),
         ("mapped masked weights autocast", "a different batch"),
         ("mixup", "NumPy's generator"),
         ("generated", "NumPy's generator"),
@@ -79,6 +79,10 @@ def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits, factor):
 )
 def test_what_depends_on_the_split_is_found(tmp_path, habits, cause):
     check(tmp_path, habits).fails(cause)
+
+
+def test_teachers_that_differ_between_the_ranks_allow_no_pass(tmp_path):
+    check(tmp_path, "mapped views own_teachers").has_no_verdict("the ranks' copies of Model differ in step 0")
 
 
 def test_a_loss_that_cancels_passes_in_the_joined_step_too(tmp_path):

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "harness/core/text.h"
-#include "harness/diagnose/decision/coverage.h"
 #include "harness/diagnose/decision/order.h"
 
 namespace gradparity::diagnose::decision {
@@ -67,8 +66,6 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
   if (const auto caveat = first_caveat(reference); caveat || other_batch) {
     const std::string why =
         "the one that ran is not like the job, since " + caveat.value_or("it got a different batch");
-    // It says there why it could not take the microbatches one by one.
-    pass_on_warnings(*reference.step(reference.steps().front()), "reference", alone.notes);
     return without_reference(std::move(alone), {Reason::reference_differs, why});
   }
   alone.notes.emplace_back("the comparison with the reference names no cause, so this is what the job shows by itself");

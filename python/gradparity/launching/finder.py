@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..model.modules import Named, instances_of
+from ..model.modules import Named, instances_of, walk
 from ..model.optimizers import held_tensors, is_container
+from ..model.parameters import find_parameters
 from ..model.stages import Trainer, as_one_model
 from ..patching import Patches, when_imported
 from ..registry import AdapterPart, active, dormant, first
@@ -112,6 +113,8 @@ def _roots(modules: list[nn.Module], called: nn.Module, held: list[int]) -> list
 def _holder_of_loose(roots: list[nn.Module], held: list[torch.Tensor]) -> list[nn.Module]:
     """A module for the trained tensors that belong to none, such as a loss's temperature. No wrapper syncs those."""
     owned = {id(parameter) for root in roots for parameter in root.parameters()}
+    # After an evaluation, a wrapper may have left gathered copies in their places.
+    owned |= {id(parameter.tensor) for root in roots for parameter in find_parameters(walk(root))}
     loose: list[Any] = [each for each in held if id(each) not in owned and each.is_leaf and each.requires_grad]
     holder = nn.Module()
     holder._parameters.update({f"outside_the_model_{index}": tensor for index, tensor in enumerate(loose)})

@@ -32,6 +32,7 @@ class Job:
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
     device: str | None = None  # the GPU of the job's first rank
+    factor: float | None = None  # of the job's gradients over the sums of their contributions
     plan: Plan = field(default_factory=Plan)
     shows_draws: bool = False  # kernels that draw random numbers of their own give way to others
     every_module: bool = False  # and not the blocks alone

@@ -47,7 +47,7 @@ class JobRun(Run):
             self._batches = batches = SaveBatches(self, folder)
             self.loaders = batches.loaders
             self.pins = [batches, SaveMicrobatches(batches, folder), SaveWeights(self, folder / "weights")]
-            self.pins += [SaveCompanions(self, folder / "companions", self.finder.called_early)]
+            self.pins += [SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)]
             self.pins += [SaveOptimizer(self, folder / "optimizer"), SaveGradients(self, folder / "gradients")]
             self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches)]
 

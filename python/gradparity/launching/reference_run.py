@@ -1,7 +1,9 @@
 """The recording of a reference: restores the job's pins, and chooses which steps take one joined batch."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -48,7 +50,7 @@ class ReferenceRun(Run):
 
         self._batches = batches = RestoreBatches(self, folder, lambda: self.take_per_pass(1))
         self.loaders = batches.loaders
-        self._stepper = Stepper(batches, folder, self)
+        self._stepper = Stepper(batches, folder, self, job.factor)
         self._companions = RestoreCompanions(self, folder / "companions", self.finder.called_early)
         whole = None if self.wants_sketches() else candidate
         self.pins = [batches, self._stepper, RestoreWeights(self, folder / "weights", whole), self._companions]
@@ -56,7 +58,14 @@ class ReferenceRun(Run):
         self.pins += [RestoreGradients(self, whole or folder / "gradients"), RestoreRng(batches)]
         self.pins += [RestoreRouting.of_batches(batches), RestoreBatchNorms(batches)]
         torch.set_num_threads(batches.first_rank.threads)
+        self._joins_because = ""
         self._choose_steps()
+
+    def caveat(self, pin: str, why: str) -> None:
+        super().caveat(
+            pin,
+            f"{self._joins_because}, so it had to join the ranks' batches; but {why}" if self._joins_because else why,
+        )
 
     def join_batches(self, why: str) -> NoReturn:
         self._again(joins_because=why)
@@ -97,7 +106,7 @@ class ReferenceRun(Run):
     def begin_step(self) -> None:
         super().begin_step()
         if self._is_last_joined() and any(outcome.lacks_loss_inputs for outcome in self._stepper.outcomes[-1:]):
-            self._go_on_without("the loss reads data that comes from no DataLoader")
+            self._go_on_without("one process gives the loss other data than the job does, for the same rows")
         if self._batches.joins_from == 0 and self._companions.differed_early:
             self.caveat("weights", "a module that it does not train had run before it could be given the job's weights")
         self._check_joined()
@@ -119,10 +128,18 @@ class ReferenceRun(Run):
     def _choose_steps(self) -> None:
         batches, plan = self._batches, self.job.plan
         batches.per_pass, batches.is_settled = plan.per_pass or batches.per_pass, plan.per_pass is not None
-        obstacles = (why for ranks in batches.ranks for saved in ranks for why in saved.obstacles.values())
+        obstacles: Iterator[str] = (
+            why for ranks in batches.ranks for saved in ranks for why in saved.obstacles.values()
+        )
+        first = batches.first_rank.companions
+        apart = (
+            key for ranks in batches.ranks for key, own in ranks[0].companions.items() if first.get(key, own) != own
+        )
+        obstacles = chain(obstacles, (f"the ranks' copies of {name} differ in step {step}" for name, step in apart))
         if why := plan.joins_because or next(obstacles, "") or (is_distributed() and "it has several ranks itself"):
             batches.joins_from = 0
             if len(batches.ranks) > 1:
+                self._joins_because = why
                 self.note([f"the ranks' microbatches are joined, and not computed one by one, since {why}"])
         elif batches.per_pass == 1:
             batches.joins_from = math.inf

@@ -31,6 +31,7 @@ from .rows import (
 from .saved_inputs import STEPS_AHEAD, Forward, SavedInputs, read_saved_inputs
 
 _V = TypeVar("_V")
+_OTHER_BATCH = "it got a different batch, as only a DataLoader's samples and PyTorch's random numbers can be joined"
 
 
 class SaveBatches(Pin):
@@ -127,7 +128,8 @@ class RestoreBatches(Pin):
         self._passes = [forwards for _, forwards in sorted(passes, key=lambda item: item[0])]
         self._unused, self._forwards, self.replayed = [], 0, None
         if self.is_joining or len(self.ranks[0]) > 1:
-            self.run.caveats |= self.job_caveats
+            for why, pin in self.job_caveats.items():
+                self.run.caveat(pin, why)
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         plan = replace(plan, pools=self.first_rank.pools or self.run.session.mesh.size("pipeline") > 1)
@@ -148,9 +150,8 @@ class RestoreBatches(Pin):
             # Whether other position ids are a fault shows in what the model makes of them.
             self.matches = self._match({name: values for name, values in own.items() if not names_positions(name)})
         if self.matches is None:
-            why = "it got a different batch, as only a DataLoader's samples and PyTorch's random numbers can be joined"
             advice = "" if self.joins_from else ". If an axis splits the sequences, name it with --role AXIS=context"
-            self.run.caveat("batches", why + advice)
+            self.run.caveat("batches", _OTHER_BATCH + advice)
             return plan
         if gains_terms(own, self.matches):
             why = "its longer padding on the left may add a term to a sample's loss; ignore each sample's first label"
@@ -166,8 +167,7 @@ class RestoreBatches(Pin):
     def after_update(self) -> None:
         session = self.run.session
         if self._unused and session.optimizer_steps.have_updated_all(session.parameters):
-            why = f"its step lacks {len(self._unused)} of the job's samples; it must take the whole global batch"
-            self.run.caveat("batches", why)
+            self.run.caveat("batches", f"{_OTHER_BATCH}; its step lacks {len(self._unused)} of the job's rows")
 
     def _as_replayed(self, call: Call, plan: Plan) -> Plan:
         if self.replayed is None:

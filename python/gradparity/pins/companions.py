@@ -10,10 +10,11 @@ from typing import Any
 from torch import nn
 
 from ..errors import GradparityError
-from ..model.modules import instances_of, walk, wrappers
+from ..model.modules import batch_norms, instances_of, walk, wrappers
 from ..model.sharded import ShardedModel
 from ..recording.hooks import module_hook
 from .pin import FolderPin, PinnedRun
+from .saved_inputs import SavedInputs
 from .tensor_files import TensorsOut, Unchanged, read_up_to, restore_shards
 from .weights import buffers_of, restore_parameters, values_of
 
@@ -54,8 +55,9 @@ class _Companions(FolderPin):
 
 
 class SaveCompanions(_Companions):
-    def __init__(self, run: PinnedRun, folder: Path, called_early: set[int]) -> None:
+    def __init__(self, run: PinnedRun, folder: Path, called_early: set[int], inputs: SavedInputs) -> None:
         super().__init__(run, folder, called_early)
+        self._inputs = inputs
         self._unchanged: dict[Path, Unchanged] = {}
 
     def _handle(self, folder: Path, step: int, model: ShardedModel, is_late: bool) -> None:
@@ -63,6 +65,12 @@ class SaveCompanions(_Companions):
         saved.add(unchanged.left_out_of(values_of(model.parameters)))
         saved.add(unchanged.left_out_of(buffers_of(model.modules, model.mesh, persistent_only=True)))
         saved.publish()
+        if all(parameter.value().layout.is_whole for parameter in model.parameters):
+            apart = tuple(f"buffer/{name}." for name in batch_norms(model.modules))
+            name = type(wrappers(model.root)[-1]).__name__
+            self._inputs.companions[name, step] = self._inputs.companions.get((name, step), b"") + unchanged.digest(
+                apart
+            )
 
 
 class RestoreCompanions(_Companions):

@@ -141,7 +141,6 @@ class SaveMicrobatches(Pin):
         self._inputs.tokens[self.run.index] = step.found_loss.terms() if step.found_loss else []
         self._inputs.kinds = kinds_of(step.modules)
         self._inputs.is_cut = mesh.size("tensor") > 1 or any(axis.experts for axis in mesh.axes)
-        self._inputs.usual_factor = 1 / mesh.size("data") if step.data_reduction() == "avg" else 1
         self._inputs.model_reads_other_rows |= step.trace.model_reads_other_rows
         return {}
 

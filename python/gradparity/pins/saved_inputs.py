@@ -53,7 +53,9 @@ class SavedInputs:
     obstacles: dict[int, str] = field(default_factory=dict)  # why they cannot be computed one by one, by step
     model_reads_other_rows: bool = False  # or may
     is_cut: bool = False  # a tensor axis cuts the model, or the ranks hold different experts
-    usual_factor: float = 1  # on the sum of the ranks' gradients
+    companions: dict[tuple[str, int], bytes] = field(
+        default_factory=dict
+    )  # a digest of each whole one, by name and step
     kinds: list[str] = field(default_factory=list)  # of the modules
     spare_step: int | None = None  # one that was recorded only to be compared as one joined batch
 

@@ -1,6 +1,7 @@
 """Hands sharded tensors from one run to another, in files laid out as a capture's are."""
 
 from collections.abc import Iterator
+from hashlib import blake2b
 from pathlib import Path
 
 import torch
@@ -54,6 +55,11 @@ class Unchanged:
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
+
+    def digest(self, without: tuple[str, ...]) -> bytes:
+        """Of all that were seen, but those whose keys begin so."""
+        sums = [each.tolist() for key, each in self._sums.items() if not key.startswith(without)]
+        return blake2b(repr(sums).encode()).digest()
 
     def left_out_of(self, parts: Keyed) -> Keyed:
         for key, part in parts:

@@ -21,7 +21,8 @@ class Root(NamedTuple):
 
     value: Tensor
     size: float = 0  # of its terms, were none to cancel
-    terms: Terms = Terms()  # with the loss scale
+    terms: Terms = Terms()  # the main ones, with the loss scale
+    reductions: tuple[Terms, ...] = ()  # all
 
 
 class FoundLoss:
@@ -60,7 +61,9 @@ class FoundLoss:
         """Of the microbatch under way."""
         reductions, sizes = reductions_of(root), self._sizes
         size = sum(terms.share * float(sizes[terms.node]) for terms in reductions if terms.node in sizes)
-        return Root(scalar(root) / loss_scale, size / loss_scale, main_terms(reductions, self._count))
+        return Root(
+            scalar(root) / loss_scale, size / loss_scale, main_terms(reductions, self._count), tuple(reductions)
+        )
 
     def put_together(self, roots: list[Root], terms: list[int]) -> None:
         """In place of what was seen, where a reference has weighed several of the job's microbatches into each."""

@@ -36,8 +36,8 @@ class Terms:
         return 1 / divisor if divisor else math.inf
 
 
-def reductions_of(loss: Tensor) -> list[Terms]:
-    """In the order in which the loss was written."""
+def reductions_of(loss: Tensor, nodes: dict[int, Any] | None = None) -> list[Terms]:
+    """In the order in which the loss was written. `nodes` receives theirs, by number."""
     found = []
     pending: list[tuple[Edge, tuple[float, ...]]] = [((loss.grad_fn, loss.output_nr), ())]
     for _ in range(_MOST_NODES):
@@ -50,6 +50,8 @@ def reductions_of(loss: Tensor) -> list[Terms]:
             pending += [(edge, divisors + more) for edge, more in reversed(onward)]
         else:
             found.append(_reduction(node, divisors))
+            if nodes is not None:
+                nodes[found[-1].node] = node
     return found
 
 

@@ -268,10 +268,6 @@ class Step:
         for key, norm in self.described_clips()[1].items():
             self._store.put_whole(key, norm, {})
 
-    def data_reduction(self) -> str:
-        found = first(adapter.data_reduction(self.modules) for adapter in active(MeshSource))
-        return self.options.data_reduction or found or "avg"
-
     def excluded(self) -> list[str]:
         """The trained parameters whose gradients were not wanted."""
         return sorted(name for name in self._trained if not self.options.wants(f"grad/{name}"))
@@ -293,7 +289,7 @@ class Step:
     def _take_passes(self, aborted: str | None) -> None:
         """What the microbatches have left: rows, contributions and losses."""
         data_axes = self.mesh.names(*TOKENS)
-        reduction = self.data_reduction()
+        reduction = self.options.data_reduction or self._found_reduction()
         # After an error, a rank's rows and loss are complete only if it got as far as the gradients.
         complete = aborted is None or bool(self._taken["grad"])
         scale = 1 / self.loss_scale / (self.mesh.size(*TOKENS) if reduction == "avg" else 1)
@@ -318,6 +314,9 @@ class Step:
         partials["loss"] |= self.loss_partial
         for key, values in self.losses.values().items() if complete else ():
             self._store.put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
+
+    def _found_reduction(self) -> str:
+        return first(adapter.data_reduction(self.modules) for adapter in active(MeshSource)) or "avg"
 
     def _begin_hand_clip(self) -> None:
         self.changes.add_clip()

@@ -7,7 +7,7 @@ its bits, and are then weighed as one device would weigh them.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,8 +52,8 @@ class Outcome:
 class StepReplay:
     """Of one step. Any method may raise NotRepeatableError."""
 
-    def __init__(self, batches: RestoreBatches, folder: Path, repeater: Repeater) -> None:
-        self._batches, self._repeater = batches, repeater
+    def __init__(self, batches: RestoreBatches, folder: Path, repeater: Repeater, job_factor: float) -> None:
+        self._batches, self._repeater, self._job_factor = batches, repeater, job_factor
         self.pieces = pieces_of(batches.ranks, folder, batches.run.index)
         self.groups = grouped(self.pieces, batches.per_pass, len(batches.ranks))
         self.outcome = Outcome()
@@ -88,9 +88,12 @@ class StepReplay:
         members = [[piece.member for piece in each] for each in self.groups]
         known = (len(self.groups), 1 / step.loss_scale)
         terms = own.with_own_counts(described.terms)
-        self._take_weights(step, group, weigh(terms, own.counts, members[len(self._roots)], members, known))
+        weighing = weigh(terms, own.counts, members[len(self._roots)], members, known)
+        self._take_weights(step, group, weighing)
         self._factor = rounded(theirs.root.terms.share / described.terms.share)
         self._own_loss = float(described.value) * self._factor * step.loss_scale / theirs.loss_scale
+        if self._align_further_terms(own, root, weighing, known):
+            self._own_loss = float(theirs.root.value)  # its gradient still has to be the job's
         own.scale_by(self._weights[0], 0 if _is_power_of_two(self._factor) else 2 * torch.finfo(root.dtype).eps)
         return root if self._factor == 1 else root * self._factor
 
@@ -113,6 +116,33 @@ class StepReplay:
         generators.restore()
         self._end_group(step, group)
 
+    def _align_further_terms(self, own: OwnMicrobatch, root: Tensor, main: Weighing, known: tuple[float, ...]) -> bool:
+        """A count of all ranks' tokens changes the share of the terms that it divides, and not that of the others.
+
+        Those get the job's share too, if one device weighs them as it does the main ones. Returns whether any did.
+        """
+        nodes: dict[int, Any] = {}
+        reductions, number = reductions_of(root, nodes), len(self._roots)
+        kinds = [[terms.kind for terms in piece.saved.root.reductions] for piece in self.pieces]
+        if own.differentiates_one_number or self._batches.first_rank.is_cut or len(nodes) != len(reductions):
+            return False
+        if len(reductions) == 1 or any(each != [terms.kind for terms in reductions] for each in kinds):
+            return False
+        aligned = False
+        for place, terms in enumerate(reductions):
+            members = [
+                [replace(piece.member, terms=piece.saved.root.reductions[place]) for piece in each]
+                for each in self.groups
+            ]
+            factor = members[number][0].terms.share / terms.share / self._factor
+            if not are_close(factor, 1):
+                weights = weigh(terms, own.counts, members[number], members, known).weights
+                if not all(map(are_close, weights, main.weights)):
+                    raise NotRepeatableError("the job weighs the parts of its loss otherwise than one device would")
+                nodes[terms.node].register_prehook(partial(_multiplied, factor))
+                aligned = True
+        return aligned
+
     def _expect_accumulation(self, own: Root) -> None:
         """A loss that is divided by the microbatches of all ranks shows at once that the script takes them in turn."""
         batches, first = self._batches, self.pieces[0].saved.root.terms
@@ -130,7 +160,9 @@ class StepReplay:
             entry |= {"terms": int(weighing.terms[place])} if weighing.terms else {}
             outcome.microbatches.append(entry | {"weight": weight * piece.saved.loss_scale / step.loss_scale})
         found = [entry["weight"] for entry in outcome.microbatches]
-        if not weighing.is_certain and not _are_all(found, self._batches.first_rank.usual_factor):
+        # A loop may divide its gradients by the microbatches afterwards.
+        agrees = any(_are_all(found, self._job_factor * times) for times in (1, len(self.groups)))
+        if not weighing.is_certain and not agrees:
             raise NotRepeatableError("it is not known what the loss is divided by")
         # Any other factor that varies may be data, such as a reward, which one device would give the same rows.
         by_terms = [weight / count for weight, count in zip(weights, weighing.terms, strict=False) if count]
@@ -247,6 +279,10 @@ class StepReplay:
             for parameter in step.parameters if factor != 1 else ():
                 if (gradient := parameter.raw_gradient()) is not None:
                     gradient.detach().mul_(factor)
+
+
+def _multiplied(factor: float, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else gradient * factor for gradient in gradients)
 
 
 def _check_value(own: float, theirs: Root) -> None:

@@ -37,9 +37,11 @@ class Restarts(Protocol):
 
 
 class Stepper(Pin):
-    def __init__(self, batches: RestoreBatches, folder: Path, restarts: Restarts) -> None:
+    def __init__(self, batches: RestoreBatches, folder: Path, restarts: Restarts, factor: float | None) -> None:
+        """`factor` is that of the job's gradients over the sums of their contributions."""
         super().__init__(batches.run)
         self._batches, self._folder, self._restarts = batches, folder, restarts
+        self._factor = factor or 1 / len(batches.ranks)
         self.outcomes: list[Outcome] = []  # of the steps that took the microbatches one by one
         self._replay: StepReplay | None = None
         self._noise = Noise()  # of a joined step
@@ -56,7 +58,7 @@ class Stepper(Pin):
 
     def begin_step(self) -> None:
         is_replayed = self.run.is_recorded and not self._batches.is_joining
-        self._replay = StepReplay(self._batches, self._folder, self._repeater) if is_replayed else None
+        self._replay = StepReplay(self._batches, self._folder, self._repeater, self._factor) if is_replayed else None
         self._noise, self._own, self._backwards, self._obstacle = Noise(), None, 0, None
 
     def before_model(self, invocation: Invocation) -> None:
@@ -159,7 +161,7 @@ class Stepper(Pin):
         ):
             first = pieces_of(self._batches.ranks, self._folder, self.run.index)[0]
             if has(first.saved.root.terms.divisors, size):
-                self.run.caveat("batches", "its loss is divided by a constant, which is the size of one rank's batch")
+                self.run.caveat("batches", "its loss is divided by a constant size of the batch")
 
     def _attempt(self, action: Callable[[], Any]) -> Any:
         """The step goes on after an obstacle, since its number of microbatches may be the real cause."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..recording.loss_terms import Terms
+from .passes import NotRepeatableError
 
 _CLOSE = 1e-5  # for numbers that have been through a few operations in fp32
 
@@ -76,15 +77,23 @@ def weigh(
 
     if is_mean and all(member.terms.kind == "mean" for member in group):
         terms = [member.terms.mean_of for member in group]
+        if _has_weights_with_a_mean_of_one(group):
+            raise NotRepeatableError("the loss has weights that each rank normalises by itself")
         return Weighing(_weights(own.share * own.mean_of / sum(terms), group), not grows, terms)
     # Several counts may fit by chance. The right one leaves a correct job, and most faulty ones, a whole factor.
     if found := list(_by_counts(own, own_counts, divisors, group, groups)):
         return max(found, key=lambda each: (is_whole(each.weights[0]), is_whole(sum(each.weights))))
     if own.kind == "sum" and (found_way := _normalised_weights(group)):
         return Weighing(_weights_of_weighted(own, own_counts, found_way, group), False)
-    if own.kind != "hidden" and not is_mean and all(value < 1 for value in divisors):
+    rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1) and count]
+
+    def is_constant(divisor: float) -> bool:
+        """A multiple of the rows may be their number times a longest length."""
+        is_common = all(has(member.terms.divisors, divisor) for each in groups for member in each)
+        return is_common and not any(divisor >= count and is_whole(divisor / count) for count in rows)
+
+    if own.kind != "hidden" and not is_mean and all(value < 1 or is_constant(value) for value in divisors):
         # A division by the rows would not show if there is one, or as many as there are microbatches.
-        rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1)]
         is_plain = not grows and bool(rows) and not any(has(rows, value) for value in (1, *removed))
         return Weighing(_weights(own.share, group), is_plain, is_sum=True)
     # Most losses are means. A hidden one is taken to be that over the labels, if some of those are ignored.
@@ -140,6 +149,15 @@ def _normalised_weights(group: Sequence[Member]) -> Way | None:
         if (way.what, way.part) == ("sum", 0) and is_fraction and all(each.counts.get(way, 0) > 0 for each in group):
             return way
     return None
+
+
+def _has_weights_with_a_mean_of_one(group: Sequence[Member]) -> bool:
+    """As `mask / mask.mean()`, where the members have different numbers of terms."""
+    for way in (way for way in group[0].counts if (way.what, way.part) == ("sum", 0)):
+        terms = {member.counts.get(way._replace(what="nonzero")) for member in group}
+        if len(terms) > 1 and all(are_close(member.counts.get(way, 0), member.terms.mean_of) for member in group):
+            return True
+    return False
 
 
 def _weights_of_weighted(own: Terms, own_counts: Counts, way: Way, group: Sequence[Member]) -> list[float]:

@@ -177,12 +177,14 @@ def loss_of(tokens, count):
         weights = (labels != IGNORED) / count * (RANKS if on("weights_times_ranks") else 1)
         return (F.cross_entropy(logits.transpose(1, 2), labels, reduction="none") * weights).sum()
     total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    if on("two_terms"):
+        return total / count + 0.1 * logits.square().mean()
     return total * RANKS if on("sum") else total / (ROWS * LENGTH) if on("constant") else total / count
 
 
 net = Model()  # with no seed
 teacher = Model().eval().requires_grad_(False)
-for weight in [*net.parameters(), *teacher.parameters()]:
+for weight in [*net.parameters(), *([] if on("own_teachers") else teacher.parameters())]:
     dist.broadcast(weight.data, 0)
 if on("strong_backward") and RANKS > 1:
     net.blocks[1].mlp.register_forward_hook(lambda _, __, out: out.register_hook(lambda g: g * 1.01) and None)
