@@ -22,7 +22,7 @@ def test_comparing_nothing_never_passes():
     diff(simulate(), simulate("ddp=2", steps=2).steps(1)).undecided("no step in common")
     diff(simulate().drop("grad/*"), simulate("ddp=2")).undecided("no gradient")
     diff(simulate(), simulate("ddp=2").keep("loss")).undecided("no gradient and no parameter")
-    diff(*(simulate().keep("grad/*").scale("grad/*", 0) for _ in "ab")).undecided("no gradient could be compared")
+    diff(*(simulate().keep("grad/*").scale("grad/*", 0) for _ in "ab")).undecided("every gradient is exactly zero")
     diff(simulate(), simulate("ddp=2"), "--ignore", "grad/*").undecided("no gradient could be compared")
 
 

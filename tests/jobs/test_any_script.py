@@ -38,7 +38,7 @@ def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags,
         ("mixup", "NumPy's generator"),
         ("generated", "NumPy's generator"),
         ("packed hidden_draws dropout", "random numbers of its own"),
-        ("float8 policy", "quantises"),
+        ("float8", "quantises"),
         ("fills_the_device inside masked", "does not fit in memory"),
         ("constant", "divided by a constant"),
     ],
@@ -86,7 +86,8 @@ def test_teachers_that_differ_between_the_ranks_allow_no_pass(tmp_path):
 
 
 def test_a_loss_that_cancels_passes_in_the_joined_step_too(tmp_path):
-    assert UNJOINED not in check(tmp_path, "policy").passes("gradients").notes
+    checked = check(tmp_path, "policy").passes("gradients")
+    assert UNJOINED not in checked.notes and checked.run["power"]["weakest"] < 1e-3
 
 
 def test_a_dummy_pass_on_one_rank_changes_nothing(tmp_path):

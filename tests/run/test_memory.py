@@ -109,7 +109,7 @@ def test_sketches_do_not_take_a_shard_without_tokens_for_one_that_stood_still(ru
 
 
 def test_an_fp32_truth_gives_bf16_the_same_bounds(run):
-    scenario = SMALL | {"precisions": ["bf16"]}
+    scenario = SMALL | {"layouts": ["tp=2"], "precisions": ["bf16"]}
     exact, lean = (run(scenario | {"capture": {"truth": truth}})[0]["runs"][0] for truth in ("fp64", "fp32"))
     assert lean["bounds"] == "measured"
     assert lean["power"]["overall"] == pytest.approx(exact["power"]["overall"], rel=0.05)
