@@ -51,9 +51,9 @@ class StepJudge {
   std::vector<Finding> unpaired_findings_;  // which count only if no compared step has any
   Strings other_checks_;                    // notes for a pass with no reference
 
-  Doubt obstacle_;    // why no further step can be judged
-  Doubt doubt_;       // why there can be no pass, though a later step may still show a fault
-  Doubt unbalanced_;  // why a step that should have a balance has none
+  Doubt obstacle_;        // why no further step can be judged
+  Doubt doubt_;           // why there can be no pass, though a later step may still show a fault
+  Doubt unbalanced_;      // why a step that should have a balance has none
   bool all_zero_ = true;  // every gradient of both runs, so far
   bool stopped_ = false, has_noted_ = false, has_looked_ = false, truth_should_measure_ = false;
 };

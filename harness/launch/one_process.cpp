@@ -7,7 +7,7 @@ namespace gradparity::launch {
 namespace {
 
 struct Kind {
-  Strings names;   // of the program or its module
+  Strings names;    // of the program or its module
   Strings counts;   // flags that say how many processes, or which
   Strings instead;  // of those; with none, each is set to 1
 };
@@ -21,8 +21,8 @@ bool is_script(const std::string& word) {
 
 Strings as_one_process(Strings command, bool has_gpu) {
   // deepspeed ignores CUDA_VISIBLE_DEVICES if it is given any of these, and would take GPU 0.
-  static const Strings kDeepSpeeds{"--num_gpus", "--num_accelerators", "--num_nodes", "--include", "-i", "--exclude", "-e",
-                                   "--hostfile", "-H"};
+  static const Strings kDeepSpeeds{"--num_gpus", "--num_accelerators", "--num_nodes", "--include", "-i", "--exclude",
+                                   "-e",         "--hostfile",         "-H"};
   const std::vector<Kind> kinds{
       {{"mpirun", "mpiexec", "orterun", "prterun"}, {"-n", "-np", "--n", "--np", "-c", "-N", "-ppn"}, {"-n", "1"}},
       {{"deepspeed", "ds", "deepspeed.launcher.runner"},

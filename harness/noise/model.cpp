@@ -84,7 +84,11 @@ double Drift::effect() const {
 }
 
 NoiseModel::NoiseModel(Rounding rounding, double drift, Typical typical)
-    : declared_(rounding), rounding_(rounding.between_runs()), drift_(drift), typical_(typical), deviations_(deviations(typical.tensors)) {}
+    : declared_(rounding),
+      rounding_(rounding.between_runs()),
+      drift_(drift),
+      typical_(typical),
+      deviations_(deviations(typical.tensors)) {}
 
 Estimate NoiseModel::assumed(double roundoff, std::size_t tensors) {
   const Arithmetic& arithmetic = arithmetic_of(roundoff);
@@ -117,7 +121,8 @@ Estimate NoiseModel::tensor(const Observation& seen) const {
   if (!seen.noise || rounding_.flips) {
     const Estimate relative = assumed();
     // Terms that cancel leave the same residue in both runs if they round alike.
-    const double neighbour = declared_.same_bits ? 0 : typical_.magnitude * std::sqrt(static_cast<double>(seen.elements));
+    const double neighbour =
+        declared_.same_bits ? 0 : typical_.magnitude * std::sqrt(static_cast<double>(seen.elements));
     const double residue = margin::kResidueShare * (relative.limit + drift_) * neighbour *
                            root_mean_square_quantile(static_cast<double>(seen.elements), deviations_);
     estimate.expected = std::max(estimate.expected, relative.expected * seen.size);
@@ -245,7 +250,8 @@ Estimate NoiseModel::balance(const SumObservation& seen, std::size_t tensors) {
 double NoiseModel::update(const UpdateObservation& seen) {
   if (seen.same_bits) {
     // A vectorised loop may round its last elements otherwise, which turns the last bit of a few weights.
-    const double typical = seen.weights * std::sqrt(std::min(1.0, margin::kFlippedWeights / std::max(seen.elements, 1.0)));
+    const double typical =
+        seen.weights * std::sqrt(std::min(1.0, margin::kFlippedWeights / std::max(seen.elements, 1.0)));
     const double turned = seen.moved <= margin::kFlippedWeights ? seen.moved_weights : 0;
     return assumed(std::min(seen.master, unit_roundoff(DType::fp32))).limit * seen.size +
            2 * seen.master * std::max(typical, turned);

@@ -21,9 +21,9 @@ double median(std::vector<double> values);  // 0 of none
 
 // Unit roundoffs.
 struct Rounding {
-  double compute = 0;  // of the coarsest arithmetic in the forward and backward passes
-  double sum = 0;      // what summing gradients over ranks and microbatches, and storing them, adds
-  bool flips = false;  // float8: a rounding that goes the other way spreads, and the reference may have had none
+  double compute = 0;      // of the coarsest arithmetic in the forward and backward passes
+  double sum = 0;          // what summing gradients over ranks and microbatches, and storing them, adds
+  bool flips = false;      // float8: a rounding that goes the other way spreads, and the reference may have had none
   bool same_bits = false;  // the two runs' passes round alike, so only what follows them can set the runs apart
 
   bool narrow() const { return compute > unit_roundoff(DType::fp32); }
@@ -77,7 +77,7 @@ struct UpdateObservation {
   std::optional<double> noise;  // the reference's update from the truth's
   double predicted_noise = 0;   // the same prediction, for that
   double master = 0;            // the roundoff of the weights
-  double flip = 0;  // the error of one element that an earlier step's error turns round; 0 in the first step
+  double flip = 0;         // the error of one element that an earlier step's error turns round; 0 in the first step
   bool same_bits = false;  // the same kernel got the same gradients in both runs
   double moved = 0, moved_weights = 0;  // the elements whose new values differ, and the length of those
 };

@@ -59,8 +59,8 @@ struct Balance {
 
 Balance balance_of(const Step& step, const Overrides& overrides);
 
-// The reference's can excuse the candidate's, and bound the rounding of a sum of the same terms. It is empty where neither
-// is needed.
+// The reference's can excuse the candidate's, and bound the rounding of a sum of the same terms. It is empty where
+// neither is needed.
 struct Balances {
   Balance candidate, reference;
 };

@@ -14,7 +14,7 @@ struct ParameterGroup {
   double lr = 0;
   std::optional<double> adaptive;  // the epsilon, if a step is about the learning rate, whatever the gradient's size
   Json settings;
-  std::string at;  // the user's line that steps it
+  std::string at;      // the user's line that steps it
   std::string kernel;  // where an element's update has the same bits in any shard; else empty
 };
 

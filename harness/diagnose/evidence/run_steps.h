@@ -43,7 +43,7 @@ struct Errors {
 struct History {
   Index steps = 0;  // compared since the last gap
   bool failed = false;
-  bool took_microbatches = false;  // the reference has computed the candidate's one by one
+  bool took_microbatches = false;                 // the reference has computed the candidate's one by one
   std::shared_ptr<const capture::Step> previous;  // the candidate's step before, or else the reference's
   std::map<std::string, Errors> gradient_noise;   // by name: the largest error of an element, in root mean square
   std::map<std::string, double> weight_distance;  // by name: from the reference's, after the last update

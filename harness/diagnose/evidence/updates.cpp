@@ -22,7 +22,7 @@ enum Sum : std::uint8_t {
   kJudged,          // elements
   kMoved,           // judged elements that the reference moved
   kCandidateMoved,  // any elements that the candidate moved
-  kDiffering,  // judged elements whose update is not the baseline's
+  kDiffering,       // judged elements whose update is not the baseline's
   kTouched,         // any elements with a gradient
   kBaseline,        // squares from here on: the baseline's update
   kProduct,         // the candidate's update times the baseline's
@@ -46,8 +46,8 @@ struct Mask {
   Errors common;       // relative, and shared by all elements: of the clip's coefficient, and of the optimizer's norms
   double counted = 1;  // the share of the candidate's present errors that is carried into the bound
   bool same_gradients = false;  // both optimizers got the candidate's, whatever the reference had computed
-  bool same_kernel = false;  // and they do the same with them
-  bool zeros = true;   // whether elements with no gradient are judged
+  bool same_kernel = false;     // and they do the same with them
+  bool zeros = true;            // whether elements with no gradient are judged
 };
 
 // The window holds the candidate's update, the reference's, and last the baseline's.
@@ -102,7 +102,8 @@ noise::UpdateObservation observe(const Tally& tally, const Mask& mask, double ma
           .master = master,
           .flip = mask.earlier.candidate > 0 ? 2 * tally.peaks[kLargestExpected] : 0,
           .same_bits = mask.same_kernel,
- .moved = sum[kDiffering], .moved_weights = std::sqrt(sum[kDifferingWeights])};
+          .moved = sum[kDiffering],
+          .moved_weights = std::sqrt(sum[kDifferingWeights])};
 }
 
 // Where rounding hides the size of an update, it still shows that there was one.
@@ -136,7 +137,8 @@ class UpdateJudge {
  public:
   UpdateJudge(const Evidence& evidence, const RunSteps& next)
       : evidence_(evidence),
-        own_groups_(evidence.candidate()), their_groups_(evidence.reference()),
+        own_groups_(evidence.candidate()),
+        their_groups_(evidence.reference()),
         common_(common_errors(evidence)),
         after_(evidence.runs.record_updates() ? evidence.runs : next),
         after_kind_(evidence.runs.record_updates() ? Kind::updated : Kind::param),
@@ -238,7 +240,8 @@ class UpdateJudge {
         .dd = result.direct.dd,
         .peak_b = std::max(result.direct.peak_b, sums.baseline() / std::sqrt(static_cast<double>(own.after->size())))};
     result.parts.clear();
-    const double relative = mask.same_gradients ? NoiseModel::assumed(master).limit : NoiseModel::unmasked_update(error);
+    const double relative =
+        mask.same_gradients ? NoiseModel::assumed(master).limit : NoiseModel::unmasked_update(error);
     allow(result, relative * sums.baseline() + stored, 0, evidence_.overrides);
   }
 

@@ -41,9 +41,10 @@ Answer unequal_shares(const Question& asked) {
   Finding finding{.cause = Cause::loss_weighting, .tensors = {key_of(Kind::loss)}, .evidence = {{"ratio", ratio}}};
   finding.message = by_terms ? "the loss is a mean of means: every rank counts the same, whatever its tokens"
                              : "the terms of the loss count for more on some ranks than on others";
-  finding.notes.push_back(fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count "
-                                      "the same",
-                                      name(least), ratio, name(most)));
+  finding.notes.push_back(
+      fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count "
+                  "the same",
+                  name(least), ratio, name(most)));
   if (by_terms) finding.notes.push_back(fmt::format("they have {} and {} terms", least.terms, most.terms));
   return finding;
 }

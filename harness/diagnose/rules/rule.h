@@ -26,9 +26,9 @@ using Rule = Answer(const Question& asked);
 // Those that compare with the reference, each in the file of its cause.
 Rule structure, no_master_weights, cast_mismatch, non_finite, initial_state, buffer_divergence, unexplained,
     data_mismatch, collective_mismatch, missing_sync, forward_divergence, routing_mismatch, loss_scale_mismatch,
-    missing_gradient, double_reduction, unsummed_input, stale_gradient, rank_scale, wrong_scale, loss_weighting, unequal_shares,
-    loss_computation, backward_divergence, non_finite_norm, wrong_clip_norm, clipped_scale, wrong_threshold,
-    not_updated, wrong_update, not_in_optimizer;
+    missing_gradient, double_reduction, unsummed_input, stale_gradient, rank_scale, wrong_scale, loss_weighting,
+    unequal_shares, loss_computation, backward_divergence, non_finite_norm, wrong_clip_norm, clipped_scale,
+    wrong_threshold, not_updated, wrong_update, not_in_optimizer;
 
 // Those that find a run contradicting its own records.
 namespace own {

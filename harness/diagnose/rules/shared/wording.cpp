@@ -105,7 +105,8 @@ std::vector<MeshFactor> mesh_factors(const Step& step) {
   };
   for (const AxisNames& axes : subsets_of(step.axes())) {
     const int size = step.mesh().size(axes);
-    add(size, fmt::format("the size of {}{}", name_axes(axes), size == step.ranks() ? ", which is the number of ranks" : ""));
+    add(size,
+        fmt::format("the size of {}{}", name_axes(axes), size == step.ranks() ? ", which is the number of ranks" : ""));
   }
   if (step.microbatches() > 1) add(static_cast<double>(step.microbatches()), "the number of microbatches");
   if (const int ranks = step.mesh().size(&Axis::splits_tokens); ranks > 1 && step.microbatches() > 1)
