@@ -33,10 +33,12 @@ CASES = {
 @pytest.fixture(scope="module")
 def outcomes(gradparity):
     """The jobs spend their time asleep, so several run at once."""
+    # pytest sets a variable for each test, and exec fails if another thread changes the environment that it inherits.
+    environment = dict(os.environ)
 
     def run(case):
         launcher = gradparity.command_line(ranks=4 if case[0] == "mpi" else None)[:-1]
-        with Job([*launcher, PROGRAM, *case], stderr=subprocess.STDOUT) as job:
+        with Job([*launcher, PROGRAM, *case], stderr=subprocess.STDOUT, env=environment) as job:
             return job.wait()
 
     with ThreadPoolExecutor(3) as pool:
