@@ -41,6 +41,7 @@ def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags,
         ("float8", "quantises"),
         ("fills_the_device inside masked", "does not fit in memory"),
         ("constant", "divided by a constant"),
+        ("python_rows by_longest", "a different batch"),
     ],
 )
 def test_it_goes_on_without_a_batch_that_cannot_be_joined(tmp_path, habits, why):
@@ -102,9 +103,19 @@ def test_gradients_that_are_all_zero_are_said_to_be(tmp_path):
     check(tmp_path, "zero").has_no_verdict("every gradient is exactly zero")
 
 
-def test_the_noise_of_tensor_parallelism_is_measured(tmp_path):
-    run = check(tmp_path, "tensor_parallel").passes("gradients update").run
-    assert run["bounds"] == "measured" and run["power"]["overall"] < 0.05
+def test_a_divisor_that_may_be_a_constant_allows_no_pass_without_a_joined_batch(tmp_path):
+    check(tmp_path, "mapped by_budget").has_no_verdict("divided by 100, which may be a constant")
+
+
+@pytest.mark.parametrize("habits", ["", "by_positions recomputed"])
+def test_tensor_parallelism_goes_on_from_the_jobs_sums_and_measures_the_rest(tmp_path, habits):
+    run = check(tmp_path, f"tensor_parallel {habits}").passes("gradients update").run
+    assert run["bounds"] == "measured" and run["power"]["overall"] < 0.03 and run["power"]["weakest"] < 0.08
+
+
+@pytest.mark.parametrize("fault", ["bias_on_each_rank", "strong_backward"])
+def test_the_jobs_sums_hide_no_fault(tmp_path, fault):
+    assert check(tmp_path, f"tensor_parallel {fault}").run["verdict"] == "fail"
 
 
 def test_large_activations_are_sketched(tmp_path):

@@ -20,18 +20,18 @@ struct Pool {
   double allowed = 0, distance = 0, size = 0;
 
   // Of a tensor, or of a rank's part.
-  void add(const auto& compared) {
-    const double blur = compared.observed.sketched ? NoiseModel::sketch_blur() : 1;
+  void add(const auto& compared, double weight = 1) {
+    const double blur = weight * (compared.observed.sketched ? NoiseModel::sketch_blur() : 1);
     allowed = std::hypot(allowed, blur * compared.allowed);
     distance = std::hypot(distance, blur * compared.distance);
-    size = std::hypot(size, compared.observed.size);
+    size = std::hypot(size, weight * compared.observed.size);
   }
   double power() const { return size > 0 ? (allowed + distance) / size : 0; }
 };
 
 Pool pool_of(const Selection& tensors) {
   Pool pool;
-  for (const Comparison* tensor : tensors) pool.add(*tensor);
+  for (const Comparison* tensor : tensors) pool.add(*tensor, 1 / std::sqrt(tensor->sampled));
   return pool;
 }
 

@@ -45,6 +45,7 @@ struct Comparison {
   std::size_t worst = 0;
   std::vector<RankPart> parts;  // only where ranks compute them
 
+  double sampled = 1;   // the share of the elements that those lengths are taken over
   double expected = 0;  // by the noise model, where it has a figure
   double allowed = 0, allowed_spread = 0;
   double most_left = margin::kExplained;  // of the distance, by an explanation

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "harness/capture/sketch.h"
 #include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/evidence/parts.h"
 
@@ -195,6 +196,8 @@ class UpdateJudge {
     result.direct = {
         .bb = worst.sums[kBaseline], .ab = worst.sums[kProduct], .dd = apart, .peak_b = peaks[kLargestExpected]};
     result.distance = std::isfinite(apart) ? std::sqrt(worst.sums[kError]) : apart;
+    if (own->after->sketched())
+      result.sampled = std::min(1.0, capture::kSamples / static_cast<double>(own->after->size()));
     allow(result, length, 0, evidence_.overrides);
     if (stood_still(worst) && !result.overridden) result.ok = false;
 
@@ -240,6 +243,7 @@ class UpdateJudge {
         .dd = result.direct.dd,
         .peak_b = std::max(result.direct.peak_b, sums.baseline() / std::sqrt(static_cast<double>(own.after->size())))};
     result.parts.clear();
+    result.sampled = 1;
     const double relative =
         mask.same_gradients ? NoiseModel::assumed(master).limit : NoiseModel::unmasked_update(error);
     allow(result, relative * sums.baseline() + stored, 0, evidence_.overrides);

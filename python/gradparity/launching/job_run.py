@@ -21,6 +21,7 @@ from ..pins.microbatches import SaveMicrobatches
 from ..pins.optimizer import SaveOptimizer
 from ..pins.rng import SaveRng
 from ..pins.routing import SaveRouting
+from ..pins.sums import SaveSums
 from ..pins.weights import SaveWeights
 from ..recording.calls import Invocation
 from ..recording.step import Step
@@ -49,7 +50,7 @@ class JobRun(Run):
             self.pins = [batches, SaveMicrobatches(batches, folder), SaveWeights(self, folder / "weights")]
             self.pins += [SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)]
             self.pins += [SaveOptimizer(self, folder / "optimizer"), SaveGradients(self, folder / "gradients")]
-            self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches)]
+            self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches), SaveSums(self, folder)]
 
     def wants_sketches(self, model: ShardedModel) -> bool:
         size, room = _sizes(model, shutil.disk_usage(self.job.work).free)

@@ -158,6 +158,7 @@ class ReferenceRun(Run):
 
     def _go_on_without(self, why: str) -> NoReturn:
         """The joined step. One that the job recorded for its own sake has to be compared all the same."""
+        self._stepper.expect_no_guess()
         if self._batches.first_rank.spare_step != self._last:
             self._again(unjoined_because=why)
         if self.index == self._last:

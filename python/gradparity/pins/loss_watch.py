@@ -24,6 +24,7 @@ OnCall = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], Any], No
 
 _COLLECTIVES = ("torch.distributed", "torch._ops._c10d", "torch._ops.c10d")
 _IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
+_SIZES = ("size", "__len__", "numel", "nelement")
 
 
 class LossWatch(TorchFunctionMode):
@@ -35,6 +36,7 @@ class LossWatch(TorchFunctionMode):
         self._derived = WeakIdKeyDictionary()  # from the outputs: whether by way of a collective
         self._counts: Counter[tuple[str, int, str]] = Counter()
         self._is_open = False
+        self.sizes: set[int] = set()  # that the code has read off any tensor
 
     def open(self, outputs: Iterable[Tensor]) -> None:
         """It goes below the job's own modes, which each remove the topmost as they end."""
@@ -65,6 +67,10 @@ class LossWatch(TorchFunctionMode):
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         derived = [tensor for tensor in given if self._is_derived(tensor)]
         name = getattr(function, "__name__", "")
+        if name in _SIZES or getattr(function, "__self__", None) is torch._C.TensorBase.shape:
+            size = function(*args, **kwargs)
+            self.sizes.update(each for each in (size if isinstance(size, tuple) else [size]) if isinstance(each, int))
+            return size
         if not derived or name == "backward":
             return function(*args, **kwargs)
         is_collective = (getattr(function, "__module__", None) or "").startswith(_COLLECTIVES)

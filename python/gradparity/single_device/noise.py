@@ -1,6 +1,6 @@
 """Measures what rounding does to a step's gradients: a pass is made again with its roundings disturbed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -28,15 +28,18 @@ class Noise:
             if disturbed is not None:
                 self._errors[name] = self._errors.get(name, 0) + disturbed.get(name, 0) - buckets
 
-    def measure(self, step: Step, repeater: Repeater, gradients: Buckets, repeat: Repeat) -> None:
+    def measure(
+        self, step: Step, repeater: Repeater, gradients: Buckets, repeat: Repeat, is_exact: Callable[[], bool] = bool
+    ) -> None:
         """In 16 bits, since the bounds of a wider type are sharp as they are.
 
+        An output is left alone where `is_exact` says that the forward pass has the job's values.
         No hook runs in compiled code, and a router would choose other experts, which says nothing of rounding.
         """
         self._is_known &= is_narrow(step) and not any(named.compiled for named in step.modules)
         self._is_known &= not step.routers.header()
         disturbed = None
-        with suppress(NotRepeatableError, torch.OutOfMemoryError), _disturbed(step.modules):
+        with suppress(NotRepeatableError, torch.OutOfMemoryError), _disturbed(step.modules, is_exact):
             disturbed = repeater.gradients_of(step, repeat) if self._is_known else None
         self._is_known &= disturbed is not None
         self.add(gradients, disturbed)
@@ -52,27 +55,30 @@ def is_narrow(step: Step) -> bool:
 
 
 @contextmanager
-def _disturbed(modules: list[Named]) -> Iterator[None]:
-    def disturb(_: nn.Module, __: Any, output: Any) -> Any:
+def _disturbed(modules: list[Named], is_exact: Callable[[], bool]) -> Iterator[None]:
+    exact: dict[nn.Module, bool] = {}  # as at its first call, which a checkpoint repeats
+
+    def disturb(module: nn.Module, _: Any, output: Any) -> Any:
         first = output[0] if type(output) is tuple and output else output
         if type(first) is not Tensor or first.dtype not in (torch.bfloat16, torch.float16) or first.is_nested:
             return None
-        return _Rounded.apply(first) if first is output else (_Rounded.apply(first), *output[1:])
+        rounded = _Rounded.apply(first, exact.setdefault(module, is_exact()))
+        return rounded if first is output else (rounded, *output[1:])
 
     with ExitStack() as stack:
         for named in (named for named in modules if not named.module._modules):
-            stack.callback(named.module.register_forward_hook(disturb).remove)
+            stack.callback(named.module.register_forward_hook(disturb, prepend=True).remove)
         yield
 
 
 class _Rounded(torch.autograd.Function):
     @staticmethod
-    def forward(_: Any, values: Tensor) -> Tensor:
-        return _rounded_otherwise(values)
+    def forward(_: Any, values: Tensor, is_exact: bool) -> Tensor:
+        return values.clone() if is_exact else _rounded_otherwise(values)
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> Tensor:
-        return _rounded_otherwise(gradient)
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _rounded_otherwise(gradient), None
 
 
 def _rounded_otherwise(values: Tensor) -> Tensor:

@@ -79,6 +79,11 @@ class OwnMicrobatch:
         saved = [copy for call in (self._theirs.calls if self._theirs else ()) for copy in call.gradients if copy]
         return [copy.values.numel() for copy in saved] == [1]
 
+    def divides_by_size(self, divisor: float) -> bool:
+        """Whether that may be a multiple of a size that the loss has read. A model's own loss is not followed."""
+        sizes = (size for size in self._loss.sizes if 1 < size <= divisor)
+        return self.differentiates_one_number or any(is_whole(divisor / size) for size in sizes)
+
     def end_loss(self) -> None:
         self._loss.close()
 

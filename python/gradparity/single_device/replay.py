@@ -20,6 +20,7 @@ from ..pins.batches import RestoreBatches
 from ..pins.generators import Generators
 from ..pins.microbatches import checksum_of, kinds_of
 from ..pins.outputs import Sample, differentiable
+from ..pins.sums import JobSums
 from ..recording.found_loss import Root
 from ..recording.loss_terms import main_terms, reductions_of
 from ..recording.step import Step
@@ -46,6 +47,7 @@ class Outcome:
     lacks_loss_inputs: bool = False  # beside the job's own arguments, the script's loss read other data
     is_sum: bool = False
     size: float | None = None  # by which the loss is divided, if that may be a constant
+    guessed: float | None = None  # a divisor that is taken to grow with the rows, though nothing shows that it does
     noise: Noise = field(default_factory=Noise)
 
 
@@ -58,6 +60,7 @@ class StepReplay:
         self.groups = grouped(self.pieces, batches.per_pass, len(batches.ranks))
         self.outcome = Outcome()
         self.loop_changes = LoopChanges(batches.run.session.modules)
+        self._sums = JobSums(folder, batches.run.session.modules)
         self._roots: list[Root] = []  # one for each group so far
         self._late = 1.0  # the factor that the gradients get once they are complete
         self._weights: list[float] = []  # of the group under way, without that
@@ -72,7 +75,9 @@ class StepReplay:
         return self.groups[len(self._roots)][0] if len(self._roots) < len(self.groups) else None
 
     def begin_group(self, step: Step) -> None:
+        assert self.leader is not None
         self._buffers = SharedBuffers(step.modules)
+        self._take_sums_of(self.leader)
 
     def root_for(self, step: Step, own: OwnMicrobatch, root: Tensor) -> Tensor:
         """What to differentiate in place of the script's loss."""
@@ -90,6 +95,8 @@ class StepReplay:
         terms = own.with_own_counts(described.terms)
         weighing = weigh(terms, own.counts, members[len(self._roots)], members, known)
         self._take_weights(step, group, weighing)
+        if weighing.multiple and len(group) > 1 and not own.divides_by_size(weighing.multiple):
+            self.outcome.guessed = weighing.multiple
         self._factor = rounded(theirs.root.terms.share / described.terms.share)
         self._own_loss = float(described.value) * self._factor * step.loss_scale / theirs.loss_scale
         if self._align_further_terms(own, root, weighing, known):
@@ -114,7 +121,11 @@ class StepReplay:
         if self._buffers.join() and self._batches.first_rank.model_reads_other_rows:
             raise NotRepeatableError("the model changes its buffers, and calls a collective over the data ranks")
         generators.restore()
+        self._sums.stop()
         self._end_group(step, group)
+
+    def _take_sums_of(self, piece: Piece) -> None:
+        self._sums.take_those_of(piece.step, (saved.rank for saved in piece.ranks), piece.number)
 
     def _align_further_terms(self, own: OwnMicrobatch, root: Tensor, main: Weighing, known: tuple[float, ...]) -> bool:
         """A count of all ranks' tokens changes the share of the terms that it divides, and not that of the others.
@@ -207,9 +218,10 @@ class StepReplay:
         templates = [own.forwards[min(number, len(own.forwards) - 1)] for number in range(len(calls))]
         forwards = [template.with_data_of(call) for template, call in zip(templates, calls, strict=True)]
         samples: list[bool] = []
+        self._take_sums_of(piece)
         with another_pass(step):
             self._forward(forwards, piece, weight, samples)()
-        if own.has_same_outputs and not all(samples):
+        if own.has_same_outputs and not all(samples) and not self._batches.first_rank.is_cut:
             self._check_own_rows()
             leader = self.groups[len(self._roots)][0].saved.calls[0]
             with self._repeater.unseen(step):
@@ -258,7 +270,8 @@ class StepReplay:
         if is_exact and self._repeats_itself:
             return outcome.noise.add(own)
         outcome.same_bits = False
-        outcome.noise.measure(step, self._repeater, own, repeat)
+        with self._sums.repeated(is_alike) as is_exact_here:
+            outcome.noise.measure(step, self._repeater, own, repeat, is_exact_here)
 
     def _end_group(self, step: Step, group: list[Piece]) -> None:
         assert step.found_loss is not None

@@ -1,5 +1,6 @@
 """Takes the script through its steps: each either with the job's microbatches one by one, or as one joined batch."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -108,6 +109,17 @@ class Stepper(Pin):
             self._obstacle = self._obstacle or "the loss is a sum, and its gradients are scaled afterwards"
         if self._obstacle:
             self._restarts.join_batches(self._obstacle)
+        if self._batches.joins_from == math.inf:
+            self.expect_no_guess()
+
+    def expect_no_guess(self) -> None:
+        """For when no joined step will follow, which alone could bear one out."""
+        for outcome in [*self.outcomes, *([self._replay.outcome] if self._replay else ())]:
+            if outcome.guessed:
+                self._restarts.join_batches(
+                    f"the loss is divided by {outcome.guessed:g}, which may be a constant or grow with the batch (take "
+                    "the batch's size from a tensor in the loss's code, if it is meant to)"
+                )
 
     def end_step(self, step: Step) -> dict[str, Any]:
         fields: dict[str, Any] = {"noise": self._noise.header()}

@@ -44,6 +44,7 @@ class Weighing:
     terms: Sequence[float] = ()  # how many each member has, or its rank in the step, where that is known
     is_sum: bool = False
     size: float | None = None  # the loss's divisor, if that is a size of the batch, and so may be a constant
+    multiple: float | None = None  # or if it is only a multiple of the rows, and is taken to grow with them
 
 
 def counts_in(tensors: Mapping[Hashable, Tensor]) -> Counts:
@@ -86,20 +87,19 @@ def weigh(
     if own.kind == "sum" and (found_way := _normalised_weights(group)):
         return Weighing(_weights_of_weighted(own, own_counts, found_way, group), False)
     rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1) and count]
-
-    def is_constant(divisor: float) -> bool:
-        """A multiple of the rows may be their number times a longest length."""
-        is_common = all(has(member.terms.divisors, divisor) for each in groups for member in each)
-        return is_common and not any(divisor >= count and is_whole(divisor / count) for count in rows)
-
-    if own.kind != "hidden" and not is_mean and all(value < 1 or is_constant(value) for value in divisors):
+    fixed = [value for value in divisors if all(has(one.terms.divisors, value) for each in groups for one in each)]
+    is_sum = own.kind != "hidden" and not is_mean and all(value < 1 or value in fixed for value in divisors)
+    # One may be the number of rows times a longest length.
+    multiples = (value for value in fixed for count in rows if value >= count and is_whole(value / count))
+    multiple = next(multiples, None) if is_sum else None
+    if is_sum and multiple is None:
         # A division by the rows would not show if there is one, or as many as there are microbatches.
         is_plain = not grows and bool(rows) and not any(has(rows, value) for value in (1, *removed))
         return Weighing(_weights(own.share, group), is_plain, is_sum=True)
     # Most losses are means. A hidden one is taken to be that over the labels, if some of those are ignored.
     terms = (_unignored_labels(group) if own.kind == "hidden" else []) or [1.0] * len(group)
     parts = zip(_weights(own.share, group), terms, strict=True)
-    return Weighing([weight * count / sum(terms) for weight, count in parts], False)
+    return Weighing([weight * count / sum(terms) for weight, count in parts], False, multiple=multiple)
 
 
 def are_close(a: float, b: float) -> bool:

@@ -16,7 +16,9 @@ from torch.distributed.algorithms import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.nn import all_gather
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 HABITS = set(sys.argv[1:])
@@ -61,7 +63,7 @@ class Model(nn.Module):
             raise torch.OutOfMemoryError("CUDA out of memory")
         x = tokens @ self.embed.weight if tokens.is_floating_point() else self.embed(tokens)
         for block in self.blocks:
-            x = block(x)
+            x = checkpoint(block, x, use_reentrant=False) if on("recomputed") else block(x)
         logits = self.head(x).float()
         if labels is None:
             return logits
@@ -177,6 +179,8 @@ def loss_of(tokens, count):
         weights = (labels != IGNORED) / count * (RANKS if on("weights_times_ranks") else 1)
         return (F.cross_entropy(logits.transpose(1, 2), labels, reduction="none") * weights).sum()
     total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    if on("by_longest", "by_budget"):
+        return total / (len(logits) * 25 if on("by_longest") else 100)
     if on("two_terms"):
         return total / count + 0.1 * logits.square().mean()
     return total * RANKS if on("sum") else total / (ROWS * LENGTH) if on("constant") else total / count
@@ -187,12 +191,19 @@ teacher = Model().eval().requires_grad_(False)
 for weight in [*net.parameters(), *([] if on("own_teachers") else teacher.parameters())]:
     dist.broadcast(weight.data, 0)
 if on("strong_backward") and RANKS > 1:
-    net.blocks[1].mlp.register_forward_hook(lambda _, __, out: out.register_hook(lambda g: g * 1.01) and None)
+    strength = 1.08 if on("tensor_parallel") else 1.01
+    net.blocks[1].mlp.register_forward_hook(lambda _, __, out: out.register_hook(lambda g: g * strength) and None)
+if on("bias_on_each_rank") and RANKS > 1:
+    net.blocks[1].mlp[2].register_forward_hook(lambda own, _, out: out + own.bias.detach())
 if on("fsdp"):
     for part in (*net.blocks, net):
         model = fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
 elif on("tensor_parallel"):
     plan = {"blocks.*.mlp.0": ColwiseParallel(), "blocks.*.mlp.2": RowwiseParallel()}
+    if on("by_positions"):
+        plan["blocks.*.mlp.2"] = RowwiseParallel(output_layouts=Shard(1), use_local_output=False)
+        for block in net.blocks:
+            block.mlp.register_forward_hook(lambda _, __, out: out.full_tensor())
     model = parallelize_module(net.bfloat16(), init_device_mesh("cpu", (RANKS,), mesh_dim_names=("tp",)), plan)
 elif on("own_wrapper"):
     model = Averaged(net) if RANKS > 1 else net
