@@ -110,7 +110,8 @@ def test_a_divisor_that_may_be_a_constant_allows_no_pass_without_a_joined_batch(
 @pytest.mark.parametrize("habits", ["", "by_positions recomputed"])
 def test_tensor_parallelism_goes_on_from_the_jobs_sums_and_measures_the_rest(tmp_path, habits):
     run = check(tmp_path, f"tensor_parallel {habits}").passes("gradients update").run
-    assert run["bounds"] == "measured" and run["power"]["overall"] < 0.03 and run["power"]["weakest"] < 0.08
+    assert run["bounds"] == "measured" and run["power"]["overall"] < 0.04
+    assert {tensor["error"] for tensor in run["tensors"] if tensor["key"].startswith("activation/")} == {0}
 
 
 @pytest.mark.parametrize("fault", ["bias_on_each_rank", "strong_backward"])

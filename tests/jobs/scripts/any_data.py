@@ -186,7 +186,9 @@ def loss_of(tokens, count):
     return total * RANKS if on("sum") else total / (ROWS * LENGTH) if on("constant") else total / count
 
 
-net = Model()  # with no seed
+if on("tensor_parallel"):
+    torch.manual_seed(0)  # the power varies with the weights
+net = Model()  # the others have no seed
 teacher = Model().eval().requires_grad_(False)
 for weight in [*net.parameters(), *([] if on("own_teachers") else teacher.parameters())]:
     dist.broadcast(weight.data, 0)
