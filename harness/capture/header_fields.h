@@ -9,6 +9,7 @@ namespace gradparity::capture {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Change, op, at, keys)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Microbatch, data_rank, microbatch, weight, terms)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Remark, code, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Audit, code, text, cause, step, at, help, keys)
 
 // Calls `field(name, member)` for those that need no check, and are left out where they are empty or false.
 void each_plain_field(auto& record, auto&& field) {
@@ -23,6 +24,9 @@ void each_plain_field(auto& record, auto&& field) {
   field("loss_scale", record.loss_scale);
   field("waiting", record.params_not_stepped);
   field("changes", record.changes);
+  field("lines", record.lines);
+  field("audits", record.audits);
+  field("inferred_layout", record.inferred_layout);
   field("recorded_by", record.recorded_by);
   field("made_for", record.made_for);
   field("pins", record.pins);

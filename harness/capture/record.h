@@ -102,6 +102,15 @@ struct Remark {
   std::string code, text;
 };
 
+// What the recorder found amiss beside the tensors. With a cause it is a fault, and without one a warning.
+struct Audit {
+  std::string code, text;
+  std::string cause;
+  Index step = 0;
+  std::string at, help;
+  Strings keys;
+};
+
 // The `recorded_by` of a run that `check` or `record` started.
 inline constexpr std::string_view kLauncher = "launcher";
 
@@ -136,6 +145,9 @@ struct Record {
   double loss_size = 0;                 // that the loss would have if none of its terms cancelled; 0 if not known
   std::vector<Change> changes;
   std::map<std::string, std::string> classes;  // by module
+  std::map<std::string, std::string> lines;    // the user's, by what they do: "bypass", "draw" or "norm"
+  std::vector<Audit> audits;
+  bool inferred_layout = false;  // no framework and no user has said where its shards lie
 
   std::string recorded_by;
   std::optional<std::string> made_for;  // the `run` of the job that `check` made this reference for

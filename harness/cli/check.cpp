@@ -1,5 +1,6 @@
 
 #include "harness/cli/commands.h"
+#include "harness/core/error.h"
 #include "harness/core/text.h"
 #include "harness/diagnose/decision/pinned_reference.h"
 #include "harness/diagnose/judge.h"
@@ -27,6 +28,16 @@ std::string describe_choices(const Capture& capture) {
   return fmt::format("it recorded {}, as {}{}", list_steps(capture.steps()),
                      step->has_sketches() ? "sketches" : "whole tensors",
                      modules > 0 ? ", with the outputs of " + counted(modules, "module") : "");
+}
+
+// Whether the ranks' files fit together.
+bool has_one_layout(const Path& folder) {
+  try {
+    diagnose::judge(Capture::open(folder), std::vector<diagnose::Override>{});
+  } catch (const InputError&) {
+    return false;
+  }
+  return true;
 }
 
 class Check {
@@ -87,10 +98,24 @@ class Check {
     job_.recording.saves_pins = !options_.no_reference;
     job_.capture_name = name_of("candidate");
     const launch::RecordedRun outcome = record(job_);
-    const Capture candidate = Capture::open(outcome.capture);
-    report::Run result = run_of(candidate, diagnose::judge(candidate, overrides_));
+    const bool may_be_misread = outcome.has_unexplained_axis && !outcome.problem;
+    report::Run result;
+    try {
+      const Capture capture = Capture::open(outcome.capture);
+      result = run_of(capture, diagnose::judge(capture, overrides_));
+    } catch (const InputError&) {
+      if (!may_be_misread || has_one_layout(outcome.capture)) throw;
+      result.layout = "unknown";
+      result.judgement = diagnose::Judgement::without_verdict(
+          {diagnose::Reason::unknown_axis_role,
+           "the ranks hold or get tensors of different shapes, and nothing says how they make up one model; name a "
+           "pipeline's axis with --role dp=pipeline, or record the loop with gradparity.record and placement="});
+    }
+    if (may_be_misread && result.judgement.verdict != diagnose::Verdict::pass && infer_layout(outcome))
+      return attempt();
     result.captures["candidate"] = out_ / name_of("candidate");
-    if (outcome.problem) return result;
+    if (outcome.problem || result.precision.empty()) return result;
+    const Capture candidate = Capture::open(outcome.capture);
     if (!options_.no_reference && diagnose::decision::wants_reference(result.judgement)) {
       const Capture reference = Capture::open(record_reference(candidate, outcome, result.judgement));
       result.captures["reference"] = out_ / name_of("reference");
@@ -100,23 +125,39 @@ class Check {
     return result;
   }
 
-  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded,
-                        const diagnose::Judgement& alone) {
+  // One process is started as far as its model, whose shapes may show that the job is cut by hand.
+  bool infer_layout(const launch::RecordedRun& recorded) {
+    if (options_.no_reference) return false;
+    launch::Job job = reference_for(recorded);
+    job.name = "one process, to see the whole model";
+    job.recording.plan = {{"infers_layout", true}};
+    job_.recording.layout = launch::record_job(runner_, job).layout;
+    if (job_.recording.layout.is_null()) return false;
+    launch::say("the job is sharded by hand, so it is recorded again with the layout that was inferred");
+    return true;
+  }
+
+  launch::Job reference_for(const launch::RecordedRun& recorded) const {
     const bool given = !options_.reference.empty();
     const Strings command = given ? Strings{"sh", "-c", options_.reference}
                                   : launch::as_one_process(job_.command, !recorded.device.empty());
-    launch::Job job{"the reference",
-                    name_of("reference"),
-                    command,
-                    {.start = candidate.steps().front(),
-                     .steps = std::ssize(candidate.steps()),
-                     .every_module = job_.recording.every_module,
-                     .shows_draws = job_.recording.shows_draws,
-                     .candidate = recorded.capture,
-                     .one_process = !given,
-                     .device = recorded.device,
-                     .factor = alone.steps.empty() ? std::nullopt : alone.steps[0].balance_factor},
-                    job_.timeout};
+    return {"the reference",
+            name_of("reference"),
+            command,
+            {.every_module = job_.recording.every_module,
+             .shows_draws = job_.recording.shows_draws,
+             .candidate = recorded.capture,
+             .one_process = !given,
+             .device = recorded.device},
+            job_.timeout};
+  }
+
+  Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded,
+                        const diagnose::Judgement& alone) {
+    launch::Job job = reference_for(recorded);
+    job.recording.start = candidate.steps().front();
+    job.recording.steps = std::ssize(candidate.steps());
+    job.recording.factor = alone.steps.empty() ? std::nullopt : alone.steps[0].balance_factor;
     // A joined step may be dropped, and only the reference can tell whether it does the same on purpose.
     if (!alone.findings.empty() && alone.findings[0].step == candidate.steps().back())
       job.recording.plan = {{"unjoined_because", "the job's last step shows a fault by itself"}};

@@ -199,6 +199,41 @@ const std::vector<Explanation>& explanations() {
        "Ranks get different numbers of microbatches, or TP ranks different sequence lengths.",
        "Under ZeRO-3, ranks run different submodules, and so gather different parameters.",
        "Run with TORCH_DISTRIBUTED_DEBUG=DETAIL, and look at what the odd rank did after its last call."},
+      {Cause::missing_wait,
+       "An asynchronous collective's tensor is used, or the step ends, before anything has waited for it.",
+       "keep the handle that async_op=True returns, and call its wait() before the tensor is used",
+       "all_reduce is called with async_op=True and its result is dropped; only the last of several handles is waited "
+       "for; the buffer is divided before the wait.",
+       "An overlapped reduction is started, and finish_grad_sync is not called before the optimizer's step.",
+       "A hand-written reduction of experts' or shared gradients is launched beside the engine's, and never joined.",
+       "Set async_op=False: if the loss changes, this is the cause."},
+      {Cause::shared_randomness,
+       "Data ranks with different samples drew the same noise or timesteps, so a step has fewer independent draws than "
+       "one device would make.",
+       "after the model is built, seed each data rank differently, as with seed + its data-parallel rank",
+       "torch.manual_seed gets one seed on every rank, so that all build the same model, and is not called again; "
+       "accelerate's set_seed lacks device_specific=True.",
+       "Noise is drawn from the default generator, which all data ranks seed alike without "
+       "--data-parallel-random-init.",
+       "The script seeds once before deepspeed.initialize, with no rank in the seed.",
+       "Print the first values of the noise on each rank."},
+      {Cause::wrong_schedule,
+       "The job steps its learning-rate scheduler more often in a training step than one process does, and its rate "
+       "differs.",
+       "step the scheduler once for each update, or multiply its warm-up and total steps by the number of processes",
+       "accelerate's prepared scheduler steps once for each process, and its lengths are given in updates.",
+       "The scheduler is advanced by the samples of a step and by the loop as well.",
+       "The loop steps a scheduler that was also given to deepspeed.initialize, which steps it too.",
+       "Log the learning rate of each step on one device and on several, and compare the curves."},
+      {Cause::stale_copy,
+       "A module beside the trained one, such as a moving average or a teacher, changes in each step of one process, "
+       "and not on all of the job's ranks.",
+       "update the copy on every rank that holds it, and in its own shards, not in a gathered temporary",
+       "The update is written to the result of full_tensor(), or inside summon_full_params without writeback; it is "
+       "in a branch for rank 0.",
+       "The average is updated on the first data rank alone, or from weights that have not been gathered yet.",
+       "Under ZeRO-3 the update runs inside GatheredParameters without modifier_rank, so it is thrown away.",
+       "Print a checksum of the copy on each rank before and after a step."},
       {Cause::unexplained,
        "A difference that is too large for rounding, and that no rule fits. The finding gives its place and numbers.",
        "record module outputs and their gradients to find the first module that differs",

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "harness/diagnose/decision/audits.h"
 #include "harness/diagnose/decision/pinned_reference.h"
 #include "harness/diagnose/step_judge.h"
 
@@ -21,8 +22,11 @@ Overrides checked_overrides(const std::vector<const Capture*>& captures, const s
   for (const Capture* capture : captures) {
     for (Index number : list.empty() ? std::vector<Index>{} : capture->steps()) {
       const auto step = capture->step(number);
+      if (step->first().recorded_by == capture::kLauncher) keys.merge(decision::keys_of_pin_audits());
       keys.insert(step->keys().begin(), step->keys().end());
       for (const std::string& key : step->contributed()) keys.insert({key, evidence::balance_key(key)});
+      for (const capture::Record& record : step->records())
+        std::ranges::transform(record.audits, std::inserter(keys, keys.end()), decision::key_of_audit);
     }
   }
   return {list, keys};
@@ -72,14 +76,21 @@ Judgement judge(const Capture& reference, const Capture& candidate, const JudgeO
   }
   const Overrides overrides = checked_overrides({&reference, &candidate}, options.overrides);
   Judgement compared = judge_steps(&reference, candidate, options, overrides);
-  if (!is_made_for(reference, candidate)) return compared;
-  return decision::with_pinned_reference(judge_steps(nullptr, candidate, {}, overrides), std::move(compared),
-                                         reference);
+  const bool is_pinned = is_made_for(reference, candidate);
+  if (is_pinned) {
+    Judgement alone = judge_steps(nullptr, candidate, {}, overrides);
+    compared = decision::with_pinned_reference(std::move(alone), std::move(compared), reference, candidate);
+  }
+  decision::add_audits(candidate, is_pinned ? &reference : nullptr, overrides, compared);
+  return compared;
 }
 
 Judgement judge(const Capture& candidate, const std::vector<Override>& overrides) {
   if (const Doubt why = why_unrecorded(candidate)) return Judgement::without_verdict(*why);
-  return judge_steps(nullptr, candidate, {}, checked_overrides({&candidate}, overrides));
+  const Overrides checked = checked_overrides({&candidate}, overrides);
+  Judgement alone = judge_steps(nullptr, candidate, {}, checked);
+  decision::add_audits(candidate, nullptr, checked, alone);
+  return alone;
 }
 
 }  // namespace gradparity::diagnose

@@ -109,6 +109,7 @@ struct Judgement {
   std::vector<TensorResult> tensors;  // step by step, in the order of the stages
   std::vector<StepScalars> steps;
   Strings notes;
+  Strings warnings;  // of what may be wrong though the verdict does not rest on it
 
   static Judgement without_verdict(NoVerdict why) { return {.reason = std::move(why.text), .reason_code = why.code}; }
 

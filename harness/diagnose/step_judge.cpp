@@ -110,6 +110,7 @@ void StepJudge::compare(const RunSteps& steps, const RunSteps& next) {
   }
   if (!history_.failed) decide(evidence, coverage);
   summary_.add(evidence, coverage);
+  samples_updates_ = samples_updates_ || !evidence.has_same_update_inputs();
   remember(evidence, coverage, history_);
   truth_should_measure_ = truth_should_measure_ && evidence.truth != Truth::far;  // which has its own note
   history_.failed = !result_.findings.empty();
@@ -207,6 +208,7 @@ Doubt StepJudge::doubt_about_run() {
         result_.overrides.empty() ? "the capture has no tensor" : "--ignore leaves no gradient to check";
     doubts = {doubt_, unbalanced_, has_looked_ ? Doubt() : NoVerdict{Reason::nothing_compared, nothing}};
   }
+  doubts.push_back(candidate_.zero_gradients());
   const auto first = std::ranges::find_if(doubts, &Doubt::has_value);
   return first == doubts.end() ? std::nullopt : *first;
 }
@@ -214,8 +216,10 @@ Doubt StepJudge::doubt_about_run() {
 void StepJudge::note_limits() {
   if (result_.verdict == Verdict::pass) std::ranges::copy(other_checks_, std::back_inserter(result_.notes));
   if (const auto update = setup_.sketched && result_.power ? result_.power->update : std::nullopt) {
-    result_.notes.push_back(
-        fmt::format("with sketches, a dense update is judged on {} elements of each weight", capture::kSamples));
+    if (samples_updates_) {
+      result_.notes.push_back(
+          fmt::format("with sketches, a dense update is judged on {} elements of each weight", capture::kSamples));
+    }
     if (update > OverallPower::kAlwaysCaught) {
       result_.notes.push_back(
           fmt::format("an error of {:.0f}% in the update could pass, as sketches judge a sparse one loosely, such as "

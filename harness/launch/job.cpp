@@ -75,6 +75,7 @@ Json settings_of(const Recording& recording, const Path& work, const Path& captu
           {"shows_draws", recording.shows_draws},
           {"roles", recording.roles},
           {"saves_pins", recording.saves_pins},
+          {"layout", recording.layout},
           {"candidate", recording.candidate ? Json(recording.candidate->string()) : Json()},
           {"one_process", recording.one_process},
           {"device", recording.device.empty() ? Json() : Json(recording.device)},
@@ -126,6 +127,8 @@ class Watch {
     for (const Json& status : statuses) {
       if (status["state"] == "again") result.next_plan = status["plan"];
       if (crashed && status.contains("instead")) result.next_plan = status["instead"];
+      if (status.contains("layout")) result.layout = status["layout"];
+      result.has_unexplained_axis |= status.contains("unexplained");
       if (status.contains("device")) result.device = status["device"];
     }
     return result;

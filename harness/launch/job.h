@@ -17,6 +17,7 @@ struct Recording {
   bool shows_draws = false;                  // kernels that draw random numbers of their own give way to others
   std::map<std::string, std::string> roles;  // by the name of the axis
   bool saves_pins = false;                   // a reference will follow
+  Json layout;                               // the axes and the shards' places, where a reference has inferred them
 
   // Of a reference.
   std::optional<Path> candidate;  // the capture that it is for
@@ -40,8 +41,10 @@ struct RecordedRun {
   std::string log;                             // the end of the job's output, which may not
   std::string output;                          // the last lines of that which are worth showing
   std::string protection;
-  std::string device;  // the GPU of its first rank, as CUDA_VISIBLE_DEVICES names it
-  Json next_plan;      // with which a reference that has not finished asks to be run again
+  std::string device;                 // the GPU of its first rank, as CUDA_VISIBLE_DEVICES names it
+  bool has_unexplained_axis = false;  // no wrapper, mesh or flag tells what it splits
+  Json layout;                        // that a reference has inferred for the job, in place of running
+  Json next_plan;                     // with which a reference that has not finished asks to be run again
 };
 
 RecordedRun record_job(Runner& runner, const Job& job);

@@ -140,6 +140,10 @@ constexpr Index kLeastRecurring = 4;
 // So few values may be this many times their share of the tensor's bound off.
 constexpr double kStretch = 2;
 
+// Two ranks' rows are the same by design if this share is, and so many for each row that a rank repeats itself, plus
+// one. Ranks that each shuffle a small data set have fewer in common.
+constexpr double kSharedRows = 0.75, kLeastSharedRows = 6;
+
 // Sketches
 
 // So many ranks or microbatches may be given factors of their own, to explain a difference.

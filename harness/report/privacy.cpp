@@ -70,6 +70,7 @@ void scrub(Run& run) {
   scrub(run.layout);
   scrub(run.judgement.reason);
   scrub(run.judgement.notes);
+  scrub(run.judgement.warnings);
   for (auto& [role, folder] : run.captures) scrub(folder);
   for (diagnose::Unchecked& unchecked : run.judgement.unchecked) scrub(unchecked.reason);
   for (diagnose::Finding& finding : run.judgement.findings) {

@@ -63,6 +63,15 @@ Block block_of(const Finding& finding, const Strings& keys) {
   return block;
 }
 
+// They come before all that only qualifies the verdict.
+void add_warnings(const Runs& runs, std::vector<Line>& lines) {
+  Strings warnings;
+  for (const Run* run : runs) {
+    for (const std::string& text : run->judgement.warnings) index_in(warnings, text);
+  }
+  for (const std::string& text : warnings) lines.push_back({"warn", text});
+}
+
 // What a user must know to trust a verdict: where its bounds came from, and what was left out.
 void add_caveats(const Runs& runs, std::vector<Line>& lines) {
   std::set<std::pair<std::string, std::string>> said;
@@ -110,6 +119,7 @@ std::vector<Block> blocks_of_alike(const Runs& runs) {
   if (blocks.empty()) blocks.push_back({.status = status_of(run), .title = run.judgement.reason});
   for (Block& block : blocks) block.subject = subject_of(run);
   if (runs.size() > 1) blocks[0].lines.push_back({"also", list_runs({runs.begin() + 1, runs.end()})});
+  add_warnings({&run}, blocks.back().lines);
   add_caveats({&run}, blocks.back().lines);
   return blocks;
 }
@@ -143,6 +153,7 @@ Block block_of_passes(const Runs& runs) {
   }
   Block block{.status = "pass", .subject = runs.size() == 1 ? subject_of(*runs[0]) : counted(runs.size(), "run")};
   block.title = stages.empty() ? "no stage was checked in full" : "checked " + in_words(stages);
+  add_warnings(runs, block.lines);
   for (const auto& [precision, power] : powers) {
     block.lines.push_back(
         {"power", fmt::format("{} catches {}", precisions[precision],
@@ -238,6 +249,9 @@ std::string headline_of(const Report& report) {
     parts.push_back(parts.empty() ? fmt::format("{} of {} {}", count, counted(total, "run"), words)
                                   : fmt::format("{} {}", count, words));
   }
+  std::set<std::string> warnings;
+  for (const Run& run : report.runs) warnings.insert(run.judgement.warnings.begin(), run.judgement.warnings.end());
+  if (!warnings.empty()) parts.push_back("with " + counted(warnings.size(), "warning"));
   return parts.empty() ? "nothing was compared" : fmt::format("{}", fmt::join(parts, ", "));
 }
 

@@ -19,6 +19,7 @@ class Patches:
     def wrap(self, owner: Any, name: str, around: Callable[..., Any], traceable: bool = False) -> None:
         """Replaces a function by `around(original, *args, **kwargs)`, which torch.compile skips unless `traceable`."""
         original = getattr(owner, name)
+        stored = getattr(owner, "__dict__", {}).get(name, original)  # which binds as a method, also if it is C++'s
 
         # Through its attributes, the compiler would find the function inside a compiled one.
         @functools.wraps(original, updated=functools.WRAPPER_UPDATES if traceable else ())
@@ -26,7 +27,7 @@ class Patches:
             return around(original, *args, **kwargs)
 
         setattr(owner, name, patched if traceable else sys.modules["torch"].compiler.disable(patched))
-        self._undo.callback(setattr, owner, name, original)
+        self._undo.callback(setattr, owner, name, stored)
 
     def hold(self, handle: Any) -> None:
         """Takes the handle of a hook."""

@@ -9,8 +9,8 @@ from launch import ROOT, python
 
 PACKAGE = ROOT / "python" / "gradparity"
 # Each imports only from those before it.
-LAYERS = """errors patching program registry judge capture model routing recording pins single_device replaying
-    launching adapters"""
+LAYERS = """errors patching program registry judge capture model routing recording pins audits single_device
+    replaying launching adapters"""
 
 
 def imports_of(path):

@@ -5,6 +5,7 @@
 #include "harness/compare/viewed_tensor.h"
 #include "harness/diagnose/decision/doubts.h"
 #include "harness/diagnose/evidence/terms.h"
+#include "harness/noise/margins.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -73,6 +74,19 @@ std::string check_data(const Step& step, std::size_t axis) {
           "if it is one, record it with --role {0}=pipeline, or roles= in Python",
           name);
     }
+  }
+  const auto sums_in_model = [&](const Collective& call) {
+    return call.op == "all_reduce" && call.phase == "forward" && call.elements > margin::kLeastAnonymous &&
+           std::ranges::count(call.axes, name) > 0;
+  };
+  const auto& calls = step.first().collectives;
+  if (calls && std::ranges::any_of(*calls, sums_in_model) && count_disagreeing(step, name) > 0 &&
+      !carries(step, "all_to_all", name)) {
+    return fmt::format(
+        "the ranks of axis {} hold different weights under one name and add up outputs inside the model, as a tensor "
+        "axis does; `gradparity check` with a reference infers the shards' places, and the recorder's placement= "
+        "states them",
+        name);
   }
   return carries(step, "all_to_all", name) && count_disagreeing(step, name) > 0 ? unplaced_experts(name) : "";
 }

@@ -139,6 +139,10 @@ void cover_clipping(const Evidence& evidence, Coverage& coverage) {
   } else if (clips && !has_clipped && !logged && clipping.basis == ClipEvidence::Basis::formula) {
     coverage.unchecked[Stage::clipping] =
         "the candidate logged no gradient norm, and the norm stayed below max_norm; log grad_norm=";
+  } else if (const auto& lines = evidence.candidate().first().lines; !clips && !logged && lines.contains("norm")) {
+    coverage.unchecked[Stage::clipping] = fmt::format(
+        "{} takes a norm of the gradients, and nothing was clipped by it; lower the threshold to check a clip",
+        lines.at("norm"));
   }
 }
 

@@ -6,6 +6,7 @@
 #include "harness/diagnose/decision/root_cause.h"
 #include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/evidence/terms.h"
+#include "harness/diagnose/rules/shared/wording.h"
 #include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::decision {
@@ -74,7 +75,41 @@ Found clipped(const Finding& finding, const Step& step) {
   return clip == changes.end() ? Found() : Line{clip->at, "clips the gradients"};
 }
 
+Found marked(const Finding& finding, const Step& step, const char* kind, const char* does) {
+  const auto& lines = witness_of(finding, step).lines;
+  return lines.contains(kind) ? Line{lines.at(kind), does} : Found();
+}
+
+// A clip among the microbatches gives the earlier ones another weight.
+Found changed_between(const Finding& finding, const Step& step) {
+  const Found clip = marked(finding, step, "early_clip", "clips the gradients before the step's last microbatch");
+  return clip ? clip : changed(finding, step);
+}
+
+Found unsynced(const Finding& finding, const Step& step) {
+  if (Found call = marked(finding, step, "bypass", "calls the model without its wrapper, which then reduces nothing"))
+    return call;
+  const Collective* call = last_reduction(finding, step, false);
+  if (call == nullptr || !finding.axis || std::ranges::count(call->axes, *finding.axis) > 0) return std::nullopt;
+  return Line{call->at,
+              fmt::format("{} these gradients over {}, which leaves out axis {}", verb_of(*call),
+                          call->group ? counted(*call->group, "rank") : rules::name_axes(call->axes), *finding.axis)};
+}
+
+// Replicas of an output can differ only by their own random numbers.
+Found drawn(const Finding& finding, const Step& step) {
+  for (const capture::Record& record : step.records()) {
+    if (record.lines.contains("draw") && finding.stage == Stage::forward)
+      return Line{record.lines.at("draw"), "draws other random numbers on each rank of the tensor axis"};
+  }
+  return std::nullopt;
+}
+
 Found stepped(const Finding& finding, const Step& step) {
+  for (const auto& [op, at, keys] : witness_of(finding, step).changes) {
+    if (!finding.tensors.empty() && std::ranges::count(keys, finding.tensors[0]) > 0)
+      return Line{at, "changes these weights in place with " + op};
+  }
   const evidence::Optimizers optimizers(step);
   const auto* group = finding.tensors.empty() ? nullptr : optimizers.group_of(capture::name_in(finding.tensors[0]));
   return group == nullptr || group->at.empty() ? Found()
@@ -134,10 +169,19 @@ void name_experts(Finding& finding, const Step& step, std::size_t axis) {
 
 void point_at_line(Finding& finding, const Step& step) {
   static const std::map<Cause, Found (*)(const Finding&, const Step&)> kByCause{
-      {Cause::double_reduction, reduced_again}, {Cause::wrong_scale, changed},    {Cause::wrong_accumulation, changed},
-      {Cause::missing_gradient, changed},       {Cause::unexplained, changed},    {Cause::non_finite, changed},
-      {Cause::wrong_clip_norm, clipped},        {Cause::wrong_update, stepped},   {Cause::not_updated, stepped},
-      {Cause::collective_mismatch, called},     {Cause::loss_computation, called}};
+      {Cause::double_reduction, reduced_again},
+      {Cause::wrong_scale, changed_between},
+      {Cause::wrong_accumulation, changed_between},
+      {Cause::missing_gradient, changed},
+      {Cause::unexplained, changed_between},
+      {Cause::missing_sync, unsynced},
+      {Cause::forward_divergence, drawn},
+      {Cause::non_finite, changed},
+      {Cause::wrong_clip_norm, clipped},
+      {Cause::wrong_update, stepped},
+      {Cause::not_updated, stepped},
+      {Cause::collective_mismatch, called},
+      {Cause::loss_computation, called}};
   for (const capture::Record& record : step.records()) {
     if (finding.module && record.classes.contains(*finding.module))
       finding.module_class = record.classes.at(*finding.module);

@@ -25,8 +25,20 @@ std::string describe_pins(const Strings& pins) {
                                                          {"gradients", "gradients for its update"},
                                                          {"routing", "choice of experts"}};
   Strings words;
-  for (const std::string& pin : pins) words.push_back(kWords.contains(pin) ? kWords.at(pin) : pin);
+  for (const std::string& pin : pins) {
+    if (pin != "layout") words.push_back(kWords.contains(pin) ? kWords.at(pin) : pin);
+  }
   return in_words(words, "and", words.size());
+}
+
+// The weights confirm an inferred layout if they are the reference's own, and else a forward pass that matches does.
+bool may_be_misplaced(const Judgement& compared, const capture::Capture& reference, const capture::Capture& candidate) {
+  if (compared.findings.empty() || !candidate.step(candidate.steps().front())->first().inferred_layout) return false;
+  if (std::ranges::count(reference.step(reference.steps().front())->first().pins, "layout") > 0) return false;
+  const Finding& first = compared.findings[0];
+  const bool has_outputs = std::ranges::count(compared.checked, Named(Stage::forward)) > 0;
+  const bool only_a_place = first.cause == Cause::unexplained || first.cause == Cause::backward_divergence;
+  return first.stage.known() <= Stage::loss || (only_a_place && !has_outputs);
 }
 
 }  // namespace
@@ -34,7 +46,8 @@ std::string describe_pins(const Strings& pins) {
 bool wants_reference(const Judgement& alone) {
   if (alone.findings.empty()) return alone.reason_code != Reason::unknown_axis_role;
   const Finding& first = alone.findings[0];
-  return first.stage != Stage::state && first.stage != Stage::data && first.cause != Cause::collective_mismatch;
+  return first.stage != Stage::state && first.stage != Stage::data && first.cause != Cause::collective_mismatch &&
+         first.cause != Cause::missing_wait;
 }
 
 Judgement without_reference(Judgement alone, const NoVerdict& why) {
@@ -50,7 +63,8 @@ Judgement without_reference(Judgement alone, const NoVerdict& why) {
   return alone;
 }
 
-Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference) {
+Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference,
+                                const capture::Capture& candidate) {
   if (compared.verdict == Verdict::pass) {
     // The reference has no say on a step that it did not take.
     if (!alone.findings.empty() && !reference.has(alone.findings[0].step)) return alone;
@@ -58,9 +72,16 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
     compared.notes.push_back(fmt::format("the reference was given the job's {}", describe_pins(pins)));
     // Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.
     if (!alone.findings.empty())
-      compared.notes.push_back("the job matches its reference, so both may have this fault: " +
-                               alone.findings[0].message);
+      compared.warnings.push_back("the job matches its reference, so both may have this fault: " +
+                                  alone.findings[0].message);
     return compared;
+  }
+  if (may_be_misplaced(compared, reference, candidate)) {
+    return Judgement::without_verdict(
+        {Reason::unknown_axis_role,
+         "the places of the job's shards were inferred from the reference's shapes, and the runs differ, as they would "
+         "if a fused weight were cut in sections. Build the whole weights from one seed in both runs, so that their "
+         "values confirm the places, or record the loop with gradparity.record and placement="});
   }
   const bool other_batch = !compared.findings.empty() && compared.findings[0].cause == Cause::data_mismatch;
   if (const auto caveat = first_caveat(reference); caveat || other_batch) {

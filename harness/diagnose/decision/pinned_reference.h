@@ -14,6 +14,7 @@ bool wants_reference(const Judgement& alone);
 Judgement without_reference(Judgement alone, const NoVerdict& why);
 
 // With any caveat in the reference's headers, the runs may differ though the candidate is right.
-Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference);
+Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference,
+                                const capture::Capture& candidate);
 
 }  // namespace gradparity::diagnose::decision

@@ -41,6 +41,13 @@ void StepsSeen::add(const Step& step, const Overrides& overrides) {
   std::erase_if(never_stepped_, [&](const std::string& name) {
     return !step.was_not_stepped(name) || overrides.ignores(key_of(Kind::grad, name));
   });
+  for (const std::string& key : step.first().recorded_by == capture::kLauncher ? step.contributed() : Strings{}) {
+    const auto is_nonzero = [](const capture::Contributed& each) {
+      const capture::Sketch& sketch = *each.contribution->entry.sketch;
+      return sketch.peak > 0 || sketch.nans + sketch.infinities > 0;
+    };
+    has_shown_[key] |= overrides.ignores(key) || std::ranges::any_of(step.contributions(key), is_nonzero);
+  }
   steps_.push_back(step.number());
   asked_ = step.first().last_step;
   loop_ended_ = std::ranges::all_of(step.records(), &capture::Record::ended_early);
@@ -63,6 +70,19 @@ Doubt StepsSeen::idle_optimizer() const {
           "the optimizer of {}, such as {}, did not step in {}; record more steps or later ones, or --ignore their "
           "gradients",
           counted(never_stepped_.size(), "parameter"), *never_stepped_.begin(), list_steps(steps_))};
+}
+
+Doubt StepsSeen::zero_gradients() const {
+  Strings names;
+  for (const auto& [key, has_shown] : has_shown_) {
+    if (!has_shown) names.push_back(capture::name_in(key));
+  }
+  if (names.empty()) return std::nullopt;
+  return NoVerdict{Reason::gradients_stay_zero,
+                   fmt::format("{} exactly zero in {}, so a fault in them could not show: {}. Record later steps with "
+                               "--start or more with --steps; if they never get one, freeze or --ignore them",
+                               rules::with_verb(names.size(), "gradient", "was", "were"), list_steps(steps_),
+                               in_words(names, "and", 6))};
 }
 
 Doubt ended_early(const StepsSeen& reference, const StepsSeen& candidate) {

@@ -22,11 +22,15 @@ class StepsSeen {
   // An optimizer took none of the steps.
   Doubt idle_optimizer() const;
 
+  // Autograd has given some trained parameters nothing but zeros, in which no fault can show.
+  Doubt zero_gradients() const;
+
  private:
   std::vector<Index> steps_;
   std::optional<Index> asked_;  // the last step that was to be recorded
   bool loop_ended_ = false;     // by itself, without an error
   std::set<std::string> never_stepped_;
+  std::map<std::string, bool> has_shown_;  // by the gradient's key
 };
 
 // Both have steps.

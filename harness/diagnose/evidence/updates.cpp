@@ -212,6 +212,12 @@ class UpdateJudge {
     }
     const bool sparse = own->after->sketched() && own->gradient && worst.sums[kTouched] < margin::kLeastTouched;
     if (sparse && result.ok) judge_by_buckets(*own, *expected, mask, master, result);
+    // From the same gradients no element may go either way, so the buckets show the few that the samples miss.
+    if (!sparse && result.ok && own->after->sketched() && mask.same_gradients) {
+      Comparison all = result;
+      judge_by_buckets(*own, *expected, mask, master, all);
+      if (!all.ok) return all;
+    }
     return result;
   }
 

@@ -77,6 +77,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
     reason_code: str = ""  # why there is no verdict, for programs
     protection: str = ""  # of the user's files, after `check`: "private_view" or "diverted"
+    warnings: list[str] = field(default_factory=list)  # what may be wrong, though the verdict does not rest on it
 
 
 @dataclass(frozen=True)

@@ -82,10 +82,12 @@ class _Process:
     def _started_run(self) -> "Run":
         try:
             from .job_run import JobRun
+            from .layout_run import LayoutRun
             from .reference_run import ReferenceRun
 
             job = self._job
-            self._run = self._run or (ReferenceRun(job, Path(job.candidate)) if job.candidate else JobRun(job))
+            beside = LayoutRun if job.plan.infers_layout else ReferenceRun
+            self._run = self._run or (beside(job, Path(job.candidate)) if job.candidate else JobRun(job))
         except Exception as error:
             self._job.stop("failed", text=f"the recorder cannot start: {brief(error)}")
         return self._run

@@ -19,6 +19,7 @@ class Plan:
     joins_because: str = ""  # why no step takes the job's microbatches one by one
     unjoined_because: str = ""  # why none takes them as one batch
     per_pass: int | None = None  # the job's microbatches that one of the script's stands for, if not one of each rank
+    infers_layout: bool = False  # of a job that may be sharded by hand, and does nothing else
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Job:
     steps: int | None = None  # None: until the weights have moved
     sketch: bool = False
     saves_pins: bool = False  # a reference will follow
+    layout: dict[str, Any] | None = None  # as `by_hand` has inferred it
     candidate: str | None = None  # in a reference, the capture that it is for
     one_process: bool = False  # the command is the candidate's own
     device: str | None = None  # the GPU of the job's first rank

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..audits.copies import WatchCopies
+from ..audits.schedule import WatchSchedule
 from ..model import peers
 from ..model.masters import MasteredParameter
 from ..model.mesh import Mesh
@@ -21,6 +23,7 @@ from ..pins.microbatches import SaveMicrobatches
 from ..pins.optimizer import SaveOptimizer
 from ..pins.rng import SaveRng
 from ..pins.routing import SaveRouting
+from ..pins.settings import RaiseRate
 from ..pins.sums import SaveSums
 from ..pins.weights import SaveWeights
 from ..recording.calls import Invocation
@@ -37,10 +40,12 @@ MOST_WHOLE_BYTES = 1 << 30
 class JobRun(Run):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self.header |= {"inferred_layout": True} if job.layout and job.layout["splits"] else {}
         self._batches: SaveBatches | None = None
         self._stepped: set[int] = set()  # the optimizers that took a recorded step
         self._moved = False
-        self._shown_by: int | None = None  # the step by which the weights had moved, and each optimizer had stepped
+        self._is_zero: dict[str, bool] = {}  # by name: all that the backward passes have given it so far
+        self._shown_by: int | None = None  # the step by which all gradients and optimizers had shown themselves
         self._most_steps = math.inf  # for whose weights the disk has room
         self._witness: Parameter | None = None  # one that had a gradient after the last backward pass
         if job.saves_pins:
@@ -48,9 +53,12 @@ class JobRun(Run):
             self._batches = batches = SaveBatches(self, folder)
             self.loaders = batches.loaders
             self.pins = [batches, SaveMicrobatches(batches, folder), SaveWeights(self, folder / "weights")]
-            self.pins += [SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)]
+            companions = SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)
+            self.pins += [companions]
             self.pins += [SaveOptimizer(self, folder / "optimizer"), SaveGradients(self, folder / "gradients")]
             self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches), SaveSums(self, folder)]
+            self.pins += [WatchSchedule(self, batches.inputs.schedule), RaiseRate(self)]
+            self.pins += [WatchCopies(companions, batches.inputs)]
 
     def wants_sketches(self, model: ShardedModel) -> bool:
         size, room = _sizes(model, shutil.disk_usage(self.job.work).free)
@@ -62,7 +70,9 @@ class JobRun(Run):
         return self.job.sketch or whole > MOST_WHOLE_BYTES
 
     def status(self) -> dict[str, Any]:
-        return device_of(self.session.parameters[0].tensor) if self.session.mesh.rank == 0 else {}
+        mesh = self.session.mesh
+        unexplained = {} if all(axis.is_explained for axis in mesh.axes) else {"unexplained": True}
+        return unexplained | (device_of(self.session.parameters[0].tensor) if mesh.rank == 0 else {})
 
     def end_step(self, step: Step) -> dict[str, Any]:
         if step.mesh.size("data", "pipeline") > 1:
@@ -92,6 +102,7 @@ class JobRun(Run):
         self._stepped.update(map(id, session.optimizer_steps.stepped if session.step else ()))
         count = self.index + 1 - self.start
         shown = count >= LEAST_STEPS and self._moved and self._stepped.issuperset(map(id, session.optimizers))
+        shown &= not self._had_zero_gradients()
         if self._shown_by is None and (shown or count >= MOST_STEPS):
             self._shown_by = self.index
         if count >= self._most_steps:
@@ -99,6 +110,15 @@ class JobRun(Run):
         if self.has_enough() or not self.job.steps:
             session.end_with(self.index if self.has_enough() else self.index + 1)
         super().after_update()
+
+    def _had_zero_gradients(self) -> bool:
+        """On any rank, up to the step before. All must decide alike, and only of that step can all have heard."""
+        session = self.session
+        for name, is_zero in session.step.contributions.are_zero().items() if session.step else ():
+            self._is_zero[name] = is_zero and self._is_zero.get(name, True)
+        if any(self._is_zero.values()):
+            peers.announce(session.destination.run, f"zero/{self.index}", 0)
+        return peers.announced(session.destination.run, f"zero/{self.index - 1}") is not None
 
     def has_enough(self) -> bool:
         count = self.index + 1 - self.start
@@ -127,7 +147,7 @@ class JobRun(Run):
 
     def all_have_written(self) -> None:
         if (last := peers.announced(self.session.destination.run, "ran_out")) is not None:
-            self.session.cut_back(last, f"a rank ran out of data after step {last}, so no later step is checked")
+            self.cut_back(last, f"a rank ran out of data after step {last}, so no later step is checked")
 
     def _spare_steps(self, mesh: Mesh) -> int:
         """One more is compared as one joined batch, and lost if that cannot be done."""

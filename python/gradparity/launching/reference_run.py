@@ -10,6 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ..audits.copies import AuditCopies
+from ..audits.draws import AuditDraws
+from ..audits.samples import AuditSamples
+from ..audits.schedule import AuditSchedule
+from ..audits.weights import AuditWeights
 from ..capture.files import list_files, read_header
 from ..errors import InputError, brief
 from ..model.sharded import ShardedModel
@@ -53,8 +58,12 @@ class ReferenceRun(Run):
         self._stepper = Stepper(batches, folder, self, job.factor)
         self._companions = RestoreCompanions(self, folder / "companions", self.finder.called_early)
         whole = None if self.wants_sketches() else candidate
-        self.pins = [batches, self._stepper, RestoreWeights(self, folder / "weights", whole), self._companions]
-        self.pins += [RestoreOptimizer(self, folder / "optimizer"), RestoreSettings(self, candidate, notes_rate=True)]
+        self._weights = AuditWeights(self, job.one_process)
+        self._shards = _cut_weights(headers) if headers[0].get("inferred_layout") else set()
+        self.pins = [batches, self._stepper, RestoreWeights(self, folder / "weights", whole, self._weights.compare)]
+        self.pins += [self._companions, AuditCopies(self._companions, batches), self._weights]
+        self.pins += [AuditSamples(batches), AuditDraws(batches), AuditSchedule(batches)]
+        self.pins += [RestoreOptimizer(self, folder / "optimizer"), RestoreSettings(self, candidate)]
         self.pins += [RestoreGradients(self, whole or folder / "gradients"), RestoreRng(batches)]
         self.pins += [RestoreRouting.of_batches(batches), RestoreBatchNorms(batches)]
         torch.set_num_threads(batches.first_rank.threads)
@@ -105,6 +114,8 @@ class ReferenceRun(Run):
 
     def begin_step(self) -> None:
         super().begin_step()
+        if self._shards and self.index == 0:
+            self.restored("layout", self._shards.isdisjoint(self._weights.differing))
         if self._is_last_joined() and any(outcome.lacks_loss_inputs for outcome in self._stepper.outcomes[-1:]):
             self._go_on_without("one process gives the loss other data than the job does, for the same rows")
         if self._batches.joins_from == 0 and self._companions.differed_early:
@@ -165,8 +176,13 @@ class ReferenceRun(Run):
             self.session.drop_step()
         self.caveats.clear()
         self.publish()
-        self.session.cut_back(self._last - 1, _UNJOINED + why)
+        self.cut_back(self._last - 1, _UNJOINED + why)
         self.job.stop("done")
 
     def _again(self, **changes: Any) -> NoReturn:
         self.job.stop("again", plan=asdict(replace(self.job.plan, **changes)))
+
+
+def _cut_weights(headers: list[dict[str, Any]]) -> set[str]:
+    entries = (entry for header in headers for entry in header["tensors"])
+    return {entry["key"] for entry in entries if entry["key"].startswith("param/") and "offset" in entry}

@@ -1,24 +1,28 @@
 """One rank's recording under the launcher: begins it, and stops the job after the last step."""
 
 import atexit
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import nn
 from torch.optim import Optimizer
 
-from ..capture.files import WHOLE_MODEL
+from ..capture.files import WHOLE_MODEL, file_name, read_header
 from ..capture.patterns import Patterns
+from ..capture.writer import amend_header
 from ..errors import GradparityError, brief
 from ..model.sharded import ShardedModel
 from ..pins.loaders import Loaders
 from ..pins.pin import Pin, PinnedRun
 from ..recording.api import Recording
+from ..recording.audit import audits_header
 from ..recording.destination import NewDestination
 from ..recording.events import Events
 from ..recording.options import Options
 from ..recording.session import Session
 from ..recording.step import Step
 from . import ranks
+from .by_hand import axes_in, placement_in
 from .finder import Finder, find_blocks
 from .job import Job
 
@@ -82,19 +86,39 @@ class Run(PinnedRun):
         self.all_have_written()
         self.job.stop("done", **self.status())
 
+    def cut_back(self, last: int, why: str) -> None:
+        """Ends the published capture with an earlier step than planned."""
+        written = self.session.written
+        for index in [index for index in written if index > last]:
+            self._path(index).unlink()
+            written.remove(index)
+        if last in written:
+            self._append(last, "warnings", [why], {"last_step": last, "ended_early": False})
+
+    def _path(self, step: int) -> Path:
+        return self.session.destination.folder / file_name(step, self.session.mesh.rank)
+
+    def _append(self, step: int, field: str, items: list[Any], others: dict[str, Any]) -> None:
+        """To a list in a published header."""
+        listed = [*read_header(self._path(step))[0].get(field, ()), *items]
+        amend_header(self._path(step), self.session.destination.run, {field: listed, **others})
+
     def publish(self) -> None:
         self.is_over = True
         try:
             self.session.finish(None)
             for pin in self.pins:
                 pin.finish()
+            if self.audits:
+                self._append(self.session.written[0], "audits", audits_header(self.audits), {})
         except Exception as error:
             self.failed(error)
 
     # What the two kinds of run do differently.
 
     def model_of(self, root: nn.Module) -> ShardedModel:
-        return ShardedModel(root, None, dict(self.job.roles))
+        layout = self.job.layout
+        return ShardedModel(root, axes_in(layout), dict(self.job.roles), placement_in(layout))
 
     def wants_sketches(self, model: ShardedModel) -> bool:
         raise NotImplementedError
@@ -126,6 +150,7 @@ class Run(PinnedRun):
             pools_positions=True,
             always_pools=bool(self.pins),
             roles=tuple(dict(job.roles)),
+            placement=placement_in(job.layout),
         )
         steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
         optimizers = self.finder.separate_optimizers(root)

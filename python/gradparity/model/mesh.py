@@ -19,8 +19,6 @@ from ..errors import InputError
 from ..registry import AdapterPart, active, first
 from .modules import Named
 
-MeshOption = DeviceMesh | Mapping[str, dist.ProcessGroup] | None
-
 TOKENS = ("data", "context")  # the roles whose ranks have their own terms of the loss
 
 # An axis is called one of these, or that and a suffix after an underscore. Adapters add their own.
@@ -62,9 +60,13 @@ class Axis:
     size: int
     stride: int
     experts: bool = False  # its ranks hold different ones
+    is_explained: bool = True  # something tells its role
 
     def index_of(self, position: int) -> int:
         return position // self.stride % self.size
+
+
+MeshOption = DeviceMesh | Mapping[str, dist.ProcessGroup] | list[Axis] | None
 
 
 class Mesh:
@@ -142,6 +144,8 @@ def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, rol
     alone = isinstance(given, Mapping) and not given
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return Mesh()
+    if isinstance(given, list):
+        return Mesh(given, range(dist.get_world_size()), dist.get_rank())
     meshes = [given] if isinstance(given, DeviceMesh) else []
     meshes += (mesh for adapter in active(MeshSource) for mesh in adapter.device_meshes(specs))
     meshes += filter(
@@ -262,7 +266,7 @@ def _factorise(groups: list[Group], order: list[int], roles: Mapping[str, str]) 
         taken = {axis.name for axis in axes}
         name = next(name for i in itertools.count(1) if (name := f"{base}{i}" if i > 1 else base) not in taken)
         role, experts = _role_of([Group((), name, roles[name], Evidence.DECLARED)] if name in roles else over)
-        axes.append(Axis(name, role, high // low, low, experts))
+        axes.append(Axis(name, role, high // low, low, experts, name in roles or any(group.evidence for group in over)))
     return axes
 
 

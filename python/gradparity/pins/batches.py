@@ -40,7 +40,7 @@ class SaveBatches(Pin):
     def __init__(self, run: PinnedRun, folder: Path) -> None:
         super().__init__(run)
         self._folder = folder
-        self.loaders = Loaders(self._on_batch, packs=True)
+        self.loaders = Loaders(self._on_batch, is_reference=False)
         self.inputs = SavedInputs()
         self.forward = Forward({})  # the latest
         self.inputs.generators[None] = Generators.take()
@@ -63,7 +63,7 @@ class SaveBatches(Pin):
         self.inputs.is_sketched = self.run.session.options.sketch
         self.inputs.data_place = tuple(mesh.places()[axis][1] for axis in mesh.names("data"))
         self.inputs.place = (mesh.index("context"), mesh.index("tensor"))
-        self.inputs.caveats = self.run.caveats
+        self.inputs.caveats, self.inputs.axes, self.inputs.loaders = self.run.caveats, mesh.axes, self.loaders.facts
         self.inputs.write(self._folder, mesh.rank)
 
     def _on_batch(self, source: Source, number: int, samples: bytes | None, _: Any) -> None:
@@ -88,7 +88,8 @@ class RestoreBatches(Pin):
         self.per_pass = len(self.ranks)
         self.is_settled = False  # an earlier run has shown that number
         self.joins_from: float = 0
-        self.loaders = Loaders(self._on_batch, packs=False)
+        self.loaders = Loaders(self._on_batch, is_reference=True)
+        self.own_samples: dict[Source, list[bytes | None]] = {}  # that its loaders gave, by the job's source
         self.replayed: list[Forward] | None = (
             None  # the job's pass that the next one repeats, on the ranks that made it
         )
@@ -186,7 +187,7 @@ class RestoreBatches(Pin):
         regular = step * (after - before)
         return regular if 0 < before - regular <= after - before else before
 
-    def _job_source(self, own: Source) -> Source:
+    def job_source(self, own: Source) -> Source:
         """Another script's lines tell nothing, so there the job's sources are taken in the order of their use."""
         theirs = list(dict.fromkeys(source for source, _ in self.first_rank.batches))
         files = {line.rpartition(":")[0] for lines, _ in theirs for line in lines}
@@ -206,8 +207,10 @@ class RestoreBatches(Pin):
                 return matches
         return None
 
-    def _on_batch(self, source: Source, number: int, _: bytes | None, collate: Callable[[list[bytes]], Any]) -> Any:
-        source = self._job_source(source)
+    def _on_batch(self, source: Source, number: int, own: bytes | None, collate: Callable[[list[bytes]], Any]) -> Any:
+        source = self.job_source(source)
+        if self.run.start == 0:
+            self.own_samples.setdefault(source, []).append(own)
         found = self.saved(lambda saved: saved.batches, source, number) or ()
         # Ranks that read the same samples go on to cut them up, as does a rank that reads for all.
         samples = list(dict.fromkeys(each for each in found if each is not None))

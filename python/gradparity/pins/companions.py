@@ -1,7 +1,7 @@
 """Part of the pin `weights`: modules that a step calls but does not train, such as a teacher or a loss's centre."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -19,13 +19,14 @@ from .tensor_files import TensorsOut, Unchanged, read_up_to, restore_shards
 from .weights import buffers_of, restore_parameters, values_of
 
 
-class _Companions(FolderPin):
+class Companions(FolderPin):
     """A loop may call one before its model and change it after the update, so each is handled as it is first called."""
 
     def __init__(self, run: PinnedRun, folder: Path, called_early: set[int]) -> None:
         """`called_early` are the ids of the modules that ran before the model was found."""
         super().__init__(run, folder)
         self._called_early = called_early
+        self.found: list[tuple[str, nn.Module]] = []
         self._handled: set[tuple[str, int]] | None = None
 
     def begin_step(self) -> None:
@@ -33,7 +34,8 @@ class _Companions(FolderPin):
             return
         self._handled = set()
         self._folder.mkdir(exist_ok=True)
-        for name, module in _find(self.run.session.modules[0].module):
+        self.found = list(_find(self.run.session.modules[0].module))
+        for name, module in self.found:
             for named in (named for named in walk(module) if not named.compiled):
                 named.module.register_forward_pre_hook(module_hook(partial(self._call, name, module)), prepend=True)
             if not self._called_early.isdisjoint(map(id, module.modules())):
@@ -54,7 +56,7 @@ class _Companions(FolderPin):
         raise NotImplementedError
 
 
-class SaveCompanions(_Companions):
+class SaveCompanions(Companions):
     def __init__(self, run: PinnedRun, folder: Path, called_early: set[int], inputs: SavedInputs) -> None:
         super().__init__(run, folder, called_early)
         self._inputs = inputs
@@ -73,14 +75,16 @@ class SaveCompanions(_Companions):
             )
 
 
-class RestoreCompanions(_Companions):
+class RestoreCompanions(Companions):
     differed_early = False  # one had already run with weights of its own
+    on_restored: Callable[[str, ShardedModel], None] = staticmethod(lambda _, __: None)
 
     def _handle(self, folder: Path, step: int, model: ShardedModel, is_late: bool) -> None:
         files, unchanged = read_up_to(folder, step), Unchanged()
         before = list(unchanged.left_out_of(values_of(model.parameters))) if is_late else []
         restore_parameters(files, model.parameters)
         restore_shards(files, buffers_of(model.modules, model.mesh, persistent_only=True))
+        self.on_restored(folder.name, model)
         self.differed_early |= bool(before) and any(unchanged.left_out_of(values_of(model.parameters)))
 
 

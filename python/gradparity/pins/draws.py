@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..patching import Patches
+from ..recording.lines import user_line
 from ..recording.operators import Intercept, find_operator
 from .generators import generator_state, set_generator_state
 from .loaders import Loaders
@@ -52,6 +53,7 @@ class Draw:
     dtype: torch.dtype
     state: Tensor
     values: Tensor | None
+    at: str
 
     def again(self, device: torch.device) -> Tensor:
         if self.values is not None:
@@ -112,7 +114,7 @@ class RngRecorder:
             arguments = () if operator in _OTHERS else args[1:]
             dtype = first.dtype if operator == _DROPOUT else drawn.dtype
             values = self._on_draw(
-                Draw(operator, arguments, tuple(drawn.shape), drawn.stride(), dtype, state, kept), device
+                Draw(operator, arguments, tuple(drawn.shape), drawn.stride(), dtype, state, kept, user_line()), device
             )
         if values is not None and values.shape != drawn.shape:
             self._reshaped = values

@@ -26,6 +26,12 @@ class SaveGradients(FolderPin):
             self._saved = self._saved or TensorsOut(self._folder, self.run.index, session.mesh)
             self._saved.add(_gradients(optimizer, session.parameters))
 
+    def after_update(self) -> None:
+        """Where the optimizer reduces them, the reference keeps its own."""
+        if self._saved and (step := self.run.session.step) and step.reduced_in_update:
+            self._saved.discard()
+            self._saved = None
+
     def begin_step(self) -> None:
         self.finish()
 

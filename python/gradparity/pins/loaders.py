@@ -3,12 +3,13 @@
 import io
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import get_worker_info
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..patching import Patches
@@ -22,6 +23,35 @@ Source = tuple[tuple[str, ...], int]
 OnBatch = Callable[[Source, int, bytes | None, Callable[[list[bytes]], Any]], Any]
 
 
+@dataclass
+class LoaderFacts:
+    batches: int | None  # in an epoch
+    samples: int | None  # in its data set
+    shuffles_all: bool  # of those, with no regard for other ranks
+    are_samples: bool  # and not whole batches, which the data set gives
+    epochs: list[int] = field(default_factory=list)  # that a DistributedSampler shuffled for, in each pass
+
+    @staticmethod
+    def of(iterator: Any) -> "LoaderFacts":
+        sampler = iterator._index_sampler
+        shuffles_all = type(sampler) is BatchSampler and type(sampler.sampler) is RandomSampler
+        is_indexed = not isinstance(iterator._dataset, IterableDataset)
+        batches, samples = (_length(each) if is_indexed else None for each in (sampler, iterator._dataset))
+        return LoaderFacts(batches, samples, shuffles_all, iterator._auto_collation)
+
+    def add_pass(self, iterator: Any) -> None:
+        sampler = getattr(iterator._index_sampler, "sampler", None)
+        if type(sampler) is DistributedSampler and sampler.shuffle:
+            self.epochs.append(sampler.epoch + sampler.seed)
+
+
+def _length(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:
+        return None
+
+
 class _Collated(NamedTuple):
     """Passes through a worker's queue, and the pinning of memory, as any batch does."""
 
@@ -30,12 +60,12 @@ class _Collated(NamedTuple):
 
 
 class _Collate:
-    def __init__(self, collate: Callable[[Any], Any], packs: bool, source: Source) -> None:
-        self.collate, self._packs, self.source = collate, packs, source
+    def __init__(self, collate: Callable[[Any], Any], is_reference: bool, source: Source) -> None:
+        self.collate, self._is_reference, self.source = collate, is_reference, source
 
     def __call__(self, samples: Any) -> _Collated:
-        packed = _pack(samples) if self._packs else None  # first, since a collator may change them
-        Loaders.fetching = not self._packs
+        packed = _pack(samples)  # first, since a collator may change them
+        Loaders.fetching = self._is_reference
         try:
             return _Collated(self.collate(samples), packed)
         finally:
@@ -45,9 +75,10 @@ class _Collate:
 class Loaders:
     fetching = False  # a loader draws its order or reads samples, which a reference is given as they come out
 
-    def __init__(self, on_batch: OnBatch, packs: bool) -> None:
-        self._on_batch, self._packs = on_batch, packs
+    def __init__(self, on_batch: OnBatch, is_reference: bool) -> None:
+        self._on_batch, self._is_reference = on_batch, is_reference
         self._datasets: dict[tuple[str, ...], list[Any]] = {}
+        self.facts: dict[Source, LoaderFacts] = {}
         self.counts: Counter[Source] = Counter()
         Patches().wrap(_BaseDataLoaderIter, "__next__", self._next, traceable=True)
 
@@ -58,7 +89,8 @@ class Loaders:
         if not any(iterator._dataset is each for each in known):
             known.append(iterator._dataset)
         number = [id(each) for each in known].index(id(iterator._dataset))
-        iterator._collate_fn = _Collate(iterator._collate_fn, self._packs, (lines, number))
+        iterator._collate_fn = _Collate(iterator._collate_fn, self._is_reference, (lines, number))
+        self.facts.setdefault((lines, number), LoaderFacts.of(iterator)).add_pass(iterator)
 
     def _next(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         outer, Loaders.fetching = Loaders.fetching, True
@@ -74,7 +106,7 @@ class Loaders:
         self.counts[source] += 1
 
         def collate(packed: list[bytes]) -> Any:
-            parts = [torch.load(io.BytesIO(each), weights_only=False) for each in packed]
+            parts = [unpack(each) for each in packed]
             return iterator._collate_fn.collate(_joined(parts, iterator._auto_collation))
 
         fed = self._on_batch(source, self.counts[source] - 1, own.samples, collate)
@@ -89,6 +121,10 @@ def _pack(samples: Any) -> bytes | None:
     except Exception:
         return None
     return packed.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    return torch.load(io.BytesIO(packed), weights_only=False)
 
 
 def _joined(parts: list[Any], are_samples: bool) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..recording.audit import Audit
 from ..recording.callbacks import RecorderCallbacks
 from ..recording.session import Session
 from ..recording.step import Step
@@ -35,6 +36,7 @@ class PinnedRun(RecorderCallbacks):
     def __init__(self, start: int) -> None:
         self.start = start  # the first step that is recorded
         self.caveats: dict[str, str] = {}  # the pin's name, by the text
+        self.audits: list[Audit] = []
         self.notes: dict[str, None] = {}
         self._restored: dict[str, bool] = {}
 

@@ -1,5 +1,6 @@
 """What one rank of the candidate leaves for the reference, beside its weights."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.mesh import Axis
 from ..recording.context import Cut
 from ..routing.choices import Choice
 from .draws import Draw
 from .generators import Generators
-from .loaders import Source
+from .loaders import LoaderFacts, Source
 
 Site = tuple[str, int]  # a file and a line
 STEPS_AHEAD = 3  # by which a loop may fetch and draw before it uses them
@@ -30,6 +32,16 @@ class Forward:
     @property
     def rows(self) -> int:
         return len(next(iter(self.inputs.values()), ()))
+
+
+@dataclass(frozen=True)
+class Ticks:
+    """What a scheduler has done since the update before."""
+
+    rates: tuple[float, ...]
+    count: int
+    at: str
+    lengths: frozenset[int]  # the whole numbers among its settings
 
 
 @dataclass
@@ -58,6 +70,11 @@ class SavedInputs:
     )  # a digest of each whole one, by name and step
     kinds: list[str] = field(default_factory=list)  # of the modules
     spare_step: int | None = None  # one that was recorded only to be compared as one joined batch
+    axes: list[Axis] = field(default_factory=list)
+    loaders: dict[Source, LoaderFacts] = field(default_factory=dict)
+    schedule: dict[int, Ticks] = field(default_factory=dict)  # by step
+    changed_copies: dict[int, Counter[str]] = field(default_factory=dict)  # in each step, by their structure
+    copies: Counter[str] = field(default_factory=Counter)  # that it holds
 
     def write(self, folder: Path, rank: int) -> None:
         torch.save(self, folder / f"{rank}.inputs")

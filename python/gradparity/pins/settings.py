@@ -1,5 +1,6 @@
 """The pin `settings`: the optimizer's numbers that a scheduler may have set, such as the learning rate."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import mode
@@ -15,9 +16,9 @@ from .pin import Pin, PinnedRun
 class RestoreSettings(Pin):
     """They are in the headers of the other run's capture, so there is nothing to save."""
 
-    def __init__(self, run: PinnedRun, capture: Path, notes_rate: bool) -> None:
+    def __init__(self, run: PinnedRun, capture: Path) -> None:
         super().__init__(run)
-        self._capture, self._notes_rate = capture, notes_rate
+        self._capture = capture
 
     def before_update(self, optimizer: Optimizer) -> None:
         run, groups = self.run, optimizer.param_groups
@@ -26,16 +27,35 @@ class RestoreSettings(Pin):
         entries = (entry for header in headers for entry in header.get("optimizers", ()))
         theirs = {name: entry["settings"] for entry in entries for name in entry["parameters"]}
         members = [among(run.session.parameters, group["params"]) for group in groups]
-        before = _rates(optimizer)
         run.note(_restore(groups, [[theirs[p.name] for p in each if p.name in theirs] for each in members]))
         run.restored("settings")
-        changed = [(own, taken) for own, taken in zip(before, _rates(optimizer), strict=True) if own != taken]
-        for own, taken in changed[:1] if self._notes_rate else ():
-            run.note([f"step {run.index} took the job's learning rate of {taken:g} in place of {own:g}"])
 
 
-def _rates(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+class RaiseRate(Pin):
+    """Early in a long warm-up an update is lost in the weights' rounding. So it is taken at nearly the full rate.
+
+    All groups get one factor, a power of 7, so that no difference between groups or ranks is lost.
+    """
+
+    def __init__(self, run: PinnedRun) -> None:
+        super().__init__(run)
+        self._own: list[tuple[dict[str, Any], float]] = []
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        groups = [group for group in optimizer.param_groups if type(group.get("lr")) is float and group["lr"] > 0]
+        if not groups or self.run.index == self.run.start:
+            return
+        full = max(float(g.get("initial_lr") or g.get("max_lr") or optimizer.defaults.get("lr") or 0) for g in groups)
+        exponent = int(math.log(max(1, full / max(group["lr"] for group in groups)), 7))
+        for group in groups if exponent > 1 else ():
+            self._own.append((group, group["lr"]))
+            group["lr"] *= 7**exponent
+            self.run.note(["the learning rate was far below its full value, so it was raised for the updates to show"])
+
+    def after_update(self) -> None:
+        while self._own:
+            group, rate = self._own.pop()
+            group["lr"] = rate
 
 
 def _restore(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Hands sharded tensors from one run to another, in files laid out as a capture's are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ..model.mesh import Mesh
 from ..model.tensors import Part, as_real, on_host, readable
 
 Keyed = Iterator[tuple[str, Part]]
+OnDifference = Callable[[str, Part, Tensor, list[RankFile]], None]  # the key, its own values, and the other run's
 
 
 class TensorsOut:
@@ -31,6 +32,9 @@ class TensorsOut:
                 values = on_host(part.values)
                 for index, place in part.layout.blocks():
                     self._file.add(key, values[index].contiguous(), place)
+
+    def discard(self) -> None:
+        self._file.discard()
 
     def publish(self) -> None:
         self._file.publish({"step": self._step, "rank": self._mesh.rank})
@@ -70,7 +74,7 @@ class Unchanged:
                 yield key, part
 
 
-def restore_shards(files: list[RankFile], parts: Keyed) -> int:
+def restore_shards(files: list[RankFile], parts: Keyed, audit: OnDifference | None = None) -> int:
     """Returns how many had a counterpart. One that has none, or of another shape, is left for the judge to name."""
     restored = 0
     for key, part in parts:
@@ -80,6 +84,8 @@ def restore_shards(files: list[RankFile], parts: Keyed) -> int:
             restored += 1
             values = _cut(assemble(files, key), part).to(part.values)
             if not torch.equal(values, part.values):
+                if audit:
+                    audit(key, part, values, files)
                 part.values.copy_(values)
     return restored
 

@@ -8,7 +8,7 @@ from ..model.modules import Named, join
 from ..model.parameters import Parameter
 from ..model.tensors import part_of
 from .pin import FolderPin, PinnedRun
-from .tensor_files import Keyed, TensorsOut, Unchanged, read_step, read_up_to, restore_shards
+from .tensor_files import Keyed, OnDifference, TensorsOut, Unchanged, read_step, read_up_to, restore_shards
 
 
 class SaveWeights(FolderPin):
@@ -34,26 +34,28 @@ class SaveWeights(FolderPin):
 class RestoreWeights(FolderPin):
     """From the folder, and from a capture with whole tensors if there is one."""
 
-    def __init__(self, run: PinnedRun, folder: Path, capture: Path | None = None) -> None:
+    def __init__(
+        self, run: PinnedRun, folder: Path, capture: Path | None = None, audit: OnDifference | None = None
+    ) -> None:
         super().__init__(run, folder)
-        self._capture = capture
+        self._capture, self._audit = capture, audit
 
     def begin_step(self) -> None:
         session, index = self.run.session, self.run.index
         if self.run.is_recorded and (files := read_step(self._folder, index)):
             self.run.restored("weights")
             weights = read_step(self._capture, index) if self._capture else read_up_to(self._folder, index)
-            if not restore_parameters(weights, session.parameters):
+            if not restore_parameters(weights, session.parameters, self._audit):
                 self.run.caveat("weights", "its model has none of the job's parameters under their names")
-            restore_shards(files, buffers_of(session.modules, session.mesh, persistent_only=False))
+            restore_shards(files, buffers_of(session.modules, session.mesh, persistent_only=False), self._audit)
 
 
 def values_of(parameters: list[Parameter]) -> Keyed:
     return ((f"param/{parameter.name}", parameter.value()) for parameter in parameters)
 
 
-def restore_parameters(files: list[RankFile], parameters: list[Parameter]) -> int:
-    return restore_shards(files, ((f"param/{p.name}", part) for p in parameters for part in p.copies()))
+def restore_parameters(files: list[RankFile], parameters: list[Parameter], audit: OnDifference | None = None) -> int:
+    return restore_shards(files, ((f"param/{p.name}", part) for p in parameters for part in p.copies()), audit)
 
 
 def buffers_of(modules: list[Named], mesh: Mesh, persistent_only: bool) -> Keyed:

@@ -1,4 +1,4 @@
-"""The lines at which a loop changes its gradients in place, or clips them."""
+"""The lines at which a loop changes its gradients or weights in place, and clips or measures the gradients."""
 
 import bisect
 from functools import partial
@@ -16,32 +16,53 @@ _OPERATORS = (
     *(f"_foreach_{name}_.{other}" for name in ("mul", "div") for other in ("Tensor", "Scalar")),
     *("_foreach_add_.List", "_foreach_zero_", "zero_", "copy_", "clamp_", "nan_to_num_", "masked_fill_.Scalar"),
 )
+NORMS = (
+    *("linalg_vector_norm", "_foreach_norm.Scalar", "dot", "vdot"),
+    *("pow.Tensor_Scalar", "_foreach_pow.Scalar", "sqrt", "abs"),
+)
 
 
 class Changes:
     def __init__(self, parameters: list[Parameter]) -> None:
         self._parameters = parameters
         self._keys: dict[tuple[str, str], dict[str, None]] = {}  # by operator and line
-        self._held: list[tuple[int, int, str]] | None = None  # where each gradient begins and ends in memory
+        self._held: list[tuple[int, int, str]] | None = None  # where each tensor begins and ends in memory
+        self._of_gradients = self._of_weights = False
+        self.norm_line = self.clip_line = ""  # the first that takes a gradient's norm, and the last that clips
 
-    def observers(self) -> dict[str, Observer]:
-        """For the time between two passes, in which the gradients stay where they are."""
-        self._held = None
-        return {name: partial(self._change, name.partition(".")[0]) for name in _OPERATORS}
+    def observers(self, of_gradients: bool = True, of_weights: bool = False) -> dict[str, Observer]:
+        """For the time between two passes, in which the tensors stay where they are."""
+        self._held, self._of_gradients, self._of_weights = None, of_gradients, of_weights
+        changes = {name: partial(self._change, name.partition(".")[0]) for name in _OPERATORS}
+        return changes | dict.fromkeys(() if of_weights else NORMS, self._norm)
 
     def add_clip(self) -> None:
-        self._keys.setdefault(("clip", user_line()), {})
+        self.clip_line = user_line()
+        self._keys.setdefault(("clip", self.clip_line), {})
+
+    @property
+    def touched_gradients(self) -> bool:
+        return any(key.startswith("grad/") for keys in self._keys.values() for key in keys)
 
     def header(self) -> list[dict[str, Any]]:
         return [{"op": op, "at": at, "keys": list(keys)} for (op, at), keys in self._keys.items() if at]
 
+    def _norm(self, arguments: dict[str, Any]) -> None:
+        if not self.norm_line and self._keys_in(arguments["self"]):
+            self.norm_line = user_line()
+
     def _change(self, operator: str, arguments: dict[str, Any]) -> None:
+        if keys := self._keys_in(arguments["self"]):
+            self._keys.setdefault((operator, user_line()), {}).update(dict.fromkeys(keys))
+
+    def _keys_in(self, targets: Tensor | list[Tensor]) -> list[str]:
         if self._held is None:
-            spans = ((byte_range(p.raw_gradient()), f"grad/{p.name}") for p in self._parameters)
+            tensors = [(p.raw_gradient(), f"grad/{p.name}") for p in self._parameters if self._of_gradients]
+            tensors += [(p.tensor, f"updated/{p.name}") for p in self._parameters if self._of_weights]
+            spans = ((byte_range(tensor), key) for tensor, key in tensors)
             self._held = sorted((span.start, span.stop, key) for span, key in spans if span)
-        targets, keys = arguments["self"], []
+        keys = []
         for span in filter(None, map(byte_range, [targets] if isinstance(targets, Tensor) else targets)):
             first, end = (bisect.bisect(self._held, (address,)) for address in (span.start, span.stop))
             keys += [key for _, stop, key in self._held[max(first - 1, 0) : end] if stop > span.start]
-        if keys:
-            self._keys.setdefault((operator, user_line()), {}).update(dict.fromkeys(keys))
+        return keys

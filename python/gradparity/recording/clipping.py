@@ -11,12 +11,9 @@ from torch import Tensor
 
 from ..model.parameters import Parameter
 from ..model.tensors import byte_range, local_of
+from .changes import NORMS
 from .operators import Observer
 
-_NORMS = (
-    *("linalg_vector_norm", "_foreach_norm.Scalar", "dot", "vdot"),
-    *("pow.Tensor_Scalar", "_foreach_pow.Scalar", "sqrt", "abs"),
-)
 # With the name of the factor's argument, and its exponent.
 _SCALINGS = {
     "mul_.Tensor": ("other", 1),
@@ -90,7 +87,7 @@ class HandClip:
 
     def observers(self) -> dict[str, Observer]:
         scalings = {name: partial(self._scaling, *factor) for name, factor in _SCALINGS.items()}
-        return {**dict.fromkeys(_NORMS, self._norm), **scalings}
+        return {**dict.fromkeys(NORMS, self._norm), **scalings}
 
     def _norm(self, _: dict[str, Any]) -> None:
         self.saw_norm = True

@@ -54,6 +54,8 @@ class Contributions:
         self._open: dict[tuple[str, int, int], _Contribution] = {}  # by name, microbatch and block
         self._reached: set[str] = set()  # in this microbatch
         self._unreadable: set[str] = set()
+        self._in_buffers: dict[str, list[Tensor]] = {}  # the sums of each block of a `main_grad`, as the pass began
+        self._lengths: dict[str, Tensor] = {}
         self.latest: dict[str, Tensor] = {}  # by name, the buckets of all that the last backward pass gave
 
     def watch(self, parameters: list[Parameter], microbatch: int, scale: float, guard: Guard) -> None:
@@ -63,6 +65,11 @@ class Contributions:
         for parameter in parameters:
             if (leaf := parameter.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
                 by_leaf.setdefault(id(leaf), (leaf, []))[1].append(parameter)
+        self._in_buffers = {
+            parameter.name: [each.sums for each in self._sketches(parameter, buffer)]
+            for parameter in parameters
+            if (buffer := _fused_buffer(parameter.tensor, True)) is not None
+        }
         for leaf, members in by_leaf.values():
             self._hooks.callback(_hook_first(leaf, eager(guard(partial(self._arrive, leaf, members)))))
             # `autograd.grad` runs the first hook too, but accumulates nothing.
@@ -90,10 +97,16 @@ class Contributions:
             counts = {"microbatch": microbatch, "terms": own.terms, "added": own.added}
             self._file.add_contribution(name, *pack(own.sums, own.dtype, own.shape, own.fields | counts))
 
+    def are_zero(self) -> dict[str, bool]:
+        """For each parameter that the step's backward passes have reached, whether they gave it nothing else."""
+        lengths = torch.stack([each.cpu() for each in self._lengths.values()]).tolist() if self._lengths else []
+        return {name: length == 0 for name, length in zip(self._lengths, lengths, strict=True)}
+
     def forget(self, names: Iterable[str]) -> None:
         gone = set(names)
         self._open = {place: own for place, own in self._open.items() if place[0] not in gone}
         for name in gone:
+            self._lengths.pop(name, None)
             self._file.drop_contributions(name)
 
     def _arrive(self, leaf: Tensor, members: list[Parameter], gradient: Tensor | None) -> None:
@@ -101,25 +114,44 @@ class Contributions:
             return
         joins = leaf.grad is not None and leaf.grad.dtype == gradient.dtype
         for parameter in members:
-            name = parameter.name
-            try:
-                part = as_real(parameter.contribution(gradient))
-                values = readable(part.values)
-            except UnreadableError:
-                self._unreadable.add(name)
-                self.forget([name])
+            name, buffer = parameter.name, _fused_buffer(parameter.tensor)
+            if buffer is not None and name in self._in_buffers:
+                self._arriving[name] = self._added_to(buffer, parameter, gradient)
                 continue
-            # A wrapper sums the terms of a tensor axis as they are, before any cast.
-            added = math.prod(self._mesh.places()[axis][0] for axis in part.layout.partial) - 1
-            added += joins and (name in self._reached or not self._accumulation_declared)
-            scale = {} if self._scale == 1 else {"scale": self._scale}
-            self._arriving[name] = [
-                _Contribution(fold(block, place_of(block, fields)), block.dtype, block.shape, fields | scale, added)
-                for index, fields in part.layout.blocks()
-                if (block := values[index]).numel()
-            ]
+            self._arriving[name] = self._sketches(parameter, gradient)
+            for new in self._arriving[name]:
+                new.added += joins and (name in self._reached or not self._accumulation_declared)
         if self._by_hand:
             self._count(members, leaf)
+
+    def _sketches(self, parameter: Parameter, gradient: Tensor) -> list[_Contribution]:
+        try:
+            part = as_real(parameter.contribution(gradient))
+            values = readable(part.values)
+        except UnreadableError:
+            self._unreadable.add(parameter.name)
+            self.forget([parameter.name])
+            return []
+        # A wrapper sums the terms of a tensor axis as they are, before any cast.
+        added = math.prod(self._mesh.places()[axis][0] for axis in part.layout.partial) - 1
+        scale = {} if self._scale == 1 else {"scale": self._scale}
+        return [
+            _Contribution(fold(block, place_of(block, fields)), block.dtype, block.shape, fields | scale, added)
+            for index, fields in part.layout.blocks()
+            if (block := values[index]).numel()
+        ]
+
+    def _added_to(self, buffer: Tensor, parameter: Parameter, gradient: Tensor) -> list[_Contribution]:
+        """The buffer now, less the buffer before. Autograd's gradient is a dummy, unless the weight is tied."""
+        blocks, before = self._sketches(parameter, buffer), self._in_buffers[parameter.name]
+        self._in_buffers[parameter.name] = [block.sums.clone() for block in blocks]
+        tied = self._sketches(parameter, gradient) if getattr(parameter.tensor, "zero_out_wgrad", False) else []
+        for number, (block, sums) in enumerate(zip(blocks, before, strict=True)):
+            sums[:BUCKETS].neg_()
+            for term in (sums, *(each.sums for each in tied[number : number + 1])):
+                add(block.sums, term)
+                block.terms += 1
+        return blocks
 
     def _count(self, members: list[Parameter], _: Tensor) -> None:
         for name in (parameter.name for parameter in members if parameter.name not in self._unreadable):
@@ -127,12 +159,19 @@ class Contributions:
             self._reached.add(name)
             for block, new in enumerate(blocks):
                 self.latest[name] = self.latest.get(name, 0) + new.sums[:BUCKETS]
+                self._lengths[name] = self._lengths.get(name, 0) + new.sums[BUCKETS:].sum()
                 last = _last_microbatch(len(blocks), new.dtype)
                 new.shared = self._microbatch >= last
                 own = self._open.setdefault((name, min(self._microbatch, last), block), new)
                 if own is not new:
                     add(own.sums, new.sums)
-                    own.terms, own.added = own.terms + 1, own.added + new.added
+                    own.terms, own.added = own.terms + new.terms, own.added + new.added
+
+
+def _fused_buffer(weight: Tensor, may_be: bool = False) -> Tensor | None:
+    """The one into which a kernel has added the weight's gradient, as Megatron's do; or `may_be` about to."""
+    is_fused = getattr(weight, "grad_added_to_main_grad", False) or (may_be and weight.ndim > 1)
+    return getattr(weight, "main_grad", None) if is_fused else None
 
 
 def _hook_first(leaf: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], None]:

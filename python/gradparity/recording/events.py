@@ -16,6 +16,7 @@ from ..model.optimizers import unwrap_optimizers
 from .calls import Invocation
 from .input_gradients import InputGradHook
 from .lifecycle import Phase
+from .lines import user_line
 from .operators import eager
 from .rows import named_inputs, named_tensors
 from .session import Session
@@ -50,7 +51,8 @@ class Events:
         self._update_count = 0
         self._unrecorded = 0
         self._in_weights = False  # a backward pass for the weights alone, which repeats some of an earlier one
-        self._entry = next(named.module for named in session.modules if named.name == session.options.entry)
+        self._entry_name = session.options.entry
+        self._entry = next(named.module for named in session.modules if named.name == self._entry_name)
 
     @property
     def modules(self) -> list[Named]:
@@ -126,6 +128,8 @@ class Events:
                 self._session.tell(lambda each: each.before_model(invocation))
                 part = self._entry if part is None else part
                 inner = wrappers(part)[-1]
+                if any(part in wrappers(named.module)[1:] for named in self.modules if named.name == self._entry_name):
+                    step.lines["bypass"] = user_line()
                 arguments = ((), inputs(invocation)) if inputs else (invocation.args, invocation.kwargs)
                 self._session.begin_call(part, named_inputs(inner, *arguments))
                 step.precision.observe(self._session.options.entry, inner)
@@ -177,6 +181,7 @@ class Events:
             self._session.begin_forward()  # the loop calls `forward` itself, or the model's parts
         if self._session.step and (self._forwards or self._is_training()):
             self._session.step.precision.observe(name, module)
+            self._session.step.entered.add(name)
             if module._parameters:
                 self._session.step.routers.module = name
 
@@ -258,6 +263,7 @@ class Events:
         """`call` takes the norm of some gradients, and changes none."""
         if step := self._session.step:
             step.clips.by_hand.saw_norm = True
+            step.changes.norm_line = step.changes.norm_line or user_line()
         with self._clipping():
             return call()
 

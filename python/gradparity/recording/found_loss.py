@@ -65,6 +65,13 @@ class FoundLoss:
             scalar(root) / loss_scale, size / loss_scale, main_terms(reductions, self._count), tuple(reductions)
         )
 
+    def is_for_summing(self, ranks: int) -> bool:
+        """Whether the ranks' losses are to be added: they are plain sums, or means that are divided by the ranks."""
+        terms = [root.terms for root in self.roots if root is not None]
+        if all(each.kind == "sum" and not each.divisors for each in terms):
+            return bool(terms)
+        return math.isclose(sum(each.share * each.mean_of for each in terms) * ranks, 1, rel_tol=1e-5)
+
     def put_together(self, roots: list[Root], terms: list[int]) -> None:
         """In place of what was seen, where a reference has weighed several of the job's microbatches into each."""
         self.roots, self._recounts, self._targets = list(roots), {}, dict(enumerate(terms))

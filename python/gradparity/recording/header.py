@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..model.modules import classes_of
+from .audit import audits_header
 from .step import Step
 
 
@@ -26,6 +27,8 @@ def header_of(step: Step, aborted: str | None) -> dict[str, Any]:
         "weights_in_use": step.precision.weights_in_use(),
         "waiting": step.left_for_later,
         "changes": step.changes.header(),
+        "lines": _lines_of(step),
+        "audits": audits_header([*step.audits, *step.handles.audits()]),
         "classes": step.mesh.is_first_holder() and classes_of(step.modules),
         "skipped": step.skipped,
         "aborted": aborted,
@@ -49,6 +52,11 @@ def warnings_of(step: Step) -> Iterator[str]:
 
 def left_out_of(step: Step) -> dict[str, str]:
     return step.left_out | ({} if step.options.balance else {"contributions": "balance=False"})
+
+
+def _lines_of(step: Step) -> dict[str, str]:
+    only_measured = not (step.changes.clip_line or step.clips.declared) and step.changes.norm_line
+    return step.lines | ({"norm": only_measured} if only_measured else {})
 
 
 def _replay_hints(step: Step) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..capture.files import file_name, read_header
+from ..capture.files import file_name
 from ..capture.writer import amend_header
 from ..errors import GradparityError, InputError, RecordingError, brief, say
 from ..model.mesh import Mesh, MeshSource
@@ -24,6 +24,7 @@ from .callbacks import RecorderCallbacks
 from .calls import Plan
 from .context import find_context_axes
 from .destination import Destination
+from .handles import Handles
 from .header import header_of
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
@@ -60,7 +61,7 @@ class Session:
         self.life = LifeCycle(first_step)
         self._logged_early: set[str] = set()  # the names that the open step was given before its update
         self.optimizer_steps = OptimizerSteps(optimizers)
-        self._watches: dict[str, Watch | Intercept] = {}
+        self._watches: dict[str, Watch | Intercept | Handles] = {}
         self._early = EarlyCalls()
 
     @property
@@ -121,16 +122,6 @@ class Session:
         self._steps = range(index, index + len(self._steps))
         self._watch_early()
 
-    def cut_back(self, last: int, why: str) -> None:
-        """Ends a finished capture with an earlier step than planned."""
-        for index in [index for index in self.written if index > last]:
-            (self.destination.folder / file_name(index, self.mesh.rank)).unlink()
-            self.written.remove(index)
-        if last in self.written:
-            path = self.destination.folder / file_name(last, self.mesh.rank)
-            warnings = [*read_header(path)[0].get("warnings", ()), why]
-            amend_header(path, self.destination.run, {"last_step": last, "ended_early": False, "warnings": warnings})
-
     def _announcement(self) -> str:
         size = expected_bytes(self.modules, self.parameters, self.optimizers, self._steps, self.options)
         return announcement(self.destination.folder, self._steps, self.mesh, size, self.options)
@@ -179,6 +170,8 @@ class Session:
             if self.mesh.world_size > 1:
                 self.step.trace.adopt(early)
                 self._watch("c10d", self.step.trace.observers())
+                self._watches["handles"] = self.step.handles
+                self.step.handles.watch()
             self._watches["aten:topk"] = Intercept(["topk"], self._top_k)
             if self.step.found_loss:
                 self._watch("aten:loss", self.step.found_loss.observers())
@@ -221,7 +214,7 @@ class Session:
 
     def end_backward(self) -> None:
         if self.step:
-            self.step.batch.end_backward()
+            self.step.end_backward()
             self.tell(lambda each: each.end_backward())
         self.enter(Phase.SYNC)
 
@@ -243,10 +236,8 @@ class Session:
         self.enter(Phase.UPDATE)
         self.optimizer_steps.stepped.append(optimizer)
         if self.step:
-            self.tell(lambda each: each.before_update(optimizer))
-            self.step.take_state(optimizer)
-            self.step.before_update(optimizer, self.optimizer_steps.waiting(self.parameters))
-            self.tell(lambda each: each.at_update(optimizer))
+            waiting = self.optimizer_steps.waiting(self.parameters)
+            self._begin_update(self.step, optimizer, functools.partial(self.step.before_update, later=waiting))
 
     def before_engine_update(self) -> None:
         self.ensure_step(forward_has_run=True)
@@ -257,10 +248,13 @@ class Session:
 
     def before_inner_update(self, optimizer: Optimizer) -> None:
         if self.step:
-            self.tell(lambda each: each.before_update(optimizer))
-            self.step.take_state(optimizer)
-            self.step.before_inner_update(optimizer)
-            self.tell(lambda each: each.at_update(optimizer))
+            self._begin_update(self.step, optimizer, self.step.before_inner_update)
+
+    def _begin_update(self, step: Step, optimizer: Optimizer, take_gradients: Callable[[Optimizer], None]) -> None:
+        self.tell(lambda each: each.before_update(optimizer))
+        step.take_state(optimizer)
+        take_gradients(optimizer)
+        self.tell(lambda each: each.at_update(optimizer))
 
     def after_engine_update(self, outcome: Callable[[], EngineUpdate]) -> None:
         if self.step:
@@ -268,6 +262,8 @@ class Session:
         self.after_update()
 
     def after_update(self) -> None:
+        if self.step:
+            self.step.after_update()
         self.enter(Phase.UPDATED)
         if self.optimizer_steps.all_stepped:
             self._unwatch("c10d")
@@ -322,9 +318,12 @@ class Session:
     def _watch_gradients(self) -> None:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self.life.phase is Phase.SYNC:
-            self._watch("aten", together(self.step.changes.observers(), self.step.clips.by_hand.observers()))
-        elif self.step and self.life.phase is Phase.UPDATED and not self.optimizer_steps.all_stepped:
-            self._watch("aten", self.step.changes.observers())
+            if "aten" not in self._watches:
+                changes = self.step.changes.observers()
+                uses = dict.fromkeys(changes, self.step.handles.observe)
+                self._watch("aten", together(changes, self.step.clips.by_hand.observers(), uses))
+        elif self.step and self.life.phase is Phase.UPDATED:
+            self._watch("aten", self.step.changes.observers(not self.optimizer_steps.all_stepped, of_weights=True))
         else:
             self._unwatch("aten")
 

@@ -43,6 +43,7 @@ _OPERATORS = {
 }
 # With the argument that names the other end, by its index in the group.
 _TRANSFERS = {"send": ("send", "dst"), "recv_": ("receive", "src"), "recv_any_source_": ("receive", None)}
+_MOST_SCALARS = 16
 _REDUCTIONS = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min"}
 
 
@@ -102,6 +103,8 @@ class CollectiveTrace:
             if parameter.unit is not None and parameter.tensor.requires_grad:
                 self._by_unit.setdefault(id(parameter.unit), []).append(f"grad/{parameter.name}")
         self._carried: list[str] | None = None
+        self._before_update = 0  # calls
+        self._scattered: dict[str, list[str]] = {}  # the axes over which a backward hook has reduced a gradient's copy
         self._reduced: set[tuple[str, str, int | None]] = set()
 
     def observers(self) -> dict[str, Observer]:
@@ -118,6 +121,29 @@ class CollectiveTrace:
             yield
         finally:
             self._carried = None
+
+    def begin_update(self) -> None:
+        self._before_update = len(self.calls)
+
+    def has_shared_in_update(self) -> bool:
+        """Whether the optimizer has exchanged more than a few numbers over a data axis."""
+        calls = self._over_data(self.calls[self._before_update :])
+        return bool(self._scattered) or any(call.get("elements", 0) > _MOST_SCALARS for call in calls)
+
+    def axes_reduced_late(self, parameters: list[Parameter]) -> list[str]:
+        """Those over which an optimizer has just reduced as much as these gradients, where nothing had before."""
+        if parameters and all(parameter.name in self._scattered for parameter in parameters):
+            return self._scattered[parameters[0].name]
+        elements = sum(parameter.tensor.numel() for parameter in parameters)
+        early, late = (
+            [call for call in self._over_data(calls) if "reduce" in call and call["phase"] in phases]
+            for calls, phases in ((self.calls, ("backward", "sync")), (self.calls[self._before_update :], ("update",)))
+        )
+        before, now = (sum(call["elements"] for call in calls) for calls in (early, late))
+        return max(late, key=lambda call: call["elements"])["axes"] if before < elements <= now else []
+
+    def _over_data(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [call for call in calls if call["axes"] and set(call["axes"]) <= set(self._mesh.names("data"))]
 
     def _placed(self, call: dict[str, Any], group: dist.ProcessGroup) -> dict[str, Any]:
         if "peer" in call:
@@ -137,6 +163,10 @@ class CollectiveTrace:
             call["microbatch"] = self._life.microbatch
         if phase is Phase.CLIP and call["op"] == "all_reduce" and call["elements"] == 1:
             self.clip_scalar = tensors[0]
+        if phase is Phase.BACKWARD and call["op"] == "reduce_scatter" and self._over_data([call]):
+            own = (p for p in self._parameters if p.unit is None and byte_range(p.tensor.grad))
+            spans = list(map(byte_range, tensors))
+            self._scattered |= {p.name: call["axes"] for p in own if byte_range(p.tensor.grad) in spans}
         if keys := self._keys(call["op"], call["axes"], tensors):
             call["keys"] = keys
         self.calls.append(call)

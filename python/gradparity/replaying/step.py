@@ -81,7 +81,7 @@ def replay_step(
     pins = [
         RestoreWeights(pinned, capture),
         RestoreOptimizer(pinned, capture),
-        RestoreSettings(pinned, capture, notes_rate=False),  # a replay has no scheduler of its own
+        RestoreSettings(pinned, capture),  # a replay has no scheduler of its own
         CapturedBatch(pinned, {name: batch.tensors[name] for name in keys_of(files, "input")}),
         RestoreRouting.of_capture(pinned, files),
     ]

@@ -21,7 +21,9 @@ from ..pins.generators import Generators
 from ..pins.microbatches import checksum_of, kinds_of
 from ..pins.outputs import Sample, differentiable
 from ..pins.sums import JobSums
+from ..recording.audit import Audit
 from ..recording.found_loss import Root
+from ..recording.lines import user_line
 from ..recording.loss_terms import main_terms, reductions_of
 from ..recording.step import Step
 from .buffers import LoopChanges, SharedBuffers
@@ -95,6 +97,7 @@ class StepReplay:
         terms = own.with_own_counts(described.terms)
         weighing = weigh(terms, own.counts, members[len(self._roots)], members, known)
         self._take_weights(step, group, weighing)
+        self._audit_accumulation(described)
         if weighing.multiple and len(group) > 1 and not own.divides_by_size(weighing.multiple):
             self.outcome.guessed = weighing.multiple
         self._factor = rounded(theirs.root.terms.share / described.terms.share)
@@ -163,6 +166,15 @@ class StepReplay:
             if by_its_own and are_close(first.share / own.terms.share, len(batches.ranks)):
                 batches.per_pass, batches.joins_from = 1, math.inf
                 self.groups = grouped(self.pieces, 1, len(batches.ranks))
+
+    def _audit_accumulation(self, own: Root) -> None:
+        """Both runs add their microbatches' means up, and neither divides afterwards."""
+        is_plain_mean = own.terms.kind == "mean" and are_close(own.terms.share * own.terms.mean_of, 1)
+        count, run = len(self.groups), self._batches.run
+        if count > 1 and is_plain_mean and are_close(self._job_factor * len(self._batches.ranks), 1):
+            text = f"the means of {count} microbatches are accumulated with no division, in one process too"
+            audit = Audit("loss", text, at=user_line(), help=f"the gradients are {count} times those of one batch")
+            run.audits += [] if audit in run.audits else [audit]
 
     def _take_weights(self, step: Step, group: list[Piece], weighing: Weighing) -> None:
         outcome, weights = self.outcome, [rounded(weight) for weight in weighing.weights]

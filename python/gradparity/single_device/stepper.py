@@ -105,7 +105,7 @@ class Stepper(Pin):
             if count and all_ranks % count == 0 and not self._batches.is_settled:
                 self._restarts.take_per_pass(all_ranks // count)
             self._obstacle = f"it makes {count} backward passes in a step, and the job's ranks {all_ranks} together"
-        if replay.outcome.is_sum and any(change["keys"] for change in step.changes.header()):
+        if replay.outcome.is_sum and step.changes.touched_gradients:
             self._obstacle = self._obstacle or "the loss is a sum, and its gradients are scaled afterwards"
         if self._obstacle:
             self._restarts.join_batches(self._obstacle)

@@ -1,0 +1,77 @@
+"""Audits the modules that a loop updates beside its optimizer, such as a moving average or a teacher."""
+
+from collections import Counter
+from contextlib import suppress
+
+from ..errors import GradparityError
+from ..model.modules import wrappers
+from ..model.parameters import Parameter
+from ..model.sharded import ShardedModel
+from ..pins.batches import RestoreBatches
+from ..pins.companions import Companions, RestoreCompanions
+from ..pins.pin import Pin
+from ..pins.saved_inputs import SavedInputs
+from ..pins.tensor_files import Unchanged
+from ..pins.weights import values_of
+from ..recording.audit import Audit
+from ..recording.step import Step
+
+_INSIDE = "inside"
+
+
+class WatchCopies(Pin):
+    """Notes which of them have changed from the start of one step to that of the next."""
+
+    def __init__(self, companions: Companions, seen: SavedInputs) -> None:
+        super().__init__(companions.run)
+        self._companions, self.seen = companions, seen
+        self._inside: list[Parameter] = []  # of the model
+        self._unchanged: dict[str, Unchanged] = {}
+        self.names = {_INSIDE: "the copy of the weights inside the model"}  # by structure
+
+    def begin_step(self) -> None:
+        if not self.run.is_recorded:
+            return
+        copies = {_INSIDE: self._inside} if self._inside else {}
+        for name, module in self._companions.found:
+            with suppress(GradparityError):
+                copies[name] = ShardedModel(module, None, {}).parameters
+                self.names[name.partition(".")[0]] = f"a {type(wrappers(module)[-1]).__name__} beside the trained model"
+        changed = self.seen.changed_copies[self.run.index] = Counter()
+        for name, parameters in copies.items():
+            structure, is_new = name.partition(".")[0], name not in self._unchanged
+            with suppress(GradparityError):
+                others = list(self._unchanged.setdefault(name, Unchanged()).left_out_of(values_of(parameters)))
+                changed[structure] += bool(others) and not is_new
+                self.seen.copies[structure] += is_new and any(part.values.numel() for _, part in others)
+
+    def end_step(self, step: Step) -> dict[str, object]:
+        self._inside = step.idle_copies
+        return {}
+
+
+class AuditCopies(WatchCopies):
+    def __init__(self, companions: RestoreCompanions, batches: RestoreBatches) -> None:
+        super().__init__(companions, SavedInputs())
+        companions.on_restored = self._start_anew
+        self._ranks = [saved for ranks in batches.ranks for saved in ranks]
+
+    def _start_anew(self, name: str, model: ShardedModel) -> None:
+        """What a pin does to it is no change by the loop."""
+        list(self._unchanged.get(name, Unchanged()).left_out_of(values_of(model.parameters)))
+
+    def finish(self) -> None:
+        steps = self.seen.changed_copies
+        for structure, name in self.names.items():
+            wanted = max((changed[structure] for changed in steps.values()), default=0)
+            holders = [saved for saved in self._ranks if saved.copies[structure] >= self.seen.copies[structure]]
+            stale = [
+                saved.rank
+                for saved in holders
+                if steps.keys() <= saved.changed_copies.keys()
+                and max(changed[structure] for changed in saved.changed_copies.values()) < wanted
+            ]
+            if stale:
+                where = "any rank" if len(stale) == len(holders) else f"rank {stale[0]}, which holds it too"
+                text = f"one process updates {name}, and in the job it does not change on {where}"
+                self.run.audits.append(Audit("copies", text, "stale_copy", self.run.start))

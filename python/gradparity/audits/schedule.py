@@ -1,0 +1,83 @@
+"""Audits the learning rate, and how often its scheduler is stepped."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ..patching import Patches
+from ..pins.batches import RestoreBatches
+from ..pins.pin import Pin, PinnedRun
+from ..pins.saved_inputs import Ticks
+from ..recording.audit import Audit
+from ..recording.lines import user_line
+
+
+class WatchSchedule(Pin):
+    """Comes before any pin that changes the rate."""
+
+    def __init__(self, run: PinnedRun, ticks: dict[int, Ticks]) -> None:
+        super().__init__(run)
+        self.ticks = ticks  # by step
+        self._counts: Counter[tuple[int, int]] = Counter()  # by the step that they lead to, and the scheduler
+        self._at = ""
+        self._lengths: set[int] = set()
+        Patches().wrap(LRScheduler, "step", self._tick, traceable=True)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        index = self.run.index
+        earlier = self.ticks[index].rates if index in self.ticks else ()
+        rates = (*earlier, *(float(group.get("lr") or 0) for group in optimizer.param_groups))
+        count = max((count for (step, _), count in self._counts.items() if step == index > 0), default=0)
+        self.ticks[index] = Ticks(rates, count, self._at, frozenset(self._lengths))
+
+    def _tick(self, step: Callable[..., None], scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+        run = self.run
+        if run.index >= 0:
+            self._counts[run.index + run.session.life.updated, id(scheduler)] += 1
+            self._at = user_line()
+            self._lengths.update(_whole_numbers_in(scheduler))
+        step(scheduler, *args, **kwargs)
+
+
+def _whole_numbers_in(scheduler: LRScheduler) -> Iterator[int]:
+    values = [value for name, value in vars(scheduler).items() if name not in ("last_epoch", "_step_count")]
+    for function in getattr(scheduler, "lr_lambdas", ()):
+        values += getattr(function, "keywords", {}).values()
+        values += (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
+    return (value for value in values if type(value) is int)
+
+
+class AuditSchedule(WatchSchedule):
+    def __init__(self, batches: RestoreBatches) -> None:
+        super().__init__(batches.run, {})
+        self._batches = batches
+
+    def finish(self) -> None:
+        job = self._batches.first_rank.schedule
+        for step, own, theirs in ((step, own, job[step]) for step, own in self.ticks.items() if step in job):
+            mine, taken = (max(ticks.rates, default=0) for ticks in (own, theirs))
+            if math.isclose(mine, taken, rel_tol=1e-9):
+                continue
+            rates = f"the job's learning rate in step {step} is {taken:g}, and one process's is {mine:g}"
+            if theirs.count > own.count > 0 and not self._counts_epochs(step, own, theirs):
+                text = f"{rates}: its scheduler is stepped {theirs.count} times in a step, and not {own.count}"
+                self.run.audits.append(Audit("settings", text, "wrong_schedule", step, theirs.at))
+            else:
+                self.run.audits.append(Audit("settings", rates, help="the reference took the job's"))
+            return
+
+    def _counts_epochs(self, step: int, own: Ticks, theirs: Ticks) -> bool:
+        """Whether the schedule lasts whole epochs, which the job's ranks together get through in fewer steps."""
+        batches = self._batches
+        for source, facts in batches.loaders.facts.items():
+            job = batches.first_rank.loaders.get(batches.job_source(source))
+            if job and job.batches and facts.batches and round(facts.batches / job.batches) * own.count == theirs.count:
+                updates = facts.batches / max(1, len(batches.first_rank.forwards.get(step, ())))
+                epochs = {max(1, math.floor(updates)), math.ceil(updates), facts.batches}
+                if any(length and length % epoch == 0 for length in own.lengths & theirs.lengths for epoch in epochs):
+                    return True
+        return False

@@ -1,0 +1,143 @@
+"""Infers the layout of a job that no framework shards, from what its ranks hold and from the whole model's shapes.
+
+A layout is JSON: `axes`, the slowest first, and `splits`, by the parameter's name.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.files import list_files, read_header
+from ..capture.layout import Split
+from ..capture.reader import RankFile, assemble
+from ..errors import GradparityError
+from ..model.mesh import Axis
+from ..model.parameters import Parameter, Placement
+from ..pins.saved_inputs import SavedInputs
+from ..pins.tensor_files import read_step
+
+Shapes = dict[str, list[int]]
+_NAMES = {"data": "dp", "tensor": "tp", "pipeline": "pp"}
+_MOST_SECTIONS = 4
+
+
+def axes_in(layout: dict[str, Any] | None) -> list[Axis] | None:
+    return [Axis(**axis) for axis in layout["axes"]] if layout else None
+
+
+def placement_in(layout: dict[str, Any] | None) -> Placement | None:
+    splits = {name: Split(**split) for name, split in layout["splits"].items()} if layout else {}
+    return (lambda name, _: splits.get(name)) if splits else None
+
+
+def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict[str, Any] | None:
+    """None unless the job's ranks hold parts of the model, in a way that fits one layout."""
+    files = list_files(capture)
+    first = min(step for step, _ in files)
+    headers = [read_header(path)[0] for (step, _), path in sorted(files.items()) if step == first]
+    held = [_shapes_in(header) for header in headers]
+    whole = {parameter.name: list(parameter.value().layout.shape) for parameter in parameters}
+    cuts = _cuts(held, whole)
+    counts = {count for _, count in (cuts or {}).values()}
+    if cuts is None or len(counts) > 1:
+        return None
+    sizes = {"tensor": max(counts, default=1), "pipeline": len({frozenset(shapes) for shapes in held})}
+    saved: list[SavedInputs] = [torch.load(pins / f"{rank}.inputs", weights_only=False) for rank in range(len(held))]
+    fitting = [axes for axes in _meshes(saved[0].axes, sizes) if _fits(axes, held)]
+    if not fitting:
+        return None
+    axes = max(fitting, key=lambda axes: _count_alike(axes, saved))
+    axis = next((axis for axis in axes if axis.role == "tensor"), None)
+    own = {parameter.name: parameter.value().values for parameter in parameters}
+    shards = _files_with_weights(capture, first) if axis else []
+    splits = {
+        name: asdict(_split_of(own[name], _shards_of(name, shards, axis), axis, dim))
+        for name, (dim, _) in cuts.items()
+        if axis
+    }
+    return {"axes": [asdict(axis) for axis in axes], "splits": splits}
+
+
+def _shapes_in(header: dict[str, Any]) -> Shapes:
+    weights = (entry for entry in header["tensors"] if entry["key"].startswith("param/"))
+    return {entry["key"].removeprefix("param/"): entry["shape"] for entry in weights}
+
+
+def _cuts(held: list[Shapes], whole: Shapes) -> dict[str, tuple[int, int]] | None:
+    """For each weight that is cut, the dimension and the number of equal parts. None if one fits no such cut."""
+    cuts: dict[str, tuple[int, int]] = {}
+    for name, shape in (item for shapes in held for item in shapes.items()):
+        if len(whole.get(name, ())) != len(shape):
+            return None
+        dims = [dim for dim, size in enumerate(shape) if size != whole[name][dim]]
+        if len(dims) > 1 or any(not shape[dim] or whole[name][dim] % shape[dim] for dim in dims):
+            return None
+        for dim in dims:
+            cuts[name] = dim, whole[name][dim] // shape[dim]
+    return cuts
+
+
+def _meshes(known: list[Axis], sizes: dict[str, int]) -> Iterator[list[Axis]]:
+    """Every way to cut one unexplained axis into those that are missing, the usual order first."""
+    for place, axis in enumerate(known):
+        missing = {role: size for role, size in sizes.items() if size > 1 and all(a.role != role for a in known)}
+        if axis.is_explained or not missing or axis.size % math.prod(missing.values()):
+            continue
+        parts = {"data": axis.size // math.prod(missing.values())} | dict(sorted(missing.items()))
+        for order in itertools.permutations(role for role, size in parts.items() if size > 1):
+            new = [
+                Axis(_NAMES[role], role, parts[role], axis.stride * math.prod(parts[r] for r in order[index + 1 :]))
+                for index, role in enumerate(order)
+            ]
+            taken = {other.name for other in known if other is not axis}
+            new = [replace(each, name=each.name + "_by_hand") if each.name in taken else each for each in new]
+            yield [*known[:place], *new, *known[place + 1 :]]
+
+
+def _neighbours(axis: Axis, ranks: int) -> Iterator[tuple[int, int]]:
+    return ((rank - axis.stride, rank) for rank in range(ranks) if axis.index_of(rank))
+
+
+def _fits(axes: list[Axis], held: list[Shapes]) -> bool:
+    """Stages hold other weights than their neighbours, and no other axis's ranks do."""
+    return all(
+        (held[a].keys() != held[b].keys()) == (axis.role == "pipeline")
+        for axis in axes
+        for a, b in _neighbours(axis, len(held))
+    )
+
+
+def _count_alike(axes: list[Axis], saved: list[SavedInputs]) -> int:
+    """The pairs of ranks on a tensor axis whose first forward passes got the same inputs."""
+    inputs = [next(iter(each.forwards.values()))[0].inputs if each.forwards else {} for each in saved]
+    pairs = (pair for axis in axes if axis.role == "tensor" for pair in _neighbours(axis, len(saved)))
+    return sum(all(own.equal(inputs[b].get(name, own[:0])) for name, own in inputs[a].items()) for a, b in pairs)
+
+
+def _files_with_weights(capture: Path, step: int) -> list[RankFile]:
+    try:
+        return read_step(capture, step)
+    except GradparityError:  # it has sketches
+        return []
+
+
+def _shards_of(name: str, files: list[RankFile], axis: Axis) -> list[Tensor]:
+    key = f"param/{name}"
+    first = next((rank for rank, file in enumerate(files) if key in file.entries), None)
+    return [] if first is None else [assemble([file], key) for file in files[first :: axis.stride][: axis.size]]
+
+
+def _split_of(whole: Tensor, shards: list[Tensor], axis: Axis, dim: int) -> Split:
+    """A fused weight's sections show where the job was cut from the same values as the reference has."""
+    size = whole.shape[dim]
+    for count in (count for count in range(2, _MOST_SECTIONS + 1) if shards and size % (count * axis.size) == 0):
+        first = torch.cat([section.chunk(axis.size, dim)[0] for section in whole.chunk(count, dim)], dim)
+        if shards[0].equal(first.to(shards[0])) and not shards[0].equal(whole.chunk(axis.size, dim)[0].to(shards[0])):
+            return Split(axis.name, dim, [size // count] * count)
+    return Split(axis.name, dim)
