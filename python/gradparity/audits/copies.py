@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from ..errors import GradparityError
 from ..model.modules import wrappers
-from ..model.parameters import Parameter
 from ..model.sharded import ShardedModel
 from ..pins.batches import RestoreBatches
 from ..pins.companions import Companions, RestoreCompanions
@@ -25,14 +24,14 @@ class WatchCopies(Pin):
     def __init__(self, companions: Companions, seen: SavedInputs) -> None:
         super().__init__(companions.run)
         self._companions, self.seen = companions, seen
-        self._inside: list[Parameter] = []  # of the model
+        self._last: Step | None = None
         self._unchanged: dict[str, Unchanged] = {}
         self.names = {_INSIDE: "the copy of the weights inside the model"}  # by structure
 
     def begin_step(self) -> None:
         if not self.run.is_recorded:
             return
-        copies = {_INSIDE: self._inside} if self._inside else {}
+        copies = {_INSIDE: self._last.idle_copies} if self._last and self._last.idle_copies else {}
         for name, module in self._companions.found:
             with suppress(GradparityError):
                 copies[name] = ShardedModel(module, None, {}).parameters
@@ -46,7 +45,7 @@ class WatchCopies(Pin):
                 self.seen.copies[structure] += is_new and any(part.values.numel() for _, part in others)
 
     def end_step(self, step: Step) -> dict[str, object]:
-        self._inside = step.idle_copies
+        self._last = step
         return {}
 
 

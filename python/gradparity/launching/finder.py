@@ -60,6 +60,18 @@ class Finder:
         for module, load in dormant().items():
             when_imported(module, partial(self._ask_later, load))
 
+    def follow_forward(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        """Has `call(forward, *args, **kwargs)` make each direct call of the module's `forward`, which no hook sees."""
+
+        def around(forward: Callable[..., Any], own: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if own is not module:
+                return forward(own, *args, **kwargs)
+            if not self._done and torch.is_grad_enabled():
+                self._guarded(self._consider, module)
+            return call(partial(forward, own), *args, **kwargs)
+
+        Patches().wrap(type(module), "forward", around)
+
     def _ask(self, adapter: AdapterPart) -> None:
         if isinstance(adapter, Trainer):
             adapter.find_model(lambda model: self._guarded(self._begin, model, model), self._patches)
@@ -96,6 +108,13 @@ class Finder:
             self._done = True
             self._patches.remove()
             self._found(model, called)
+
+
+def outermost_around(tensors: list[torch.Tensor]) -> nn.Module | None:
+    """The largest module that holds the first of them."""
+    modules = (module for module in instances_of(nn.Module) if "_modules" in vars(module))
+    holders = [module for module in modules if any(own is tensors[0] for own in nn.Module.parameters(module))]
+    return max(holders, key=lambda module: len(list(module.modules())), default=None)
 
 
 def _roots(modules: list[nn.Module], called: nn.Module, held: list[int]) -> list[nn.Module]:

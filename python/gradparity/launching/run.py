@@ -1,6 +1,7 @@
 """One rank's recording under the launcher: begins it, and stops the job after the last step."""
 
 import atexit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from ..capture.files import WHOLE_MODEL, file_name, read_header
 from ..capture.patterns import Patterns
 from ..capture.writer import amend_header
 from ..errors import GradparityError, brief
+from ..model.optimizers import held_tensors
 from ..model.sharded import ShardedModel
 from ..pins.loaders import Loaders
 from ..pins.pin import Pin, PinnedRun
@@ -23,7 +25,7 @@ from ..recording.session import Session
 from ..recording.step import Step
 from . import ranks
 from .by_hand import axes_in, placement_in
-from .finder import Finder, find_blocks
+from .finder import Finder, find_blocks, outermost_around
 from .job import Job
 
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
@@ -41,9 +43,19 @@ class Run(PinnedRun):
         self.loaders: Loaders | None = None
         self.header: dict[str, Any] = {"recorded_by": "launcher"}
         self.is_over = False
+        self._events: Events | None = None
+        roles = [*(axis.role for axis in axes_in(job.layout) or ()), *dict(job.roles).values()]
+        self._may_call_forward = "pipeline" in roles
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.finder.add_optimizer(optimizer)
+        # A schedule that is written by hand often calls its stage's `forward` itself.
+        if self._may_call_forward and (stage := outermost_around(held_tensors(optimizer))):
+            self._may_call_forward = False
+            self.finder.follow_forward(stage, self._call_forward)
+
+    def _call_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._events.call_model(forward, forward, args, kwargs) if self._events else forward(*args, **kwargs)
 
     def add_loader(self, iterator: Any) -> None:
         if self.loaders:
@@ -155,7 +167,8 @@ class Run(PinnedRun):
         steps = range(job.start, job.start + (job.steps or LEAST_STEPS))
         optimizers = self.finder.separate_optimizers(root)
         self.session = Session(NewDestination(job.out, False), model, optimizers, steps, options, [*self.pins, self])
-        self.attach(Recording(self.session).open())
+        self._events = Recording(self.session).open()
+        self.attach(self._events)
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:

@@ -33,4 +33,5 @@ def silence(scratch: Path) -> None:
 
 
 def _wrapping(name: str, around: Callable[..., Any]) -> Callable[[Any], None]:
-    return lambda module: Patches().wrap(module, name, around, traceable=True)
+    # A folder of old runs may be imported under the same name, as an empty package.
+    return lambda module: Patches().wrap(module, name, around, traceable=True) if hasattr(module, name) else None

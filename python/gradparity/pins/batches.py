@@ -54,6 +54,9 @@ class SaveBatches(Pin):
         self.inputs.forwards.setdefault(self.run.index, []).append(self.forward)
         return replace(plan, pools=self.inputs.pools)
 
+    def end_forward(self, step: Step) -> None:
+        self.forward.is_part = step.batch.has_part_of_the_rows
+
     def after_update(self) -> None:
         self.inputs.counts.setdefault(self.run.index, {}).update(self.loaders.counts)
 

@@ -100,6 +100,8 @@ class SaveMicrobatches(Pin):
     def after_model(self, invocation: Invocation) -> None:
         if self.run.session.mesh.size("context") > 1:  # which the first call may have shown
             self._give_up("no rank of a context axis has a whole microbatch")
+        if (step := self.run.session.step) and step.batch.has_part_of_the_rows:
+            self._give_up("no rank of the tensor axis has a whole microbatch")
         if self._is_saving():
             call = self._open.calls[-1]
             call.sample = Sample.of(invocation.output)

@@ -29,6 +29,9 @@ class JoinedPass:
 
 def join_pass(forwards: list[Forward], order: str | None) -> JoinedPass:
     """`order` is how a context axis is taken to have cut the rows, which the candidate may not have known."""
+    if forwards[0].is_part:
+        rows = {name: torch.cat([forward.inputs[name] for forward in forwards]) for name in forwards[0].inputs}
+        forwards = [replace(forward, inputs=rows) for forward in forwards]
     groups: dict[Cut | None, list[Forward]] = {}
     for forward in forwards:
         groups.setdefault(forward.cut, []).append(forward)

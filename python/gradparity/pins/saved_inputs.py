@@ -28,6 +28,7 @@ class Forward:
     number: int = 0  # among that stage's
     length: int | None = None
     cut: Cut | None = None
+    is_part: bool = False  # the other ranks of its tensor axis had other rows
 
     @property
     def rows(self) -> int:

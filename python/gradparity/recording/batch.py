@@ -42,6 +42,7 @@ class Batch:
 
     def __init__(self, mesh: Mesh, options: Options, wants: Callable[[str], bool], left_out: dict[str, str]) -> None:
         self.forwards = 0
+        self.has_part_of_the_rows = False  # of those that a tensor axis computes with, which no entry can place
         self._mesh, self._options, self._wants, self._left_out = mesh, options, wants, left_out
         self.call = Call({})  # the last
         self._passes: Counter[int] = Counter()  # by stage
@@ -176,6 +177,9 @@ class Batch:
                     kept[forward] = self._sketched(output) or replace(output, values=on_host(output.values))
 
     def inputs(self) -> Iterator[Item]:
+        if self.has_part_of_the_rows:
+            self._left_out["input/*"] = "each rank of the tensor axis has its own rows"
+            return
         dim = self._options.row_dim
         for name in [name for name in self._logged if name not in self._inputs and name not in self._arguments]:
             for tensor in self._logged[name]:
@@ -202,7 +206,7 @@ class Batch:
         """Without a scale, as after an error, the gradients are incomplete and left out."""
         dim = self._options.row_dim
         self.end_backward()
-        for key, parts in self._outputs.items():
+        for key, parts in () if self.has_part_of_the_rows else self._outputs.items():
             kind, _, name = key.partition("/")
             follows = f"activation/{name}" if kind == "activation_grad" else key
             if {key, follows} & self._left_out.keys() or (kind != "activation" and gradient_scale is None):

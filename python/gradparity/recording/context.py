@@ -1,6 +1,8 @@
-"""Which positions of each row a rank has, where a context axis cuts them."""
+"""Which positions of each row a rank has, where a context axis cuts them, and whether a tensor axis cuts the rows."""
 
 from dataclasses import dataclass, replace
+from hashlib import blake2b
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from ..model.tensors import Part, UnreadableError, local_of
 
 ORDERS = ("contiguous", "zigzag")
 _PEER_SECONDS = 60
+_COMPARED = 1024  # values of each input
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,18 @@ def find_context_axes(inputs: dict[str, Tensor], mesh: Mesh, run: str) -> list[s
         if order
         and all(peers.read(run, f"order/{name}", rank, _PEER_SECONDS) == order for rank in mesh.ranks_along(name))
     ]
+
+
+def cuts_rows(inputs: dict[str, Tensor], calls: list[dict[str, Any]], mesh: Mesh, run: str) -> bool:
+    """Whether the ranks of a tensor axis each gave the model other rows, which it began by gathering."""
+    axes = mesh.names("tensor")
+    own = (call for call in calls if call["phase"] == "forward" and call["axes"] == axes)
+    if len(axes) != 1 or mesh.size("pipeline", "context") > 1 or next(own, {}).get("op") != "all_gather":
+        return False
+    plain = (values for values in inputs.values() if type(values) is Tensor and values.layout == torch.strided)
+    sums = repr([values.detach().double().flatten()[:_COMPARED].tolist() for values in plain if not values.is_nested])
+    peers.post(run, "rows", digest := blake2b(sums.encode()).hexdigest())
+    return any(peers.read(run, "rows", rank, _PEER_SECONDS) not in (digest, None) for rank in mesh.ranks_along(axes[0]))
 
 
 def length_of(inputs: dict[str, Tensor], row_dim: int) -> int | None:

@@ -151,8 +151,7 @@ class Events:
             return
         if not step.is_staged and self._session.options.activations.match(WHOLE_MODEL):
             self._keep_model_output(step, output)
-        step.end_forward()
-        self._session.tell(lambda each: each.end_forward(step))
+        self._session.end_call(step)
         number = step.batch.call.number
         for _, tensor in named_tensors("", output) if step.is_staged else ():
             if tensor.grad_fn is not None:

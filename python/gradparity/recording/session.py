@@ -22,15 +22,17 @@ from ..model.tensors import byte_range
 from ..registry import active
 from .callbacks import RecorderCallbacks
 from .calls import Plan
-from .context import find_context_axes
+from .context import cuts_rows, find_context_axes
 from .destination import Destination
 from .handles import Handles
 from .header import header_of
+from .idle_copies import leave_out_idle_copies
 from .lifecycle import LifeCycle, Phase
 from .messages import announcement, expected_bytes, gaps
 from .operators import Intercept, Observer, Watch, together
 from .optimizer_steps import OptimizerSteps
 from .options import Options
+from .sharing_optimizers import allow_for_sharing
 from .step import EngineUpdate, Step
 from .trace import EarlyCalls
 
@@ -63,6 +65,7 @@ class Session:
         self.optimizer_steps = OptimizerSteps(optimizers)
         self._watches: dict[str, Watch | Intercept | Handles] = {}
         self._early = EarlyCalls()
+        self._cuts_rows: bool | None = None  # over a tensor axis, as the first forward pass shows
 
     @property
     def modules(self) -> list[Named]:
@@ -205,6 +208,13 @@ class Session:
             call, functools.reduce(lambda plan, each: each.begin_forward(call, plan), self._callbacks, Plan())
         )
 
+    def end_call(self, step: Step) -> None:
+        if self._cuts_rows is None:
+            self._cuts_rows = cuts_rows(step.batch.call.inputs, step.trace.calls, self.mesh, self.destination.run)
+        step.batch.has_part_of_the_rows = self._cuts_rows
+        step.end_forward()
+        self.tell(lambda each: each.end_forward(step))
+
     def begin_backward(self, root: Callable[[], float], tensor: Tensor | None = None) -> None:
         self.ensure_step(forward_has_run=True)
         self.enter(Phase.BACKWARD)
@@ -263,7 +273,7 @@ class Session:
 
     def after_update(self) -> None:
         if self.step:
-            self.step.after_update()
+            allow_for_sharing(self.step)
         self.enter(Phase.UPDATED)
         if self.optimizer_steps.all_stepped:
             self._unwatch("c10d")
@@ -360,6 +370,8 @@ class Session:
         header |= {"ended_early": True} if ended_early else {}
         self.tell(lambda each: header.update(each.end_step(step)))
         step.take_rest(updated=self.life.updated and aborted is None, aborted=aborted)
+        if self.options.is_pinned and self.life.updated and aborted is None:
+            leave_out_idle_copies(step)
         step.file.publish(header | header_of(step, aborted), with_contributions=self.options.balance)
         self.step = None
         if not self.written and aborted is None:

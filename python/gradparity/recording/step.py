@@ -72,8 +72,8 @@ class Step:
         self.entered: set[str] = set()  # the modules with parameters that have run
         self.idle_copies: list[Parameter] = []
         self.reduced_in_update = False  # by the optimizer, which got each rank's own gradients
-        self._had_gradients: set[str] = set()  # after the last backward pass
-        self._updating: list[Parameter] = []  # by a plain optimizer, just now
+        self.had_gradients: set[str] = set()  # after the last backward pass
+        self.updating: list[Parameter] = []  # by a plain optimizer, just now
         self.routers = Routers()
         self.has_scaler = False
         self._buffers = BufferWatch(modules, options.is_pinned)
@@ -152,7 +152,7 @@ class Step:
 
     def end_backward(self) -> None:
         self.batch.end_backward()
-        self._had_gradients = {p.name for p in self.parameters if p.unit is None and p.tensor.grad is not None}
+        self.had_gradients = {p.name for p in self.parameters if p.unit is None and p.tensor.grad is not None}
 
     def watch_contributions(self, guard: Guard, several_optimizers: bool) -> None:
         if not self.options.balance:
@@ -238,27 +238,12 @@ class Step:
         self._take_gradients("clipped", due)
         self._describe(optimizer)
         self._excuse_dropped(held)
-        self._updating = held
+        self.updating = held
         self.trace.begin_update()
-
-    def after_update(self) -> None:
-        """An optimizer that talks to other ranks is judged by its result. Its state is each rank's own affair."""
-        held, self._updating = self._updating, []
-        plain = [p for p in held if p.unit is None and p.spec is None and p.name in self._had_gradients]
-        if plain and self.trace.has_shared_in_update():
-            for key in [key for key in self.offered if key.startswith("state/") and key in self.file]:
-                if any(key.startswith(f"state/{parameter.name}/") for parameter in plain):
-                    self.file.drop(key)
-                    self.state_complete = False
-        if axes := self.trace.axes_reduced_late(plain):
-            self.reduced_in_update = True
-            how = "sum" if self.found_loss and self.found_loss.is_for_summing(self.mesh.size("data")) else "avg"
-            for key in (f"{kind}/{parameter.name}" for parameter in plain for kind in self._taken):
-                self.file.amend(key, {"partial": dict.fromkeys(axes, self.options.data_reduction or how)})
 
     def _excuse_dropped(self, held: list[Parameter]) -> None:
         """A loop holds some weights still by setting their gradients to None. One that clears them all has a fault."""
-        dropped = [p.name for p in held if p.name in self._had_gradients and p.raw_gradient() is None]
+        dropped = [p.name for p in held if p.name in self.had_gradients and p.raw_gradient() is None]
         if dropped and any(p.raw_gradient() is not None for p in held):
             self.contributions.forget(dropped)
             text = f"the loop sets some gradients to None before the update, such as that of {dropped[0]}"
@@ -306,8 +291,6 @@ class Step:
         if updated:
             self._take_updated()
         self._take_passes(aborted)
-        if updated and self.options.is_pinned:
-            self._leave_out_idle_copies()
         # Here and not earlier, since the loop may log its threshold after the update.
         for key, norm in self.described_clips()[1].items():
             self._store.put_whole(key, norm, {})
@@ -319,25 +302,6 @@ class Step:
     def described_clips(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The header's fields, and the norms by key. A norm cannot be checked against some of the gradients."""
         return ({}, {}) if self.excluded() else self.clips.describe(self._trained)
-
-    def _leave_out_idle_copies(self) -> None:
-        """A moving average inside the model is no part of the step, and each rank may have begun with its own."""
-        held = {name for entry in self.optimizers for name in entry["parameters"]} | set(self.left_for_later)
-        unused = {named.name for named in self.modules if not named.compiled} - self.entered
-
-        def likeness(parameter: Parameter) -> tuple[Any, ...]:
-            return *parameter.name.split(".")[-2:], parameter.value().layout.shape
-
-        idle = [
-            p for p in self.parameters if p.owner in unused and p.name not in held and p.name not in self._had_gradients
-        ]
-        trained = {likeness(p) for p in self.parameters if idle and p.name in held}
-        self.idle_copies = [p for p in idle if likeness(p) in trained]
-        for name in (parameter.name for parameter in self.idle_copies):
-            self._trained.discard(name)
-            for kind in ("param", "grad", "updated"):
-                self.file.drop(f"{kind}/{name}")
-            self.left_out[f"param/{name}"] = "it is a copy of a trained weight, which the step neither calls nor trains"
 
     def _take_updated(self) -> None:
         self._wait_for_devices()
@@ -375,6 +339,8 @@ class Step:
             self.found_loss.log_into(self.losses)
         partials = {"tokens": dict.fromkeys(data_axes, "sum"), "loss": dict.fromkeys(data_axes, reduction)}
         partials["loss"] |= self.loss_partial
+        # A tensor axis with rows of its own adds its ranks' losses up, unless each has gathered the output first.
+        complete &= not self.batch.has_part_of_the_rows
         for key, values in self.losses.values().items() if complete else ():
             self._store.put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
