@@ -8,16 +8,23 @@
 namespace gradparity::diagnose::rules {
 namespace {
 
-// Under ZeRO-2 every rank holds the weights whole, and only its share of the gradients.
+// Under ZeRO-2 every rank holds the weights whole, and only its share of the gradients. The shares may well end
+// between two parameters, and then every rank has some gradients and no entry for others.
 bool shards_gradients_alone(const Step& step) {
-  return std::ranges::any_of(step.keys(Kind::grad), [&](const std::string& key) {
-    std::map<int, Index> weights;
+  std::set<int> with_some, without_some;
+  for (const std::string& key : step.keys(Kind::grad)) {
+    std::map<int, Index> weights, held;
     for (const auto& [rank, entry] : step.pieces(sibling(Kind::param, key))) weights[rank] += entry->stored.size();
-    std::map<int, Index> held;
     for (const auto& [rank, entry] : step.pieces(key)) held[rank] += entry->empty() ? 0 : entry->stored.size();
-    return std::ranges::any_of(held,
-                               [&](const auto& item) { return item.second > 0 && item.second < weights[item.first]; });
-  });
+    for (const auto& [rank, size] : weights) {
+      const auto own = held.find(rank);
+      if (own == held.end() && size > 0) without_some.insert(rank);
+      if (own == held.end() || own->second == 0) continue;
+      if (own->second < size) return true;
+      with_some.insert(rank);
+    }
+  }
+  return std::ssize(with_some) == step.ranks() && std::ssize(without_some) == step.ranks();
 }
 
 // Ranks that say so or, where gradients lie `with_weights`, that hold part of the weight and none of its gradient.

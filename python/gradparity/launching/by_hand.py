@@ -36,13 +36,21 @@ def placement_in(layout: dict[str, Any] | None) -> Placement | None:
     return (lambda name, _: splits.get(name)) if splits else None
 
 
+def wrapper_prefix(job: set[str], own: list[str]) -> str:
+    """Of the job's names, where its model is inside a wrapper of the script's own, which one process does without."""
+    prefixes = ["", *(name.removesuffix(own[0]) for name in sorted(job) if name.endswith(f".{own[0]}"))]
+    return next((prefix for prefix in prefixes if job.issuperset(prefix + name for name in own)), "")
+
+
 def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict[str, Any] | None:
     """None unless the job's ranks hold parts of the model, in a way that fits one layout."""
     files = list_files(capture)
     first = min(step for step, _ in files)
     headers = [read_header(path)[0] for (step, _), path in sorted(files.items()) if step == first]
     held = [_shapes_in(header) for header in headers]
-    whole = {parameter.name: list(parameter.value().layout.shape) for parameter in parameters}
+    prefix = wrapper_prefix({name for shapes in held for name in shapes}, [p.name for p in parameters])
+    own = {prefix + parameter.name: parameter.value().values for parameter in parameters}
+    whole = {name: list(values.shape) for name, values in own.items()}
     cuts = _cuts(held, whole)
     counts = {count for _, count in (cuts or {}).values()}
     if cuts is None or len(counts) > 1:
@@ -54,7 +62,6 @@ def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict
         return None
     axes = max(fitting, key=lambda axes: _count_alike(axes, saved))
     axis = next((axis for axis in axes if axis.role == "tensor"), None)
-    own = {parameter.name: parameter.value().values for parameter in parameters}
     shards = _files_with_weights(capture, first) if axis else []
     splits = {
         name: asdict(_split_of(own[name], _shards_of(name, shards, axis), axis, dim))

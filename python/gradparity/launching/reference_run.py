@@ -30,6 +30,7 @@ from ..pins.weights import RestoreWeights
 from ..recording.events import Events
 from ..recording.step import Step
 from ..single_device.stepper import Stepper
+from .by_hand import wrapper_prefix
 from .job import Job
 from .run import Run
 
@@ -90,11 +91,8 @@ class ReferenceRun(Run):
             )
         if model.mesh.world_size > 1:
             self._batches.joins_from = 0
-        # The job's model may be inside a wrapper of the script's own, which one process does without.
-        own = [parameter.name for parameter in model.parameters]
-        prefixes = (name.removesuffix(own[0]) for name in sorted(self._names) if name.endswith(f".{own[0]}"))
-        prefix = next((each for each in prefixes if self._names.issuperset(each + name for name in own)), "")
-        for label in reversed(prefix.split(".")[:-1]) if not self._names.issuperset(own) else ():
+        prefix = wrapper_prefix(self._names, [parameter.name for parameter in model.parameters])
+        for label in reversed(prefix.split(".")[:-1]):
             root, inner = nn.Module(), root
             root.add_module(label, inner)
         return model if root is model.root else super().model_of(root)
