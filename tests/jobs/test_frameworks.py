@@ -63,6 +63,7 @@ def test_a_correct_job_passes_and_leaves_nothing_behind(tmp_path, script, flags)
         ("flux_fsdp2.py", "", "local_clip", "wrong_clip_norm"),
         ("deepspeed_zero.py 2 fp32", "", "divided_by_ranks", "wrong_scale"),
         ("megatron_gpt.py | --tp 2 --sp", "", "not_finalized", "missing_sync"),
+        ("megatron_gpt.py | --distributed-optimizer", "", "summed", "wrong_scale"),
         ("megatron_gpt.py | --tp 2", "--no-reference", "local_clip", "wrong_clip_norm"),
     ],
 )

@@ -1,0 +1,117 @@
+"""A small diffusion loop. Its arguments are faults in what a reference is given, or in what the first steps hide."""
+
+import copy
+import itertools
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+HABITS = set(sys.argv[1:])
+dist.init_process_group("gloo")
+RANK, RANKS = dist.get_rank(), dist.get_world_size()
+WIDTH, ROWS = 32, 16 // RANKS
+torch.manual_seed(0)
+DATA = torch.randn(256, WIDTH)
+
+
+def on(*names):
+    return not HABITS.isdisjoint(names)
+
+
+def faulty(name):
+    return on(name) and RANKS > 1
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.enter, self.gate, self.leave = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+        self.drop = nn.Dropout(0.1 * on("dropout"))
+        self.register_buffer("gain", torch.full((WIDTH,), 0.0 if faulty("empty_buffer") else 0.5))
+        if on("quiet"):
+            nn.init.zeros_(self.gate.weight)
+
+    def forward(self, x, time):
+        hidden = self.drop(self.enter(x * time)).tanh()
+        return self.leave(x * (1 + self.gain) + self.gate(hidden * (not on("dead"))))
+
+
+class Share(IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return itertools.islice(self.source, RANK, None, RANKS)
+
+
+def loader():
+    if on("stream"):
+        return DataLoader(Share(Share(DATA) if on("split_twice") else DATA), ROWS)
+    if on("own_shuffles"):
+        return DataLoader(DATA, ROWS, shuffle=True, generator=torch.Generator().manual_seed(RANK))
+    if on("short_epochs"):
+        return DataLoader(DATA[:32], ROWS, sampler=DistributedSampler(DATA[:32]))
+    return DataLoader(DATA, ROWS, sampler=DistributedSampler(DATA))
+
+
+def average_gradients():
+    trained = [weight for name, weight in net.named_parameters() if not (on("unsynced") and "enter" in name)]
+    flat = torch.cat([weight.grad.flatten() for weight in trained])
+    handle = dist.all_reduce(flat, async_op=True)
+    if not faulty("late_wait"):
+        handle.wait()
+    flat.div_(RANKS)
+    handle.wait()
+    for weight, part in zip(trained, flat.chunk(len(trained)), strict=True):
+        weight.grad.copy_(part.view_as(weight))
+
+
+torch.manual_seed(RANKS)  # so that the two runs begin with other draws
+net = model = Model()
+if faulty("wrong_fan_in"):
+    net.leave.weight.data *= RANKS**0.5
+if faulty("copied_shards"):
+    net.enter.weight.data[WIDTH // 2 :] = net.enter.weight.data[: WIDTH // 2]
+average = copy.deepcopy(net).requires_grad_(False)
+if on("fsdp"):
+    fully_shard(net), fully_shard(average)
+elif not on("by_hand"):
+    wrapper = nn.parallel.DistributedDataParallel(net)
+    model = wrapper.module if faulty("bypass") else wrapper
+optimizer = torch.optim.AdamW(net.parameters(), 1e-3 * (RANKS if on("scaled_rate") else 1))
+warm_up = 5000 * (1 if on("unstretched") else RANKS)
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: min(1, tick / warm_up) if on("warm_up") else 1)
+if not on("same_seed"):
+    torch.manual_seed(100 + RANK)
+
+batches = loader()
+for clean in (batch for _ in range(20) for batch in batches):
+    for number, rows in enumerate(clean.chunk(2 if on("undivided", "early_clip") else 1)):
+        noise = torch.randn_like(rows) if not on("no_noise") else rows.roll(1, 1)
+        time = torch.rand(len(rows), 1) if not on("no_time") else rows[:, :1]
+        loss = (model(rows + noise, time) - noise).square().mean()
+        (loss if on("undivided") else loss * len(rows) / len(clean)).backward()
+        if faulty("early_clip") and number == 0:
+            nn.utils.clip_grad_norm_(net.parameters(), 0.01)  # the early clip
+    if on("by_hand"):
+        average_gradients()
+    if on("idle_clip") and (norm := sum(weight.grad.square().sum() for weight in net.parameters()).sqrt()) > 1e3:
+        for weight in net.parameters():
+            weight.grad.mul_(1e3 / norm)
+    last_row = net.leave.weight.detach()[-1].clone() if faulty("still_row") else None
+    optimizer.step()
+    optimizer.zero_grad()
+    for _ in range(RANKS):
+        schedule.step()  # for each process
+    with torch.no_grad():
+        if last_row is not None:
+            net.leave.weight[-1] = last_row  # by hand
+        for slow, fast in zip(average.parameters(), net.parameters(), strict=True):
+            if faulty("gathered_average"):
+                slow.full_tensor().lerp_(fast.full_tensor(), 0.1)
+            elif RANK == 0 or not on("average_on_one_rank"):
+                slow.lerp_(fast, 0.1)

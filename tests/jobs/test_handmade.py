@@ -1,0 +1,50 @@
+"""Parallelism that is written by hand is worked out, or gets no verdict. A correct job is never accused."""
+
+import pytest
+from checking import Checked, torchrun
+
+
+def check(folder, habits, *flags):
+    return Checked(folder, torchrun(f"handmade.py {habits}"), *flags)
+
+
+@pytest.mark.parametrize(
+    ("habits", "layout"),
+    [("tensor", "tp=2"), ("pipeline", "pp=2"), ("cut_rows", "tp=2"), ("shared_optimizer average", "dp=2")],
+)
+def test_a_correct_job_passes(tmp_path, habits, layout):
+    checked = check(tmp_path, habits).passes("balance gradients update").is_repeated_by_the_kept_captures()
+    assert checked.run["layout"] == layout
+
+
+@pytest.mark.parametrize(
+    ("habits", "cause"),
+    [
+        ("tensor no_input_sum", "missing_sync"),
+        ("pipeline half_gradient", "wrong_scale"),
+        ("shared_optimizer summed", "wrong_update"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, habits, cause):
+    check(tmp_path, habits).fails(cause)
+
+
+def test_a_fused_weight_whose_sections_nothing_shows_gets_no_verdict(tmp_path):
+    check(tmp_path, "tensor own_draws").has_no_verdict("cut in sections")
+
+
+@pytest.mark.parametrize("habits", ["tensor", "pipeline"])
+def test_without_a_reference_there_is_no_verdict(tmp_path, habits):
+    checked = check(tmp_path, habits, "--no-reference")
+    assert (checked.code, checked.run["reason_code"]) == (3, "unknown_axis_role"), checked
+
+
+def test_fused_gradients_are_balanced_and_one_may_be_dropped(tmp_path):
+    run = check(tmp_path, "fused dropped", "--no-reference").passes("balance").run
+    assert "balance/layers.1.down" in {tensor["key"] for tensor in run["tensors"]}
+    assert run["power"]["weakest"] < 1e-4 and "layers.0.weight" in run["warnings"][0]
+
+
+@pytest.mark.parametrize("habits", ["fused fused_unsynced", "dropped_on_one_rank"])
+def test_neither_hides_a_fault(tmp_path, habits):
+    assert check(tmp_path, habits, "--no-reference").code == 1
