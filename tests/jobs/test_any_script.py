@@ -119,6 +119,11 @@ def test_the_jobs_sums_hide_no_fault(tmp_path, fault):
     assert check(tmp_path, f"tensor_parallel {fault}").run["verdict"] == "fail"
 
 
+def test_replicas_that_draw_their_own_masks_are_named_at_the_draw(tmp_path):
+    finding = check(tmp_path, "tensor_parallel dropout seed_by_rank").fails("forward_divergence")
+    assert "draws other random numbers on each rank of axis tp" in finding["notes"][0]
+
+
 def test_large_activations_are_sketched(tmp_path):
     checked = Checked(tmp_path, torchrun("images.py"), "--steps", "1").passes(ALL)
     size = sum(path.stat().st_size for path in (tmp_path / "gradparity-check").rglob("*.safetensors"))

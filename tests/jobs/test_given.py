@@ -56,6 +56,10 @@ def test_it_records_until_every_gradient_has_been_other_than_zero(tmp_path):
     assert (finding["tensors"], finding["step"]) == (["grad/enter.weight"], 2)
 
 
+def test_no_rank_is_held_up_while_another_waits_for_it(tmp_path):
+    check(tmp_path, "first_rank_evaluates", "--timeout", "120").passes("gradients")
+
+
 def test_gradients_that_stay_zero_are_named(tmp_path):
     assert check(tmp_path, "dead", "--no-reference").has_no_verdict("enter.weight").run["reason_code"] == (
         "gradients_stay_zero"

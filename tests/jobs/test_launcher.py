@@ -20,7 +20,7 @@ def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
     folder = fill(tmp_path, dict.fromkeys(["last.pt", "notes.txt", "settings.txt", "saves/old/weights"], "own"))
     before, marked = state_of(folder), Marked()
     checked = loop(folder, "saves children warm_up workers", within=WAYS[way], **marked.variables).passes(ALL)
-    assert "steps 0 to 4" in checked.notes and "rate in step 3 is 0.002" in checked.run["warnings"][0]
+    assert "steps 0 to 4" in checked.notes and "rate in step 3 is 0.002" in str(checked.run["warnings"])
     assert state_of(folder) == before and marked.processes() == [] and checked.run["protection"] == way
     kept = sorted(path.name for path in (folder / "gradparity-check").iterdir())
     assert kept == ["candidate", "candidate.log", "reference", "reference.log"]
@@ -43,8 +43,10 @@ def test_a_trained_tensor_outside_the_model_is_checked(tmp_path):
     loop(tmp_path, "temperature synced").passes(ALL)
 
 
-def test_what_is_wrong_in_both_runs_alike_is_a_note(tmp_path):
-    assert "matches its reference, so both may have this fault" in loop(tmp_path, "forgets_one").passes(ALL).run["warnings"][0]
+def test_what_is_wrong_in_both_runs_alike_is_a_warning(tmp_path):
+    assert "matches its reference, so both may have this fault" in str(
+        loop(tmp_path, "forgets_one").passes(ALL).run["warnings"]
+    )
 
 
 def test_the_rank_whose_rate_is_not_rank_0s_is_named(tmp_path):

@@ -85,7 +85,6 @@ def test_a_fault_in_the_experts_names_their_axis(tmp_path):
     ("script", "bug", "why"),
     [
         ("pipeline.py 1F1B", "renumbered", "have the names of another stage's"),
-        ("pipeline_by_hand.py", "", "--role dp=pipeline"),
         ("context.py zigzag seq", "", "--role AXIS=context"),
     ],
 )

@@ -36,10 +36,22 @@ def closed(schema):
     return {key: closed(value) for key, value in schema.items()} | extra
 
 
+def with_warnings(report):
+    """The first reports had no such field."""
+    return report | {"runs": [{"warnings": []} | run for run in report["runs"]]}
+
+
+@pytest.mark.parametrize("format", [None, "json", "junit", "markdown", "html"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_warning_stands_in_every_format(convert, format, fails):
+    run = samples.run(fails=fails) | {"warnings": ["the ranks share their masks"]}
+    assert "the ranks share their masks" in convert(STORED | {"verdict": run["verdict"], "runs": [run]}, format)
+
+
 @pytest.mark.parametrize("report", [STORED, samples.sweep(), samples.hostile(samples.sweep())])
 def test_json_keeps_everything_and_follows_the_schema(convert, report):
     written = json.loads(convert(report, "json"), parse_constant=pytest.fail)
-    assert written == report
+    assert written == with_warnings(report)
     jsonschema.validate(written, closed(SCHEMA))
 
 
@@ -102,7 +114,7 @@ def test_no_format_holds_a_bidirectional_control(convert, format):
     text = convert(report, format)
     assert not set(text) & set(samples.BIDI)
     if format == "json":
-        assert json.loads(text) == report
+        assert json.loads(text) == with_warnings(report)
     else:
         assert r"\xe2\x80\xae" in text.replace("\\\\", "\\")
 

@@ -96,11 +96,16 @@ Found unsynced(const Finding& finding, const Step& step) {
                           call->group ? counted(*call->group, "rank") : rules::name_axes(call->axes), *finding.axis)};
 }
 
-// Replicas of an output can differ only by their own random numbers.
+// The ranks of a tensor axis must draw alike for what they all compute.
 Found drawn(const Finding& finding, const Step& step) {
+  const AxisNames axes = step.axes(Role::tensor);
+  if (finding.stage != Stage::forward || !finding.axis || std::ranges::count(axes, *finding.axis) == 0)
+    return std::nullopt;
   for (const capture::Record& record : step.records()) {
-    if (record.lines.contains("draw") && finding.stage == Stage::forward)
-      return Line{record.lines.at("draw"), "draws other random numbers on each rank of the tensor axis"};
+    const auto &own = record.lines, &first = step.records()[step.leader(record.rank, axes)].lines;
+    if (own.contains("draw") && own.contains("draw_state") && first.contains("draw_state") &&
+        own.at("draw_state") != first.at("draw_state"))
+      return Line{own.at("draw"), "draws other random numbers on each rank of axis " + *finding.axis};
   }
   return std::nullopt;
 }

@@ -85,6 +85,24 @@ bool runs_at_another_scale(const Evidence& found) {
   return std::abs(exponent - std::round(exponent)) > margin::kAnotherScale;
 }
 
+// A bias before a normalisation cancels to zero, and keeps the rounding of terms that are as large as its weight's.
+// The median tensor may be far smaller than that.
+void allow_for_cancelling(Comparisons& gradients, const noise::Rounding& rounding) {
+  if (rounding.same_bits || rounding.narrow()) return;
+  const auto owner = [](const Comparison& tensor) { return tensor.key.substr(0, tensor.key.rfind('.') + 1); };
+  const auto root = [](const Comparison& tensor) { return std::sqrt(static_cast<double>(tensor.observed.elements)); };
+  std::map<std::string, double> magnitudes;  // of each module's largest matrix
+  for (const Comparison& tensor : gradients) {
+    double& largest = magnitudes[owner(tensor)];
+    if (tensor.tensor->shape().size() > 1) largest = std::fmax(largest, tensor.observed.size / root(tensor));
+  }
+  for (Comparison& tensor : gradients) {
+    const double residue =
+        margin::kResidueShare * NoiseModel::assumed(rounding.compute).limit * magnitudes[owner(tensor)] * root(tensor);
+    if (tensor.tensor->shape().size() == 1 && tensor.observed.size < residue) tensor.observed.summing += residue;
+  }
+}
+
 // Each part reads only what was gathered before it.
 Evidence gather_with(bool may_have_same_bits, RunSteps runs, const RunSteps& next, const History& history,
                      const Overrides& overrides) {
@@ -107,6 +125,7 @@ Evidence gather_with(bool may_have_same_bits, RunSteps runs, const RunSteps& nex
   found.noise = NoiseModel(rounding);
   found.balances = balances_of(reference, candidate, overrides);
   take_stated_noise(found.gradients, found);
+  allow_for_cancelling(found.gradients, rounding);
   found.state = compare_state(found);
   found.counters = sum_counters(found.state, found);
   const NoiseModel drifted(rounding, drift_of(found));

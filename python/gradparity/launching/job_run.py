@@ -167,13 +167,13 @@ class _Sizes(NamedTuple):
 
 
 def _sizes(model: ShardedModel, free: int) -> tuple[_Sizes, int]:
-    """And the free bytes. All ranks must choose alike, and stages differ, so the first speaks for all."""
+    """And the free bytes. All ranks must choose alike, and stages differ, so one speaks for all."""
     layouts = [(parameter.value().layout, parameter.tensor.requires_grad) for parameter in model.parameters]
     stages = model.mesh.size("pipeline")
     copies = model.mesh.world_size if all(layout.is_whole for layout, _ in layouts) else stages
     whole = copies * sum(4 * math.prod(layout.shape) * (6 if trained else 2) for layout, trained in layouts)
     pinned = stages * sum(8 * math.prod(layout.shape) for layout, trained in layouts if trained)
-    whole, pinned, free = ranks.as_on_the_first(model.mesh, [whole, pinned, free]) or (
+    whole, pinned, free = ranks.as_on_the_earliest(model.mesh, [whole, pinned, free]) or (
         [whole, pinned, 1 << 62] if stages == 1 else [MOST_WHOLE_BYTES + 1, 0, 1 << 62]
     )
     return _Sizes(whole, pinned), free

@@ -15,14 +15,11 @@ _PATIENCE = 10  # seconds
 _LONG_WAIT = timedelta(days=1)
 
 
-def as_on_the_first(mesh: Mesh, own: list[int]) -> list[int] | None:
-    """Rank 0's numbers; None if they cannot be had. That rank waits for no other before its first forward pass."""
+def as_on_the_earliest(mesh: Mesh, own: list[int]) -> list[int] | None:
+    """The numbers of the rank that asks first; None if they cannot be had. None waits, as others may wait for it."""
     if mesh.world_size == 1:
         return own
-    topic = f"size/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    if mesh.rank == 0:
-        peers.post("", topic, json.dumps(own))
-    text = peers.read("", topic, 0, _LONG_WAIT.total_seconds())
+    text = peers.settle("", f"size/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", json.dumps(own))
     return None if text is None else json.loads(text)
 
 

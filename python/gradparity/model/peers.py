@@ -25,11 +25,16 @@ def read(run: str, topic: str, rank: int, seconds: float) -> str | None:
 _alone: dict[str, int] = {}  # what a process with no store has announced
 
 
+def settle(run: str, topic: str, text: str) -> str | None:
+    """The first text that any rank has offered on the topic, which may be this one. None without a store."""
+    if not _has_store():
+        return None
+    return dist.distributed_c10d._get_default_store().compare_set(f"gradparity/{run}/{topic}", "", text).decode()
+
+
 def announce(run: str, topic: str, number: int) -> None:
     """For all ranks to see once they have next waited for this one. The first announcement of a topic stands."""
-    if _has_store():
-        dist.distributed_c10d._get_default_store().compare_set(f"gradparity/{run}/{topic}", "", str(number))
-    elif not dist.is_initialized():
+    if settle(run, topic, str(number)) is None and not dist.is_initialized():
         _alone.setdefault(topic, number)
 
 

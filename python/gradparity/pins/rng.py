@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,9 @@ class SaveRng(Pin):
             if not draw.state.equal(self._state):
                 self._look_for_hidden_draws()
             self._batches.forward.draws.append(draw)
+            if (step := self.run.session.step) and step.mesh.size("tensor") > 1 and "draw" not in step.lines:
+                state = blake2b(draw.state.numpy().tobytes(), digest_size=8).hexdigest()
+                step.lines |= {"draw": draw.at, "draw_state": state}
             self._state = self._generator()
             return
         site = call_site()

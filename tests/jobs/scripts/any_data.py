@@ -213,6 +213,8 @@ else:
     model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-2 if on("tensor_parallel") else 1e-4)
 
+if on("seed_by_rank"):
+    torch.manual_seed(RANK)
 if on("looks_first"):
     sum(len(tokens) for tokens in batches())
     if RANK == 0:

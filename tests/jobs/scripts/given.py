@@ -88,6 +88,9 @@ schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: min(1, tick
 if not on("same_seed"):
     torch.manual_seed(100 + RANK)
 
+if on("first_rank_evaluates") and RANK == 0:
+    with torch.no_grad():
+        model(DATA[:2], DATA[:2, :1])  # whose broadcast of the buffers meets the other rank's first training pass
 batches = loader()
 for clean in (batch for _ in range(20) for batch in batches):
     for number, rows in enumerate(clean.chunk(2 if on("undivided", "early_clip") else 1)):

@@ -6,6 +6,21 @@
 #include "harness/diagnose/trace.h"
 
 namespace gradparity::diagnose::rules::cast {
+namespace {
+
+// Then this call carries something else, such as the gradients of features that a contrastive loss has gathered.
+bool wider_calls_carry_all(const Step& step, const capture::Record& record, const Collective& call) {
+  Index left = 0;
+  for (const std::string& key : step.keys(Kind::grad)) left += elements(step.shape(key));
+  for (const Collective& other : *record.collectives) {
+    const bool is_wider = other.dtype && is_float(*other.dtype) && narrower(*call.dtype, *other.dtype);
+    const bool is_beside = other.axes == call.axes && other.microbatch >= call.microbatch;
+    if (is_wider && is_beside && reduces_gradients(other, step.mesh())) left -= other.elements.value_or(0);
+  }
+  return left <= 0;
+}
+
+}  // namespace
 
 Answer in_reduction(const Question& asked) {
   if (asked.stage != Stage::gradients) return std::nullopt;
@@ -34,7 +49,8 @@ Answer in_reduction(const Question& asked) {
       const bool over_rows = std::ranges::find_first_of(call.axes, apart) != call.axes.end();
       const bool anonymous =
           call.keys.empty() && over_rows && !call.phase.empty() && call.elements.value_or(0) > margin::kLeastAnonymous;
-      if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second)
+      if (anonymous && step.first().precision.overrides.empty() && unnamed.insert(*call.dtype).second &&
+          !wider_calls_carry_all(step, record, call))
         carried = step.keys(Kind::grad);
       for (const std::string& key : carried) {
         const auto [known, fresh] = intended.try_emplace(key);
