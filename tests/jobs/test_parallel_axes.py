@@ -93,7 +93,7 @@ def test_an_axis_that_is_not_understood_gets_no_verdict(tmp_path, script, bug, w
 
 
 def test_routing_is_replayed_also_when_a_layer_is_recomputed(tmp_path):
-    assert "within rounding of a tie" in check(tmp_path, "mixtral.py tp --checkpointing").passes(ALL).notes
+    assert "candidate's choice of experts" in check(tmp_path, "mixtral.py tp --checkpointing").passes(ALL).notes
 
 
 def test_an_auxiliary_loss_over_each_rank_passes_with_a_note(tmp_path):

@@ -97,15 +97,13 @@ Found unsynced(const Finding& finding, const Step& step) {
 }
 
 // The ranks of a tensor axis must draw alike for what they all compute.
-Found drawn(const Finding& finding, const Step& step) {
+Found drawn(const Finding& /*finding*/, const Step& step) {
   const AxisNames axes = step.axes(Role::tensor);
-  if (finding.stage != Stage::forward || !finding.axis || std::ranges::count(axes, *finding.axis) == 0)
-    return std::nullopt;
   for (const capture::Record& record : step.records()) {
     const auto &own = record.lines, &first = step.records()[step.leader(record.rank, axes)].lines;
     if (own.contains("draw") && own.contains("draw_state") && first.contains("draw_state") &&
         own.at("draw_state") != first.at("draw_state"))
-      return Line{own.at("draw"), "draws other random numbers on each rank of axis " + *finding.axis};
+      return Line{own.at("draw"), "draws other random numbers on each rank of " + rules::name_axes(axes)};
   }
   return std::nullopt;
 }

@@ -97,9 +97,9 @@ void allow_for_cancelling(Comparisons& gradients, const noise::Rounding& roundin
     if (tensor.tensor->shape().size() > 1) largest = std::fmax(largest, tensor.observed.size / root(tensor));
   }
   for (Comparison& tensor : gradients) {
-    const double residue =
-        margin::kResidueShare * NoiseModel::assumed(rounding.compute).limit * magnitudes[owner(tensor)] * root(tensor);
-    if (tensor.tensor->shape().size() == 1 && tensor.observed.size < residue) tensor.observed.summing += residue;
+    const double bound = NoiseModel::assumed(rounding.compute).limit * magnitudes[owner(tensor)] * root(tensor);
+    const bool cancels = tensor.tensor->shape().size() == 1 && tensor.observed.size < bound;
+    if (cancels) tensor.observed.summing += margin::kResidueShare * bound;
   }
 }
 

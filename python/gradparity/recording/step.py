@@ -64,6 +64,7 @@ class Step:
         self.found_loss = FoundLoss(life) if options.finds_loss else None
         self.precision = Precision(modules, parameters)
         self.trace = CollectiveTrace(life, mesh, parameters, self._reduced_by_hand)
+        self.trace.may_follow_unseen_calls = options.is_pinned and life.index == 0
         self.clips = Clips(HandClip(parameters, mesh.world_size, self._begin_hand_clip))
         self.changes = Changes(parameters)
         self.handles = Handles(life.index)

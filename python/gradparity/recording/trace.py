@@ -96,6 +96,7 @@ class CollectiveTrace:
         self.calls: list[dict[str, Any]] = []
         self.model_reads_other_rows = False  # or may: its own code calls a collective over a data axis
         self.is_open = True  # transfers may have come before it began
+        self.may_follow_unseen_calls = False
         self.clip_scalar: Tensor | None = None  # where the last one-element all-reduce of a clip leaves its result
         self._life, self._mesh, self._parameters, self._on_gradients = life, mesh, parameters, on_gradients
         self._by_unit: dict[int, list[str]] = {}
@@ -155,6 +156,8 @@ class CollectiveTrace:
         phase = self._life.phase
         call = self._placed(call, group)
         call["phase"] = "loss" if phase is Phase.FORWARD and self.after_model else self._life.trace_phase
+        if self.may_follow_unseen_calls and call["op"] == "broadcast" and phase is Phase.FORWARD and _is_a_wrappers():
+            return  # another rank may have shared its buffers in an evaluation, before any recording
         if call["phase"] == "forward" and not set(call["axes"]).isdisjoint(self._mesh.names("data")):
             self.model_reads_other_rows = self.model_reads_other_rows or not _is_a_wrappers()
         if "at" not in call and phase is Phase.BACKWARD and self.backward_line:
