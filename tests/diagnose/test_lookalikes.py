@@ -12,7 +12,7 @@ def test_a_narrow_reduction_is_of_features_only_if_wider_ones_carry_all_gradient
 
 @pytest.mark.parametrize(("error", "code"), [(0.2, 0), (30, 1)])
 def test_a_bias_that_cancels_keeps_the_rounding_of_its_own_layer(error, code):
-    def run(layout):
-        return simulate(layout).keep("grad/*").scale("grad/*", 1e-6).scale("grad/block.down.weight", 1e6)
+    def small(run):
+        return run.keep("grad/*").scale("grad/*", 1e-6).scale("grad/block.down.weight", 1e6)
 
-    assert diff(run(""), run("ddp=2").perturb("grad/block.down.bias", error)).code == code
+    assert diff(small(simulate()), small(simulate("ddp=2").perturb("grad/block.down.bias", error))).code == code
