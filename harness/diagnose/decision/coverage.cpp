@@ -21,6 +21,8 @@ bool is_launched(const Step& step) { return step.first().recorded_by == capture:
 std::string why_unrecorded(const Step& candidate, const std::string& usual) {
   if (const auto& left_out = candidate.first().left_out; is_launched(candidate) && left_out.contains("input/*"))
     return left_out.at("input/*");
+  if (candidate.first().inferred_layout && !candidate.keys(Kind::input).empty())
+    return "nothing shows how the tensor axis shards the modules' outputs";
   const bool saw_no_call = candidate.keys(Kind::input).empty() && candidate.keys(Kind::activation).empty();
   return is_launched(candidate) && saw_no_call
              ? "the step did not call the model that was found; record the loop with gradparity.record"

@@ -36,6 +36,7 @@ bool may_be_misplaced(const Judgement& compared, const capture::Capture& referen
   if (compared.findings.empty() || !candidate.step(candidate.steps().front())->first().inferred_layout) return false;
   if (std::ranges::count(reference.step(reference.steps().front())->first().pins, "layout") > 0) return false;
   const Finding& first = compared.findings[0];
+  if (first.step > candidate.steps().front()) return false;  // a whole step has matched
   const bool has_outputs = std::ranges::count(compared.checked, Named(Stage::forward)) > 0;
   const bool only_a_place = first.cause == Cause::unexplained || first.cause == Cause::backward_divergence;
   return first.stage.known() <= Stage::loss || (only_a_place && !has_outputs);
