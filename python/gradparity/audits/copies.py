@@ -35,7 +35,9 @@ class WatchCopies(Pin):
         for name, module in self._companions.found:
             with suppress(GradparityError):
                 copies[name] = ShardedModel(module, None, {}).parameters
-                self.names[name.partition(".")[0]] = f"the {type(wrappers(module)[-1]).__name__} beside the trained model"
+                self.names[name.partition(".")[0]] = (
+                    f"the {type(wrappers(module)[-1]).__name__} beside the trained model"
+                )
         changed = self.seen.changed_copies[self.run.index] = Counter()
         for name, parameters in copies.items():
             structure, is_new = name.partition(".")[0], name not in self._unchanged
