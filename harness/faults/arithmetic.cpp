@@ -1,5 +1,7 @@
 // Forward and backward passes that compute something else: TP's sums, dropout's masks and float8's scales.
 
+#include <ranges>
+
 #include "harness/faults/needs.h"
 
 namespace gradparity::faults {
@@ -29,6 +31,26 @@ auto skip_sum(TpSum skipped, Style style) {
   return on(&Seams::tp_sum, [=](const Scope& scope, const std::string& module, TpSum which, bool& made) {
     if (which == skipped && scope.hits(module) && has_style(scope.facts(), module, style)) made = false;
   });
+}
+
+// The innermost watched module around the last of the chosen weights that has one.
+std::string last_watched(const Facts& facts) {
+  for (const Placement& placement : facts.chosen | std::views::reverse) {
+    for (const std::string& module : facts.blueprint().watched | std::views::reverse) {
+      const bool is_wanted = !facts.limits.parameters.empty() || module.ends_with("mlp");
+      if (is_wanted && placement.parameter->name.starts_with(module + ".")) return module;
+    }
+  }
+  return "";
+}
+
+void scale_backward(Seams& seams, const Scope& scope) {
+  seams.module_output +=
+      [scope, module = last_watched(scope.facts())](const std::string& name, reference::Tensors& outputs) {
+        if (!scope.now() || name != module || !outputs[0].requires_grad()) return;
+        outputs[0].register_hook([factor = scope.factor(2)](const Tensor& gradient) { return gradient * factor; });
+        outputs[0] = at::alias(outputs[0]);  // so that the gradient is watched before it is changed
+      };
 }
 
 }  // namespace
@@ -77,6 +99,13 @@ Faults arithmetic_faults() {
         needs::activations},
        on(&Seams::dropout_site, [](const Scope&, std::string& site, bool again) { site += again ? " again" : ""; }),
        R"({"model": {"dropout": 0.2}, "train": {"recompute": true}})"},
+      {"scaled_backward",
+       Cause::backward_divergence,
+       "The backward pass of a module, by default the last MLP, is multiplied by a factor, 2 by default.",
+       kParameters | kStep | kFactor,
+       {{"a trained MLP, or a watched module in `parameters`", [](const Facts& f) { return !last_watched(f).empty(); }},
+        needs::activations},
+       scale_backward},
       {"local_amax",
        Cause::forward_divergence,
        "Each rank takes float8's scale from its own shard.",

@@ -123,7 +123,7 @@ std::string why_it_needs_a_reference(const Fault& fault) {
         "routed_to_local_experts"}},
       {"it lies in the gradients of activations",
        {"missing_input_gradient_sum", "missing_sp_gradient_sum", "new_masks_in_recomputation", "stage_gradients_reused",
-        "key_gradients_not_returned", "local_router_gradient", "auxiliary_loss_detached"}},
+        "scaled_backward", "key_gradients_not_returned", "local_router_gradient", "auxiliary_loss_detached"}},
       {"it lies in the optimizer's arithmetic",
        {"scaled_learning_rate", "optimizer_state_lost", "local_block_mean", "master_weights_rounded"}},
   };

@@ -192,6 +192,14 @@ CapturePolicy choose_policy(const reference::Model& model, const Scenario& scena
   return policy;
 }
 
+bool has_room_for_activations(const reference::Model& model, Scenario scenario, const Machine& machine,
+                              const cli::EvidenceOptions& evidence) {
+  scenario.capture.activations = true;
+  std::string fits = machine.leads() && Budget(machine, evidence, false).fits_well(model, scenario) ? "yes" : "";
+  machine.world().share(fits);
+  return !fits.empty();
+}
+
 bool is_large(const reference::Blueprint& blueprint) { return parameter_count(blueprint) >= 2'000'000; }
 
 void keep_heap_tight() {

@@ -42,7 +42,11 @@ struct CapturePolicy {
 CapturePolicy choose_policy(const reference::Model& model, const scenario::Scenario& scenario, const Machine& machine,
                             const cli::EvidenceOptions& evidence, bool saved);
 
-// Whether kernels use several cores, and module outputs are captured only when asked for.
+// Whether the scenario fits in memory when it captures the modules' outputs too. All processes call it together.
+bool has_room_for_activations(const reference::Model& model, scenario::Scenario scenario, const Machine& machine,
+                              const cli::EvidenceOptions& evidence);
+
+// Whether kernels use several cores, and memory is worth saving.
 bool is_large(const reference::Blueprint& blueprint);
 
 // Keeps the heap from growing far past what is in use, at some cost in page faults. It holds for the whole process.

@@ -59,7 +59,9 @@ LayoutRunner::LayoutRunner(scenario::Scenario scenario, const Machine& machine, 
   }
   scenario_.model = blueprint.options;
   scenario_.data.file = model_->data().file;
-  scenario_.capture.activations = scenario_.capture.activations.value_or(!is_large(blueprint));
+  if (!scenario_.capture.activations)
+    scenario_.capture.activations =
+        !is_large(blueprint) || has_room_for_activations(*model_, scenario_, machine, evidence);
   faults::check_faults(scenario_, blueprint);
   if (is_large(blueprint)) keep_heap_tight();
   prepare_policy();

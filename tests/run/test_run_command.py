@@ -271,3 +271,13 @@ def test_data_parallel_layouts_are_sharp_in_bf16(run):
     layouts = ["--layout", "ddp=4", "--layout", "ddp=2,fsdp=2", "--precision", "bf16"]
     for result in run(QUICKSTART, *layouts, "--sketch", code=0)["runs"]:
         assert result["bounds"] == "same_bits" and result["power"]["weakest"] < 1e-3
+
+
+def test_a_backward_pass_that_is_one_percent_off_is_named_at_its_block_in_a_large_model(run, tmp_path):
+    fault = {"name": "scaled_backward", "factor": 1.01, "parameters": ["layers.1.mlp"]}
+    scenario = {"model": {"family": "llama", "layers": 3, "vocab": 16384}, "train": {"steps": 1}, "faults": [fault]}
+    (tmp_path / "s.json").write_text(json.dumps(scenario))
+    [result] = run(tmp_path / "s.json", "--layout", "fsdp=2", "--precision", "bf16", "--sketch", code=1)["runs"]
+    assert [(found["cause"], found["module"]) for found in result["findings"]] == [
+        ("backward_divergence", "layers.1.mlp")
+    ]

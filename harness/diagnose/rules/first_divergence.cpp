@@ -9,10 +9,10 @@ namespace {
 
 // The innermost module that is given the right gradient and passes on the wrong one that `first` then holds.
 const Comparison* spoiled_input(const Selection& tensors, const Comparison& first) {
-  if (first.kind() != Kind::activation_grad) return nullptr;
   const auto matches = [&](const std::string& key) {
     return std::ranges::any_of(tensors, [&](const Comparison* tensor) { return tensor->key == key && tensor->ok; });
   };
+  if (first.kind() == Kind::input_grad) return matches(sibling(Kind::activation_grad, first.key)) ? &first : nullptr;
   const Comparison* found = nullptr;
   for (const Comparison* tensor : failing(tensors)) {
     if (tensor->kind() != Kind::input_grad || !matches(sibling(Kind::activation_grad, tensor->key))) continue;
