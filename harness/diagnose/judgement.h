@@ -76,6 +76,7 @@ struct Power {
   std::optional<double> clip_norm;  // these two where their stage was checked
   std::optional<double> update;     // over the updates of all weights together, where rounding does not hide them
   std::optional<double> balance;    // of any one gradient from the sum of its contributions
+  std::optional<double> forward;    // in any one of the recorded outputs of modules
 };
 
 // The claims that hold for both.

@@ -100,6 +100,7 @@ void each_field(Is<diagnose::Power> auto& power, auto&& field) {
   field("clip_norm", power.clip_norm, if_set);
   field("update", power.update, if_set);
   field("balance", power.balance, if_set);
+  field("forward", power.forward, if_set);
 }
 
 void each_field(Is<diagnose::Override> auto& given, auto&& field) {

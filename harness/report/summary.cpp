@@ -127,6 +127,7 @@ std::vector<Block> blocks_of_alike(const Runs& runs) {
 // With no reference, the figures for the gradients are those of the balance.
 std::string describe(const diagnose::Power& power, bool alone) {
   Strings gradients{scientific(power.overall) + " overall"}, later;
+  if (power.forward) later.push_back(scientific(*power.forward) + " in a module's output");
   if (power.balance && !alone) later.push_back(scientific(*power.balance) + " in the sum of any one gradient");
   if (std::isfinite(power.scale)) gradients.push_back(scientific(power.scale) + " in scale");
   if (power.rank) gradients.push_back(scientific(*power.rank) + " on one rank");

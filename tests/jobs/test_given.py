@@ -51,6 +51,15 @@ def test_what_may_be_intended_is_a_warning(tmp_path, habits, warnings):
     assert len(said) == len(warnings) and all(any(text in each for each in said) for text in warnings)
 
 
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_an_average_may_be_a_dictionary_and_a_model_may_have_no_forward(tmp_path, is_stale):
+    checked = check(tmp_path, "by_hand no_forward no_loader average_in_a_dict" + " average_on_one_rank" * is_stale)
+    if is_stale:
+        assert "on rank 1" in checked.fails("stale_copy")["message"] and len(checked.run["findings"]) == 1
+    else:
+        assert checked.passes("data forward loss backward gradients update").run["bounds"] == "same_bits"
+
+
 def test_it_records_until_every_gradient_has_been_other_than_zero(tmp_path):
     finding = check(tmp_path, "by_hand quiet warm_up unsynced").fails("missing_sync")
     assert (finding["tensors"], finding["step"]) == (["grad/enter.weight"], 2)
@@ -78,7 +87,7 @@ def test_a_clip_that_has_not_clipped_is_unchecked(tmp_path):
 @pytest.mark.parametrize(
     ("habits", "flag", "cause", "line"),
     [
-        ("bypass", "--sketch", "missing_sync", "loss = (model("),
+        ("bypass", "--sketch", "missing_sync", "loss = (call("),
         ("early_clip", "--no-reference", "wrong_accumulation", "# the early clip"),
         ("still_row", "--sketch", "wrong_update", "# by hand"),
     ],

@@ -15,6 +15,7 @@ def check(folder, habits, *flags):
 def test_a_correct_job_passes(tmp_path, habits, layout):
     checked = check(tmp_path, habits).passes("balance gradients update").is_repeated_by_the_kept_captures()
     assert checked.run["layout"] == layout
+    assert habits == "cut_rows" or {"forward", "loss"} <= set(checked.run["checked"])
 
 
 @pytest.mark.parametrize(
@@ -22,11 +23,27 @@ def test_a_correct_job_passes(tmp_path, habits, layout):
     [
         ("tensor no_input_sum", "missing_sync"),
         ("pipeline half_gradient", "wrong_scale"),
-        ("shared_optimizer summed", "wrong_update"),
     ],
 )
 def test_a_fault_is_named(tmp_path, habits, cause):
     check(tmp_path, habits).fails(cause)
+
+
+def test_a_wrong_reduction_inside_the_optimizer_is_said_to_be_there(tmp_path):
+    assert (
+        "once they are averaged over dp" in check(tmp_path, "shared_optimizer summed").fails("wrong_update")["message"]
+    )
+
+
+@pytest.mark.parametrize("habits", ["bias bias_on_each_rank", "forward_error"])
+def test_a_small_error_in_a_sum_is_found_in_bf16(tmp_path, habits):
+    finding = check(tmp_path, f"tensor bf16 {habits}").is_repeated_by_the_kept_captures().fails("forward_divergence")
+    assert finding["module"] == "layers.1.total"
+
+
+def test_a_module_may_return_another_sum_than_one_process_if_its_caller_makes_up_for_it(tmp_path):
+    checked = check(tmp_path, "tensor bf16 bias other_convention").passes("forward backward gradients")
+    assert "were enlarged" in checked.notes and 0 < checked.run["power"]["forward"] < 0.25
 
 
 def test_a_fused_weight_whose_sections_nothing_shows_gets_no_verdict(tmp_path):

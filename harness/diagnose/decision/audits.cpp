@@ -15,6 +15,7 @@ Stage stage_for(Cause cause) {
     case Cause::initial_state: return Stage::state;
     case Cause::data_mismatch:
     case Cause::shared_randomness: return Stage::data;
+    case Cause::forward_divergence: return Stage::forward;
     case Cause::missing_wait: return Stage::gradients;
     default: return Stage::update;
   }
@@ -37,6 +38,7 @@ void collect(const Capture& capture, const Overrides& overrides, std::vector<Aud
 
 Finding finding_of(const Audit& audit, Cause cause, const Capture& candidate) {
   Finding finding{.cause = cause, .tensors = audit.keys, .message = audit.text, .help = audit.help, .source = audit.at};
+  if (cause == Cause::forward_divergence && !audit.keys.empty()) finding.module = capture::name_in(audit.keys[0]);
   if (!audit.at.empty()) finding.message += ", at " + audit.at;
   finding.notes.push_back("if that is intended, pass --ignore " + key_of_audit(audit));
   const Index number = candidate.has(audit.step) ? audit.step : candidate.steps().front();
@@ -49,18 +51,44 @@ bool leads(const Finding& audited, const Finding& other) {
                                               : audited.stage.known() < other.stage.known();
 }
 
+// Whether the other finding is of a module that returns before the one whose sum differs.
+bool is_of_earlier_module(const Finding& other, const Finding& sum, const Capture& candidate) {
+  if (other.cause != Cause::forward_divergence || !other.module || !sum.module || !candidate.has(sum.step)) return true;
+  const auto step = candidate.step(sum.step);
+  for (const std::string& key : step->keys(capture::Kind::activation)) {
+    const std::string name = capture::name_in(key);
+    if ((*sum.module + ".").starts_with(name + ".")) return false;
+    if (name == *other.module) return true;
+  }
+  return true;
+}
+
+// The audit of the sums compares the two runs' passes, as the judge does, only more finely. So it gives way to whatever
+// sets them apart earlier or keeps them from a verdict, and takes the place of a later module's difference.
+void add_sum(Finding sum, const Capture& candidate, Judgement& judgement) {
+  const auto comes_before = [&](const Finding& other) {
+    if (other.step != sum.step) return other.step < sum.step;
+    return other.stage.known() < Stage::forward ||
+           (other.stage.known() == Stage::forward && is_of_earlier_module(other, sum, candidate));
+  };
+  if (judgement.verdict == Verdict::inconclusive || std::ranges::any_of(judgement.findings, comes_before)) return;
+  std::erase_if(judgement.findings, [](const Finding& other) { return other.cause == Cause::forward_divergence; });
+  judgement.findings.insert(judgement.findings.begin(), std::move(sum));
+}
+
 }  // namespace
 
 std::string key_of_audit(const Audit& audit) { return "audit/" + audit.code; }
 
 std::set<std::string> keys_of_pin_audits() {
-  return {"audit/weights", "audit/batches", "audit/rng", "audit/settings", "audit/copies", "audit/loss"};
+  return {"audit/weights", "audit/batches", "audit/rng", "audit/settings", "audit/copies", "audit/loss", "audit/sums"};
 }
 
 void add_audits(const Capture& candidate, const Capture* reference, const Overrides& overrides, Judgement& judgement) {
   std::vector<Audit> audits;
   collect(candidate, overrides, audits);
   if (reference != nullptr) collect(*reference, overrides, audits);
+  std::ranges::stable_partition(audits, [](const Audit& audit) { return audit.code == "sums"; });
   std::vector<Finding>& findings = judgement.findings;
   for (const Audit& audit : audits) {
     const auto cause = value_named<Cause>(audit.cause);
@@ -70,6 +98,10 @@ void add_audits(const Capture& candidate, const Capture* reference, const Overri
       continue;
     }
     Finding finding = finding_of(audit, cause.value_or(Cause::unexplained), candidate);
+    if (cause == Cause::forward_divergence) {
+      add_sum(std::move(finding), candidate, judgement);
+      continue;
+    }
     const auto place = std::ranges::find_if(findings, [&](const Finding& other) { return leads(finding, other); });
     findings.insert(place, std::move(finding));
   }

@@ -6,9 +6,9 @@ namespace gradparity::diagnose {
 
 Power weaker(const Power& a, const Power& b) {
   const Power& weakest = b.weakest > a.weakest ? b : a;
-  return {std::max(a.overall, b.overall), std::max(a.scale, b.scale),    weakest.weakest,
-          weakest.weakest_tensor,         std::max(a.rank, b.rank),      std::max(a.clip_norm, b.clip_norm),
-          std::max(a.update, b.update),   std::max(a.balance, b.balance)};
+  return {std::max(a.overall, b.overall), std::max(a.scale, b.scale),     weakest.weakest,
+          weakest.weakest_tensor,         std::max(a.rank, b.rank),       std::max(a.clip_norm, b.clip_norm),
+          std::max(a.update, b.update),   std::max(a.balance, b.balance), std::max(a.forward, b.forward)};
 }
 
 }  // namespace gradparity::diagnose
@@ -111,6 +111,9 @@ std::optional<Power> power_of(const Evidence& evidence, const Coverage& coverage
   const Scale& scale = evidence.scale.common;
   power.scale = scale.bound > 0 ? std::min(scale_power(scale), power.overall) : power.overall;
 
+  for (const Comparison* output : coverage.admitted(evidence, Stage::forward)) {
+    if (!output->negligible()) power.forward = std::max(power.forward.value_or(0), pool_of({output}).power());
+  }
   if (!coverage.unchecked.contains(Stage::clipping)) power.clip_norm = clip_power(evidence.clipping);
   // Gradients that were read after a clip have its threshold for their norm, so only the logged norms show a factor.
   if (evidence.clipping.threshold_met && power.clip_norm) power.scale = std::max(power.scale, *power.clip_norm);

@@ -45,6 +45,17 @@ void explain(const Evidence& evidence, const Selection& suspects, Finding& findi
         "give both runs the same settings; check what scales a rate by the ranks, and how often a schedule steps";
     return;
   }
+  const std::string gradient = sibling(Kind::grad, suspects[0]->key);
+  if (candidate.has(gradient)) {
+    for (const auto& [axis, how] : candidate.pieces(gradient).front().entry->partial) {
+      if (std::ranges::count(candidate.axes(Role::data), axis) == 0) continue;
+      finding.message += fmt::format(" once they are {} over {}, which is left to the optimizer",
+                                     how == capture::Partial::avg ? "averaged" : "summed", axis);
+      finding.axis = axis;
+      finding.help = "check the reduction inside the optimizer's step, and what it divides by";
+      return;
+    }
+  }
   const Optimizers own(candidate), theirs(reference);
   const std::string name = capture::name_in(suspects[0]->key);
   if (own.group_of(name) == nullptr || theirs.group_of(name) == nullptr) return;

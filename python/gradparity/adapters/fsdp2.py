@@ -18,6 +18,14 @@ from .interface import Adapter, Policy
 class GatheredParameter(Parameter):
     """A parameter whose forward pass uses a gathered copy, which is made when its module first runs."""
 
+    def __init__(self, name: str, owner: str, tensor: Tensor, unit: Any, group: Any) -> None:
+        super().__init__(name, owner, tensor, unit)
+        self._group = group
+
+    @property
+    def has_one_copy(self) -> bool:
+        return self.unit.sharded_state.name == "SHARDED" and self._group._all_gather_result is None
+
     def leaf(self) -> Tensor | None:
         return getattr(self.unit, "_unsharded_param", None)
 
@@ -30,6 +38,7 @@ class Fsdp2Adapter(Adapter):
 
     def claims(self, modules: list[Named]) -> Iterator[Claim]:
         units: dict[tuple[int, str], Any] = {}
+        groups = {id(unit): group for group in _groups(modules) for unit in group.fsdp_params}
         for unit in _units(modules):
             info = unit._module_info
             holders = zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names], strict=True)
@@ -39,8 +48,9 @@ class Fsdp2Adapter(Adapter):
                 unit = units.get((id(named.module), label))
                 if unit is not None and held is not None:
                     tensor = held if unit.sharded_state.name == "SHARDED" else unit.sharded_param
+                    name = join(named.name, label)
                     yield Claim(
-                        named.module, label, GatheredParameter(join(named.name, label), named.name, tensor, unit)
+                        named.module, label, GatheredParameter(name, named.name, tensor, unit, groups[id(unit)])
                     )
 
     def groups(self, modules: list[Named], specs: Sequence[Any]) -> Iterable[Group]:

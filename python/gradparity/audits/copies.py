@@ -1,21 +1,27 @@
-"""Audits the modules that a loop updates beside its optimizer, such as a moving average or a teacher."""
+"""Audits the copies of weights that a loop updates beside its optimizer, such as a moving average or a teacher."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 
+from torch import Tensor
+
+from ..capture.layout import Layout
 from ..errors import GradparityError
 from ..model.modules import wrappers
 from ..model.sharded import ShardedModel
+from ..model.tensors import Part, local_of
 from ..pins.batches import RestoreBatches
 from ..pins.companions import Companions, RestoreCompanions
 from ..pins.pin import Pin
 from ..pins.saved_inputs import SavedInputs
-from ..pins.tensor_files import Unchanged
+from ..pins.tensor_files import Keyed, Unchanged
 from ..pins.weights import values_of
 from ..recording.audit import Audit
 from ..recording.step import Step
+from .loose_copies import Holder, loose_copies, tensors_in
 
-_INSIDE = "inside"
+_INSIDE, _LOOSE = "inside", "loose"
 
 
 class WatchCopies(Pin):
@@ -26,29 +32,49 @@ class WatchCopies(Pin):
         self._companions, self.seen = companions, seen
         self._last: Step | None = None
         self._unchanged: dict[str, Unchanged] = {}
-        self.names = {_INSIDE: "the copy of the weights inside the model"}  # by structure
+        self._loose: list[Holder] | None = None
+        self.names = {  # by structure
+            _INSIDE: "the copy of the weights inside the model",
+            _LOOSE: "a list or dictionary of tensors like the weights",
+        }
 
     def begin_step(self) -> None:
         if not self.run.is_recorded:
             return
-        copies = {_INSIDE: self._last.idle_copies} if self._last and self._last.idle_copies else {}
+        changed = self.seen.changed_copies[self.run.index] = Counter()
+        for name, values in self._copies():
+            structure, is_new = name.partition(".")[0], name not in self._unchanged
+            with suppress(GradparityError):
+                others = list(self._unchanged.setdefault(name, Unchanged()).left_out_of(values))
+                changed[structure] += bool(others) and not is_new
+                self.seen.copies[structure] += is_new and any(part.values.numel() for _, part in others)
+
+    def _copies(self) -> Iterator[tuple[str, Keyed]]:
+        session = self.run.session
+        if self._last and self._last.idle_copies:
+            yield _INSIDE, values_of(self._last.idle_copies)
         for name, module in self._companions.found:
             with suppress(GradparityError):
-                copies[name] = ShardedModel(module, None, {}).parameters
+                parameters = ShardedModel(module, None, {}).parameters
                 self.names[name.partition(".")[0]] = (
                     f"the {type(wrappers(module)[-1]).__name__} beside the trained model"
                 )
-        changed = self.seen.changed_copies[self.run.index] = Counter()
-        for name, parameters in copies.items():
-            structure, is_new = name.partition(".")[0], name not in self._unchanged
-            with suppress(GradparityError):
-                others = list(self._unchanged.setdefault(name, Unchanged()).left_out_of(values_of(parameters)))
-                changed[structure] += bool(others) and not is_new
-                self.seen.copies[structure] += is_new and any(part.values.numel() for _, part in others)
+                yield name, values_of(parameters)
+        if self._loose is None:
+            others = [module for _, module in self._companions.found]
+            self._loose = loose_copies(session.modules[0].module, others, session.optimizers)
+        for number, holder in enumerate(self._loose):
+            tensors = enumerate(each for each in tensors_in(holder) if isinstance(each, Tensor))
+            yield f"{_LOOSE}.{number}", ((str(place), _as_it_is(tensor)) for place, tensor in tensors)
 
     def end_step(self, step: Step) -> dict[str, object]:
         self._last = step
         return {}
+
+
+def _as_it_is(tensor: Tensor) -> Part:
+    values = local_of(tensor)
+    return Part(values, Layout.whole(values.shape))
 
 
 class AuditCopies(WatchCopies):

@@ -1,6 +1,7 @@
 """Audits the weights and buffers with which the job began. Two draws from one distribution are no fault."""
 
 import math
+from functools import cached_property
 
 from torch import Tensor
 
@@ -26,13 +27,16 @@ class AuditWeights(Pin):
         self._copied: list[str] = []
         self._unlike: dict[str, str] = {}  # how, by key
 
+    @cached_property
+    def _statistics(self) -> set[str]:
+        return {f"buffer/{name}" for name in batch_norms(self.run.session.modules)}
+
     def compare(self, key: str, own: Part, theirs: Tensor, files: list[RankFile]) -> None:
         """Before values of the job's take the place of others."""
         if self.run.index != self.run.start or key in self.differing:
             return
         self.differing.add(key)
-        is_statistic = key.removeprefix("buffer/").rpartition(".")[0] in batch_norms(self.run.session.modules)
-        if self.run.index > 0 or not own.layout.is_whole or (is_statistic and key.startswith("buffer/")):
+        if self.run.index > 0 or not own.layout.is_whole or key.rpartition(".")[0] in self._statistics:
             return
         if own.layout.flat is None and _has_copied_shards(key, own.values, files):
             self._copied.append(key)

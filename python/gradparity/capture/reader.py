@@ -25,11 +25,6 @@ class RankFile:
     @staticmethod
     def open(path: Path) -> "RankFile":
         header, table, start = read_header(path)
-        if any("sketch" in entry and entry["key"].startswith("param/") for entry in header["tensors"]):
-            raise InputError(
-                f"{path} holds sketches, and a replay needs the weights themselves; "
-                "record without sketch=True, or judge it alone with `gradparity inspect`"
-            )
         entries: dict[str, list[dict[str, Any]]] = {}
         for entry in header["tensors"]:
             if not entry.get("absent"):
@@ -64,6 +59,11 @@ def read_steps(folder: Path) -> Iterator[list[RankFile]]:
     runs = set()
     for step in sorted({step for step, _ in files}):
         ranks = [RankFile.open(files[key]) for key in sorted(files) if key[0] == step]
+        if any("sketch" in entry and entry["key"].startswith("param/") for entry in ranks[0].header["tensors"]):
+            raise InputError(
+                f"{ranks[0].path} holds sketches, and a replay needs the weights themselves; "
+                "record without sketch=True, or judge it alone with `gradparity inspect`"
+            )
         world = ranks[0].header["world_size"]
         if len(ranks) != world:
             raise InputError(f"{folder} has {len(ranks)} of the {world} files of step {step}; copy every rank's there")

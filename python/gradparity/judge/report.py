@@ -46,8 +46,9 @@ class TensorResult:
 class Power:
     """The smallest relative errors that would have been caught.
 
-    `rank` is for one rank's part of the gradients, and `balance` for the distance of any one gradient from the sum of
-    its contributions. They, `clip_norm` and `update` are None where the report has none.
+    `rank` is for one rank's part of the gradients, `balance` for the distance of any one gradient from the sum of its
+    contributions, and `forward` for a module's output. All but the first three figures are None where the report has
+    none.
     """
 
     overall: float
@@ -58,6 +59,7 @@ class Power:
     clip_norm: float | None = None
     update: float | None = None
     balance: float | None = None
+    forward: float | None = None
 
 
 @dataclass(frozen=True)

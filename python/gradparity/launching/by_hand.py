@@ -1,6 +1,7 @@
 """Infers the layout of a job that no framework shards, from what its ranks hold and from the whole model's shapes.
 
-A layout is JSON: `axes`, the slowest first, and `splits`, by the parameter's name.
+A layout is JSON: `axes`, the slowest first; `splits`, by the parameter's name; and `whole`, the keys of the modules'
+outputs that every rank of the tensor axis has all of.
 """
 
 import itertools
@@ -13,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.files import list_files, read_header
-from ..capture.layout import Split
+from ..capture.files import list_files
+from ..capture.layout import Block, Split
 from ..capture.reader import RankFile, assemble
-from ..errors import GradparityError
 from ..model.mesh import Axis
 from ..model.parameters import Parameter, Placement
 from ..pins.saved_inputs import SavedInputs
@@ -25,6 +25,7 @@ from ..pins.tensor_files import read_step
 Shapes = dict[str, list[int]]
 _NAMES = {"data": "dp", "tensor": "tp", "pipeline": "pp"}
 _MOST_SECTIONS = 4
+_OF_MODULES = ("activation", "activation_grad", "input_grad")
 
 
 def axes_in(layout: dict[str, Any] | None) -> list[Axis] | None:
@@ -33,7 +34,8 @@ def axes_in(layout: dict[str, Any] | None) -> list[Axis] | None:
 
 def placement_in(layout: dict[str, Any] | None) -> Placement | None:
     splits = {name: Split(**split) for name, split in layout["splits"].items()} if layout else {}
-    return (lambda name, _: splits.get(name)) if splits else None
+    whole = set(layout["whole"]) if layout else set()
+    return (lambda name, local: Block(local.shape) if name in whole else splits.get(name)) if splits else None
 
 
 def wrapper_prefix(job: set[str], own: list[str]) -> str:
@@ -44,10 +46,8 @@ def wrapper_prefix(job: set[str], own: list[str]) -> str:
 
 def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict[str, Any] | None:
     """None unless the job's ranks hold parts of the model, in a way that fits one layout."""
-    files = list_files(capture)
-    first = min(step for step, _ in files)
-    headers = [read_header(path)[0] for (step, _), path in sorted(files.items()) if step == first]
-    held = [_shapes_in(header) for header in headers]
+    files = read_step(capture, min(step for step, _ in list_files(capture)))
+    held = [_shapes_in(file.header) for file in files]
     prefix = wrapper_prefix({name for shapes in held for name in shapes}, [p.name for p in parameters])
     own = {prefix + parameter.name: parameter.value().values for parameter in parameters}
     whole = {name: list(values.shape) for name, values in own.items()}
@@ -62,13 +62,12 @@ def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict
         return None
     axes = max(fitting, key=lambda axes: _count_alike(axes, saved))
     axis = next((axis for axis in axes if axis.role == "tensor"), None)
-    shards = _files_with_weights(capture, first) if axis else []
-    splits = {
-        name: asdict(_split_of(own[name], _shards_of(name, shards, axis), axis, dim))
-        for name, (dim, _) in cuts.items()
-        if axis
-    }
-    return {"axes": [asdict(axis) for axis in axes], "splits": splits}
+    layout: dict[str, Any] = {"axes": [asdict(axis) for axis in axes], "splits": {}, "whole": []}
+    if axis:
+        for name, (dim, _) in cuts.items():
+            layout["splits"][name] = asdict(_split_of(own[name], _first_shard(name, files), axis, dim))
+        layout["whole"] = _whole_outputs(files, axis)
+    return layout
 
 
 def _shapes_in(header: dict[str, Any]) -> Shapes:
@@ -127,24 +126,31 @@ def _count_alike(axes: list[Axis], saved: list[SavedInputs]) -> int:
     return sum(all(own.equal(inputs[b].get(name, own[:0])) for name, own in inputs[a].items()) for a, b in pairs)
 
 
-def _files_with_weights(capture: Path, step: int) -> list[RankFile]:
-    try:
-        return read_step(capture, step)
-    except GradparityError:  # it has sketches
-        return []
+def _whole_outputs(files: list[RankFile], axis: Axis) -> list[str]:
+    """Those that are the same along the axis, and whose gradients are too. Others may be parts or terms of a sum."""
+    alike: dict[str, bool] = {}  # by the module
+    for own, other in ((files[a], files[b]) for a, b in _neighbours(axis, len(files))):
+        for key in own.entries:
+            kind, _, name = key.partition("/")
+            if kind in _OF_MODULES:
+                mine, theirs = ([file.load(entry) for entry in file.entries.get(key, ())] for file in (own, other))
+                alike[name] = alike.get(name, True) and len(mine) == len(theirs) and all(map(torch.equal, mine, theirs))
+    return [f"{kind}/{name}" for name in alike if alike[name] for kind in _OF_MODULES]
 
 
-def _shards_of(name: str, files: list[RankFile], axis: Axis) -> list[Tensor]:
+def _first_shard(name: str, files: list[RankFile]) -> Tensor | None:
     key = f"param/{name}"
-    first = next((rank for rank, file in enumerate(files) if key in file.entries), None)
-    return [] if first is None else [assemble([file], key) for file in files[first :: axis.stride][: axis.size]]
+    file = next(file for file in files if key in file.entries)
+    return None if "sketch" in file.entries[key][0] else assemble([file], key)
 
 
-def _split_of(whole: Tensor, shards: list[Tensor], axis: Axis, dim: int) -> Split:
+def _split_of(whole: Tensor, shard: Tensor | None, axis: Axis, dim: int) -> Split:
     """A fused weight's sections show where the job was cut from the same values as the reference has."""
     size = whole.shape[dim]
-    for count in (count for count in range(2, _MOST_SECTIONS + 1) if shards and size % (count * axis.size) == 0):
+    if shard is None or shard.equal(whole.chunk(axis.size, dim)[0].to(shard)):
+        return Split(axis.name, dim)
+    for count in (count for count in range(2, _MOST_SECTIONS + 1) if size % (count * axis.size) == 0):
         first = torch.cat([section.chunk(axis.size, dim)[0] for section in whole.chunk(count, dim)], dim)
-        if shards[0].equal(first.to(shards[0])) and not shards[0].equal(whole.chunk(axis.size, dim)[0].to(shards[0])):
+        if shard.equal(first.to(shard)):
             return Split(axis.name, dim, [size // count] * count)
     return Split(axis.name, dim)

@@ -1,5 +1,6 @@
 """Finds the model that is being trained, at the call that begins its first step."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -9,11 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..model.modules import Named, instances_of, walk
+from ..model.modules import Named, all_modules, walk
 from ..model.optimizers import held_tensors, is_container
 from ..model.parameters import find_parameters
 from ..model.stages import Trainer, as_one_model
 from ..patching import Patches, when_imported
+from ..recording.rows import named_tensors
 from ..registry import AdapterPart, active, dormant, first
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -26,6 +28,7 @@ class Finder:
         self._found, self._failed = found, failed
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._patches = Patches()
+        self._methods = Patches()
         self._holds_weights: bool | None = None  # and not an engine's copies of them
         self._done = False
         self.called_early: set[int] = set()  # the ids of the modules that have run so far
@@ -60,17 +63,27 @@ class Finder:
         for module, load in dormant().items():
             when_imported(module, partial(self._ask_later, load))
 
-    def follow_forward(self, module: nn.Module, call: Callable[..., Any]) -> None:
-        """Has `call(forward, *args, **kwargs)` make each direct call of the module's `forward`, which no hook sees."""
+    def follow(self, module: nn.Module, name: str, call: Callable[..., Any]) -> None:
+        """Has `call(method, again, args, kwargs, module)` make each direct call of that method, which no hook sees.
 
-        def around(forward: Callable[..., Any], own: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if own is not module:
-                return forward(own, *args, **kwargs)
-            if not self._done and torch.is_grad_enabled():
+        A method other than `forward` is let go again if the step does not begin with one.
+        """
+
+        def around(method: Callable[..., Any], own: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or own is not module:
+                return method(own, *args, **kwargs)
+            has_data = name == "forward" or any(named_tensors("", (args, kwargs)))
+            if not self._done and has_data and torch.is_grad_enabled():
+                methods, self._methods = self._methods, Patches()
                 self._guarded(self._consider, module)
-            return call(partial(forward, own), *args, **kwargs)
+                self._methods = self._methods if self._done else methods
+            if not has_data:
+                return method(own, *args, **kwargs)
+            return call(partial(method, own), getattr(own, name), args, kwargs, own)
 
-        Patches().wrap(type(module), "forward", around)
+        (Patches() if name == "forward" else self._methods).wrap(
+            type(module), name, around, traceable=name != "forward"
+        )
 
     def _ask(self, adapter: AdapterPart) -> None:
         if isinstance(adapter, Trainer):
@@ -94,7 +107,7 @@ class Finder:
         trained = not held.keys().isdisjoint(map(id, called.parameters()))
         if not trained and self._holds_weights:
             return  # a second model, which only its optimizer's neglect keeps frozen
-        modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
+        modules = all_modules()
         self._holds_weights = any(id(tensor) in held for module in modules for tensor in module._parameters.values())
         if stages := first(adapter.stages_beside(called) for adapter in active(Trainer)):
             self._begin(as_one_model(stages), called)
@@ -107,14 +120,28 @@ class Finder:
         if not self._done:
             self._done = True
             self._patches.remove()
+            self._methods.remove()
             self._found(model, called)
 
 
 def outermost_around(tensors: list[torch.Tensor]) -> nn.Module | None:
     """The largest module that holds the first of them."""
-    modules = (module for module in instances_of(nn.Module) if "_modules" in vars(module))
-    holders = [module for module in modules if any(own is tensors[0] for own in nn.Module.parameters(module))]
+    holders = [module for module in all_modules() if any(own is tensors[0] for own in nn.Module.parameters(module))]
     return max(holders, key=lambda module: len(list(module.modules())), default=None)
+
+
+def other_passes(model: nn.Module) -> list[str]:
+    """Its methods beside `forward` that use several trained parts, as an actor and a critic, and train none."""
+    parts = {name for name, child in model.named_children() if any(p.requires_grad for p in child.parameters())}
+    parts |= model._parameters.keys()
+    kinds = (kind for kind in reversed(type(model).__mro__) if not kind.__module__.startswith("torch."))
+    members = {name: member for kind in kinds for name, member in vars(kind).items()}
+    used = {name: set(member.__code__.co_names) for name, member in members.items() if inspect.isfunction(member)}
+    training = {"backward", "manual_backward", "step"}
+    while more := {name for name, names in used.items() if names & training} - training:
+        training |= more
+    candidates = (name for name in used.keys() - training if name != "forward" and not name.startswith("__"))
+    return sorted(name for name in candidates if len(used[name] & parts) > 1)
 
 
 def _roots(modules: list[nn.Module], called: nn.Module, held: list[int]) -> list[nn.Module]:

@@ -24,6 +24,7 @@ from ..pins.optimizer import SaveOptimizer
 from ..pins.rng import SaveRng
 from ..pins.routing import SaveRouting
 from ..pins.settings import RaiseRate
+from ..pins.small_weights import EnlargeWeights
 from ..pins.sums import SaveSums
 from ..pins.weights import SaveWeights
 from ..recording.calls import Invocation
@@ -52,9 +53,9 @@ class JobRun(Run):
             folder = job.pins
             self._batches = batches = SaveBatches(self, folder)
             self.loaders = batches.loaders
-            self.pins = [batches, SaveMicrobatches(batches, folder), SaveWeights(self, folder / "weights")]
+            self.pins = [batches, SaveMicrobatches(batches, folder), EnlargeWeights(self)]
             companions = SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)
-            self.pins += [companions]
+            self.pins += [SaveWeights(self, folder / "weights"), companions]
             self.pins += [SaveOptimizer(self, folder / "optimizer"), SaveGradients(self, folder / "gradients")]
             self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches), SaveSums(self, folder)]
             self.pins += [WatchSchedule(self, batches.inputs.schedule), RaiseRate(self)]
@@ -98,11 +99,13 @@ class JobRun(Run):
             session.drop_step()
             self.start = 1
             return session.start_with(self.start)
+        # Under a tensor axis a forward pass has to follow, for the sake of the weights that began at zero.
+        had_moved = self._moved or session.mesh.size("tensor") == 1
         self._moved |= session.step is not None and session.step.has_moved_weights()
         self._stepped.update(map(id, session.optimizer_steps.stepped if session.step else ()))
         count = self.index + 1 - self.start
         shown = count >= LEAST_STEPS and self._moved and self._stepped.issuperset(map(id, session.optimizers))
-        shown &= not self._had_zero_gradients()
+        shown &= not self._had_zero_gradients() and had_moved
         if self._shown_by is None and (shown or count >= MOST_STEPS):
             self._shown_by = self.index
         if count >= self._most_steps:

@@ -12,6 +12,7 @@ from ..capture.files import WHOLE_MODEL, file_name, read_header
 from ..capture.patterns import Patterns
 from ..capture.writer import amend_header
 from ..errors import GradparityError, brief
+from ..model.modules import wrappers
 from ..model.optimizers import held_tensors
 from ..model.sharded import ShardedModel
 from ..pins.loaders import Loaders
@@ -25,7 +26,7 @@ from ..recording.session import Session
 from ..recording.step import Step
 from . import ranks
 from .by_hand import axes_in, placement_in
-from .finder import Finder, find_blocks, outermost_around
+from .finder import Finder, find_blocks, other_passes, outermost_around
 from .job import Job
 
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
@@ -45,17 +46,22 @@ class Run(PinnedRun):
         self.is_over = False
         self._events: Events | None = None
         roles = [*(axis.role for axis in axes_in(job.layout) or ()), *dict(job.roles).values()]
-        self._may_call_forward = "pipeline" in roles
+        self._is_pipeline = "pipeline" in roles
+        self._has_looked = False  # for calls of the model that no hook would see
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self.finder.add_optimizer(optimizer)
-        # A schedule that is written by hand often calls its stage's `forward` itself.
-        if self._may_call_forward and (stage := outermost_around(held_tensors(optimizer))):
-            self._may_call_forward = False
-            self.finder.follow_forward(stage, self._call_forward)
+        if not self._has_looked and (tensors := held_tensors(optimizer)) and (outer := outermost_around(tensors)):
+            self._has_looked, model = True, wrappers(outer)[-1]
+            for name in other_passes(model):
+                self.finder.follow(model, name, self._call_model)
+            if self._is_pipeline:  # a schedule that is written by hand often calls its stage's `forward` itself
+                self.finder.follow(outer, "forward", self._call_model)
 
-    def _call_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._events.call_model(forward, forward, args, kwargs) if self._events else forward(*args, **kwargs)
+    def _call_model(
+        self, call: Callable[..., Any], again: Callable[..., Any], args: Any, kwargs: Any, part: nn.Module
+    ) -> Any:
+        return self._events.call_model(call, again, args, kwargs, part=part) if self._events else call(*args, **kwargs)
 
     def add_loader(self, iterator: Any) -> None:
         if self.loaders:

@@ -120,6 +120,11 @@ class Naming(AdapterPart):
         return False
 
 
+def all_modules() -> list[nn.Module]:
+    """Of this process, but for those that are still being made."""
+    return [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
+
+
 def instances_of(kind: type[_M]) -> list[_M]:
     """For objects that a framework keeps no list of. Only types count, as asking some for their class has effects."""
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]

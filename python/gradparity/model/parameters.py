@@ -55,6 +55,11 @@ class Parameter:
         return self.tensor
 
     @property
+    def has_one_copy(self) -> bool:
+        """Whether the next forward pass would see a change to its value. A wrapper may have gathered it already."""
+        return type(self) is Parameter
+
+    @property
     def spec(self) -> Any:
         """A framework's own description of how it is sharded. Only adapters look inside."""
         return first(adapter.spec(self.tensor) for adapter in self._adapters)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import GradparityError
-from ..model.modules import batch_norms, instances_of, walk, wrappers
+from ..model.modules import all_modules, batch_norms, walk, wrappers
 from ..model.sharded import ShardedModel
 from ..recording.hooks import module_hook
 from .pin import FolderPin, PinnedRun
@@ -90,7 +90,7 @@ class RestoreCompanions(Companions):
 
 def _find(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The outermost modules that share no weight with the model, under names that both runs give them alike."""
-    modules = [module for module in instances_of(nn.Module) if "_modules" in vars(module)]
+    modules = all_modules()
     inner = {id(child) for module in modules for child in module._modules.values()}
     own = {*map(id, model.modules()), *map(id, model.parameters())}
     counts: Counter[str] = Counter()

@@ -1,7 +1,6 @@
 """Saves each of the job's microbatches where it enters the step, so that a reference can compute it by itself."""
 
 import functools
-import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,8 +21,7 @@ from .generators import Generators
 from .loss_watch import Key, LossWatch
 from .outputs import Gradients, Sample, reaches_weights_directly, tensors_in, with_boundary
 from .pin import Pin
-
-_SPARE_ROOM = 8  # times what all ranks are about to write
+from .tensor_files import has_room
 
 
 @dataclass
@@ -117,7 +115,7 @@ class SaveMicrobatches(Pin):
         elif self._loss.reads_other_ranks(root):
             self._give_up("the loss reads other ranks' outputs")
         elif reaches_weights_directly(root):
-            self._give_up("the loss uses trained weights outside the model's call")
+            self._give_up("the loss reaches trained weights other than through what the model returns")
 
     def end_backward(self) -> None:
         step, own, index = self.run.session.step, self._open, self.run.index
@@ -128,7 +126,7 @@ class SaveMicrobatches(Pin):
         own.root = step.found_loss.roots[-1] or own.root
         own.loss_scale, own.checksum = step.loss_scale, checksum_of(step.contributions.latest)
         size = sum(copy.values.nbytes for call in own.calls for copy in call.gradients if copy)
-        if _SPARE_ROOM * size * step.mesh.size("data") > shutil.disk_usage(self._folder).free:
+        if not has_room(self._folder, size * step.mesh.size("data")):
             return self._give_up("the disk of --out has no room for the gradients of the model's outputs")
         torch.save(own, _path(self._folder, index, step.mesh.rank, number))
         self._inputs.microbatches[index] = number + 1

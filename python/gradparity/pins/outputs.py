@@ -1,8 +1,9 @@
 """The place at which the loss's gradient enters the model: its outputs."""
 
 import dataclasses
+import math
+from array import array
 from collections.abc import Callable, MutableMapping
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import torch
@@ -59,11 +60,21 @@ class Sample(NamedTuple):
     @staticmethod
     def of(output: Any) -> "Sample":
         plain = [values for tensor in differentiable(output) if not (values := local_of(tensor)).is_nested]
-        parts = [(values.numel() == 1, values.reshape(-1)[:: values.numel() // _SAMPLES | 1]) for values in plain]
+        parts = [values.reshape(-1)[:: values.numel() // _SAMPLES | 1] for values in plain]
         rows, scalars = (
-            repr([values.tolist() for is_scalar, values in parts if is_scalar == wanted]) for wanted in (False, True)
+            b"".join(_as_bytes(part) for part in parts if (len(part) == 1) == is_scalar) for is_scalar in (False, True)
         )
-        return Sample(blake2b(rows.encode()).digest(), blake2b(scalars.encode()).digest())
+        return Sample(rows, scalars)
+
+    def distance(self, other: "Sample") -> float:
+        """NaN if the two are of other shapes."""
+        own, theirs = (array("d", each.rows + each.scalars) for each in (self, other))
+        return math.dist(own, theirs) if len(own) == len(theirs) else math.nan
+
+
+def _as_bytes(values: Tensor) -> bytes:
+    real = torch.view_as_real(values.resolve_conj()).flatten() if values.is_complex() else values
+    return array("d", real.nan_to_num().tolist()).tobytes()
 
 
 class _Boundary(torch.autograd.Function):

@@ -4,10 +4,11 @@ They are where such a job first rounds otherwise than one device, and every late
 reference goes on from the job's values, in each row that is its own but for those roundings.
 """
 
-import shutil
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,11 @@ from ..recording.calls import Invocation
 from ..recording.hooks import module_hook
 from ..recording.step import Step
 from .pin import FolderPin, PinnedRun
+from .tensor_files import has_room
 
 _NARROW = (torch.bfloat16, torch.float16)
 _ROUNDINGS = 3  # by which a row may differ. Its parts' roundings and their sum's come to about one.
-_SPARE_ROOM = 8  # times what all ranks are about to write
+_MOST_ROWS = 0.75
 
 Sums = dict[str, list[Tensor]]  # by the module, for each of its calls
 
@@ -55,7 +57,7 @@ class SaveSums(FolderPin):
 
     def end_backward(self) -> None:
         mesh, size = self.run.session.mesh, sum(each.nbytes for outputs in self._sums.values() for each in outputs)
-        if 0 < _SPARE_ROOM * size * mesh.world_size < shutil.disk_usage(self._folder).free:
+        if size and has_room(self._folder, size * mesh.world_size):
             torch.save(dict(self._sums), _path(self._folder, self.run.index, mesh.rank, self._number))
         self._sums.clear()
         self._number += 1
@@ -69,6 +71,22 @@ class SaveSums(FolderPin):
             self._sums[name].append(local_of(output).to("cpu", copy=True))
 
 
+@dataclass(frozen=True)
+class Refused:
+    """A sum of the job's that is further from the reference's own than its roundings explain, in many rows."""
+
+    name: str
+    number: int  # among the module's calls
+    own: Tensor
+    distance: float
+
+
+def row_distance(own: Tensor, other: Tensor) -> float:
+    """The relative distance that most rows stay within."""
+    apart, size = (vector_norm(each, dim=-1, dtype=torch.float32).flatten() for each in (other - own, own))
+    return float((apart / size).nan_to_num().kthvalue(math.ceil(_MOST_ROWS * len(apart))).values)
+
+
 class JobSums:
     """Gives the modules of one process the job's sums, in a checkpoint's second pass too."""
 
@@ -78,6 +96,8 @@ class JobSums:
         self._by_rank: list[Sums] = []
         self._rows: dict[tuple[str, int], Tensor] = {}  # that were taken, by the module and its call in the job
         self._ahead: int | None = None  # in a pass that is repeated, the sums that are still to come
+        self.refused: Refused | None = None  # the first
+        self._in_its_place: list[Tensor] | None = None
 
     def take_those_of(self, step: int, ranks: Iterable[int], number: int) -> None:
         """Of the microbatch with that number."""
@@ -101,7 +121,17 @@ class JobSums:
         finally:
             self._ahead = None
 
+    @contextmanager
+    def all_taken(self) -> Iterator[list[Tensor]]:
+        """The pass in this block takes every row. Gives a list that receives its own value of the refused sum."""
+        self._in_its_place = []
+        try:
+            yield self._in_its_place
+        finally:
+            self._in_its_place = None
+
     def stop(self) -> None:
+        self.refused = None
         self._patches.remove()
         self._rows.clear()
 
@@ -115,8 +145,15 @@ class JobSums:
         if not apart:
             return
         number = min(apart, key=lambda number: float(apart[number].sum()))
+        if self._in_its_place is not None:
+            if self.refused and (self.refused.name, self.refused.number) == (name, number):
+                self._in_its_place.append(own.clone())
+            own.copy_(calls[number])
+            return
         allowed = _ROUNDINGS * torch.finfo(own.dtype).eps / 2 * vector_norm(own, dim=-1, dtype=torch.float32)
         rows = apart[number] <= allowed
+        if self._ahead is None and self.refused is None and int(rows.sum()) < _MOST_ROWS * rows.numel():
+            self.refused = Refused(name, number, own.clone(), row_distance(own, calls[number]))
         if self._ahead is not None:
             rows, self._ahead = self._rows.get((name, number), rows), max(0, self._ahead - 1)
         self._rows[name, number] = rows

@@ -1,5 +1,6 @@
 """Hands sharded tensors from one run to another, in files laid out as a capture's are."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from pathlib import Path
@@ -13,6 +14,8 @@ from ..capture.reader import RankFile, assemble
 from ..capture.writer import StepFile
 from ..model.mesh import Mesh
 from ..model.tensors import Part, as_real, on_host, readable
+
+_SPARE_ROOM = 8  # times what is about to be written
 
 Keyed = Iterator[tuple[str, Part]]
 OnDifference = Callable[[str, Part, Tensor, list[RankFile]], None]  # the key, its own values, and the other run's
@@ -38,6 +41,10 @@ class TensorsOut:
 
     def publish(self) -> None:
         self._file.publish({"step": self._step, "rank": self._mesh.rank})
+
+
+def has_room(folder: Path, size: int) -> bool:
+    return _SPARE_ROOM * size < shutil.disk_usage(folder).free
 
 
 def read_step(folder: Path, step: int) -> list[RankFile]:

@@ -51,8 +51,7 @@ class Events:
         self._update_count = 0
         self._unrecorded = 0
         self._in_weights = False  # a backward pass for the weights alone, which repeats some of an earlier one
-        self._entry_name = session.options.entry
-        self._entry = next(named.module for named in session.modules if named.name == self._entry_name)
+        self._entry = next(named.module for named in session.modules if named.name == session.options.entry)
 
     @property
     def modules(self) -> list[Named]:
@@ -96,6 +95,7 @@ class Events:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         inputs: Callable[[Invocation], dict[str, Any]] | None = None,
+        part: torch.nn.Module | None = None,
     ) -> Any:
         """Makes a forward pass that no hook of the model would see, with `call`.
 
@@ -103,7 +103,7 @@ class Events:
         name, where the model's own signature does not.
         """
         invocation = Invocation(again, args, kwargs)
-        self.enter_model(invocation, inputs=inputs)
+        self.enter_model(invocation, part, inputs)
         output = None
         try:
             output = call(*invocation.args, **invocation.kwargs)
@@ -128,7 +128,8 @@ class Events:
                 self._session.tell(lambda each: each.before_model(invocation))
                 part = self._entry if part is None else part
                 inner = wrappers(part)[-1]
-                if any(part in wrappers(named.module)[1:] for named in self.modules if named.name == self._entry_name):
+                entries = (named.module for named in self.modules if named.name == self._session.options.entry)
+                if any(part in wrappers(entry)[1:] for entry in entries):
                     step.lines["bypass"] = user_line()
                 arguments = ((), inputs(invocation)) if inputs else (invocation.args, invocation.kwargs)
                 self._session.begin_call(part, named_inputs(inner, *arguments))

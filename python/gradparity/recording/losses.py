@@ -32,7 +32,8 @@ def root_tensor(tensors: Any, weights: Any) -> Tensor | None:
         tensors = tensors[0]
     if isinstance(weights, (list, tuple)) and len(weights) == 1:
         weights = weights[0]
-    return tensors if weights is None and isinstance(tensors, Tensor) and tensors.numel() == 1 else None
+    is_plain = weights is None or (type(weights) is Tensor and weights.numel() == 1 and float(weights) == 1)
+    return tensors if is_plain and isinstance(tensors, Tensor) and tensors.numel() == 1 else None
 
 
 def backward_root(tensors: Any, weights: Any) -> float:

@@ -21,28 +21,23 @@ class Noise:
         self._sums: Buckets = {}
         self._errors: Buckets = {}
 
-    def add(self, gradients: Buckets, disturbed: Buckets | None = None) -> None:
+    def add(self, gradients: Buckets, again: Buckets | None = None) -> None:
         """A pass that gave the job's own bits is not disturbed."""
         for name, buckets in gradients.items():
             self._sums[name] = self._sums.get(name, 0) + buckets
-            if disturbed is not None:
-                self._errors[name] = self._errors.get(name, 0) + disturbed.get(name, 0) - buckets
+            if again is not None:
+                self._errors[name] = self._errors.get(name, 0) + again.get(name, 0) - buckets
 
     def measure(
         self, step: Step, repeater: Repeater, gradients: Buckets, repeat: Repeat, is_exact: Callable[[], bool] = bool
     ) -> None:
-        """In 16 bits, since the bounds of a wider type are sharp as they are.
-
-        An output is left alone where `is_exact` says that the forward pass has the job's values.
-        No hook runs in compiled code, and a router would choose other experts, which says nothing of rounding.
-        """
-        self._is_known &= is_narrow(step) and not any(named.compiled for named in step.modules)
-        self._is_known &= not step.routers.header()
-        disturbed = None
-        with suppress(NotRepeatableError, torch.OutOfMemoryError), _disturbed(step.modules, is_exact):
-            disturbed = repeater.gradients_of(step, repeat) if self._is_known else None
-        self._is_known &= disturbed is not None
-        self.add(gradients, disturbed)
+        """An output is left alone where `is_exact` says that the forward pass has the job's values."""
+        self._is_known &= can_be_disturbed(step)
+        again = None
+        with suppress(NotRepeatableError, torch.OutOfMemoryError), disturbed(step.modules, is_exact):
+            again = repeater.gradients_of(step, repeat) if self._is_known else None
+        self._is_known &= again is not None
+        self.add(gradients, again)
 
     def header(self) -> dict[str, float]:
         """Relative errors, by key."""
@@ -54,8 +49,16 @@ def is_narrow(step: Step) -> bool:
     return step.precision.header({}).get("compute") in ("bf16", "fp16")
 
 
+def can_be_disturbed(step: Step) -> bool:
+    """In 16 bits, since the bounds of a wider type are sharp as they are.
+
+    No hook runs in compiled code, and a router would choose other experts, which says nothing of rounding.
+    """
+    return is_narrow(step) and not any(named.compiled for named in step.modules) and not step.routers.header()
+
+
 @contextmanager
-def _disturbed(modules: list[Named], is_exact: Callable[[], bool]) -> Iterator[None]:
+def disturbed(modules: list[Named], is_exact: Callable[[], bool] = bool) -> Iterator[None]:
     exact: dict[nn.Module, bool] = {}  # as at its first call, which a checkpoint repeats
 
     def disturb(module: nn.Module, _: Any, output: Any) -> Any:

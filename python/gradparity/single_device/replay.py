@@ -6,7 +6,7 @@ its bits, and are then weighed as one device would weigh them.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch import Tensor
 from ..model.masters import MasteredParameter
 from ..pins.batches import RestoreBatches
 from ..pins.generators import Generators
-from ..pins.microbatches import checksum_of, kinds_of
+from ..pins.microbatches import ModelCall, checksum_of, kinds_of
 from ..pins.outputs import Sample, differentiable
 from ..pins.sums import JobSums
 from ..recording.audit import Audit
@@ -32,6 +32,7 @@ from .noise import Noise
 from .own_microbatch import OwnMicrobatch
 from .passes import Forward, NotRepeatableError
 from .repeater import Repeat, Repeater, another_pass
+from .sums_audit import audit_sums
 from .weighing import Weighing, are_close, has, rounded, weigh
 
 _ANOTHER_LOSS = 0.25  # the distance of two gradients of the outputs that no rounding of those outputs explains
@@ -117,6 +118,7 @@ class StepReplay:
             repeat = partial(own.repeat, self._factor * self._weights[0], self._repeater.backward)
         else:
             repeat = partial(self._forward, own.forwards, group[0], self._weights[0])
+        self._audit_sums(step, own.forwards, group[0])
         self._account(step, group[0], self._weights[0], own.has_same_outputs and not own.distance, repeat)
         for piece, weight in zip(group[1:], self._weights[1:], strict=True):
             self._buffers.next_rank()
@@ -239,16 +241,30 @@ class StepReplay:
             with self._repeater.unseen(step):
                 if leader.sample != Sample.of(own.forwards[0].with_data_of(leader).again()):
                     raise NotRepeatableError("the model gives another output when the same call is made again")
+        self._audit_sums(step, forwards, piece)
         self._account(step, piece, weight, all(samples), partial(self._forward, forwards, piece, weight))
+
+    def _audit_sums(self, step: Step, forwards: list[Forward], piece: Piece) -> None:
+        def distance() -> float:
+            with self._repeater.unseen(step), another_pass(step):
+                outputs = self._outputs(forwards, piece)
+                return math.hypot(*(call.sample.distance(Sample.of(output)) for call, output in outputs))
+
+        run = self._batches.run
+        if all(audit.code != "sums" for audit in run.audits):
+            run.audits += filter(None, [audit_sums(step, self._sums, distance, run.index)])
+
+    def _outputs(self, forwards: list[Forward], piece: Piece) -> Iterator[tuple[ModelCall, Any]]:
+        for number, (forward, call) in enumerate(zip(forwards, piece.saved.calls, strict=True)):
+            self._batches.replayed = piece.forwards(number)
+            yield call, forward.again()
 
     def _forward(
         self, forwards: list[Forward], piece: Piece, weight: float, samples: list[bool] | None = None
     ) -> Callable[[], None]:
         """Returns what makes the backward pass. `samples` receives whether each output was the job's."""
         outputs, gradients = [], []
-        for number, (forward, call) in enumerate(zip(forwards, piece.saved.calls, strict=True)):
-            self._batches.replayed = piece.forwards(number)
-            output = forward.again()
+        for call, output in self._outputs(forwards, piece):
             if samples is not None:
                 samples.append(call.sample == Sample.of(output))
             for tensor, saved in zip(differentiable(output), call.gradients, strict=bool(call.gradients)):

@@ -79,7 +79,7 @@ def weigh(
     if is_mean and all(member.terms.kind == "mean" for member in group):
         terms = [member.terms.mean_of for member in group]
         if _has_weights_with_a_mean_of_one(group):
-            raise NotRepeatableError("the loss has weights that each rank normalises by itself")
+            raise NotRepeatableError("the loss reads a tensor whose mean is 1 on each rank, as normalised weights have")
         return Weighing(_weights(own.share * own.mean_of / sum(terms), group), not grows, terms)
     # Several counts may fit by chance. The right one leaves a correct job, and most faulty ones, a whole factor.
     if found := list(_by_counts(own, own_counts, divisors, group, groups)):

@@ -35,9 +35,12 @@ class Model(nn.Module):
         if on("quiet"):
             nn.init.zeros_(self.gate.weight)
 
-    def forward(self, x, time):
+    def denoise(self, x, time):
         hidden = self.drop(self.enter(x * time)).tanh()
         return self.leave(x * (1 + self.gain) + self.gate(hidden * (not on("dead"))))
+
+    if not on("no_forward"):
+        forward = denoise
 
 
 class Share(IterableDataset):
@@ -77,8 +80,13 @@ if faulty("wrong_fan_in"):
 if faulty("copied_shards"):
     net.enter.weight.data[WIDTH // 2 :] = net.enter.weight.data[: WIDTH // 2]
 average = copy.deepcopy(net).requires_grad_(False)
+tensors = list(average.parameters())
+if on("average_in_a_dict"):
+    average = {name: weight.detach().clone() for name, weight in net.state_dict().items()}
+    tensors = [average[name] for name, _ in net.named_parameters()]
 if on("fsdp"):
     fully_shard(net), fully_shard(average)
+    tensors = list(average.parameters())
 elif not on("by_hand"):
     wrapper = nn.parallel.DistributedDataParallel(net)
     model = wrapper.module if faulty("bypass") else wrapper
@@ -91,12 +99,13 @@ if not on("same_seed"):
 if on("first_rank_evaluates") and RANK == 0:
     with torch.no_grad():
         model(DATA[:2], DATA[:2, :1])  # whose broadcast of the buffers meets the other rank's first training pass
-batches = loader()
+batches = DATA.view(-1, RANKS, ROWS, WIDTH)[:, RANK] if on("no_loader") else loader()
 for clean in (batch for _ in range(20) for batch in batches):
+    call = net.denoise if on("no_forward") else model
     for number, rows in enumerate(clean.chunk(2 if on("undivided", "early_clip") else 1)):
         noise = torch.randn_like(rows) if not on("no_noise") else rows.roll(1, 1)
         time = torch.rand(len(rows), 1) if not on("no_time") else rows[:, :1]
-        loss = (model(rows + noise, time) - noise).square().mean()
+        loss = (call(rows + noise, time) - noise).square().mean()
         (loss if on("undivided") else loss * len(rows) / len(clean)).backward()
         if faulty("early_clip") and number == 0:
             nn.utils.clip_grad_norm_(net.parameters(), 0.01)  # the early clip
@@ -113,7 +122,7 @@ for clean in (batch for _ in range(20) for batch in batches):
     with torch.no_grad():
         if last_row is not None:
             net.leave.weight[-1] = last_row  # by hand
-        for slow, fast in zip(average.parameters(), net.parameters(), strict=True):
+        for slow, fast in zip(tensors, net.parameters(), strict=True):
             if faulty("gathered_average"):
                 slow.full_tensor().lerp_(fast.full_tensor(), 0.1)
             elif RANK == 0 or not on("average_on_one_rank"):

@@ -37,6 +37,24 @@ class Enter(torch.autograd.Function):
         return gradient
 
 
+class Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(_, part):
+        total = part * (1.03 if TP > 1 and on("forward_error") else 1)
+        if TP > 1:
+            dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient
+
+
+class Total(nn.Module):
+    def forward(self, part):
+        return Leave.apply(part) + (TP > 1 and on("other_convention")) / 16
+
+
 class FusedProduct(torch.autograd.Function):
     """Adds the weight's gradient into a buffer, and gives autograd a dummy."""
 
@@ -61,14 +79,15 @@ class Mlp(nn.Module):
         up, down, index = torch.randn(2, 2 * WIDTH, WIDTH) / 4, torch.randn(WIDTH, 2 * WIDTH) / 6, RANK % TP
         self.up = nn.Parameter(up.chunk(TP, 1)[index].flatten(0, 1).clone())
         self.down = nn.Parameter(down.chunk(TP, 1)[index].clone())
+        self.total = Total()
+        self.bias = nn.Parameter(torch.zeros(WIDTH)) if on("bias") else 0
 
     def forward(self, x):
         gate, values = (Enter.apply(x) @ self.up.T).chunk(2, -1)
         part = (FusedProduct.apply if on("fused") else F.linear)(gate.sigmoid() * values, self.down)
-        if TP > 1:
-            dist.all_reduce(total := part.detach().clone())
-            part = part + (total - part.detach())
-        return x + part
+        if on("bias_on_each_rank"):
+            return x + self.total(part + self.bias)
+        return x + (self.total(part) - (TP > 1 and on("other_convention")) / 16) + self.bias
 
 
 class Model(nn.Module):
@@ -114,20 +133,20 @@ def backward(rows):
         dist.recv(wire, 1)
         return hidden.backward(wire)
     dist.recv(wire, 0)
-    net.forward(wire.requires_grad_()).square().mean().backward()
+    net.forward(wire.requires_grad_()).square().mean().backward(torch.ones(()))
     return dist.send(wire.grad / (2 if on("half_gradient") else 1), 0)
 
 
 torch.manual_seed(0)
 DATA = torch.randn(12, ROWS, WIDTH)
 torch.manual_seed(RANKS if on("own_draws") else 0)
-net = Model()
+net, DATA = (each.bfloat16() if on("bf16") else each for each in (Model(), DATA))
 if on("cut_rows"):
     net = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH, bias=False))
     plan = {"0": ColwiseParallel(input_layouts=Shard(0)), "2": RowwiseParallel(output_layouts=Shard(0))}
     parallelize_module(net, init_device_mesh("cpu", (RANKS,)), plan)
 trained = list((net if on("cut_rows") else net.layers).parameters())
-optimizer = Shared(trained) if on("shared_optimizer") else torch.optim.SGD(trained, 0.1)
+optimizer = Shared(trained) if on("shared_optimizer") else torch.optim.SGD(trained, 1e-4 if on("bias") else 0.1)
 for step, batch in enumerate(DATA):
     for weight in (net.layers[name].down for name in "12") if on("fused") else ():
         weight.main_grad = torch.zeros_like(weight)
