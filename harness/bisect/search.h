@@ -21,7 +21,8 @@ report::Report bisect_scenario(const Subject& subject, const Control& control);
 // The fewest settings of a user's own job that make it diverge.
 struct Setting {
   std::string name;
-  Strings values;  // the baseline's first
+  Strings values;      // the baseline's first
+  std::string change;  // in words, where NAME=VALUE would not say it
 };
 
 // Reads each NAME=A,B,... Throws InputError.
@@ -29,6 +30,31 @@ std::vector<Setting> parse_settings(const Strings& flags);
 
 // `run` gets an object with every setting's value, the baseline first of all. The verdict is "fail" with the run that
 // changes the fewest settings, and "pass" only if every combination ran and passed.
-report::Report bisect_settings(const std::vector<Setting>& settings, const Runner& run, const Control& control);
+// With `all_must_fail`, nothing more is tried if the run with every change does not fail.
+report::Report bisect_settings(const std::vector<Setting>& settings, const Runner& run, const Control& control,
+                               bool all_must_fail = false);
+
+// The flags and variables in which a bad command differs from a good one, as settings whose values are their words.
+class CommandPair {
+ public:
+  CommandPair(const Strings& good, const Strings& bad);
+
+  const std::vector<Setting>& settings() const { return settings_; }
+
+  // The command with these settings' values.
+  Strings command(const Json& values) const;
+
+ private:
+  struct Unit {
+    std::string name;
+    Strings good, bad;  // either may be empty
+  };
+
+  std::vector<Unit> units_;  // in the order of the command
+  std::vector<Setting> settings_;
+};
+
+// As a POSIX shell would. Throws InputError, naming `flag`, for anything but one plain command.
+Strings words_of(const std::string& command, std::string_view flag);
 
 }  // namespace gradparity::bisect

@@ -15,8 +15,8 @@ std::size_t changes_in(const Choice& choice) { return choice.size() - std::range
 
 class Search {
  public:
-  Search(const std::vector<Setting>& settings, const Runner& run, const Control& control)
-      : settings_(settings), reruns_(run, control) {}
+  Search(const std::vector<Setting>& settings, const Runner& run, const Control& control, bool all_must_fail)
+      : settings_(settings), reruns_(run, control), all_must_fail_(all_must_fail) {}
 
   report::Report run() {
     const Choice baseline(settings_.size(), 0);
@@ -45,7 +45,9 @@ class Search {
   Strings changes(const Choice& choice) const {
     Strings words;
     for (std::size_t s = 0; s < choice.size(); ++s) {
-      if (choice[s] > 0) words.push_back(settings_[s].name + "=" + settings_[s].values[choice[s]]);
+      const Setting& setting = settings_[s];
+      if (choice[s] > 0)
+        words.push_back(setting.change.empty() ? setting.name + "=" + setting.values[choice[s]] : setting.change);
     }
     return words;
   }
@@ -99,6 +101,8 @@ class Search {
         fewer[s] = 0;
         fails(fewer);
       }
+    } else if (all_must_fail_) {
+      return;
     }
     for (std::size_t count = 1; count < (best_ ? changes_in(*best_) : settings_.size() + 1); ++count) {
       Choice choice(settings_.size(), 0);
@@ -130,6 +134,7 @@ class Search {
 
   const std::vector<Setting>& settings_;
   Reruns reruns_;
+  bool all_must_fail_;
   std::map<Choice, Outcome> outcomes_;
   std::optional<Choice> best_;
   report::Run failure_;  // the best's
@@ -166,8 +171,9 @@ std::vector<Setting> parse_settings(const Strings& flags) {
   return settings;
 }
 
-report::Report bisect_settings(const std::vector<Setting>& settings, const Runner& run, const Control& control) {
-  return Search(settings, run, control).run();
+report::Report bisect_settings(const std::vector<Setting>& settings, const Runner& run, const Control& control,
+                               bool all_must_fail) {
+  return Search(settings, run, control, all_must_fail).run();
 }
 
 }  // namespace gradparity::bisect

@@ -133,6 +133,24 @@ std::vector<Index> Capture::steps() const {
 
 std::shared_ptr<const Step> Capture::step(Index number) const { return steps_.at(number)(); }
 
+Capture shifted(const Capture& capture, Index offset) {
+  Capture moved;
+  for (Index number : capture.steps()) {
+    if (number + offset < 0) continue;
+    moved.add(number + offset, [capture, number, offset] {
+      std::vector<Record> records = capture.step(number)->records();
+      for (Record& record : records) {
+        record.step += offset;
+        if (record.previous_step) *record.previous_step += offset;
+        if (record.last_step) *record.last_step += offset;
+        for (Audit& audit : record.audits) audit.step += offset;
+      }
+      return std::make_shared<const Step>(std::move(records));
+    });
+  }
+  return moved;
+}
+
 std::vector<Path> files_in(const Path& folder) {
   std::vector<Path> files;
   std::error_code error;

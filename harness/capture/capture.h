@@ -35,6 +35,12 @@ class Capture {
   std::map<Index, Loader> steps_;
 };
 
+// The capture with `offset` added to each step's number. Steps that would come before step 0 are left out.
+Capture shifted(const Capture& capture, Index offset);
+
+// Where a baseline keeps its samples and random numbers, in files that are laid out as a capture's are.
+inline Path pins_folder(const Path& capture) { return capture / "pins"; }
+
 // The files in a folder that are named as a capture's are; none if there is no such folder.
 std::vector<Path> files_in(const Path& folder);
 

@@ -37,6 +37,18 @@ void each_plain_field(auto& record, auto&& field) {
   field("same_bits", record.same_bits);
   field("noise", record.noise);
   field("of_one_rank", record.of_one_rank);
+  field("own", record.own);
+  field("unpinned", record.unpinned);
+  field("setup", record.setup);
+  field("kernels", record.kernels);
+  field("graph", record.graph);
+  field("logged", record.logged);
+  field("repeats", record.repeats);
+  field("repeat_noise", record.repeat_noise);
+  field("resumes", record.resumes);
+  field("after_save", record.after_save);
+  field("generators", record.generators);
+  field("drawn_from", record.drawn_from);
 }
 
 // The feature that a file with sketched entries lists in `requires`, and the name of the fields.

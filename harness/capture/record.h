@@ -160,6 +160,22 @@ struct Record {
   bool same_bits = false;                // its passes round as the other run's do, unless that is at fault
   std::map<std::string, double> noise;   // by key: the relative error that disturbing its roundings gave
   Strings of_one_rank;                   // keys that its loop computed from the rows of the first data rank alone
+  Strings own;                           // the pins that the user has left out
+  Strings unpinned;                      // how its own weights and data differed from those that it was given
+
+  // Of a run that may be compared with another command's.
+  std::map<std::string, std::string> setup;    // such as dtypes, the optimizer's settings and versions, by name
+  Strings kernels;                             // the model's operators
+  std::string graph;                           // a digest of those, of the device and of the versions
+  std::map<std::string, double> logged;        // the numbers that the loop took from tensors, by line
+  bool repeats = false;                        // a pass that it made again gave the same bits
+  std::map<std::string, double> repeat_noise;  // as `noise`, but of other weights, so that it only widens a bound
+
+  // Of the two runs of a resume.
+  std::optional<std::string> resumes;             // the `run` whose checkpoint this one went on from
+  bool after_save = false;                        // this rank saved a checkpoint since the last update
+  std::map<std::string, std::string> generators;  // a digest of each one's state at the first forward pass
+  Strings drawn_from;                             // those that the step used
 };
 
 std::string file_name(Index step, int rank);

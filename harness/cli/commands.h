@@ -52,6 +52,8 @@ CLI::Option* add_seconds(CLI::App& command, const std::string& flag, double& sec
 CLI::Option* add_count(CLI::App& command, const std::string& flag, std::function<void(Index)> take,
                        const std::string& help);
 
+void add_offset(CLI::App& command, Index& offset);
+
 // --json, --junit, --markdown and --html. The action makes report::Targets before its work, and publishes after.
 void add_output_flags(CLI::App& command, report::Outputs& outputs);
 
@@ -109,6 +111,7 @@ int publish_run(report::Run run, const JudgingOptions& options, const Invocation
 // `bisect --vary`: runs a user's recording command under different settings, and judges each capture.
 struct VaryOptions {
   Strings settings;  // NAME=A,B,...
+  std::string good;  // in place of those: a command from which `command` differs
   Strings command;
   std::string reference, truth;   // captures; without a reference, the baseline's is
   std::string keep;               // a folder that keeps the captures

@@ -9,6 +9,7 @@ using capture::Capture;
 
 struct DiffOptions : JudgingOptions {
   std::string reference, candidate, truth, repeat;
+  Index offset = 0;
 };
 
 std::optional<Capture> open_if_given(const std::string& folder) {
@@ -22,7 +23,10 @@ int diff(const DiffOptions& options, const Invocation& invocation) {
   targets.spare_capture(options.truth, "the truth");
   targets.spare_capture(options.repeat, "the repeat");
   diagnose::JudgeOptions how{.overrides = options.overrides()};
-  const Capture reference = Capture::open(options.reference), candidate = Capture::open(options.candidate);
+  const Capture reference = Capture::open(options.reference), stored = Capture::open(options.candidate);
+  const Capture candidate = options.offset == 0 ? stored : capture::shifted(stored, options.offset);
+  if (candidate.steps().empty())
+    throw InputError("--offset {}: the candidate has only {}", options.offset, list_steps(stored.steps()));
   const auto truth = open_if_given(options.truth), repeat = open_if_given(options.repeat);
   how.truth = truth ? &*truth : nullptr;
   how.repeat = repeat ? &*repeat : nullptr;
@@ -48,6 +52,7 @@ void add_diff(CLI::App& app, Invocation& invocation) {
       ->type_name("DIR");
   add_path(command, "--repeat", options->repeat, "The reference once more, where kernels are not deterministic")
       ->type_name("DIR");
+  add_offset(command, options->offset);
   add_judging_flags(command, *options, invocation);
   on_command(command, invocation, [options, &invocation] { return diff(*options, invocation); });
 }

@@ -97,6 +97,16 @@ CLI::Option* add_count(CLI::App& command, const std::string& flag, std::function
   return command.add_option_function<std::string>(flag, parse, help)->type_name("N");
 }
 
+void add_offset(CLI::App& command, Index& offset) {
+  const auto take = [&offset](const std::string& text) {
+    const auto number = parse_number<std::int32_t>(text);
+    if (!number) throw InputError("--offset: found \"{}\"; give a whole number of steps", text);
+    offset = *number;
+  };
+  command.add_option_function<std::string>("--offset", take, "The candidate's step S meets the reference's step S + N")
+      ->type_name("N");
+}
+
 void add_output_flags(CLI::App& command, report::Outputs& outputs) {
   const std::string group = "REPORTS (- for standard output)";
   add_path(command, "--json", outputs.json, "All results, for tools and tickets")->group(group);

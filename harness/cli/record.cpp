@@ -9,7 +9,8 @@ struct RecordOptions : JobOptions {
 };
 
 int record(const RecordOptions& options, const Invocation& invocation) {
-  const launch::Job job = options.job(invocation);
+  launch::Job job = options.job(invocation);
+  job.recording.keeps_pins = job.recording.other_command = true;
   launch::Runner runner(options.out, "--out", launch::Sharing::with_other_nodes);
   launch::check_room_for_capture(options.out, options.overwrite);
   const launch::RecordedRun outcome = launch::record_job(runner, job);

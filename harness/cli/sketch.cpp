@@ -31,6 +31,10 @@ int sketch(const SketchOptions& options) {
     for (const capture::Record& record : step->records()) records.push_back(capture::sketched(record));
   }
   capture::Capture::of(std::move(records)).write(options.out);
+  for (const Path& file : capture::files_in(capture::pins_folder(options.capture))) {
+    fs::create_directory(capture::pins_folder(options.out));
+    fs::copy_file(file, capture::pins_folder(options.out) / file.filename());
+  }
   report::print(report::wrap("",
                              fmt::format("wrote {}: {}, from {}", options.out, in_bytes(bytes_in(options.out)),
                                          in_bytes(bytes_in(options.capture))),

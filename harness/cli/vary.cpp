@@ -5,7 +5,7 @@
 #include "harness/bisect/search.h"
 #include "harness/cli/commands.h"
 #include "harness/diagnose/judge.h"
-#include "harness/launch/runner.h"
+#include "harness/launch/out_folder.h"
 #include "harness/noise/model.h"
 #include "harness/report/outputs.h"
 
@@ -33,8 +33,6 @@ std::string substitute(std::string_view argument, const Json& values) {
 
 // A setting that reaches no argument would pass under every value.
 void check_placeholders(const std::vector<bisect::Setting>& settings, const Strings& command) {
-  if (command.empty())
-    throw InputError("--vary needs a command; give it after --, as in `-- python train.py {{NAME}}`");
   for (const bisect::Setting& setting : settings) {
     if (setting.name == "capture") throw InputError("--vary: {{capture}} stands for the folder; choose another name");
     const std::string placeholder = "{" + setting.name + "}";
@@ -44,9 +42,12 @@ void check_placeholders(const std::vector<bisect::Setting>& settings, const Stri
   }
 }
 
+// The command for some values of the settings.
+using CommandFor = std::function<Strings(const Json&)>;
+
 // Any word of the command may name a file that it reads, alone or as in --config=FILE. So may a value that fills it.
-void spare_inputs(const report::Targets& targets, const VaryOptions& vary,
-                  const std::vector<bisect::Setting>& settings) {
+void spare_inputs(const report::Targets& targets, const VaryOptions& vary, const std::vector<bisect::Setting>& settings,
+                  const CommandFor& command_for) {
   targets.spare_capture(vary.reference, "the reference");
   targets.spare_capture(vary.truth, "the truth");
   Json baseline;
@@ -55,8 +56,7 @@ void spare_inputs(const report::Targets& targets, const VaryOptions& vary,
     Json values = baseline;
     for (const std::string& value : setting.values) {
       values[setting.name] = value;
-      for (const std::string& argument : vary.command) {
-        const std::string word = substitute(argument, values);
+      for (const std::string& word : command_for(values)) {
         for (const std::string& file : {word, word.substr(word.find('=') + 1)}) {
           targets.spare(file, "a file that the command names");
         }
@@ -110,12 +110,15 @@ class Workspace {
 
 class VariedCommand {
  public:
-  VariedCommand(const VaryOptions& vary, const bisect::Control& control)
+  VariedCommand(const VaryOptions& vary, CommandFor command_for, const bisect::Control& control)
       : vary_(vary),
+        command_for_(std::move(command_for)),
+        records_itself_(
+            std::ranges::any_of(vary.command, [](const auto& word) { return matches("*{capture}*", word); })),
         control_(control),
         workspace_(vary.keep),
         runner_(workspace_.root(), "--capture", launch::Sharing::alone) {
-    if (!vary.reference.empty()) reference_ = Capture::open(vary.reference);
+    if (!vary.reference.empty()) reference_ = Capture::open(baseline_ = vary.reference);
     if (!vary.truth.empty()) truth_ = Capture::open(vary.truth);
   }
 
@@ -127,13 +130,16 @@ class VariedCommand {
     report::Run run;
     if (workspace_.kept()) run.captures["candidate"] = folder.string();
     try {
-      run.protection = record(values, folder, baseline);
+      if (!records_itself_) run.protection = record_unedited(values, folder, baseline);
+      if (records_itself_) run.protection = record(values, folder, baseline);
       const Capture candidate = Capture::open(folder);
       run.precision = name_of(noise::compute_dtype(*candidate.step(candidate.steps().front())));
       // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
       if (is_reference) reference_ = candidate;
+      if (is_reference) baseline_ = folder;
       run.judgement = diagnose::judge(*reference_, candidate, {.truth = truth_ ? &*truth_ : nullptr});
     } catch (const InputError& error) {
+      if (baseline && !records_itself_) throw;
       if (baseline)
         throw InputError("the baseline: {}. The command must record into {{capture}}, which is also ${}", error.what(),
                          kFolderVariable);
@@ -146,11 +152,39 @@ class VariedCommand {
   }
 
  private:
+  // Records an unedited command, which replays the baseline if there is one. A first run that turns out to write into
+  // $GRADPARITY_CAPTURE records itself, and so do the rest.
+  std::string record_unedited(const Json& values, const Path& folder, bool is_first) {
+    const double left =
+        control_.budget - std::chrono::duration<double>(std::chrono::steady_clock::now() - control_.start).count();
+    launch::Job job{
+        "the command", "run", command_for_(values), {.other_command = true, .keeps_pins = baseline_.empty()}};
+    job.timeout = std::min(vary_.timeout.value_or(left), left);
+    job.is_quiet = true;
+    job.environment = {{kFolderVariable, folder.string()}};
+    job.own_folders = {workspace_.root()};
+    const bool replays =
+        reference_ && reference_->step(reference_->steps().front())->first().recorded_by == capture::kLauncher;
+    fs::create_directory(folder);
+    const launch::RecordedRun outcome = launch::record_job(runner_, replays ? launch::replaying(job, baseline_) : job);
+    const bool has_two_recorders =
+        outcome.problem && outcome.problem->text.find("another recording") != std::string::npos;
+    records_itself_ = is_first && (!fs::is_empty(folder) || has_two_recorders);
+    if (records_itself_) return "";
+    if (const auto reason = outcome.problem ? control_.reason_to_stop() : std::nullopt)
+      throw Unavailable("{}", *reason);
+    if (outcome.problem) {
+      show_end(outcome.output, is_first ? 20 : 3);
+      throw Unavailable("{}", outcome.problem->text);
+    }
+    launch::add_capture(outcome.capture, folder, false);
+    return outcome.protection;
+  }
+
   // Returns the protection that the run had.
   std::string record(const Json& values, const Path& folder, bool baseline) {
     bisect::Control one_run{.budget = vary_.timeout.value_or(std::numeric_limits<double>::infinity())};
-    launch::Command command{.environment = {{kFolderVariable, folder.string()}}, .own_folders = {workspace_.root()}};
-    for (const std::string& argument : vary_.command) command.arguments.push_back(substitute(argument, values));
+    launch::Command command{command_for_(values), {{kFolderVariable, folder.string()}}, {workspace_.root()}};
     command.prepare = [&] {
       fs::remove_all(folder);
       fs::create_directory(folder);
@@ -170,23 +204,41 @@ class VariedCommand {
   }
 
   const VaryOptions& vary_;
+  CommandFor command_for_;
+  bool records_itself_;
   const bisect::Control& control_;
   Workspace workspace_;
   launch::Runner runner_;
   std::optional<Capture> reference_, truth_;
+  Path baseline_;  // the reference's folder
   bool first_ = true;
 };
 
 }  // namespace
 
 int bisect_command(const VaryOptions& vary, const BisectOptions& options) {
-  const std::vector<bisect::Setting> settings = bisect::parse_settings(vary.settings);
+  std::vector<bisect::Setting> settings = bisect::parse_settings(vary.settings);
+  const bool is_pair = settings.empty();
+  if (vary.command.empty() && is_pair) throw InputError("--good needs the bad command; give it after --");
+  if (vary.command.empty())
+    throw InputError("--vary needs a command; give it after --, as in `-- python train.py {{NAME}}`");
   check_placeholders(settings, vary.command);
+  CommandFor command_for = [&](const Json& values) {
+    Strings words;
+    for (const std::string& argument : vary.command) words.push_back(substitute(argument, values));
+    return words;
+  };
+  if (is_pair) {
+    const bisect::CommandPair pair(bisect::words_of(vary.good, "--good"), vary.command);
+    settings = pair.settings();
+    if (settings.empty()) throw InputError("--good: it is the same command as the one after --; give two that differ");
+    command_for = [pair](const Json& values) { return pair.command(values); };
+  }
   const report::Targets targets = bisect::check_files(options.out, options.outputs);
-  spare_inputs(targets, vary, settings);
+  spare_inputs(targets, vary, settings, command_for);
   const bisect::Control control{options.budget, launch::is_interrupted, bisect::print_progress};
-  VariedCommand command(vary, control);
-  report::Report report = bisect::bisect_settings(settings, std::ref(command), control);
+  VariedCommand command(vary, command_for, control);
+  report::Report report = bisect::bisect_settings(settings, std::ref(command), control, is_pair);
   report.name = Path(vary.command[0]).filename().string();
   report.command = options.command;
   report.versions = report::base_versions();

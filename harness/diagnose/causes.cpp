@@ -234,6 +234,15 @@ const std::vector<Explanation>& explanations() {
        "The average is updated on the first data rank alone, or from weights that have not been gathered yet.",
        "Under ZeRO-3 the update runs inside GatheredParameters without modifier_rank, so it is thrown away.",
        "Print a checksum of the copy on each rank before and after a step."},
+      {Cause::not_restored,
+       "A job that went on from its checkpoint does not have something that the job which saved it had: weights, "
+       "optimizer state, the schedule, the position in the data, a generator's state, the loss scale or an average.",
+       "save it with the checkpoint on every rank that has a part of it, and load it before the first step",
+       "Rank 0 alone saves a sharded state; the optimizer is made after its state was loaded, or has no state yet for "
+       "torch.distributed.checkpoint to load into.",
+       "Each tensor or pipeline rank has its own generator, and only one is saved.",
+       "Only the 16-bit weights are loaded, with load_module_only or load_optimizer_states=False.",
+       "Print a checksum of it on each rank after saving, and again before the first resumed step."},
       {Cause::unexplained,
        "A difference that is too large for rounding, and that no rule fits. The finding gives its place and numbers.",
        "record module outputs and their gradients to find the first module that differs",

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "harness/diagnose/decision/audits.h"
+#include "harness/diagnose/decision/differences.h"
 #include "harness/diagnose/decision/pinned_reference.h"
+#include "harness/diagnose/resume.h"
 #include "harness/diagnose/step_judge.h"
 
 namespace gradparity::diagnose {
@@ -75,13 +77,21 @@ Judgement judge(const Capture& reference, const Capture& candidate, const JudgeO
     return decision::without_reference(judge(candidate, options.overrides), *why);
   }
   const Overrides overrides = checked_overrides({&reference, &candidate}, options.overrides);
-  Judgement compared = judge_steps(&reference, candidate, options, overrides);
+  const auto compare = [&](const Capture& a, const Capture& b) { return judge_steps(&a, b, options, overrides); };
+  if (resumes(candidate, reference)) return judge_resume(reference, candidate, overrides, compare);
+  Judgement compared = compare(reference, candidate);
   const bool is_pinned = is_made_for(reference, candidate);
   if (is_pinned) {
     Judgement alone = judge_steps(nullptr, candidate, {}, overrides);
     compared = decision::with_pinned_reference(std::move(alone), std::move(compared), reference, candidate);
+  } else if (is_made_for(candidate, reference)) {
+    compared = decision::with_baseline(judge_steps(nullptr, candidate, {}, overrides), std::move(compared), candidate);
   }
   decision::add_audits(candidate, is_pinned ? &reference : nullptr, overrides, compared);
+  if (!reference.steps().empty() && !candidate.steps().empty()) {
+    decision::add_differences(*reference.step(reference.steps().front()), *candidate.step(candidate.steps().front()),
+                              compared);
+  }
   return compared;
 }
 

@@ -110,7 +110,8 @@ struct Judgement {
   std::vector<TensorResult> tensors;  // step by step, in the order of the stages
   std::vector<StepScalars> steps;
   Strings notes;
-  Strings warnings;  // of what may be wrong though the verdict does not rest on it
+  Strings warnings;     // of what may be wrong though the verdict does not rest on it
+  Strings differences;  // between two commands, before either was given anything of the other's
 
   static Judgement without_verdict(NoVerdict why) { return {.reason = std::move(why.text), .reason_code = why.code}; }
 

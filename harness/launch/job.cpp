@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <ranges>
 #include <sstream>
 
-#include "harness/capture/record.h"
+#include "harness/capture/capture.h"
 #include "harness/core/error.h"
 
 namespace gradparity::launch {
@@ -80,6 +81,12 @@ Json settings_of(const Recording& recording, const Path& work, const Path& captu
           {"one_process", recording.one_process},
           {"device", recording.device.empty() ? Json() : Json(recording.device)},
           {"factor", recording.factor ? Json(*recording.factor) : Json()},
+          {"other_command", recording.other_command},
+          {"own", recording.own},
+          {"names", recording.names},
+          {"keeps_pins", recording.keeps_pins},
+          {"baseline", recording.baseline ? Json(recording.baseline->string()) : Json()},
+          {"resumes", recording.resumes ? Json(*recording.resumes) : Json()},
           {"plan", recording.plan}};
 }
 
@@ -123,12 +130,18 @@ class Watch {
                        .output = end_of(ending.output, first_in(statuses, "raised")),
                        .protection = ending.protection};
     result.problem = why_not_done(statuses, ending);
+    const auto is_unsaved = [](const Json& status) { return status.contains("unsaved"); };
+    const auto is_rank = [](const Json& status) { return status["state"] == "recording" || status["state"] == "done"; };
+    auto ranks = statuses | std::views::filter(is_rank);
+    const bool has_ended_well = !result.problem || result.problem->code == diagnose::Reason::timed_out;
+    if (has_ended_well && !ranks.empty() && std::ranges::all_of(ranks, is_unsaved)) result.problem = no_checkpoint();
     const bool crashed = result.problem && result.problem->code == diagnose::Reason::run_failed;
     for (const Json& status : statuses) {
       if (status["state"] == "again") result.next_plan = status["plan"];
       if (crashed && status.contains("instead")) result.next_plan = status["instead"];
       if (status.contains("layout")) result.layout = status["layout"];
       result.has_unexplained_axis |= status.contains("unexplained");
+      if (status.value("bad_input", false)) throw InputError("{}", status["text"].get<std::string>());
       if (status.contains("device")) result.device = status["device"];
     }
     return result;
@@ -138,8 +151,16 @@ class Watch {
   double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
   void show(double now) {
-    say(fmt::format("{} {} ({:.0f} s)", job_.name, stage_, now));
+    if (!job_.is_quiet) say(fmt::format("{} {} ({:.0f} s)", job_.name, stage_, now));
     said_ = now;
+  }
+
+  diagnose::NoVerdict no_checkpoint() const {
+    return {
+        diagnose::Reason::no_checkpoint,
+        fmt::format("{} saved no checkpoint {}. Have it save after a few steps, with torch.save, safetensors or "
+                    "torch.distributed.checkpoint",
+                    job_.name, timed_out_ ? fmt::format("within --timeout {:g} s", job_.timeout) : "before it ended")};
   }
 
   std::optional<diagnose::NoVerdict> why_not_done(const std::vector<Json>& statuses, const Result& ending) const {
@@ -178,9 +199,7 @@ class Watch {
   bool timed_out_ = false;
 };
 
-}  // namespace
-
-RecordedRun record_job(Runner& runner, const Job& job) {
+RecordedRun record_once(Runner& runner, const Job& job) {
   const Path work = runner.work();
   const bool is_reference = job.recording.candidate.has_value();
   const Path capture = work / job.capture_name;
@@ -194,14 +213,52 @@ RecordedRun record_job(Runner& runner, const Job& job) {
   const std::string inherited = path != nullptr && *path != '\0' ? std::string(":") + path : "";
   Watch watch(job, work / "status");
   Command command{.arguments = job.command, .prepare = prepare, .progress = [&] { return watch.progress(); }};
+  if (const auto& resumes = job.recording.resumes) command.files = resumes->empty() ? Files::kept : Files::of_the_last;
+  command.own_folders = job.own_folders;
   command.environment = {{"GRADPARITY_JOB", work / "job.json"},
                          {"PYTHONUNBUFFERED", "1"},
                          {"PYTHONPATH", find_startup().string() + inherited}};
-  say(fmt::format("starting {}", job.name));
+  command.environment.insert(job.environment.begin(), job.environment.end());
+  if (!job.is_quiet) say(fmt::format("starting {}", job.name));
   RecordedRun outcome = watch.outcome(runner.run(command));
   outcome.capture = capture;
   if (outcome.problem) leave_only_reason(capture, *outcome.problem);
   return outcome;
+}
+
+}  // namespace
+
+RecordedRun record_job(Runner& runner, Job job) {
+  RecordedRun outcome = record_once(runner, job);
+  // Each plan adds to the one before, so there are few.
+  while (!outcome.next_plan.is_null() && outcome.next_plan != job.recording.plan && !is_interrupted()) {
+    if (!job.is_quiet) say(job.name + " has to take the other run's microbatches in another way, so it starts again");
+    job.recording.plan = outcome.next_plan;
+    outcome = record_once(runner, job);
+  }
+  return outcome;
+}
+
+Job replaying(Job job, const Path& baseline) {
+  const auto stored = capture::Capture::open(baseline);
+  const auto first = stored.step(stored.steps().front());
+  if (first->first().unrecorded || first->first().recorded_by != capture::kLauncher || first->first().made_for ||
+      first->first().resumes || stored.steps().back() - first->number() >= std::ssize(stored.steps())) {
+    throw InputError("{}: recorded_by: `gradparity record` did not write this capture; record a baseline with that",
+                     first->first().source);
+  }
+  if (const Path pins = capture::pins_folder(baseline); !capture::files_in(pins).empty()) {
+    const auto inputs = capture::Capture::open(pins);
+    const auto stored_inputs = inputs.step(inputs.steps().front());
+    if (stored_inputs->first().run != first->first().run || stored_inputs->mesh() != first->mesh())
+      throw InputError("{}: run: it is of another recording than the baseline; record that again",
+                       stored_inputs->first().source);
+  }
+  job.recording.baseline = fs::absolute(baseline);
+  job.recording.other_command = true;
+  job.recording.start = first->number();
+  job.recording.steps = std::ssize(stored.steps());
+  return job;
 }
 
 void show_output(const Job& job, const RecordedRun& outcome) {

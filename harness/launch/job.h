@@ -18,6 +18,12 @@ struct Recording {
   std::map<std::string, std::string> roles;  // by the name of the axis
   bool saves_pins = false;                   // a reference will follow
   Json layout;                               // the axes and the shards' places, where a reference has inferred them
+  bool other_command = false;                // than that of the run which it is compared with, perhaps
+  Strings own;                               // the pins that are left out
+  Json names;                                // as `read_name_map` gives them
+  bool keeps_pins = false;                   // in its capture, which is to be a baseline
+  std::optional<Path> baseline;              // that it replays
+  std::optional<std::string> resumes;        // the run whose checkpoint it loads; empty if it is to save one
 
   // Of a reference.
   std::optional<Path> candidate;  // the capture that it is for
@@ -33,6 +39,9 @@ struct Job {
   Strings command;
   Recording recording;
   double timeout = 0;
+  bool is_quiet = false;  // it says nothing of its progress
+  std::map<std::string, std::string> environment;
+  std::vector<Path> own_folders;  // as a Command has them
 };
 
 struct RecordedRun {
@@ -47,7 +56,15 @@ struct RecordedRun {
   Json next_plan;                     // with which a reference that has not finished asks to be run again
 };
 
-RecordedRun record_job(Runner& runner, const Job& job);
+// Starts the command again for as long as its recorder asks for that. Throws InputError if that finds a file of the
+// user's to be damaged.
+RecordedRun record_job(Runner& runner, Job job);
+
+// The job as it replays the capture in that folder. Throws InputError if that is damaged.
+Job replaying(Job job, const Path& baseline);
+
+// The file that --map names. Throws InputError.
+Json read_name_map(const Path& file);
 
 // Prints the end of a job's output, on standard error.
 void show_output(const Job& job, const RecordedRun& outcome);

@@ -77,13 +77,22 @@ void keep_run(const Path& recorded, std::string_view output, const Path& kept) {
   for (const Path& file : files) fs::rename(file, kept / file.filename());
 }
 
-void check_room_for_capture(const Path& out, bool overwrite) { files_of_other_runs(out, std::nullopt, overwrite); }
+void check_room_for_capture(const Path& out, bool overwrite) {
+  const Path pins = capture::pins_folder(out);
+  if (fs::exists(fs::symlink_status(pins)) && !fs::is_directory(fs::symlink_status(pins)))
+    throw InputError("--out {}: pins is in the way, and is no folder; move it, or name another folder", out.string());
+  for (const Path& folder : {out, pins}) files_of_other_runs(folder, std::nullopt, overwrite);
+}
 
 void add_capture(const Path& recorded, const Path& out, bool overwrite) {
   const std::vector<Path> files = capture::files_in(recorded);
   if (files.empty()) return;
   for (const Path& file : files_of_other_runs(out, run_of(files[0]), overwrite)) fs::remove(file);
   for (const Path& file : files) fs::rename(file, out / file.filename());
+  if (fs::exists(capture::pins_folder(recorded))) {
+    fs::create_directory(capture::pins_folder(out));
+    add_capture(capture::pins_folder(recorded), capture::pins_folder(out), overwrite);
+  }
 }
 
 }  // namespace gradparity::launch

@@ -86,7 +86,9 @@ Runner::Start Runner::start(const Command& command, const Strings& copied) {
   for (const Path& folder : command.own_folders) own.push_back(fs::canonical(folder));
   mailbox.send(Message::launcher, std::to_string(getpid()));
   mailbox.send(Message::scratch, scratch_->path());
-  mailbox.send(Message::view, (views_ / fmt::format("view-{}", starts_)).native());
+  const Path view = command.files == Files::of_the_last ? kept_view_ : views_ / fmt::format("view-{}", starts_);
+  if (command.files == Files::kept) kept_.emplace(kept_view_ = view);
+  mailbox.send(Message::view, view.native());
   mailbox.send_list(Message::own_folders, own);
   mailbox.send_list(Message::copy_at_once, copied);
 

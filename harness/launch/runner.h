@@ -2,12 +2,15 @@
 #pragma once
 
 #include "harness/core/files.h"
-#include "harness/isolation/scratch_folder.h"
+#include "harness/isolation/stores.h"
 #include "harness/launch/child.h"
 
 namespace gradparity::launch {
 
 enum class Progress { running, finished, given_up };
+
+// Whether a command's private files outlast it.
+enum class Files { thrown_away, kept, of_the_last };
 
 struct Command {
   Strings arguments;
@@ -15,6 +18,7 @@ struct Command {
   std::vector<Path> own_folders;       // ours, beside the work folder, in which its writes are real
   std::function<void()> prepare;       // before each start: it starts again if it changes a large file in place
   std::function<Progress()> progress;  // asked while it runs
+  Files files = Files::thrown_away;
 };
 
 struct Result : Ending {
@@ -43,7 +47,8 @@ class Runner {
   Start start(const Command& command, const Strings& copied);
 
   std::optional<isolation::ScratchFolder> scratch_;
-  Path work_, views_;
+  Path work_, views_, kept_view_;
+  std::optional<isolation::Stores> kept_;  // which a supervisor removes only if it is the last to hold them
   int starts_ = 0;
 };
 

@@ -117,6 +117,15 @@ constexpr double kWidestUseful = 0.5;
 // skip. It may skip this many steps more than that explains.
 constexpr double kSpareSkips = 1;
 
+// Two commands
+
+// Another kernel may hold two constants in 16 bits, so a gradient's factor is a fault only past so many roundings.
+constexpr double kRoundedConstants = 2;
+// It must be fitted to this many elements.
+constexpr Index kLeastForCleanFactor = 64;
+// Two logged numbers are the same if they are this near, which is the last digit that most logs print.
+constexpr double kSameLog = 0.005;
+
 // Explanations
 
 // An explanation must leave at most this share of the error. Averaging two rounding errors leaves 0.7.

@@ -138,8 +138,11 @@ std::string fill(std::string_view page, const std::map<std::string, std::string>
 std::string to_html(const Report& report) {
   const Summary summary = summarize_beside_stages(report);
   std::string first, others;
-  for (const Block& block : summary.blocks)
-    (first.empty() || block.status == "bisect" ? first : others) += render(block);
+  bool has_verdict = false;
+  for (const Block& block : summary.blocks) {
+    (!has_verdict || block.status == "bisect" ? first : others) += render(block);
+    has_verdict |= block.status != "setup";
+  }
   return fill(kTemplate.at("page.html"), {{"verdict", label_of(summary.status)},
                                           {"badge", badge(summary.status)},
                                           {"name", escape_xml(report.name)},

@@ -123,6 +123,7 @@ void each_field(Is<Run> auto& run, auto&& field) {
   field("refused", run.refused, if_set);
   field("reason", judgement.reason, if_set);
   field("reason_code", judgement.reason_code, if_set);
+  field("differences", judgement.differences, if_set);
   field("findings", judgement.findings, required);
   field("warnings", judgement.warnings, written);
   field("notes", judgement.notes, written);

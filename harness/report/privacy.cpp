@@ -71,6 +71,7 @@ void scrub(Run& run) {
   scrub(run.judgement.reason);
   scrub(run.judgement.notes);
   scrub(run.judgement.warnings);
+  scrub(run.judgement.differences);
   for (auto& [role, folder] : run.captures) scrub(folder);
   for (diagnose::Unchecked& unchecked : run.judgement.unchecked) scrub(unchecked.reason);
   for (diagnose::Finding& finding : run.judgement.findings) {

@@ -84,7 +84,8 @@ void add_caveats(const Runs& runs, std::vector<Line>& lines) {
     if (judgement.bounds == "dtype" && run->precision == "fp64") {
       say("note", "in fp64 the bounds come from the compute dtype");
     } else if (judgement.bounds == "dtype") {
-      const bool given = run->captures.contains("truth") || run->optimizer_bytes;  // the engine always gives one
+      const bool given = run->captures.contains("truth") || run->optimizer_bytes ||  // as the engine does
+                         !run->protection.empty();                                   // check takes none
       say("note",
           fmt::format("bounds come from the compute dtype{}", given ? "" : "; diff --truth would measure them"));
     }
@@ -275,6 +276,11 @@ std::vector<Block> blocks_of(const Run& run) {
 Summary summarize(const Report& report) {
   Summary summary{name_of(outcome_of(report)), headline_of(report), grid_of(report.runs)};
   if (report.unexpected) summary.headline += ", which is not what the scenario expects";
+  if (report.runs.size() == 1 && !report.runs[0].judgement.differences.empty()) {
+    Block& block = summary.blocks.emplace_back(Block{.status = "setup", .subject = subject_of(report.runs[0])});
+    block.title = "how the two runs differed as they were started";
+    for (const std::string& text : report.runs[0].judgement.differences) block.lines.push_back({"diff", text});
+  }
   std::map<Strings, Runs> alike;
   Runs passes;
   for (const Run& run : report.runs) (status_of(run) == "pass" ? passes : alike[signature_of(run)]).push_back(&run);

@@ -36,7 +36,7 @@ std::string pad(std::string text, std::size_t columns) {
 // Colours the first `bytes` of the text, once it has been laid out.
 std::string paint(std::string text, std::size_t bytes, const std::string& status, bool colour) {
   if (!colour) return text;
-  const int code = status == "pass" ? 32 : status == "fail" ? 31 : status == "bisect" ? 36 : 33;
+  const int code = status == "pass" ? 32 : status == "fail" ? 31 : status == "bisect" || status == "setup" ? 36 : 33;
   return fmt::format("\x1b[1;{}m{}", code, text.insert(std::min(bytes, text.size()), "\x1b[0m"));
 }
 

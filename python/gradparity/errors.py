@@ -17,6 +17,10 @@ class InputError(GradparityError, ValueError):
     """An argument, a folder or a capture cannot be used. The message says what to change."""
 
 
+class BadFileError(InputError):
+    """A file that the user gave to the program does not fit, which only the job's own process could find."""
+
+
 class RecordingError(GradparityError, RuntimeError):
     """The training loop ran, but its capture could not be completed."""
 

@@ -103,3 +103,36 @@ def test_record_may_stand_around_a_fit_that_starts_the_process_group(tmp_path):
     assert report.passed and (report.runs[0].layout, report.runs[0].checked) == ("ddp=2", ["balance", "clipping"]), (
         report
     )
+
+
+@pytest.mark.parametrize("bug", ["", "epsilon"])
+def test_megatron_is_compared_with_transformers_by_a_map(tmp_path, bug):
+    script, names = "megatron_or_llama.py", Path(__file__).parents[2] / "examples" / "megatron-llama.map.json"
+    flags = ["--reference", shlex.join([str(PYTHON), torchrun(script)[-1], "transformers"]), "--map", names]
+    checked = Checked(tmp_path, torchrun(script, 2, PYTHON), *flags, BUG=bug, **framework_variables(FOLDER, script))
+    if bug:
+        assert checked.fails("forward_divergence")["module"] == "decoder.layers.0"
+    else:
+        checked.passes(ALL)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "bug"),
+    [
+        ("hf_trainer.py saves", "hf_trainer.py resumes", ""),
+        ("hf_trainer.py saves", "hf_trainer.py resumes", "only_model"),
+        ("lightning_fit.py ddp epochs", "lightning_fit.py ddp epochs resumes", ""),
+        ("lightning_fit.py ddp epochs", "lightning_fit.py ddp epochs resumes", "max_steps"),
+        ("deepspeed_zero.py 2 bf16 saves", "deepspeed_zero.py 2 bf16 resumes", ""),
+        ("deepspeed_zero.py 3 fp32 saves", "deepspeed_zero.py 3 fp32 resumes", "only_model"),
+    ],
+)
+def test_a_resume_is_checked(tmp_path, first, second, bug):
+    flags = ["--resume", shlex.join(torchrun(second, 2, PYTHON))]
+    checked = Checked(tmp_path, torchrun(first, 2, PYTHON), *flags, BUG=bug, **framework_variables(FOLDER, first))
+    if bug:
+        # With max_steps, this release of Lightning adds a batch to the epoch that it has finished, and steps on it.
+        lost = "position in the data" if bug == "max_steps" else "optimizer's state"
+        assert lost in checked.fails("not_restored")["message"]
+    else:
+        checked.passes("state data forward gradients update")

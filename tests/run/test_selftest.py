@@ -14,6 +14,7 @@ def test_the_catalogue_covers_every_cause(gradparity):
     # The engine's ranks share one loss and one loss scale, and update no buffer. tests/public_bugs has a case for each.
     outside = {"loss_computation", "loss_scale_mismatch", "buffer_divergence"}
     audited = {"missing_wait", "shared_randomness", "wrong_schedule", "stale_copy"}  # see tests/jobs/test_given.py
+    audited |= {"not_restored"}  # and test_resume.py
     assert {fault["cause"] for fault in faults} == causes - {"unexplained"} - outside - audited
 
 

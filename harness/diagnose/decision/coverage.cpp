@@ -45,7 +45,10 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
   for (const Step* step : {&evidence.reference(), &evidence.candidate()}) {
     for (const std::string& name : step->first().copied) {
       const Kind kind = capture::kind(name);
-      if (kind == Kind::param && is_launched(evidence.candidate())) {
+      if (kind == Kind::param && is_launched(*step) && step == &evidence.candidate()) {
+        coverage.unchecked[Stage::state] =
+            "the job was given the baseline's weights; --own weights would check its own";
+      } else if (kind == Kind::param && is_launched(evidence.candidate())) {
         coverage.unchecked[Stage::state] =
             "the reference was given the job's starting weights; to check those too, diff two runs of `gradparity "
             "record`";

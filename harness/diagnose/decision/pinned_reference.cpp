@@ -42,6 +42,21 @@ bool may_be_misplaced(const Judgement& compared, const capture::Capture& referen
   return first.stage.known() <= Stage::loss || (only_a_place && !has_outputs);
 }
 
+bool is_own(const char* pin, const capture::Capture& pinned) {
+  return std::ranges::count(pinned.step(pinned.steps().front())->first().own, pin) > 0;
+}
+
+bool has_other_batch(const Judgement& compared, const capture::Capture& pinned) {
+  return !compared.findings.empty() && compared.findings[0].cause == Cause::data_mismatch && !is_own("batches", pinned);
+}
+
+// Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.
+void warn_of_common_fault(const Judgement& alone, const char* other, Judgement& compared) {
+  if (alone.findings.empty()) return;
+  compared.warnings.push_back(
+      fmt::format("the job matches its {}, so both may have this fault: {}", other, alone.findings[0].message));
+}
+
 }  // namespace
 
 bool wants_reference(const Judgement& alone) {
@@ -71,10 +86,7 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
     if (!alone.findings.empty() && !reference.has(alone.findings[0].step)) return alone;
     const Strings pins = reference.step(reference.steps().back())->first().pins;
     compared.notes.push_back(fmt::format("the reference was given the job's {}", describe_pins(pins)));
-    // Parity holds, but both runs may be wrong alike, as when a weight is in no optimizer.
-    if (!alone.findings.empty())
-      compared.warnings.push_back("the job matches its reference, so both may have this fault: " +
-                                  alone.findings[0].message);
+    warn_of_common_fault(alone, "reference", compared);
     return compared;
   }
   if (may_be_misplaced(compared, reference, candidate)) {
@@ -84,7 +96,7 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
          "if a fused weight were cut in sections. Build the whole weights from one seed in both runs, so that their "
          "values confirm the places, or record the loop with gradparity.record and placement="});
   }
-  const bool other_batch = !compared.findings.empty() && compared.findings[0].cause == Cause::data_mismatch;
+  const bool other_batch = has_other_batch(compared, reference);
   if (const auto caveat = first_caveat(reference); caveat || other_batch) {
     const std::string why =
         "the one that ran is not like the job, since " + caveat.value_or("it got a different batch");
@@ -92,6 +104,30 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
   }
   alone.notes.emplace_back("the comparison with the reference names no cause, so this is what the job shows by itself");
   return leads_over_comparison(alone, compared) ? std::move(alone) : std::move(compared);
+}
+
+Judgement with_baseline(Judgement alone, Judgement compared, const capture::Capture& candidate) {
+  const Strings pins = candidate.step(candidate.steps().back())->first().pins;
+  if (compared.verdict == Verdict::pass) {
+    if (!pins.empty())
+      compared.notes.push_back(fmt::format("the job was given the baseline's {}", describe_pins(pins)));
+    warn_of_common_fault(alone, "baseline", compared);
+    return compared;
+  }
+  std::optional<std::string> why = first_caveat(candidate);
+  if (has_other_batch(compared, candidate))
+    why = "it has other rows, and only a DataLoader's plain samples and random numbers can be replayed";
+  const bool has_own_weights = std::ranges::count(pins, "weights") == 0 && !is_own("weights", candidate);
+  if (has_own_weights && !compared.findings.empty() && compared.findings[0].cause == Cause::initial_state)
+    why = fmt::format(
+        "a sketched baseline holds no weights, and the job begins with others, such as {}. Begin both "
+        "from one seed or checkpoint",
+        compared.findings[0].tensors.at(0));
+  if (!why) return leads_over_comparison(alone, compared) ? std::move(alone) : std::move(compared);
+  const std::string text = "the job cannot be compared with its baseline: " + *why;
+  if (alone.verdict != Verdict::fail) return Judgement::without_verdict({Reason::reference_differs, text});
+  alone.notes.push_back(text);
+  return alone;
 }
 
 }  // namespace gradparity::diagnose::decision

@@ -17,4 +17,7 @@ Judgement without_reference(Judgement alone, const NoVerdict& why);
 Judgement with_pinned_reference(Judgement alone, Judgement compared, const capture::Capture& reference,
                                 const capture::Capture& candidate);
 
+// The same where the candidate was given the pins of a stored baseline.
+Judgement with_baseline(Judgement alone, Judgement compared, const capture::Capture& candidate);
+
 }  // namespace gradparity::diagnose::decision

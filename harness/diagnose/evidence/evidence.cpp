@@ -50,7 +50,7 @@ bool Evidence::is_made_for_candidate() const {
 }
 
 bool Evidence::has_stated_noise() const {
-  return !reference().first().noise.empty() && !measured() && computes_alike();
+  return !reference().first().noise.empty() && !measured() && computes_alike() && !noise.rounding().same_bits;
 }
 
 bool Evidence::is_joined_besides() const {
@@ -103,16 +103,19 @@ void allow_for_cancelling(Comparisons& gradients, const noise::Rounding& roundin
   }
 }
 
+enum class SameBits : std::uint8_t { no, if_claimed, yes };
+
 // Each part reads only what was gathered before it.
-Evidence gather_with(bool may_have_same_bits, RunSteps runs, const RunSteps& next, const History& history,
+Evidence gather_with(SameBits same_bits, RunSteps runs, const RunSteps& next, const History& history,
                      const Overrides& overrides) {
   Evidence found{std::move(runs), history, overrides};
   const Step &reference = found.reference(), &candidate = found.candidate();
   found.compute = noise::compute_dtype(candidate);
   found.reference_compute = noise::compute_dtype(reference);
   noise::Rounding rounding = coarser(noise::rounding_of(reference), noise::rounding_of(candidate));
-  rounding.same_bits = may_have_same_bits && reference.first().same_bits && found.computes_alike() &&
-                       (found.is_made_for_candidate() || has_same_forward_passes(reference, candidate));
+  rounding.same_bits = same_bits == SameBits::yes ||
+                       (same_bits == SameBits::if_claimed && reference.first().same_bits && found.computes_alike() &&
+                        (found.is_made_for_candidate() || has_same_forward_passes(reference, candidate)));
   if (const Step* truth = rounding.same_bits ? nullptr : found.runs.truth.get()) {
     found.truth = is_finer(*truth, reference, candidate) ? Truth::measures : Truth::no_finer;
   }
@@ -156,9 +159,13 @@ Evidence gather_with(bool may_have_same_bits, RunSteps runs, const RunSteps& nex
 
 // A reference that `check` made has run at the candidate's own scale.
 Evidence gather(const RunSteps& runs, const RunSteps& next, const History& history, const Overrides& overrides) {
-  Evidence found = gather_with(true, runs, next, history, overrides);
+  Evidence found = gather_with(SameBits::if_claimed, runs, next, history, overrides);
+  if (may_round_alike(found)) {
+    Evidence sharp = gather_with(SameBits::yes, runs, next, history, overrides);
+    if (do_round_alike(found, sharp)) return sharp;
+  }
   if (!found.noise.rounding().same_bits || found.is_made_for_candidate() || !runs_at_another_scale(found)) return found;
-  return gather_with(false, runs, next, history, overrides);
+  return gather_with(SameBits::no, runs, next, history, overrides);
 }
 
 Evidence gather_alone(std::shared_ptr<const Step> step, std::shared_ptr<const Step> next, const History& history,

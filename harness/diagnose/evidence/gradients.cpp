@@ -12,6 +12,13 @@ bool rounds_to_factor(const Comparison& tensor, const NoiseModel& model, std::op
   return std::abs(tensor.direct.fit() - 1) < NoiseModel::from_one_sample(std::abs(sums.fit() - 1));
 }
 
+double median_of(const std::map<std::string, double>& errors) {
+  std::vector<double> all;
+  all.reserve(errors.size());
+  for (const auto& [key, error] : errors) all.push_back(error);
+  return noise::median(all);
+}
+
 }  // namespace
 
 Comparisons measure_kind(Kind kind, const Evidence& so_far) {
@@ -40,12 +47,15 @@ void take_stated_noise(Comparisons& stage, const Evidence& so_far) {
     for (const SumCheck& check : balance->checks) summing[check.key] += std::abs(balance->factor) * check.limit;
   }
   const auto& stated = so_far.reference().first().noise;
-  std::vector<double> all;
-  for (const auto& [key, error] : stated) all.push_back(error);
-  const double typical = noise::median(all);
+  const auto repeat_noise =
+      so_far.noise.rounding().same_bits ? std::map<std::string, double>{} : so_far.reference().first().repeat_noise;
+  const double typical = median_of(stated), usual = median_of(repeat_noise);
   for (Comparison& tensor : stage) {
     noise::Observation& seen = tensor.observed;
     if (so_far.noise.rounding().same_bits) seen.summing = summing[tensor.key];
+    const auto repeated = repeat_noise.find(tensor.key);
+    if (!repeat_noise.empty())
+      seen.repeat = std::max(seen.repeat, (repeated == repeat_noise.end() ? usual : repeated->second) * seen.size);
     if (!so_far.has_stated_noise()) continue;
     const auto own = stated.find(tensor.key);
     if (own == stated.end() || so_far.is_joined_besides()) {

@@ -20,6 +20,12 @@ bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding,
 // gradients that only such a widening lets through, compared with the reference alone. `terms` are the loss's.
 Comparisons doubtful_among(const Comparisons& gradients, const NoiseModel& model, std::optional<double> terms);
 
+// Two commands in 16 bits whose forward passes have given the same bits, though neither claims that.
+bool may_round_alike(const Evidence& plain);
+
+// Whether they are to be held to the same bits in their backward passes too, as `sharp` does.
+bool do_round_alike(const Evidence& plain, const Evidence& sharp);
+
 // Bounds all of it in step 0, and the weights alone after that.
 Comparisons compare_state(const Evidence& so_far);
 

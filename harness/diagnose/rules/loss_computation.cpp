@@ -67,6 +67,7 @@ Answer loss_computation(const Question& asked) {
     finding.evidence = {{"error", gradient->error()}, {"bound", gradient->bound()}};
   }
   if (failing(evidence.gradients).empty() && !gradient_differs) {
+    finding.message = "the gradients agree, and only the loss's value differs";
     finding.notes.emplace_back("the weights' gradients are within their bounds, so only the logged value may be wrong");
   }
   if (!axes.empty()) {

@@ -64,6 +64,9 @@ class MegatronCoreAdapter(Adapter):
             yield from wrapper_groups("dp", [wrapper.dp_group])
             yield Group(_ranks_of(wrapper.tp_group), "tp", "tensor", Evidence.CUT)
             yield Group(_ranks_of(wrapper.pp_group), "pp", "pipeline", Evidence.CUT)
+        # A model may also be trained with no wrapper, or with PyTorch's.
+        for block in [] if of_type(modules, _Ddp) else of_type(modules, _core.transformer.TransformerLayer)[:1]:
+            yield Group(_ranks_of(block.pg_collection.tp), "tp", "tensor", Evidence.CUT)
 
     def stage_of(self, module: Any) -> int | None:
         if not isinstance(module, _Ddp):

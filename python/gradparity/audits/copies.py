@@ -4,22 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from torch import Tensor
-
-from ..capture.layout import Layout
 from ..errors import GradparityError
 from ..model.modules import wrappers
 from ..model.sharded import ShardedModel
-from ..model.tensors import Part, local_of
 from ..pins.batches import RestoreBatches
 from ..pins.companions import Companions, RestoreCompanions
+from ..pins.loose_copies import Holder, loose_copies, parts_in
 from ..pins.pin import Pin
 from ..pins.saved_inputs import SavedInputs
 from ..pins.tensor_files import Keyed, Unchanged
 from ..pins.weights import values_of
 from ..recording.audit import Audit
 from ..recording.step import Step
-from .loose_copies import Holder, loose_copies, tensors_in
 
 _INSIDE, _LOOSE = "inside", "loose"
 
@@ -64,17 +60,11 @@ class WatchCopies(Pin):
             others = [module for _, module in self._companions.found]
             self._loose = loose_copies(session.modules[0].module, others, session.optimizers)
         for number, holder in enumerate(self._loose):
-            tensors = enumerate(each for each in tensors_in(holder) if isinstance(each, Tensor))
-            yield f"{_LOOSE}.{number}", ((str(place), _as_it_is(tensor)) for place, tensor in tensors)
+            yield f"{_LOOSE}.{number}", parts_in(holder, session.mesh)
 
     def end_step(self, step: Step) -> dict[str, object]:
         self._last = step
         return {}
-
-
-def _as_it_is(tensor: Tensor) -> Part:
-    values = local_of(tensor)
-    return Part(values, Layout.whole(values.shape))
 
 
 class AuditCopies(WatchCopies):

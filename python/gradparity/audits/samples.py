@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..pins.batches import RestoreBatches
+from ..pins.batches import RestoreBatches, is_distributed
 from ..pins.loaders import LoaderFacts, Source, unpack
 from ..pins.pin import Pin
 from ..recording.audit import Audit
@@ -24,14 +24,26 @@ class AuditSamples(Pin):
 
     def finish(self) -> None:
         batches = self._batches
-        for own_source, own in batches.loaders.facts.items() if len(batches.ranks) > 1 else ():
+        for own_source, own in batches.loaders.facts.items() if len(batches.ranks) > 1 and not is_distributed() else ():
             source = batches.job_source(own_source)
-            if self._feeds_the_steps(source) and all(source in ranks[0].loaders for ranks in batches.ranks):
+            if batches.first_rank.feeds_the_steps(source) and all(
+                source in ranks[0].loaders for ranks in batches.ranks
+            ):
                 self.run.audits += self._audits_of(source, own)
 
-    def _feeds_the_steps(self, source: Source) -> bool:
-        counts = [each.get(source, 0) for each in self._batches.first_rank.counts.values()]
-        return len(counts) == 1 or len(set(counts)) > 1
+    def has_other_samples(self) -> bool:
+        """Whether this run's loaders gave some, for the first step, that no rank of the job has read."""
+        batches = self._batches
+        for own_source, own in batches.loaders.facts.items():
+            source = batches.job_source(own_source)
+            if batches.first_rank.feeds_the_steps(source) and source in batches.first_rank.loaders:
+                packed = [
+                    each for ranks in batches.ranks for (key, _), each in ranks[0].batches.items() if key == source
+                ]
+                theirs = _digests(packed, batches.first_rank.loaders[source])
+                if theirs and not set(_digests(batches.own_samples.get(source, [])[:1], own)) <= set(theirs):
+                    return True
+        return False
 
     def _audits_of(self, source: Source, own: LoaderFacts) -> Iterator[Audit]:
         theirs, at = self._batches.first_rank.loaders[source], next(iter(source[0]), "")

@@ -20,9 +20,11 @@ _MOST_SHARDS = 8  # that are held against the first
 
 
 class AuditWeights(Pin):
-    def __init__(self, run: PinnedRun, is_same_script: bool) -> None:
+    def __init__(self, run: PinnedRun, is_same_script: bool, is_same_model: bool, is_job: bool) -> None:
+        """Another implementation of the model initialises it in its own way. `is_job` is for a baseline's replay."""
         super().__init__(run)
-        self._is_same_script = is_same_script
+        self._is_same_script, self._is_same_model = is_same_script, is_same_model
+        self._is_job = is_job
         self.differing: set[str] = set()
         self._copied: list[str] = []
         self._unlike: dict[str, str] = {}  # how, by key
@@ -38,9 +40,9 @@ class AuditWeights(Pin):
         self.differing.add(key)
         if self.run.index > 0 or not own.layout.is_whole or key.rpartition(".")[0] in self._statistics:
             return
-        if own.layout.flat is None and _has_copied_shards(key, own.values, files):
+        if not self._is_job and own.layout.flat is None and _has_copied_shards(key, own.values, files):
             self._copied.append(key)
-        elif how := _how_unlike(_sample(own.values), _sample(theirs)):
+        elif how := _how_unlike(*map(_sample, (theirs, own.values) if self._is_job else (own.values, theirs))):
             self._unlike[key] = how
 
     def finish(self) -> None:
@@ -51,10 +53,10 @@ class AuditWeights(Pin):
             audits.append(Audit("weights", text, "initial_state", help=advice, keys=self._copied))
         if self._unlike:
             keys = list(self._unlike)
-            text = f"the initial values of {_counted(keys)} are unlike one process's: {keys[0]} {self._unlike[keys[0]]}"
+            text = f"the initial values of {_counted(keys)} are unlike the reference's: {keys[0]} {self._unlike[keys[0]]}"
             advice = "initialise all that to_empty() leaves empty, and take a fan-in from the whole weight's shape"
             # Another script may well leave it to the pin to load the job's checkpoint.
-            is_fault = self._is_same_script or 4 * len(keys) < len(parameters)
+            is_fault = self._is_same_model and (self._is_same_script or 4 * len(keys) < len(parameters))
             audits.append(Audit("weights", text, "initial_state" if is_fault else "", help=advice, keys=keys))
         sizes = [(math.prod(p.value().layout.shape), p.tensor.requires_grad) for p in parameters]
         frozen = sum(size for size, is_trained in sizes if not is_trained) / max(1, sum(size for size, _ in sizes))
@@ -102,12 +104,12 @@ def _how_unlike(own: Tensor, theirs: Tensor) -> str:
     if own.min() == own.max():
         furthest = theirs[(theirs - own).abs().argmax()]
         is_near = abs(furthest - own[0]) <= _ROUNDING * abs(own[0])
-        return "" if is_near else f"holds {float(furthest):.3g}, where one process has {float(own[0]):.3g} throughout"
+        return "" if is_near else f"holds {float(furthest):.3g}, where the reference has {float(own[0]):.3g} throughout"
     squares = [values.square() for values in (own, theirs)]
     mine, job = (math.sqrt(each.mean()) for each in squares)
     ratio = max(mine, job) / min(mine, job) if min(mine, job) > 0 else math.inf
     chance = _DEVIATIONS * math.hypot(*(float(each.std()) for each in squares)) / math.sqrt(len(own))
     is_clear = len(own) >= _LEAST_FOR_SPREAD and abs(mine * mine - job * job) > chance and ratio > _LEAST_RATIO
     if is_clear or not ratio < _OTHER_ORDER:
-        return f"has a root mean square of {job:.3g}, and {mine:.3g} in one process"
+        return f"has a root mean square of {job:.3g}, and {mine:.3g} in the reference"
     return ""

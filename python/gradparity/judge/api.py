@@ -30,16 +30,19 @@ def diff(
     *,
     truth: PathLike | None = None,
     repeat: PathLike | None = None,
+    offset: int = 0,
     bounds: Mapping[str, float] | None = None,
     ignore: str | Iterable[str] = (),
 ) -> Report:
     """Judges the candidate capture against the reference, as `gradparity diff` does.
 
     `truth` is the reference run in fp64, and `repeat` a second reference run. `bounds` sets the bound for patterns of
-    keys, and `ignore` leaves keys out. Raises InputError where the program refuses a capture or a pattern.
+    keys, and `ignore` leaves keys out. With an `offset`, the candidate's step S meets the reference's S + offset.
+    Raises InputError where the program refuses a capture or a pattern.
     """
     folders = {"truth": truth, "repeat": repeat}
     flags = [f"--{flag}={os.path.abspath(folder)}" for flag, folder in folders.items() if folder is not None]
+    flags += [f"--offset={offset}"] if offset else []
     return _judge(["diff", os.path.abspath(reference), os.path.abspath(candidate), *flags], bounds, ignore)
 
 
@@ -54,6 +57,10 @@ def check(
     command: Sequence[str | os.PathLike[str]],
     *,
     reference: Sequence[str | os.PathLike[str]] | bool = True,
+    baseline: PathLike | None = None,
+    resume: Sequence[str | os.PathLike[str]] | None = None,
+    own: str | Iterable[str] = (),
+    map: PathLike | None = None,
     steps: int | None = None,
     start: int = 0,
     sketch: bool = False,
@@ -65,10 +72,12 @@ def check(
 ) -> Report:
     """Runs `gradparity check` on a command, and raises ParityError unless it passes.
 
-    `reference` is another command, or False for none. The captures are kept only if `out` names a folder.
+    `reference` is another command, or False for none. In its place, `baseline` is a folder that `gradparity record`
+    has written, or `resume` the command that goes on from this one's checkpoint. `own` names the pins to leave out, and
+    `map` a file that pairs the two runs' parameters. The captures are kept only if `out` names a folder.
     """
     __tracebackhide__ = True
-    if isinstance(command, str) or isinstance(reference, str):
+    if any(isinstance(each, str) for each in (command, reference, resume)):
         raise InputError("give a command as a list of words, as shlex.split makes it")
     flags = [
         f"--{flag}={value}"
@@ -77,11 +86,14 @@ def check(
     ]
     flags += ["--sketch"] * sketch + ["--no-reference"] * (reference is False)
     flags += [f"--role={axis}={role}" for axis, role in (roles or {}).items()]
-    if not isinstance(reference, bool):
-        flags.append(f"--reference={shlex.join(map(str, reference))}")
+    for flag, words in (("reference", reference), ("resume", resume)):
+        flags += [] if words is None or isinstance(words, bool) else [f"--{flag}={shlex.join(str(w) for w in words)}"]
+    paths = (("baseline", baseline), ("map", map))
+    flags += [f"--{flag}={os.path.abspath(path)}" for flag, path in paths if path is not None]
+    flags += [f"--own={pin}" for pin in ([own] if isinstance(own, str) else own)]
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:
         arguments = ["check", f"--out={os.path.abspath(out or scratch)}", *flags]
-        report = _judge(arguments, bounds, ignore, ["--", *map(str, command)])
+        report = _judge(arguments, bounds, ignore, ["--", *(str(word) for word in command)])
     if not report.passed:
         raise ParityError(report)
     return report

@@ -80,6 +80,7 @@ class Run:
     reason_code: str = ""  # why there is no verdict, for programs
     protection: str = ""  # of the user's files, after `check`: "private_view" or "diverted"
     warnings: list[str] = field(default_factory=list)  # what may be wrong, though the verdict does not rest on it
+    differences: list[str] = field(default_factory=list)  # between two commands, before any pin
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import brief
+from ..errors import BadFileError, brief
 from ..patching import Patches, when_imported
 from . import trackers
 from .job import Job
 from .one_device import show_only
 from .one_process import start_one
+from .saves import Saves
 
 if TYPE_CHECKING:
     from .run import Run
@@ -28,6 +29,9 @@ class _Process:
         self._job = job
         self._wrap = functools.partial(Patches().wrap, traceable=True)
         self._run: Run | None = None
+        self._saves = (
+            Saves(lambda content: self._run.saw_save(content) if self._run else None) if job.resumes == "" else None
+        )
 
     def watch(self) -> None:
         job = self._job
@@ -81,16 +85,28 @@ class _Process:
 
     def _started_run(self) -> "Run":
         try:
-            from .job_run import JobRun
-            from .layout_run import LayoutRun
-            from .reference_run import ReferenceRun
-
-            job = self._job
-            beside = LayoutRun if job.plan.infers_layout else ReferenceRun
-            self._run = self._run or (beside(job, Path(job.candidate)) if job.candidate else JobRun(job))
+            self._run = self._run or self._new_run()
+        except BadFileError as error:
+            self._job.stop("failed", text=str(error), bad_input=True)
         except Exception as error:
             self._job.stop("failed", text=f"the recorder cannot start: {brief(error)}")
         return self._run
+
+    def _new_run(self) -> "Run":
+        from .baseline_runs import BaselineRun, LaterRun
+        from .job_run import JobRun
+        from .layout_run import LayoutRun
+        from .reference_run import ReferenceRun
+        from .resume_runs import ResumedRun, SavingRun
+
+        job = self._job
+        if job.candidate:
+            return (LayoutRun if job.plan.infers_layout else ReferenceRun)(job, Path(job.candidate))
+        if job.baseline:
+            return LaterRun(job, Path(job.baseline))
+        if job.resumes is not None:
+            return SavingRun(job, self._saves) if self._saves else ResumedRun(job)
+        return BaselineRun(job) if job.keeps_pins else JobRun(job)
 
 
 def _plain_attention(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

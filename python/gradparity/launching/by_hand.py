@@ -19,8 +19,9 @@ from ..capture.layout import Block, Split
 from ..capture.reader import RankFile, assemble
 from ..model.mesh import Axis
 from ..model.parameters import Parameter, Placement
-from ..pins.saved_inputs import SavedInputs
+from ..pins.saved_inputs import SavedInputs, read_saved_inputs
 from ..pins.tensor_files import read_step
+from .names import shapes_in
 
 Shapes = dict[str, list[int]]
 _NAMES = {"data": "dp", "tensor": "tp", "pipeline": "pp"}
@@ -47,7 +48,7 @@ def wrapper_prefix(job: set[str], own: list[str]) -> str:
 def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict[str, Any] | None:
     """None unless the job's ranks hold parts of the model, in a way that fits one layout."""
     files = read_step(capture, min(step for step, _ in list_files(capture)))
-    held = [_shapes_in(file.header) for file in files]
+    held = [shapes_in([file.header]) for file in files]
     prefix = wrapper_prefix({name for shapes in held for name in shapes}, [p.name for p in parameters])
     own = {prefix + parameter.name: parameter.value().values for parameter in parameters}
     whole = {name: list(values.shape) for name, values in own.items()}
@@ -56,7 +57,7 @@ def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict
     if cuts is None or len(counts) > 1:
         return None
     sizes = {"tensor": max(counts, default=1), "pipeline": len({frozenset(shapes) for shapes in held})}
-    saved: list[SavedInputs] = [torch.load(pins / f"{rank}.inputs", weights_only=False) for rank in range(len(held))]
+    saved = read_saved_inputs(pins)
     fitting = [axes for axes in _meshes(saved[0].axes, sizes) if _fits(axes, held)]
     if not fitting:
         return None
@@ -68,11 +69,6 @@ def infer_layout(capture: Path, pins: Path, parameters: list[Parameter]) -> dict
             layout["splits"][name] = asdict(_split_of(own[name], _first_shard(name, files), axis, dim))
         layout["whole"] = _whole_outputs(files, axis)
     return layout
-
-
-def _shapes_in(header: dict[str, Any]) -> Shapes:
-    weights = (entry for entry in header["tensors"] if entry["key"].startswith("param/"))
-    return {entry["key"].removeprefix("param/"): entry["shape"] for entry in weights}
 
 
 def _cuts(held: list[Shapes], whole: Shapes) -> dict[str, tuple[int, int]] | None:

@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -20,6 +21,10 @@ class Plan:
     unjoined_because: str = ""  # why none takes them as one batch
     per_pass: int | None = None  # the job's microbatches that one of the script's stands for, if not one of each rank
     infers_layout: bool = False  # of a job that may be sharded by hand, and does nothing else
+    regroups: bool = False  # its batches are cut from the job's samples, as they are where it has several ranks
+    data_axes: list[list[int]] | None = None  # the stride and size of each, if not every rank has its own rows
+    stretch: str | None = None  # the fraction by which its batches must grow for a step to have the job's rows
+    own_samples: bool = False  # since it failed on the job's
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,12 @@ class Job:
     shows_draws: bool = False  # kernels that draw random numbers of their own give way to others
     every_module: bool = False  # and not the blocks alone
     roles: tuple[tuple[str, str], ...] = ()  # by the name of the axis
+    other_command: bool = False  # the run that this one is compared with may be of another one
+    own: Sequence[str] = ()  # the pins that are left out
+    names: dict[str, Any] | None = None  # the map of the two runs' names: its `source`, and its `rules`
+    keeps_pins: bool = False  # in the capture, which is to be a baseline
+    baseline: str | None = None  # the capture that this run replays
+    resumes: str | None = None  # the `run` whose checkpoint this one loads; empty in the run that is to save one
 
     @staticmethod
     def load() -> "Job":
@@ -50,6 +61,10 @@ class Job:
     @property
     def pins(self) -> Path:
         return self.work / "pins"
+
+    def again(self, **changes: Any) -> NoReturn:
+        """Has the launcher start the command anew, with these changes to the plan."""
+        self.stop("again", plan=asdict(replace(self.plan, **changes)))
 
     def tell(self, state: State, **fields: Any) -> None:
         name = self.work / "status" / f"{os.uname().nodename}-{os.getpid()}"

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,6 +25,7 @@ from ..pins.optimizer import SaveOptimizer
 from ..pins.rng import SaveRng
 from ..pins.routing import SaveRouting
 from ..pins.settings import RaiseRate
+from ..pins.setup import DescribeSetup
 from ..pins.small_weights import EnlargeWeights
 from ..pins.sums import SaveSums
 from ..pins.weights import SaveWeights
@@ -49,17 +51,23 @@ class JobRun(Run):
         self._shown_by: int | None = None  # the step by which all gradients and optimizers had shown themselves
         self._most_steps = math.inf  # for whose weights the disk has room
         self._witness: Parameter | None = None  # one that had a gradient after the last backward pass
+        self._setup = DescribeSetup(self) if job.other_command else None
+        self.pins += filter(None, [self._setup])
         if job.saves_pins:
-            folder = job.pins
-            self._batches = batches = SaveBatches(self, folder)
-            self.loaders = batches.loaders
-            self.pins = [batches, SaveMicrobatches(batches, folder), EnlargeWeights(self)]
-            companions = SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)
-            self.pins += [SaveWeights(self, folder / "weights"), companions]
-            self.pins += [SaveOptimizer(self, folder / "optimizer"), SaveGradients(self, folder / "gradients")]
-            self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches), SaveSums(self, folder)]
-            self.pins += [WatchSchedule(self, batches.inputs.schedule), RaiseRate(self)]
-            self.pins += [WatchCopies(companions, batches.inputs)]
+            self._save_pins(job.pins)
+
+    def _save_pins(self, folder: Path) -> None:
+        self._batches = batches = SaveBatches(self, lambda inputs: inputs.write(folder))
+        self.loaders = batches.loaders
+        companions = SaveCompanions(self, folder / "companions", self.finder.called_early, batches.inputs)
+        self.pins += [batches, SaveMicrobatches(batches, folder)]
+        self.pins += self.unless_own(
+            weights=[EnlargeWeights(self), SaveWeights(self, folder / "weights"), companions, SaveSums(self, folder)],
+            settings=[WatchSchedule(self, batches.inputs.schedule), RaiseRate(self)],
+        )
+        self.pins += [SaveOptimizer(self, folder / "optimizer"), SaveGradients(self, folder / "gradients")]
+        self.pins += [SaveRng(batches), SaveRouting(batches), SaveBatchNorms(batches)]
+        self.pins += [WatchCopies(companions, batches.inputs)]
 
     def wants_sketches(self, model: ShardedModel) -> bool:
         size, room = _sizes(model, shutil.disk_usage(self.job.work).free)
@@ -144,6 +152,8 @@ class JobRun(Run):
         self.job.tell("done", **self.status())
 
     def publish(self) -> None:
+        if self._batches and self._setup:
+            self._batches.inputs.graph = self._setup.graph
         if self._batches and self._shown_by is not None and self.index > self._shown_by and not self.job.steps:
             self._batches.inputs.spare_step = self.index
         super().publish()

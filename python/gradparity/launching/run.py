@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..capture.files import WHOLE_MODEL, file_name, read_header
 from ..capture.patterns import Patterns
 from ..capture.writer import amend_header
-from ..errors import GradparityError, brief
+from ..errors import BadFileError, GradparityError, brief
 from ..model.modules import wrappers
 from ..model.optimizers import held_tensors
 from ..model.sharded import ShardedModel
@@ -28,6 +28,7 @@ from . import ranks
 from .by_hand import axes_in, placement_in
 from .finder import Finder, find_blocks, other_passes, outermost_around
 from .job import Job
+from .names import Pairing, pair
 
 LEAST_STEPS = 2  # a gradient that was never cleared shows in the second
 MOST_ACTIVATION_BYTES = 1 << 27  # kept whole in one step, on all ranks together
@@ -38,7 +39,8 @@ class Run(PinnedRun):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job.start)
-        self.job = job
+        self.job, self.own = job, job.own
+        self.pairing = Pairing()  # of its names with the other run's
         self.finder = Finder(self._begin, self.failed)
         self.pins: list[Pin] = []
         self.loaders: Loaders | None = None
@@ -88,6 +90,7 @@ class Run(PinnedRun):
         known = isinstance(error, GradparityError)
         self.job.stop(
             "failed",
+            bad_input=isinstance(error, BadFileError),
             text=str(error)
             if known
             else f"the recorder failed, perhaps on a version that it does not know: {brief(error)}",
@@ -108,18 +111,18 @@ class Run(PinnedRun):
         """Ends the published capture with an earlier step than planned."""
         written = self.session.written
         for index in [index for index in written if index > last]:
-            self._path(index).unlink()
+            self.path_of(index).unlink()
             written.remove(index)
         if last in written:
             self._append(last, "warnings", [why], {"last_step": last, "ended_early": False})
 
-    def _path(self, step: int) -> Path:
+    def path_of(self, step: int) -> Path:
         return self.session.destination.folder / file_name(step, self.session.mesh.rank)
 
     def _append(self, step: int, field: str, items: list[Any], others: dict[str, Any]) -> None:
         """To a list in a published header."""
-        listed = [*read_header(self._path(step))[0].get(field, ()), *items]
-        amend_header(self._path(step), self.session.destination.run, {field: listed, **others})
+        listed = [*read_header(self.path_of(step))[0].get(field, ()), *items]
+        amend_header(self.path_of(step), self.session.destination.run, {field: listed, **others})
 
     def publish(self) -> None:
         self.is_over = True
@@ -127,8 +130,9 @@ class Run(PinnedRun):
             self.session.finish(None)
             for pin in self.pins:
                 pin.finish()
-            if self.audits:
-                self._append(self.session.written[0], "audits", audits_header(self.audits), {})
+            if (unpinned := self.unpinned()) or self.audits:
+                fields = {"unpinned": unpinned} if unpinned else {}
+                self._append(self.session.written[0], "audits", audits_header(self.audits), fields)
         except Exception as error:
             self.failed(error)
 
@@ -136,7 +140,17 @@ class Run(PinnedRun):
 
     def model_of(self, root: nn.Module) -> ShardedModel:
         layout = self.job.layout
-        return ShardedModel(root, axes_in(layout), dict(self.job.roles), placement_in(layout))
+        return ShardedModel(root, axes_in(layout), dict(self.job.roles), placement_in(layout), self.pairing.rename)
+
+    def paired_with(self, headers: list[dict[str, Any]], model: ShardedModel, is_job: bool) -> ShardedModel:
+        """The model under the names of the run that has these headers."""
+        shapes = {parameter.name: parameter.value().layout.shape for parameter in model.parameters}
+        self.pairing = pair(shapes, model.modules, headers, self.job.names, is_job)
+        return model if self.pairing.is_trivial else Run.model_of(self, model.root)
+
+    def unless_own(self, **pins: list[Pin]) -> list[Pin]:
+        """Those that the user has not left out, by the name that `--own` has for them."""
+        return [pin for name, each in pins.items() if name not in self.own for pin in each]
 
     def wants_sketches(self, model: ShardedModel) -> bool:
         raise NotImplementedError
@@ -148,6 +162,13 @@ class Run(PinnedRun):
         """What else the launcher is told."""
         return {}
 
+    def unpinned(self) -> list[str]:
+        """How its weights and data differed from the other run's, before it was given those."""
+        return []
+
+    def saw_save(self, content: Any) -> None:
+        """The job is about to write that to a file."""
+
     def has_enough(self) -> bool:
         return self.index + 1 - self.start >= (self.job.steps or LEAST_STEPS)
 
@@ -156,17 +177,18 @@ class Run(PinnedRun):
 
     def _begin(self, root: nn.Module, called: nn.Module) -> None:
         job, model = self.job, self.model_of(root)
+        blocks = find_blocks(model.modules) if self.pairing.blocks is None else self.pairing.blocks
         options = Options(
-            activations=Patterns(
-                "activations", "*" if job.every_module else [*find_blocks(model.modules), WHOLE_MODEL]
-            ),
+            activations=Patterns("activations", "*" if job.every_module else [*blocks, WHOLE_MODEL]),
             sketch=self.wants_sketches(model),
             most_activation_bytes=MOST_ACTIVATION_BYTES / model.mesh.world_size,
             finds_loss=True,
             is_pinned=True,
             entry=next(named.name for named in model.modules if named.module is called),
             pools_positions=True,
-            always_pools=bool(self.pins),
+            always_pools=job.saves_pins or job.candidate is not None,
+            reshaping=self.pairing.reshaping,
+            keeps_all_state=job.resumes is not None,
             roles=tuple(dict(job.roles)),
             placement=placement_in(job.layout),
         )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from pathlib import Path
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +14,10 @@ from ..recording.calls import Call, Plan
 from ..recording.context import ORDERS, names_positions
 from ..recording.step import Step
 from .generators import Generators
-from .loaders import Loaders, Source
+from .loaders import Loaders, Source, unpack
 from .passes import join_pass
 from .pin import Pin, PinnedRun
+from .regrouping import Regrouping, Share, count_of, share_of
 from .rows import (
     Match,
     Origin,
@@ -28,18 +29,19 @@ from .rows import (
     rowed_names,
     with_rows,
 )
-from .saved_inputs import STEPS_AHEAD, Forward, SavedInputs, read_saved_inputs
+from .saved_inputs import STEPS_AHEAD, Forward, SavedInputs
 
 _V = TypeVar("_V")
+_Batch = tuple[list[tuple[bytes, Share]], Generators | None]  # its parts, and the states after the first was read
 _OTHER_BATCH = "it got a different batch, as only a DataLoader's samples and PyTorch's random numbers can be joined"
 
 
 class SaveBatches(Pin):
     """Other pins add to `inputs` and `forward`, so this one comes before them."""
 
-    def __init__(self, run: PinnedRun, folder: Path) -> None:
+    def __init__(self, run: PinnedRun, write: Callable[[SavedInputs], None]) -> None:
         super().__init__(run)
-        self._folder = folder
+        self._write = write
         self.loaders = Loaders(self._on_batch, is_reference=False)
         self.inputs = SavedInputs()
         self.forward = Forward({})  # the latest
@@ -67,7 +69,7 @@ class SaveBatches(Pin):
         self.inputs.data_place = tuple(mesh.places()[axis][1] for axis in mesh.names("data"))
         self.inputs.place = (mesh.index("context"), mesh.index("tensor"))
         self.inputs.caveats, self.inputs.axes, self.inputs.loaders = self.run.caveats, mesh.axes, self.loaders.facts
-        self.inputs.write(self._folder, mesh.rank)
+        self._write(self.inputs)
 
     def _on_batch(self, source: Source, number: int, samples: bytes | None, _: Any) -> None:
         if self.run.index + STEPS_AHEAD >= self.run.start:
@@ -81,12 +83,22 @@ class RestoreBatches(Pin):
     Each of this run's batches stands for `per_pass` of the job's: that of every data rank, unless the loop makes up for
     the missing ranks by accumulating. From the step `joins_from` on it is all of those together, and before that the
     first of them. `ask_in_turn` is called if a loop with joined batches turns out to accumulate.
+
+    With a `regrouping`, that deals the samples out. Without `gives_samples`, the run's own rows are only recognised.
     """
 
-    def __init__(self, run: PinnedRun, folder: Path, ask_in_turn: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        run: PinnedRun,
+        ranks: list[list[SavedInputs]],
+        ask_in_turn: Callable[[], None] | None,
+        regrouping: Regrouping | None,
+        gives_samples: bool,
+    ) -> None:
         super().__init__(run)
-        self._ask_in_turn = ask_in_turn
-        self.ranks = read_saved_inputs(folder)
+        self._ask_in_turn, self.regrouping, self._gives_samples = ask_in_turn, regrouping, gives_samples
+        self.ranks = ranks
+        self._rows = 0  # of this step
         self.first_rank = self.ranks[0][0]
         self.per_pass = len(self.ranks)
         self.is_settled = False  # an earlier run has shown that number
@@ -104,7 +116,8 @@ class RestoreBatches(Pin):
         self._forwards = 0  # of this step
         self._sources: dict[Source, Source] = {}  # the job's, by this run's
         self._sources_by_rank = [{source for source, _ in saved[0].batches} for saved in self.ranks]
-        self.first_rank.generators[None].restore()
+        if gives_samples:
+            ranks[regrouping.place[0] % len(ranks) if regrouping else 0][0].generators[None].restore()
 
     @property
     def is_joining(self) -> bool:
@@ -130,7 +143,7 @@ class RestoreBatches(Pin):
         ]
         passes = [(number, list(each)) for own in by_rank for number, each in enumerate(own)]
         self._passes = [forwards for _, forwards in sorted(passes, key=lambda item: item[0])]
-        self._unused, self._forwards, self.replayed = [], 0, None
+        self._unused, self._forwards, self._rows, self.replayed = [], 0, 0, None
         if self.is_joining or len(self.ranks[0]) > 1:
             for why, pin in self.job_caveats.items():
                 self.run.caveat(pin, why)
@@ -138,13 +151,16 @@ class RestoreBatches(Pin):
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         plan = replace(plan, pools=self.first_rank.pools or self.run.session.mesh.size("pipeline") > 1)
         self.matches = None
+        if self.regrouping:
+            self.regrouping.expect_mesh(self.run.session.mesh)
         if call.stage > 0:
             return plan
+        self._rows += call.rows or 0
         if not self.is_joining:
             return self._as_replayed(call, plan)
         self._forwards += 1
         has_used_all = self._forwards > 1 and not self._unused
-        if self.joined and has_used_all and self.joins_from == 0 and not self.is_settled:
+        if self.joined and has_used_all and self.joins_from == 0 and not self.is_settled and self._ask_in_turn:
             self._ask_in_turn()
         own = with_rows(call.inputs)
         if self._passes and own.keys().isdisjoint(theirs := self._passes[0][0].inputs):
@@ -170,7 +186,11 @@ class RestoreBatches(Pin):
 
     def after_update(self) -> None:
         session = self.run.session
-        if self._unused and session.optimizer_steps.have_updated_all(session.parameters):
+        if not session.optimizer_steps.have_updated_all(session.parameters):
+            return
+        if self.regrouping:
+            self.regrouping.expect_rows(self._rows, sum(join_pass(each, None).rows for each in self._passes))
+        elif self._unused:
             self.run.caveat("batches", f"{_OTHER_BATCH}; its step lacks {len(self._unused)} of the job's rows")
 
     def _as_replayed(self, call: Call, plan: Plan) -> Plan:
@@ -210,24 +230,48 @@ class RestoreBatches(Pin):
                 return matches
         return None
 
-    def _on_batch(self, source: Source, number: int, own: bytes | None, collate: Callable[[list[bytes]], Any]) -> Any:
+    def _on_batch(self, source: Source, number: int, own: bytes | None, collate: Callable[[list[Any]], Any]) -> Any:
         source = self.job_source(source)
         if self.run.start == 0:
             self.own_samples.setdefault(source, []).append(own)
-        found = self.saved(lambda saved: saved.batches, source, number) or ()
-        # Ranks that read the same samples go on to cut them up, as does a rank that reads for all.
-        samples = list(dict.fromkeys(each for each in found if each is not None))
-        if not samples or is_distributed() or not all(source in sources for sources in self._sources_by_rank):
+        if not self._gives_samples or not all(source in sources for sources in self._sources_by_rank):
+            return None
+        parts, generators = self._dealt(source, number, own) if self.regrouping else self._of_all_ranks(source, number)
+        if not parts:
             return None
         try:
-            batch = collate(samples)
+            batch = collate([share_of(unpack(packed), share) for packed, share in parts])
         except Exception as error:
             self.run.caveat("batches", f"the ranks' samples could not be collated together: {brief(error)}")
             return None
-        self.joined |= len(samples) > 1
-        for generators in (self.saved(lambda saved: saved.generators, source, number) or [])[:1]:
+        self.joined |= len(parts) > 1
+        if generators:
             generators.restore()
         return batch
+
+    def _of_all_ranks(self, source: Source, number: int) -> _Batch:
+        found = self.saved(lambda saved: saved.batches, source, number) or ()
+        # Ranks that read the same samples go on to cut them up, as does a rank that reads for all.
+        samples = dict.fromkeys(each for each in found if each is not None)
+        generators = self.saved(lambda saved: saved.generators, source, number)
+        return [(each, Share()) for each in samples], generators[0] if generators else None
+
+    def _dealt(self, source: Source, number: int, own: bytes | None) -> _Batch:
+        assert self.regrouping is not None
+        ranks, stretch = [each[0] for each in self.ranks], self.regrouping.stretch
+
+        def batch_of(saved: SavedInputs, number: int) -> tuple[bytes, Generators | None] | None:
+            packed = saved.batches.get((source, number))
+            return None if packed is None else (packed, saved.generators.get((source, number)))
+
+        def width(theirs: tuple[bytes, Any]) -> Fraction:
+            return stretch * Fraction(count_of(unpack(own)), count_of(unpack(theirs[0]))) if own else stretch
+
+        shared = {saved.batches.get((source, number)) for saved in ranks}
+        if len(ranks) > 1 and len(shared) == 1 and (whole := batch_of(ranks[0], number)):
+            return [(whole[0], Share())], whole[1]
+        dealt = self.regrouping.deal(ranks, batch_of, source, number, width) or []
+        return [(packed, share) for (packed, _), share in dealt], dealt[0][0][1] if dealt else None
 
 
 class CapturedBatch(Pin):
@@ -248,5 +292,4 @@ def _without_rows(call: Call) -> dict[str, Tensor]:
 
 
 def is_distributed() -> bool:
-    """A sharded reference keeps its own batches: which ranks share them is not known when the first is read."""
     return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1

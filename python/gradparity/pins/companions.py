@@ -16,7 +16,7 @@ from ..recording.hooks import module_hook
 from .pin import FolderPin, PinnedRun
 from .saved_inputs import SavedInputs
 from .tensor_files import TensorsOut, Unchanged, read_up_to, restore_shards
-from .weights import buffers_of, restore_parameters, values_of
+from .weights import buffers_of, copies_of, values_of
 
 
 class Companions(FolderPin):
@@ -34,7 +34,7 @@ class Companions(FolderPin):
             return
         self._handled = set()
         self._folder.mkdir(exist_ok=True)
-        self.found = list(_find(self.run.session.modules[0].module))
+        self.found = list(find_companions(self.run.session.modules[0].module))
         for name, module in self.found:
             for named in (named for named in walk(module) if not named.compiled):
                 named.module.register_forward_pre_hook(module_hook(partial(self._call, name, module)), prepend=True)
@@ -82,13 +82,13 @@ class RestoreCompanions(Companions):
     def _handle(self, folder: Path, step: int, model: ShardedModel, is_late: bool) -> None:
         files, unchanged = read_up_to(folder, step), Unchanged()
         before = list(unchanged.left_out_of(values_of(model.parameters))) if is_late else []
-        restore_parameters(files, model.parameters)
+        restore_shards(files, copies_of(model.parameters))
         restore_shards(files, buffers_of(model.modules, model.mesh, persistent_only=True))
         self.on_restored(folder.name, model)
         self.differed_early |= bool(before) and any(unchanged.left_out_of(values_of(model.parameters)))
 
 
-def _find(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def find_companions(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The outermost modules that share no weight with the model, under names that both runs give them alike."""
     modules = all_modules()
     inner = {id(child) for module in modules for child in module._modules.values()}

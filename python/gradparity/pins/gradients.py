@@ -47,7 +47,8 @@ class RestoreGradients(FolderPin):
         self._is_whole = True  # in every step so far, since the optimizer's state keeps any difference
 
     def at_update(self, optimizer: Optimizer) -> None:
-        own = list(_gradients(optimizer, self.run.session.parameters))
+        session = self.run.session
+        own = list(session.options.reshaping.parts(_gradients(optimizer, session.parameters)))
         try:
             dense = [(key, part) for key, part in own if not part.values.is_sparse]
             self._is_whole &= restore_shards(read_step(self._folder, self.run.index), iter(dense)) == len(own)

@@ -18,9 +18,9 @@ from ..recording.lines import user_lines
 # The user's lines at which a loader's iterator was made, and the number of its dataset among those read there. So a
 # peek, an evaluation or a pass for statistics counts apart from the training, whatever wraps the dataset.
 Source = tuple[tuple[str, ...], int]
-# Is given the source, the batch's number, its packed samples, and a function that collates a list of such. Returns the
-# batch to use in place of the loader's own, if any.
-OnBatch = Callable[[Source, int, bytes | None, Callable[[list[bytes]], Any]], Any]
+# Is given the source, the batch's number, its packed samples, and a function that collates lists of samples. Returns
+# the batch to use in place of the loader's own, if any.
+OnBatch = Callable[[Source, int, bytes | None, Callable[[list[Any]], Any]], Any]
 
 
 @dataclass
@@ -105,8 +105,7 @@ class Loaders:
         source = iterator._collate_fn.source
         self.counts[source] += 1
 
-        def collate(packed: list[bytes]) -> Any:
-            parts = [unpack(each) for each in packed]
+        def collate(parts: list[Any]) -> Any:
             return iterator._collate_fn.collate(_joined(parts, iterator._auto_collation))
 
         fed = self._on_batch(source, self.counts[source] - 1, own.samples, collate)

@@ -49,6 +49,11 @@ def checksum_of(contributions: dict[str, Tensor]) -> Tensor:
     return torch.tensor([float(contributions[name].norm()) for name in sorted(contributions)], dtype=torch.float64)
 
 
+def are_same(own: Tensor, theirs: Tensor | None) -> bool:
+    """Two checksums. Sketches of the same values differ by the order of their sums alone."""
+    return theirs is not None and own.shape == theirs.shape and torch.allclose(own, theirs, 1e-9, 0)
+
+
 def kinds_of(modules: list[Named]) -> list[str]:
     """The classes that take part in a pass. Where two runs have the same, autograd adds in the same order."""
     is_compiled = any(named.compiled for named in modules)  # DDP then cuts the graph at its buckets

@@ -30,10 +30,11 @@ class SaveOptimizer(FolderPin):
 
 class RestoreOptimizer(FolderPin):
     def before_update(self, optimizer: Optimizer) -> None:
-        files, parameters = read_step(self._folder, self.run.index), self.run.session.parameters
+        run, parameters = self.run, self.run.session.parameters
+        files = read_step(self._folder, run.index) if run.index == run.start else []
         if not optimizer.state:
             _create_state(optimizer, parameters, files)
-        if restore_shards(files, _state(optimizer, parameters)):
+        if files and restore_shards(files, run.session.options.reshaping.parts(_state(optimizer, parameters))):
             self.run.restored("optimizer")
 
 

@@ -1,6 +1,6 @@
 """What all pins of a run share."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ class PinnedRun(RecorderCallbacks):
         self.start = start  # the first step that is recorded
         self.caveats: dict[str, str] = {}  # the pin's name, by the text
         self.audits: list[Audit] = []
+        self.own: Collection[str] = ()  # the pins that the user has left out
         self.notes: dict[str, None] = {}
         self._restored: dict[str, bool] = {}
 
@@ -50,11 +51,12 @@ class PinnedRun(RecorderCallbacks):
         return self.index >= self.start
 
     def restored(self, name: str, wholly: bool = True) -> None:
-        self._restored[name] = wholly
+        self._restored[name] = wholly and name not in self.own
 
     def caveat(self, pin: str, why: str) -> None:
         """What a pin could not do, so that the two runs may differ though both are right."""
-        self.caveats.setdefault(why, pin)
+        if pin not in self.own:
+            self.caveats.setdefault(why, pin)
 
     def note(self, texts: Iterable[str]) -> None:
         self.notes |= dict.fromkeys(texts)

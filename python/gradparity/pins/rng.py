@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -12,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..recording.calls import Call, Plan
-from ..recording.lines import call_site
+from ..recording.lines import shown_site
 from ..recording.step import Step
 from . import stitching
-from .batches import RestoreBatches, SaveBatches, is_distributed
+from .batches import RestoreBatches, SaveBatches
 from .draws import Draw, RngRecorder
 from .generators import Generators, generator_state
 from .pin import Pin
-from .saved_inputs import STEPS_AHEAD, Site
+from .saved_inputs import STEPS_AHEAD, SavedInputs, Site
 
 
 class SaveRng(Pin):
@@ -68,7 +69,7 @@ class SaveRng(Pin):
                 step.lines |= {"draw": draw.at, "draw_state": state}
             self._state = self._generator()
             return
-        site = call_site()
+        site = shown_site()
         self._sites[site] += 1
         if self.run.index + STEPS_AHEAD >= self.run.start:
             self._batches.inputs.draws[site, self._sites[site] - 1] = draw
@@ -80,6 +81,7 @@ class RestoreRng(Pin):
         self._batches = batches
         self._recorder = RngRecorder(self._on_draw)
         self._sites: Counter[Site] = Counter()
+        self._job_sites: dict[Site, Site] = {}  # by this run's
         self._repeats: dict[tuple[Any, ...], Callable[[], Tensor | None]] = {}  # by the state that a draw began with
         self._drawn: int | None = None  # in the forward pass under way
 
@@ -119,7 +121,7 @@ class RestoreRng(Pin):
         if values is not None:
             run.restored("rng")
         elif is_needed and run.session.step is not None and not run.session.is_updated:
-            path, line = call_site()
+            path, line = shown_site()
             run.caveat("rng", f"the random numbers drawn at {Path(path).name}:{line} have no counterpart in the job")
         return values
 
@@ -130,8 +132,10 @@ class RestoreRng(Pin):
         return forwards[0].draws[self._drawn].state.equal(own.state)
 
     def _outside_the_model(self, draw: Draw, device: torch.device) -> Callable[[], Tensor | None]:
-        site, batches = call_site(), self._batches
+        site, batches = shown_site(), self._batches
         self._sites[site] += 1
+        if batches.regrouping:
+            return self._dealt(draw, device, self._job_site(site), self._sites[site] - 1)
         theirs = batches.saved(lambda saved: saved.draws, site, self._sites[site] - 1)
         if theirs is None:
             return lambda: None
@@ -139,9 +143,36 @@ class RestoreRng(Pin):
         sizes = {forward.rows for forwards in batches.first_rank.forwards.values() for forward in forwards}
         alone = len(theirs) > 1 and bool(draw.shape) and draw.shape[0] in sizes and theirs[0].shape == draw.shape
         differ = not all(each.state.equal(theirs[0].state) for each in theirs)
-        widen = alone and self._recorder.in_factory and (differ or batches.joined) and not is_distributed()
+        widen = alone and self._recorder.in_factory and (differ or batches.joined)
         batches.joined |= widen
         return partial(stitching.by_ranks, draw, device, theirs, widen)
+
+    def _job_site(self, own: Site) -> Site:
+        """Where the lines are others, as after an edit, the job's are taken in the order of their use."""
+        theirs = dict.fromkeys(site for site, _ in self._batches.first_rank.draws)
+        unused = (site for site in theirs if site not in self._sites and site not in self._job_sites.values())
+        return self._job_sites.setdefault(own, own if own in theirs else next(unused, own))
+
+    def _dealt(self, own: Draw, device: torch.device, site: Site, number: int) -> Callable[[], Tensor | None]:
+        assert self._batches.regrouping is not None
+        ranks = [each[0] for each in self._batches.ranks]
+
+        def draw_of(saved: SavedInputs, number: int) -> Draw | None:
+            draw = saved.draws.get((site, number))
+            return draw if draw and (draw.operator, draw.shape[1:]) == (own.operator, own.shape[1:]) else None
+
+        def width(theirs: Draw) -> Fraction:
+            return (
+                Fraction(own.shape[0], theirs.shape[0])
+                if own.shape and all((*own.shape, *theirs.shape))
+                else Fraction(1)
+            )
+
+        draws = [draw for saved in ranks if (draw := draw_of(saved, number)) and draw.shape == own.shape]
+        if len(draws) == len(ranks) > 1 and all(draw.state.equal(draws[0].state) for draw in draws):
+            return partial(draws[0].again, device)
+        dealt = self._batches.regrouping.deal(ranks, draw_of, site, number, width)
+        return partial(stitching.by_shares, own, device, dealt or [])
 
 
 def _is_recomputing() -> bool:

@@ -70,6 +70,7 @@ class SavedInputs:
         default_factory=dict
     )  # a digest of each whole one, by name and step
     kinds: list[str] = field(default_factory=list)  # of the modules
+    graph: str = ""  # a digest of the model's operators, where the two runs may be of different commands
     spare_step: int | None = None  # one that was recorded only to be compared as one joined batch
     axes: list[Axis] = field(default_factory=list)
     loaders: dict[Source, LoaderFacts] = field(default_factory=dict)
@@ -77,15 +78,25 @@ class SavedInputs:
     changed_copies: dict[int, Counter[str]] = field(default_factory=dict)  # in each step, by their structure
     copies: Counter[str] = field(default_factory=Counter)  # that it holds
 
-    def write(self, folder: Path, rank: int) -> None:
-        torch.save(self, folder / f"{rank}.inputs")
+    def feeds_the_steps(self, source: Source) -> bool:
+        """And not an evaluation before them."""
+        counts = [each.get(source, 0) for each in self.counts.values()]
+        return len(counts) == 1 or len(set(counts)) > 1
+
+    def write(self, folder: Path) -> None:
+        torch.save(self, folder / f"{self.rank}.inputs")
 
 
-def read_saved_inputs(folder: Path) -> list[list[SavedInputs]]:
+def read_saved_inputs(folder: Path) -> list[SavedInputs]:
+    """By rank."""
+    paths = sorted(folder.glob("*.inputs"), key=lambda path: int(path.stem))
+    return [torch.load(path, weights_only=False) for path in paths]
+
+
+def by_data_rank(ranks: list[SavedInputs]) -> list[list[SavedInputs]]:
     """For each data rank, the saved inputs of the ranks that share its rows. A pipeline's stages make one together."""
     places: dict[tuple[int, ...], dict[tuple[int, int], list[SavedInputs]]] = {}
-    for path in sorted(folder.glob("*.inputs"), key=lambda path: int(path.stem)):
-        saved = torch.load(path, weights_only=False)
+    for saved in ranks:
         places.setdefault(saved.data_place, {}).setdefault(saved.place, []).append(saved)
     return [[_over_stages(stages) for _, stages in sorted(own.items())] for _, own in sorted(places.items())]
 

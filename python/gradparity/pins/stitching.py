@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .draws import Draw
 from .passes import JoinedPass
+from .regrouping import Share
 from .rows import Match, overlap
 
 Shape = Sequence[int]
@@ -57,6 +58,16 @@ def by_ranks(own: Draw, device: torch.device, draws: list[Draw], widen: bool) ->
     joined = parts[0].new_zeros(own.shape)
     places = joined.split([part.shape[dim] for part in parts], dim)
     return joined if all(_put(place, part, False) for place, part in zip(places, parts, strict=True)) else None
+
+
+def by_shares(own: Draw, device: torch.device, dealt: list[tuple[Draw, Share]]) -> Tensor | None:
+    """For a draw outside the model, from some rows of each of the job's."""
+    if [(draw.shape, share) for draw, share in dealt] == [(own.shape, Share())]:
+        return dealt[0][0].again(device)
+    if not dealt or not own.shape or own.operator.startswith("randperm"):
+        return None
+    joined = torch.cat([draw.again(device)[share.of(draw.shape[0])] for draw, share in dealt])
+    return joined if joined.shape == own.shape else None
 
 
 def _row_dim(shape: Shape, rows: int, part: Shape, part_rows: int) -> int | None:

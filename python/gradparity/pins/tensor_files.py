@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from hashlib import blake2b
 from pathlib import Path
 
@@ -83,13 +84,13 @@ class Unchanged:
 
 def restore_shards(files: list[RankFile], parts: Keyed, audit: OnDifference | None = None) -> int:
     """Returns how many had a counterpart. One that has none, or of another shape, is left for the judge to name."""
-    restored = 0
+    restored, whole = 0, lru_cache(1)(partial(assemble, files))  # a reshaped tensor comes in several parts
     for key, part in parts:
         part = as_real(part)
         entry = next((file.entries[key][0] for file in files if key in file.entries), None)
         if entry is not None and tuple(entry["shape"]) == part.layout.shape:
             restored += 1
-            values = _cut(assemble(files, key), part).to(part.values)
+            values = _cut(whole(key), part).to(part.values)
             if not torch.equal(values, part.values):
                 if audit:
                     audit(key, part, values, files)

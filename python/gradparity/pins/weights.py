@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ..capture.reader import RankFile
 from ..model.mesh import Mesh
 from ..model.modules import Named, join
 from ..model.parameters import Parameter
@@ -45,17 +44,19 @@ class RestoreWeights(FolderPin):
         if self.run.is_recorded and (files := read_step(self._folder, index)):
             self.run.restored("weights")
             weights = read_step(self._capture, index) if self._capture else read_up_to(self._folder, index)
-            if not restore_parameters(weights, session.parameters, self._audit):
+            if not restore_shards(weights, session.options.reshaping.parts(copies_of(session.parameters)), self._audit):
                 self.run.caveat("weights", "its model has none of the job's parameters under their names")
-            restore_shards(files, buffers_of(session.modules, session.mesh, persistent_only=False), self._audit)
+            # A capture has the buffers that no checkpoint holds too, and this run is to make those itself.
+            buffers = buffers_of(session.modules, session.mesh, persistent_only=self._folder == self._capture)
+            restore_shards(files, buffers, self._audit)
 
 
 def values_of(parameters: list[Parameter]) -> Keyed:
     return ((f"param/{parameter.name}", parameter.value()) for parameter in parameters)
 
 
-def restore_parameters(files: list[RankFile], parameters: list[Parameter], audit: OnDifference | None = None) -> int:
-    return restore_shards(files, ((f"param/{p.name}", part) for p in parameters for part in p.copies()), audit)
+def copies_of(parameters: list[Parameter]) -> Keyed:
+    return ((f"param/{parameter.name}", part) for parameter in parameters for part in parameter.copies())
 
 
 def buffers_of(modules: list[Named], mesh: Mesh, persistent_only: bool) -> Keyed:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..capture.sketch import needs_fp64, pack, place_of
 from ..capture.writer import StepFile
 from ..model.mesh import Mesh
 from ..model.parameters import Parameter
+from ..model.reshaping import Reshaping
 from ..model.tensors import UnreadableError, as_real, readable
 from .operators import eager
 
@@ -45,7 +46,8 @@ class Contributions:
     With `accumulation_declared`, adding microbatches in a narrower dtype is not taken for the framework's design.
     """
 
-    def __init__(self, file: StepFile, mesh: Mesh, accumulation_declared: bool) -> None:
+    def __init__(self, file: StepFile, mesh: Mesh, accumulation_declared: bool, reshaping: Reshaping) -> None:
+        self._reshaping = reshaping
         self._file, self._mesh, self._accumulation_declared = file, mesh, accumulation_declared
         self._hooks = ExitStack()
         self._microbatch, self._scale = 0, 1.0
@@ -127,7 +129,7 @@ class Contributions:
     def _sketches(self, parameter: Parameter, gradient: Tensor) -> list[_Contribution]:
         try:
             part = as_real(parameter.contribution(gradient))
-            values = readable(part.values)
+            part = replace(part, values=readable(part.values))
         except UnreadableError:
             self._unreadable.add(parameter.name)
             self.forget([parameter.name])
@@ -136,9 +138,10 @@ class Contributions:
         added = math.prod(self._mesh.places()[axis][0] for axis in part.layout.partial) - 1
         scale = {} if self._scale == 1 else {"scale": self._scale}
         return [
-            _Contribution(fold(block, place_of(block, fields)), block.dtype, block.shape, fields | scale, added)
-            for index, fields in part.layout.blocks()
-            if (block := values[index]).numel()
+            _Contribution(fold(block, place_of(block, at)), block.dtype, block.shape, at | scale | {"key": key}, added)
+            for key, piece in self._reshaping.parts([(f"grad/{parameter.name}", part)])
+            for index, at in piece.layout.blocks()
+            if (block := piece.values[index]).numel()
         ]
 
     def _added_to(self, buffer: Tensor, parameter: Parameter, gradient: Tensor) -> list[_Contribution]:

@@ -41,6 +41,12 @@ def call_site() -> tuple[str, int]:
     return next(call_sites(), ("", 0))
 
 
+def shown_site() -> tuple[str, int]:
+    """The same, with a path that says nothing of this machine."""
+    file, line = call_site()
+    return _shown(file)[0] or Path(file).name, line
+
+
 def user_lines() -> tuple[str, ...]:
     """All lines on the stack that are outside installed packages."""
     shown = ((*_shown(file), line) for file, line in call_sites())

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..capture.patterns import Patterns
 from ..model.parameters import Placement
+from ..model.reshaping import Reshaping
 
 _ALL, _NONE = Patterns("include", "*"), Patterns("exclude", ())
 _REVEALS = {
@@ -39,6 +40,8 @@ class Options:
     positions: str | None = None  # the order in which a context axis cuts them
     roles: Collection[str] = ()  # the axes whose roles were declared
     input_gradients: bool = True  # of the modules whose outputs are recorded
+    reshaping: Reshaping = field(default_factory=Reshaping)
+    keeps_all_state: bool = False  # also that of an optimizer whose ranks each have their own
 
     def wants(self, key: str) -> bool:
         kind, _, name = key.partition("/")

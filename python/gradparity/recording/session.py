@@ -372,7 +372,8 @@ class Session:
         step.take_rest(updated=self.life.updated and aborted is None, aborted=aborted)
         if self.options.is_pinned and self.life.updated and aborted is None:
             leave_out_idle_copies(step)
-        step.file.publish(header | header_of(step, aborted), with_contributions=self.options.balance)
+        header = self.options.reshaping.header(header | header_of(step, aborted))
+        step.file.publish(header, with_contributions=self.options.balance)
         self.step = None
         if not self.written and aborted is None:
             self.destination.tell(self.mesh, gaps(step, self.options))

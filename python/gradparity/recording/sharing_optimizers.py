@@ -7,7 +7,7 @@ def allow_for_sharing(step: Step) -> None:
     """It has just stepped. Its state is each rank's own affair, and the gradients that it reduced were only terms."""
     held, step.updating = step.updating, []
     names = {p.name for p in held if p.unit is None and p.spec is None and p.name in step.had_gradients}
-    if names and step.trace.has_shared_in_update():
+    if names and not step.options.keeps_all_state and step.trace.has_shared_in_update():
         for key in (key for key in step.offered if key.startswith("state/")):
             if key.removeprefix("state/").rpartition("/")[0] in names:
                 step.file.drop(key)

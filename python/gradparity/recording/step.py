@@ -93,15 +93,15 @@ class Step:
         self.state_complete = True
         self._buffers_due = casts_buffers(modules)
         # Last, since it opens the file, which nothing would remove if an adapter failed above.
-        self._store = Store(path, parameters, options)
-        self.file, self.left_out, self.offered = self._store.file, self._store.left_out, self._store.offered
-        self.batch = Batch(mesh, options, self._store.wants, self.left_out)
-        self.contributions = Contributions(self.file, mesh, "accumulate" in options.precision)
+        self.store = Store(path, parameters, options)
+        self.file, self.left_out, self.offered = self.store.file, self.store.left_out, self.store.offered
+        self.batch = Batch(mesh, options, self.store.wants, self.left_out)
+        self.contributions = Contributions(self.file, mesh, "accumulate" in options.precision, options.reshaping)
 
     def begin(self, forward_has_run: bool) -> None:
         self._wait_for_devices()
         for parameter in self.parameters:
-            self._store.put(f"param/{parameter.name}", parameter.value)
+            self.store.put(f"param/{parameter.name}", parameter.value)
         # Later buffers may hold statistics of a rank's own rows.
         if not forward_has_run and not (self.options.is_pinned and self._life.index > 0):
             self._take_buffers(lambda _, __: True)
@@ -181,7 +181,7 @@ class Step:
         self.left_for_later = [p.name for p in among(self.parameters, tensors) if p.tensor.requires_grad]
         self.contributions.forget(self.left_for_later)
         for name in self.left_for_later:
-            self.file.drop(f"grad/{name}")
+            self.store.drop(f"grad/{name}")
             self._trained.discard(name)
         self._taken["grad"].update(self.left_for_later)
 
@@ -284,7 +284,7 @@ class Step:
                 if values is None:
                     self.left_out[key] = "it is not a tensor or a number"
                 elif key not in self.file:
-                    self._store.put(key, partial(parameter.state, values), {"number": True} if number else {})
+                    self.store.put(key, partial(parameter.state, values), {"number": True} if number else {})
                 self.state_complete &= key in self.file
 
     def take_rest(self, updated: bool, aborted: str | None) -> None:
@@ -294,7 +294,7 @@ class Step:
         self._take_passes(aborted)
         # Here and not earlier, since the loop may log its threshold after the update.
         for key, norm in self.described_clips()[1].items():
-            self._store.put_whole(key, norm, {})
+            self.store.put_whole(key, norm, {})
 
     def excluded(self) -> list[str]:
         """The trained parameters whose gradients were not wanted."""
@@ -307,7 +307,7 @@ class Step:
     def _take_updated(self) -> None:
         self._wait_for_devices()
         for parameter in self.parameters:
-            self._store.put(f"updated/{parameter.name}", parameter.value)
+            self.store.put(f"updated/{parameter.name}", parameter.value)
         for name, buffer in self._buffers.updated():
             self._put_buffer("updated_buffer", name, buffer)
         for name in self._buffers.changed_unsaved() if self.mesh.world_size > 1 else ():
@@ -326,11 +326,11 @@ class Step:
             self.losses.backward = [root / self.late_divisor for root in self.losses.backward]
         for key, part, fields in self.batch.inputs():
             if complete or not key.startswith("input/"):
-                self._store.add(key, part, fields)
+                self.store.add(key, part, fields)
         for key, output, fields in self.batch.outputs(scale) if complete else ():
             if isinstance(output, Part):
-                self._store.put(key, output, fields)
-            elif self._store.wants(key):
+                self.store.put(key, output, fields)
+            elif self.store.wants(key):
                 for sketch in output:
                     self.file.add(key, sketch.values, sketch.fields | fields)
         if aborted is None:
@@ -343,7 +343,7 @@ class Step:
         # A tensor axis with rows of its own adds its ranks' losses up, unless each has gathered the output first.
         complete &= not self.batch.has_part_of_the_rows
         for key, values in self.losses.values().items() if complete else ():
-            self._store.put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
+            self.store.put_whole(key, values, {"partial": partials[key]} if partials.get(key) else {})
 
     def _found_reduction(self) -> str:
         return first(adapter.data_reduction(self.modules) for adapter in active(MeshSource)) or "avg"
@@ -360,7 +360,7 @@ class Step:
 
     def _forget_gradients(self) -> None:
         for name in self._taken["grad"]:
-            self.file.drop(f"grad/{name}")
+            self.store.drop(f"grad/{name}")
         self._taken["grad"].clear()
         self._trained.clear()
         self.clips.forget()
@@ -386,12 +386,12 @@ class Step:
             if gradient is not None:
                 self.devices[gradient.values.device.type] += gradient.values.numel()
                 scaled = self.loss_scale != 1 and name not in self._unscaled
-                self._store.put(key, gradient, {"scale": 1 / self.loss_scale} if scaled else {})
+                self.store.put(key, gradient, {"scale": 1 / self.loss_scale} if scaled else {})
                 if key in self.left_out:
                     raise RecordingError(f"cannot record {key}: {self.left_out[key]}; exclude it to go on without")
-            elif kind == "grad" and parameter.tensor.requires_grad and self._store.wants(key):
+            elif kind == "grad" and parameter.tensor.requires_grad and self.store.wants(key):
                 value = as_real(parameter.value())
-                self._store.add(key, value, {}, absent=True)
+                self.store.add(key, value, {}, absent=True)
 
     def _take_buffers(self, due: Callable[[str, Tensor], bool]) -> None:
         for name, buffer in find_buffers(self.modules).items():
@@ -402,7 +402,7 @@ class Step:
 
     def _put_buffer(self, kind: str, name: str, buffer: Tensor) -> None:
         outer = ask(self.options.placement, name, buffer, self.mesh)
-        self._store.put(f"{kind}/{name}", partial(part_of, buffer, self.mesh, outer))
+        self.store.put(f"{kind}/{name}", partial(part_of, buffer, self.mesh, outer))
 
     def _wait_for_devices(self) -> None:
         """Wrappers finish their work on streams of their own."""

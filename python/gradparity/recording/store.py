@@ -43,6 +43,14 @@ class Store:
     def add(self, key: str, part: Part, fields: dict[str, Any], absent: bool = False) -> None:
         """Without asking whether the key is wanted."""
         self.offered.add(key)
+        for new, piece in self._options.reshaping.parts([(key, part)]):
+            self._add(new, piece, fields, absent)
+
+    def drop(self, key: str) -> None:
+        for each in self._options.reshaping.keys(key):
+            self.file.drop(each)
+
+    def _add(self, key: str, part: Part, fields: dict[str, Any], absent: bool) -> None:
         kind = key.partition("/")[0]
         row_dim = fields.get("row_dim", 0) if kind in KINDS_WITH_ROWS else None
         if self._options.sketch and not absent and is_for_sketching(kind, part.layout, row_dim):

@@ -58,12 +58,14 @@ def can_be_disturbed(step: Step) -> bool:
 
 
 @contextmanager
-def disturbed(modules: list[Named], is_exact: Callable[[], bool] = bool) -> Iterator[None]:
+def disturbed(modules: list[Named], is_exact: Callable[[], bool] = bool, wide: bool = False) -> Iterator[None]:
+    """With `wide`, outputs in fp32 are disturbed too."""
+    dtypes = (torch.bfloat16, torch.float16, *[torch.float32] * wide)
     exact: dict[nn.Module, bool] = {}  # as at its first call, which a checkpoint repeats
 
     def disturb(module: nn.Module, _: Any, output: Any) -> Any:
         first = output[0] if type(output) is tuple and output else output
-        if type(first) is not Tensor or first.dtype not in (torch.bfloat16, torch.float16) or first.is_nested:
+        if type(first) is not Tensor or first.dtype not in dtypes or first.is_nested:
             return None
         rounded = _Rounded.apply(first, exact.setdefault(module, is_exact()))
         return rounded if first is output else (rounded, *output[1:])
@@ -89,8 +91,8 @@ def _rounded_otherwise(values: Tensor) -> Tensor:
 
     Which ones follows from their bits and places, so a checkpoint's second pass repeats the first.
     """
-    bits = values.contiguous().view(torch.int16)
+    bits = values.contiguous().view(torch.int16 if values.element_size() == 2 else torch.int32)
     places = torch.arange(bits.numel(), device=bits.device, dtype=torch.int32).view(bits.shape)
     lots = (places * 0x2F6B + bits).mul_(0x45D9F3B).bitwise_right_shift_(13).bitwise_and_(31)
-    moved = (bits + (lots == 0).short() - (lots == 1).short()).view(values.dtype)
+    moved = (bits + (lots == 0).to(bits) - (lots == 1).to(bits)).view(values.dtype)
     return torch.empty_like(values).copy_(moved.where(moved.isfinite() & values.isfinite() & (values != 0), values))

@@ -40,7 +40,7 @@ class Repeater:
         """None where a kernel adds a weight's gradient to a buffer by itself, and would add this pass's too."""
         if any(getattr(parameter.tensor, "grad_added_to_main_grad", False) for parameter in step.parameters):
             return None
-        contributions = Contributions(step.file, step.mesh, False)
+        contributions = Contributions(step.file, step.mesh, False, step.options.reshaping)
         with self.unseen(step), another_pass(step) as stack:
             backward = repeat()
             contributions.watch(step.parameters, 0, 1, lambda hook: hook)

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..model.masters import MasteredParameter
 from ..pins.batches import RestoreBatches
 from ..pins.generators import Generators
-from ..pins.microbatches import ModelCall, checksum_of, kinds_of
+from ..pins.microbatches import ModelCall, are_same, checksum_of, kinds_of
 from ..pins.outputs import Sample, differentiable
 from ..pins.sums import JobSums
 from ..recording.audit import Audit
@@ -38,7 +38,6 @@ from .weighing import Weighing, are_close, has, rounded, weigh
 _ANOTHER_LOSS = 0.25  # the distance of two gradients of the outputs that no rounding of those outputs explains
 _OTHER_LOSS = "from the same outputs, one process computes another loss than the job"
 _LOSS_ROUNDINGS = 8
-_SAME_SUMS = 1e-9  # two sketches of the same values differ by the order of their sums alone
 
 
 @dataclass
@@ -62,6 +61,7 @@ class StepReplay:
         self.pieces = pieces_of(batches.ranks, folder, batches.run.index)
         self.groups = grouped(self.pieces, batches.per_pass, len(batches.ranks))
         self.outcome = Outcome()
+        self.has_other_kernels = False
         self.loop_changes = LoopChanges(batches.run.session.modules)
         self._sums = JobSums(folder, batches.run.session.modules)
         self._roots: list[Root] = []  # one for each group so far
@@ -289,12 +289,13 @@ class StepReplay:
         `is_alike` says that its outputs and their gradients were the job's.
         """
         outcome, own, first = self.outcome, step.contributions.latest, self._batches.first_rank
-        if _are_same(checksum_of(own) / weight, piece.saved.checksum):
+        if are_same(checksum_of(own) / weight, piece.saved.checksum):
             return outcome.noise.add(own)
         is_exact = is_alike and _is_power_of_two(weight) and not first.is_cut and first.kinds == kinds_of(step.modules)
+        is_exact &= not self.has_other_kernels
         if is_exact and self._repeats_itself is None:
             again = self._repeater.gradients_of(step, repeat)
-            self._repeats_itself = again is not None and _are_same(checksum_of(own), checksum_of(again))
+            self._repeats_itself = again is not None and are_same(checksum_of(own), checksum_of(again))
         if is_exact and self._repeats_itself:
             return outcome.noise.add(own)
         outcome.same_bits = False
@@ -334,10 +335,6 @@ def _check_value(own: float, theirs: Root) -> None:
 
 def _are_all(values: list[float], wanted: float) -> bool:
     return all(are_close(value, wanted) for value in values)
-
-
-def _are_same(own: Tensor, theirs: Tensor | None) -> bool:
-    return theirs is not None and own.shape == theirs.shape and torch.allclose(own, theirs, _SAME_SUMS, 0)
 
 
 def _is_power_of_two(value: float) -> bool:

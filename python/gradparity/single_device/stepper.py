@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
@@ -12,7 +13,9 @@ from torch.optim import Optimizer
 from ..errors import brief
 from ..patching import Patches
 from ..pins.batches import RestoreBatches
+from ..pins.microbatches import are_same, checksum_of
 from ..pins.pin import Pin
+from ..pins.setup import DescribeSetup
 from ..recording.calls import Invocation
 from ..recording.events import Events
 from ..recording.losses import root_tensor
@@ -34,13 +37,27 @@ class Restarts(Protocol):
 
     def join_batches(self, why: str) -> NoReturn: ...
 
+    def regroup(self, why: str) -> NoReturn: ...
+
     def take_per_pass(self, microbatches: int) -> NoReturn: ...
 
 
 class Stepper(Pin):
-    def __init__(self, batches: RestoreBatches, folder: Path, restarts: Restarts, factor: float | None) -> None:
-        """`factor` is that of the job's gradients over the sums of their contributions."""
+    def __init__(
+        self,
+        batches: RestoreBatches,
+        folder: Path,
+        restarts: Restarts,
+        factor: float | None,
+        setup: DescribeSetup | None,
+    ) -> None:
+        """`factor` is that of the job's gradients over the sums of their contributions.
+
+        There is a `setup` where the job may be of another command, and so have other kernels.
+        """
         super().__init__(batches.run)
+        self._setup = setup
+        self._repeats: bool | None = None  # whether a joined pass gives the same bits when it is made again
         self._batches, self._folder, self._restarts = batches, folder, restarts
         self._factor = factor or 1 / len(batches.ranks)
         self.outcomes: list[Outcome] = []  # of the steps that took the microbatches one by one
@@ -91,6 +108,7 @@ class Stepper(Pin):
             self._own = None  # there is nothing to measure
         if self._replay and not self._is_busy:
             self._replay.loop_changes.loop_goes_on()
+            self._replay.has_other_kernels = bool(self._setup and self._setup.graph != self._batches.first_rank.graph)
         if self._own and not self._is_busy:
             self._own.after_model(invocation)
 
@@ -104,7 +122,9 @@ class Stepper(Pin):
         if count != len(replay.groups):
             if count and all_ranks % count == 0 and not self._batches.is_settled:
                 self._restarts.take_per_pass(all_ranks // count)
-            self._obstacle = f"it makes {count} backward passes in a step, and the job's ranks {all_ranks} together"
+            self._restarts.regroup(
+                f"it makes {count} backward passes in a step, and the job's ranks {all_ranks} together"
+            )
         if replay.outcome.is_sum and step.changes.touched_gradients:
             self._obstacle = self._obstacle or "the loss is a sum, and its gradients are scaled afterwards"
         if self._obstacle:
@@ -122,7 +142,7 @@ class Stepper(Pin):
                 )
 
     def end_step(self, step: Step) -> dict[str, Any]:
-        fields: dict[str, Any] = {"noise": self._noise.header()}
+        fields: dict[str, Any] = {"noise": self._noise.header(), "repeats": self._repeats}
         if self._replay:
             self.outcomes.append(outcome := self._replay.outcome)
             noise = {} if outcome.same_bits else outcome.noise.header()
@@ -153,7 +173,12 @@ class Stepper(Pin):
             backward(root if scaled is None else scaled, None, *a, **k)
             if replay is None:
                 gradients = step.contributions.latest
-                self._noise.measure(step, self._repeater, gradients, lambda: own.repeat(1, self._repeater.backward))
+                repeat = partial(own.repeat, 1, self._repeater.backward)
+                self._noise.measure(step, self._repeater, gradients, repeat)
+                if self._setup and self._repeats is None and self._noise.header():
+                    self._repeats = are_same(
+                        checksum_of(gradients), checksum_of(self._repeater.gradients_of(step, repeat) or {})
+                    )
             elif not self._obstacle:
                 self._attempt(lambda: replay.end_group(step, own))
                 replay.loop_changes.loop_goes_on()

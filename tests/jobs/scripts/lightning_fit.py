@@ -1,4 +1,4 @@
-"""Lightning with shuffling, accumulation and clipping: lightning_fit.py ddp|fsdp2 [saves]"""
+"""Lightning with shuffling, accumulation and clipping: lightning_fit.py ddp|fsdp2 [saves | epochs [resumes]]"""
 
 import sys
 
@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 SAVES = "saves" in sys.argv
+EPOCHS = "epochs" in sys.argv  # it saves at the end of each, which takes three steps
 FSDP = sys.argv[1] == "fsdp2" and RANKS > 1
 
 
@@ -39,13 +40,21 @@ trainer = lightning.Trainer(
     accelerator="cpu",
     devices=RANKS,
     strategy=strategy,
-    max_steps=6,
+    **{"max_epochs": 2} if EPOCHS and BUG != "max_steps" else {"max_steps": 6},
     gradient_clip_val=0.5,
     accumulate_grad_batches=2,
     use_distributed_sampler=BUG != "no_sampler",
     logger=SAVES and CSVLogger("run", version=0, flush_logs_every_n_steps=1),
-    enable_checkpointing=SAVES,
-    callbacks=[ModelCheckpoint("run", every_n_train_steps=1, save_last=True, enable_version_counter=False)] * SAVES,
+    enable_checkpointing=SAVES or EPOCHS,
+    callbacks=[
+        ModelCheckpoint("run", every_n_train_steps=1 if SAVES else None, save_last=True, enable_version_counter=False)
+    ]
+    * (SAVES or EPOCHS),
     enable_progress_bar=False,
 )
-trainer.fit(Module(), torch.utils.data.DataLoader(documents(length=16), 2, shuffle=True, collate_fn=collate))
+rows = documents(24 if EPOCHS else 256, length=16)
+trainer.fit(
+    Module(),
+    torch.utils.data.DataLoader(rows, 2, shuffle=True, collate_fn=collate),
+    ckpt_path="run/last.ckpt" if "resumes" in sys.argv else None,
+)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from ..model.mesh import Mesh
 from ..model.optimizers import held_tensors
-from ..model.tensors import byte_range
+from ..model.tensors import byte_range, part_of
+from .tensor_files import Keyed
 
 _HOLDERS = (list, dict, OrderedDict)
 
@@ -33,7 +35,7 @@ def loose_copies(model: nn.Module, others: list[nn.Module], optimizers: list[Opt
     found: dict[frozenset[int], Holder] = {}
     for holder in gc.get_objects():
         if type(holder) in _HOLDERS and len(holder) in counts:
-            tensors = tensors_in(holder)
+            tensors = _tensors_in(holder)
             if all(issubclass(type(each), Tensor) for each in tensors) and tuple(t.shape for t in tensors) in shapes:
                 memory = _memory_of(tensors)
                 if memory and memory.isdisjoint(in_use):
@@ -41,7 +43,14 @@ def loose_copies(model: nn.Module, others: list[nn.Module], optimizers: list[Opt
     return list(found.values())
 
 
-def tensors_in(holder: Holder) -> list[Tensor]:
+def parts_in(holder: Holder, mesh: Mesh) -> Keyed:
+    """By their places in it."""
+    for place, tensor in enumerate(_tensors_in(holder)):
+        if isinstance(tensor, Tensor):
+            yield str(place), part_of(tensor, mesh)
+
+
+def _tensors_in(holder: Holder) -> list[Tensor]:
     return list(holder.values() if isinstance(holder, dict) else holder)
 
 
