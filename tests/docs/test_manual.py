@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,8 @@ def test_the_commands_run(gradparity, page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for ranks, command, shown in commands_in(page):
         # The tests stay on loopback, where --standalone would listen on every address.
-        typed = command.replace("torchrun --standalone", shlex.join(torchrun("any")[:-3]))
+        typed = re.sub(r"\bpython(?= examples)", sys.executable, command)
+        typed = re.sub("torchrun --standalone", lambda _: shlex.join(torchrun("any")[:-3]), typed)
         done = gradparity(*shlex.split(typed, comments=True), ranks=ranks, cwd=tmp_path)
         meant_to_fail = re.search(r"--fault|broken|^bisect|smallest|finetune", command) and not re.search(
             "--expect|^selftest", command

@@ -53,7 +53,9 @@ class AuditWeights(Pin):
             audits.append(Audit("weights", text, "initial_state", help=advice, keys=self._copied))
         if self._unlike:
             keys = list(self._unlike)
-            text = f"the initial values of {_counted(keys)} are unlike the reference's: {keys[0]} {self._unlike[keys[0]]}"
+            text = (
+                f"the initial values of {_counted(keys)} are unlike the reference's: {keys[0]} {self._unlike[keys[0]]}"
+            )
             advice = "initialise all that to_empty() leaves empty, and take a fan-in from the whole weight's shape"
             # Another script may well leave it to the pin to load the job's checkpoint.
             is_fault = self._is_same_model and (self._is_same_script or 4 * len(keys) < len(parameters))
