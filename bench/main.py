@@ -12,6 +12,7 @@ import large
 import launcher
 import memory
 import peers
+import two_runs
 from timing import PROGRAM
 
 
@@ -43,6 +44,8 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "peers": peers.compare,
     "recorder": recorder,
     "check": launcher.cost,
+    "two-runs": two_runs.growth,
+    "drift": two_runs.drift,
     "calibration": calibration,
 }
 

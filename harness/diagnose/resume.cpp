@@ -162,6 +162,8 @@ class Resume {
   void pass_by_state(const std::string& why) {
     if (result_.tensors.empty())
       return result_.withhold({Reason::nothing_compared, "the two runs have no state in common"});
+    if (first_.has(at_ - 1) && before_->keys(Kind::state).size() < first_.step(at_ - 1)->keys(Kind::state).size())
+      return result_.withhold({Reason::nothing_compared, "the optimizer's state could not be read, and " + why});
     result_.verdict = Verdict::pass;
     result_.checked = {Stage::structure, Stage::state};
     for (Stage stage : {Stage::data, Stage::forward, Stage::loss, Stage::backward, Stage::gradients, Stage::update})

@@ -30,7 +30,7 @@ def sketched(tmp_path_factory):
 def test_a_whole_baseline_gives_another_layout_its_weights_rows_and_draws(tmp_path):
     baseline = record(tmp_path, job(DRAWS))
     checked = Checked(tmp_path, job(f"{DRAWS} --fsdp --seed 1", 3), "--baseline", baseline).passes(ALL)
-    checked.is_repeated_by_the_kept_captures()
+    assert checked.is_repeated_by_the_kept_captures().run["warnings"] == []
     Checked(tmp_path, job(f"{DRAWS} --lr 0.004"), "--baseline", baseline).fails("wrong_update")
 
 
@@ -45,6 +45,14 @@ def test_a_sketched_baseline_passes_other_rounding_and_names_a_real_change(tmp_p
 
 def test_a_sketched_baseline_gives_no_verdict_on_other_weights(tmp_path, sketched):
     Checked(tmp_path, job(f"{DRAWS} --seed 1"), "--baseline", sketched).has_no_verdict("holds no weights")
+
+
+def test_the_baselines_samples_and_draws_hide_no_change_to_the_jobs_own(tmp_path, sketched):
+    checked = Checked(tmp_path, job(f"{DRAWS} --no-sampler --one-seed"), "--baseline", sketched, LAST_TOKEN="30")
+    said = [finding["message"] for finding in checked.run["findings"]]
+    assert len(said) == 3 and all(
+        any(text in each for each in said) for text in ("at index", "same samples", "one seed")
+    )
 
 
 def test_a_stored_baseline_of_format_1_still_gives_its_rows_and_draws(tmp_path):

@@ -1,7 +1,7 @@
 """Parallelism that is written by hand is worked out, or gets no verdict. A correct job is never accused."""
 
 import pytest
-from checking import Checked, torchrun
+from checking import SCRIPTS, Checked, torchrun
 
 
 def check(folder, habits, *flags):
@@ -10,7 +10,7 @@ def check(folder, habits, *flags):
 
 @pytest.mark.parametrize(
     ("habits", "layout"),
-    [("tensor", "tp=2"), ("pipeline", "pp=2"), ("cut_rows", "tp=2"), ("shared_optimizer average", "dp=2")],
+    [("tensor wrapper", "tp=2"), ("pipeline", "pp=2"), ("cut_rows", "tp=2"), ("shared_optimizer average", "dp=2")],
 )
 def test_a_correct_job_passes(tmp_path, habits, layout):
     checked = check(tmp_path, habits).passes("balance gradients update").is_repeated_by_the_kept_captures()
@@ -27,6 +27,12 @@ def test_a_correct_job_passes(tmp_path, habits, layout):
 )
 def test_a_fault_is_named(tmp_path, habits, cause):
     check(tmp_path, habits).fails(cause)
+
+
+def test_a_reduction_over_the_wrong_group_is_given_its_line(tmp_path):
+    finding = Checked(tmp_path, torchrun("handmade.py wrong_group", 4), "--no-reference").fails("missing_sync")
+    line = (SCRIPTS / "handmade.py").read_text().splitlines()[int(finding["source"].partition(":")[2]) - 1]
+    assert "group=GROUP" in line
 
 
 def test_a_wrong_reduction_inside_the_optimizer_is_said_to_be_there(tmp_path):

@@ -40,18 +40,18 @@ class AuditSamples(Pin):
                 packed = [
                     each for ranks in batches.ranks for (key, _), each in ranks[0].batches.items() if key == source
                 ]
-                theirs = _digests(packed, batches.first_rank.loaders[source])
-                if theirs and not set(_digests(batches.own_samples.get(source, [])[:1], own)) <= set(theirs):
+                theirs = digests_of(packed, batches.first_rank.loaders[source])
+                if theirs and not set(digests_of(batches.own_samples.get(source, [])[:1], own)) <= set(theirs):
                     return True
         return False
 
     def _audits_of(self, source: Source, own: LoaderFacts) -> Iterator[Audit]:
         theirs, at = self._batches.first_rank.loaders[source], next(iter(source[0]), "")
         by_rank = [
-            _digests([packed for (each, _), packed in ranks[0].batches.items() if each == source], theirs)
+            digests_of([packed for (each, _), packed in ranks[0].batches.items() if each == source], theirs)
             for ranks in self._batches.ranks
         ]
-        skipped, passed = _skipped(_digests(self._batches.own_samples.get(source, []), own), by_rank)
+        skipped, passed = _skipped(digests_of(self._batches.own_samples.get(source, []), own), by_rank)
         if skipped >= max(_LEAST_SKIPPED, _LEAST_SHARE * passed):
             text = f"no rank reads {skipped} of one process's first {passed} samples, though all have gone past them"
             advice = "split the data by rank once: in the data set, or in the sampler, or in the trainer"
@@ -64,7 +64,7 @@ class AuditSamples(Pin):
             yield Audit("batches", text, at=at, help="call its set_epoch before each")
 
 
-def _digests(batches: list[bytes | None], facts: LoaderFacts) -> list[bytes]:
+def digests_of(batches: list[bytes | None], facts: LoaderFacts) -> list[bytes]:
     samples: list[Any] = []
     for batch in (unpack(packed) for packed in batches if packed is not None):
         samples += batch if facts.are_samples and isinstance(batch, list) else [batch]

@@ -8,8 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from ..audits.later_data import AuditLaterData
 from ..capture.files import read_header
 from ..capture.writer import amend_header
+from ..model import peers
 from ..model.sharded import ShardedModel
 from ..pins.batch_norm import RestoreBatchNorms, SaveBatchNorms
 from ..pins.batches import RestoreBatches, SaveBatches
@@ -46,6 +48,8 @@ class BaselineRun(JobRun):
     def all_have_written(self) -> None:
         """A rank that cannot repeat its passes leaves the others waiting, so each gives up after a time."""
         super().all_have_written()
+        if peers.announced(self.session.destination.run, "ran_out") is not None:
+            return
         patience = _LEAST_PATIENCE + 3 * (time.monotonic() - self._began)
         timer = threading.Timer(patience, lambda: self.job.tell("done", **self.status()))
         timer.daemon = True
@@ -72,7 +76,9 @@ class LaterRun(ReplayRun):
             self.loaders = self.batches.loaders
             self.pins += [self.batches, *([] if "rng" in job.own else [RestoreRng(self.batches)])]
             self.pins += self.unless_own(routing=[RestoreRouting.of_batches(self.batches)])
-            self.pins += [RestoreBatchNorms(self.batches)]
+            self.pins += [RestoreBatchNorms(self.batches), *self.unless_own(batches=[AuditLaterData(self.batches)])]
+            if not self.batches.first_rank.batches:  # otherwise they come with the batches, and its own seed is audited
+                self.batches.restore_first_generators()
         if not any(map(_lacks_weights, self.theirs)):
             self.header |= {} if "weights" in job.own else {"copied": ["param"]}
             self.pins += self.unless_own(

@@ -56,6 +56,7 @@ class ReferenceRun(ReplayRun):
         in_turn = None if regrouping else lambda: self.take_per_pass(1)
         self.batches = batches = RestoreBatches(self, ranks, in_turn, regrouping, self.gives_samples)
         self.loaders = batches.loaders
+        batches.restore_first_generators()
         setup = DescribeSetup(self) if job.other_command else None
         self._stepper = Stepper(batches, folder, self, job.factor, setup)
         self._companions = companions = RestoreCompanions(self, folder / "companions", self.finder.called_early)

@@ -12,7 +12,7 @@ def post(run: str, topic: str, text: str) -> None:
 
 def read(run: str, topic: str, rank: int, seconds: float) -> str | None:
     """None if that rank has not posted in time."""
-    if dist.get_backend() == "mpi":
+    if not _has_store():
         return None
     store, key = dist.distributed_c10d._get_default_store(), f"gradparity/{run}/{topic}/{rank}"
     try:

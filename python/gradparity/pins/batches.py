@@ -116,8 +116,13 @@ class RestoreBatches(Pin):
         self._forwards = 0  # of this step
         self._sources: dict[Source, Source] = {}  # the job's, by this run's
         self._sources_by_rank = [{source for source, _ in saved[0].batches} for saved in self.ranks]
-        if gives_samples:
-            ranks[regrouping.place[0] % len(ranks) if regrouping else 0][0].generators[None].restore()
+        self.own_seed: int | None = None  # of PyTorch's generator, as the first batch was read
+
+    def restore_first_generators(self) -> None:
+        """For a loop that draws its data from them."""
+        if self._gives_samples and "rng" not in self.run.own:
+            index = self.regrouping.place[0] % len(self.ranks) if self.regrouping else 0
+            self.ranks[index][0].generators[None].restore()
 
     @property
     def is_joining(self) -> bool:
@@ -245,7 +250,8 @@ class RestoreBatches(Pin):
             self.run.caveat("batches", f"the ranks' samples could not be collated together: {brief(error)}")
             return None
         self.joined |= len(parts) > 1
-        if generators:
+        self.own_seed = torch.initial_seed() if self.own_seed is None else self.own_seed
+        if generators and "rng" not in self.run.own:
             generators.restore()
         return batch
 

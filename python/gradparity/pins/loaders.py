@@ -4,13 +4,14 @@ import io
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, RandomSampler, get_worker_info
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from ..patching import Patches
 from ..recording.lines import user_lines
@@ -30,6 +31,7 @@ class LoaderFacts:
     shuffles_all: bool  # of those, with no regard for other ranks
     are_samples: bool  # and not whole batches, which the data set gives
     epochs: list[int] = field(default_factory=list)  # that a DistributedSampler shuffled for, in each pass
+    first_indices: list[int] | None = None  # of the first batch's samples in the data set
 
     @staticmethod
     def of(iterator: Any) -> "LoaderFacts":
@@ -81,6 +83,7 @@ class Loaders:
         self.facts: dict[Source, LoaderFacts] = {}
         self.counts: Counter[Source] = Counter()
         Patches().wrap(_BaseDataLoaderIter, "__next__", self._next, traceable=True)
+        Patches().wrap(_BaseDataLoaderIter, "_next_index", self._next_index, traceable=True)
 
     def add(self, iterator: Any) -> None:
         """Called before the iterator has given its collator to a fetcher or to workers."""
@@ -91,6 +94,20 @@ class Loaders:
         number = [id(each) for each in known].index(id(iterator._dataset))
         iterator._collate_fn = _Collate(iterator._collate_fn, self._is_reference, (lines, number))
         self.facts.setdefault((lines, number), LoaderFacts.of(iterator)).add_pass(iterator)
+
+    def samples_at(self, source: Source, indices: list[int]) -> bytes | None:
+        dataset = self._datasets[source[0]][source[1]]
+        return _pack(
+            _DatasetKind.create_fetcher(_DatasetKind.Map, dataset, True, lambda each: each, False).fetch(indices)
+        )
+
+    def _next_index(self, original: Callable[[Any], Any], iterator: Any) -> Any:
+        indices = original(iterator)
+        facts = self.facts.get(getattr(iterator._collate_fn, "source", ((), -1)))
+        if facts and facts.first_indices is None:
+            is_plain = isinstance(indices, list) and all(isinstance(index, Integral) for index in indices)
+            facts.first_indices = [int(index) for index in indices] if is_plain else []
+        return indices
 
     def _next(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         outer, Loaders.fetching = Loaders.fetching, True

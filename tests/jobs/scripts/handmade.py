@@ -146,6 +146,9 @@ if on("cut_rows"):
     plan = {"0": ColwiseParallel(input_layouts=Shard(0)), "2": RowwiseParallel(output_layouts=Shard(0))}
     parallelize_module(net, init_device_mesh("cpu", (RANKS,)), plan)
 trained = list((net if on("cut_rows") else net.layers).parameters())
+if on("wrapper") and RANKS > 1:
+    net = nn.Sequential(net)
+GROUP = [dist.new_group(pair) for pair in ([0, 1], [2, 3])][RANK // 2] if on("wrong_group") and RANKS > 1 else None
 optimizer = Shared(trained) if on("shared_optimizer") else torch.optim.SGD(trained, 1e-4 if on("bias") else 0.1)
 for step, batch in enumerate(DATA):
     for weight in (net.layers[name].down for name in "12") if on("fused") else ():
@@ -158,7 +161,7 @@ for step, batch in enumerate(DATA):
             weight.grad = weight.main_grad
             if on("fused_unsynced"):
                 continue
-        dist.all_reduce(weight.grad.div_(RANKS))
+        dist.all_reduce(weight.grad.div_(RANKS), group=GROUP)
     if on("dropped") or (on("dropped_on_one_rank") and RANK == 0):
         trained[0].grad = None
     optimizer.step()

@@ -17,7 +17,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, DistributedSampler
 
 parser = argparse.ArgumentParser()
-for flag in "fsdp tp bf16 noise dropout wrapped one-projection scaler resume in-background".split():
+FLAGS = "fsdp tp bf16 noise dropout wrapped one-projection scaler resume in-background no-sampler one-seed"
+for flag in FLAGS.split():
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in {"seed": 0, "accumulate": 1, "rows": 24, "save": 0, "steps": 8}.items():
     parser.add_argument(f"--{flag}", type=int, default=default)
@@ -104,9 +105,10 @@ optimizer = torch.optim.AdamW(net.parameters(), args.lr, foreach=False)
 schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
 scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled=args.scaler)
 data = torch.randint(50, (480, 9), generator=torch.Generator().manual_seed(1))
-sampler = DistributedSampler(data, SHARES, SHARE, seed=args.seed)
+data = data.clamp(max=int(os.environ.get("LAST_TOKEN", 49)))
+sampler = None if args.no_sampler else DistributedSampler(data, SHARES, SHARE, seed=args.seed)
 loader = DataLoader(data, args.rows // SHARES // args.accumulate, sampler=sampler, generator=torch.Generator())
-torch.manual_seed(100 + 10 * args.seed + SHARE)
+torch.manual_seed(100 + 10 * args.seed + (0 if args.one_seed else SHARE))
 
 
 def state(step):
