@@ -49,6 +49,7 @@ void each_plain_field(auto& record, auto&& field) {
   field("after_save", record.after_save);
   field("generators", record.generators);
   field("drawn_from", record.drawn_from);
+  field("schedulers", record.schedulers);
 }
 
 // The feature that a file with sketched entries lists in `requires`, and the name of the fields.

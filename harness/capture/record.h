@@ -176,6 +176,7 @@ struct Record {
   bool after_save = false;                        // this rank saved a checkpoint since the last update
   std::map<std::string, std::string> generators;  // a digest of each one's state at the first forward pass
   Strings drawn_from;                             // those that the step used
+  Strings schedulers;                             // the state of each, in words
 };
 
 std::string file_name(Index step, int rank);

@@ -44,7 +44,14 @@ report::Run check_resume(Runs& runs, launch::Job job, const CheckOptions& option
   launch::Job second{"the resumed job", "candidate", {"sh", "-c", options.resume}, job.recording, job.timeout};
   second.recording.start = 0;
   second.recording.resumes = saving.step(saving.steps().front())->first().run;
-  return judged(runs, first.capture, runs.record(second).capture, options);
+  const launch::RecordedRun resumed = runs.record(second);
+  report::Run result = judged(runs, first.capture, resumed.capture, options);
+  if (resumed.problem) {
+    result.judgement.notes.push_back(fmt::format(
+        "the job was stopped a few steps after its first save; if that was not its checkpoint, pass --start {}",
+        saving.steps().front() + 1));
+  }
+  return result;
 }
 
 // A check replaces the captures that an earlier one has left.

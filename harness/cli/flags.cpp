@@ -179,7 +179,10 @@ launch::Job JobOptions::job(const Invocation& invocation) const {
     }
     recording.roles[given.substr(0, equals)] = role;
   }
-  return {"the job", "candidate", invocation.user_command, std::move(recording), timeout};
+  Strings command = invocation.user_command;
+  if (matches("?*=*", command[0]) && command[0].find('/') > command[0].find('='))
+    command.insert(command.begin(), "env");
+  return {"the job", "candidate", std::move(command), std::move(recording), timeout};
 }
 
 void add_job_flags(CLI::App& command, JobOptions& options) {

@@ -130,8 +130,7 @@ class VariedCommand {
     report::Run run;
     if (workspace_.kept()) run.captures["candidate"] = folder.string();
     try {
-      if (!records_itself_) run.protection = record_unedited(values, folder, baseline);
-      if (records_itself_) run.protection = record(values, folder, baseline);
+      run.protection = records_itself_ ? record(values, folder, baseline) : record_unedited(values, folder, baseline);
       const Capture candidate = Capture::open(folder);
       run.precision = name_of(noise::compute_dtype(*candidate.step(candidate.steps().front())));
       // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
@@ -170,7 +169,8 @@ class VariedCommand {
     const bool has_two_recorders =
         outcome.problem && outcome.problem->text.find("another recording") != std::string::npos;
     records_itself_ = is_first && (!fs::is_empty(folder) || has_two_recorders);
-    if (records_itself_) return "";
+    const bool has_ended = outcome.problem && outcome.problem->code == diagnose::Reason::no_optimizer_step;
+    if (records_itself_) return has_ended ? outcome.protection : record(values, folder, is_first);
     if (const auto reason = outcome.problem ? control_.reason_to_stop() : std::nullopt)
       throw Unavailable("{}", *reason);
     if (outcome.problem) {

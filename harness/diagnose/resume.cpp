@@ -63,6 +63,8 @@ class Resume {
       result_.verdict = Verdict::fail;
     } else if (obstacle.empty()) {
       result_ = compare(comparable(first_), comparable(second_));
+      check_later_averages();
+      result_.notes.push_back(fmt::format("{} followed in both runs", counted(std::ssize(common_steps()), "step")));
     } else {
       pass_by_state(obstacle);
     }
@@ -107,6 +109,34 @@ class Resume {
       return add({.message = "the schedule or the optimizer's settings did not come back", .notes = {settings[0]}},
                  Stage::update, number);
     }
+    const Strings &before = before_->first().schedulers, &after = after_->first().schedulers;
+    for (const std::string& state : after.empty() ? Strings{} : before) {
+      if (std::ranges::count(after, state) > 0) continue;
+      return add({.message = "the scheduler's state did not come back, so its later rates will differ",
+                  .notes = {"it was " + state, "it is " + in_words(after, "or")}},
+                 Stage::update, at_);
+    }
+  }
+
+  // An average of the weights is no further from its twin than those are, unless its decay is another.
+  void check_later_averages() {
+    double weights = 0;
+    for (Index number : common_steps()) {
+      const auto before = first_.step(number), after = second_.step(number);
+      for (const TensorResult& weight : compare_restored(*before, *after, "param/", overrides_).results)
+        weights = std::max(weights, weight.error);
+      Finding finding{.message =
+                          "the weights beside the model came back, but then move otherwise, as a moving average does "
+                          "whose count of updates was lost"};
+      for (const TensorResult& tensor : compare_restored(*before, *after, kBeside, overrides_).results) {
+        if (!tensor.ok && tensor.error > tensor.bound + margin::kSensitivity * weights)
+          finding.tensors.push_back(tensor.key);
+      }
+      if (finding.tensors.empty() || result_.verdict != Verdict::pass) continue;
+      add(std::move(finding), Stage::update, number);
+      result_.verdict = Verdict::fail;
+      result_.power.reset();
+    }
   }
 
   // On some rank, where the two runs have the same.
@@ -130,8 +160,8 @@ class Resume {
       finding.notes = {fmt::format("the first resumed step has {}, and lacks {} of the {} that step {} had",
                                    counted(rows.seen, "row"), rows.missing, rows.expected, at_)};
       if (before_->mesh() == after_->mesh() && before_->first().generators != after_->first().generators)
-        finding.notes.emplace_back(
-            "a generator's state differs too, which explains this if it shuffles or changes the rows");
+        finding.message =
+            "the position in the data did not come back, or a generator that shuffles or changes the rows";
       return add(std::move(finding), Stage::data, at_);
     }
     const auto has_other_loss = [&](int rank) {

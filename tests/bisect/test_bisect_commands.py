@@ -102,7 +102,7 @@ def test_an_interrupt_ends_the_command_and_keeps_the_best(gradparity, tmp_path):
         (["--vary", "a=0,1", "--vary", "a=2,3", "--", "true", "{a}"], "given twice"),
         (["--vary", "a=0,1", "--layout", "tp=2", "--", "true", "{a}"], "--layout is for scenarios"),
         (["--vary", "a=0,1", "--", "./missing", "{a}"], "cannot start ./missing"),
-        (["--vary", "a=0,1", "--", "true", "{a}"], "must record into {capture}"),
+        (["--vary", "a=0,1", "--", "true", "{a}", "{capture}"], "must record into {capture}"),
         (["--vary", "a=0,1", "--out", "x", "--json", "x", "--", "true", "{a}"], "both write to x"),
         (["--", "true"], "--vary"),
     ],

@@ -28,7 +28,7 @@ def test_the_end_of_a_long_output_is_kept_in_order(shell):
 
 @pytest.mark.parametrize(
     ("rest", "flags", "words"),
-    [("exit 1", [], "exit 1"), ("kill -9 $$", [], "killed by signal 9"), ("yes", ["--timeout", "0.5"], "outlasted")],
+    [("exit 1", [], "exit 1"), ("kill -9 $$", [], "killed by signal 9"), ("yes", ["--timeout", "0.5"], "--timeout")],
 )
 def test_workers_and_daemons_end_with_the_command(shell, rest, flags, words):
     marked = Marked()

@@ -9,6 +9,9 @@ import pytest
 from checking import SCRIPTS, Checked, environment, torchrun
 
 ALL = "data forward loss backward gradients update"
+OTHER_WEIGHTS = (
+    "the job's own initial weights are not the baseline's, as with another seed; --own weights makes that a finding"
+)
 DRAWS = "--noise --dropout"
 
 
@@ -30,8 +33,10 @@ def sketched(tmp_path_factory):
 def test_a_whole_baseline_gives_another_layout_its_weights_rows_and_draws(tmp_path):
     baseline = record(tmp_path, job(DRAWS))
     checked = Checked(tmp_path, job(f"{DRAWS} --fsdp --seed 1", 3), "--baseline", baseline).passes(ALL)
-    assert checked.is_repeated_by_the_kept_captures().run["warnings"] == []
+    assert checked.is_repeated_by_the_kept_captures().run["warnings"] == [OTHER_WEIGHTS]
     Checked(tmp_path, job(f"{DRAWS} --lr 0.004"), "--baseline", baseline).fails("wrong_update")
+    smaller = Checked(tmp_path, ["WIDTH=32", *job(f"{DRAWS} --rows 12")], "--baseline", baseline)
+    assert "1/2 times as many rows" in smaller.fails("data_mismatch")["message"]
 
 
 def test_a_sketched_baseline_passes_other_rounding_and_names_a_real_change(tmp_path, sketched):

@@ -41,7 +41,7 @@ def test_a_wrong_reduction_inside_the_optimizer_is_said_to_be_there(tmp_path):
     )
 
 
-@pytest.mark.parametrize("habits", ["bias bias_on_each_rank", "forward_error"])
+@pytest.mark.parametrize("habits", ["bias bias_on_each_rank", "bias small bias_on_each_rank", "forward_error"])
 def test_a_small_error_in_a_sum_is_found_in_bf16(tmp_path, habits):
     finding = check(tmp_path, f"tensor bf16 {habits}").is_repeated_by_the_kept_captures().fails("forward_divergence")
     assert finding["module"] == "layers.1.total"

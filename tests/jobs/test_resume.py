@@ -44,8 +44,17 @@ def test_all_that_is_lost_is_named(tmp_path):
     assert "rounded" in run["findings"][0]["notes"][0]
 
 
-def test_a_lost_position_is_named(tmp_path):
-    assert "position in the data" in check(tmp_path, "--save 3", "--lose step").fails("not_restored")["message"]
+@pytest.mark.parametrize(
+    ("lost", "said"), [("step", "position in the data"), ("schedule", "later rates"), ("count", "move otherwise")]
+)
+def test_what_shows_in_no_tensor_of_the_checkpoint_is_named(tmp_path, lost, said):
+    checked = Checked(
+        tmp_path,
+        job("--save 3 --by-stairs", 1),
+        "--resume",
+        shlex.join(job(f"--save 3 --by-stairs --resume --lose {lost}", 1)),
+    )
+    assert said in checked.fails("not_restored")["message"]
 
 
 @pytest.mark.parametrize("lost", ["", "--lose moments"])

@@ -40,7 +40,10 @@ const Collective* last_reduction(const Finding& finding, const Step& step, bool 
   if (!record.collectives || finding.tensors.empty()) return nullptr;
   const Collective* last = nullptr;
   for (const Collective& call : *record.collectives) {
-    if (call.at.empty() || !reduces_gradients(call, step.mesh()) || (by_hand && call.phase != "sync")) continue;
+    const bool in_part_of_an_axis = call.group > 1 && call.op == "all_reduce";
+    if (call.at.empty() || !(reduces_gradients(call, step.mesh()) || in_part_of_an_axis) ||
+        (by_hand && call.phase != "sync"))
+      continue;
     if (std::ranges::count(call.keys, finding.tensors[0]) > 0) last = &call;
   }
   return last;

@@ -13,6 +13,7 @@ from ..pins.pin import Pin
 from ..recording.audit import Audit
 from .samples import AuditSamples, digests_of
 
+_RECORD_AGAIN = "if that is meant to change, record the baseline again"
 _PATIENCE = 30  # seconds, for another rank's word
 
 
@@ -23,6 +24,9 @@ class AuditLaterData(Pin):
 
     def finish(self) -> None:
         batches, mesh = self._batches, self.run.session.mesh
+        if batches.regrouping and (stretch := batches.regrouping.stretch) != 1:
+            text = f"a step has {1 / stretch} times as many rows as the baseline's"
+            self.run.audits.append(Audit("batches", text, "data_mismatch", self.run.start, help=_RECORD_AGAIN))
         sources = {own: batches.job_source(own) for own in batches.loaders.facts}
         fed = [(own, theirs) for own, theirs in sources.items() if batches.first_rank.feeds_the_steps(theirs)]
         for own, theirs in [pair for pair in fed if pair[1] in batches.first_rank.loaders][:1]:
@@ -45,7 +49,7 @@ class AuditLaterData(Pin):
                 text = (
                     f"the data set gives other samples than the baseline's did, as at index {theirs.first_indices[0]}"
                 )
-                advice = "look at the data and its transforms; if they are meant to change, record the baseline again"
+                advice = f"look at the data and its transforms; {_RECORD_AGAIN}"
                 yield Audit("batches", text, "data_mismatch", self.run.start, at, advice)
                 return
         text = "the job's own samples are not the baseline's, and nothing shows whether only their order differs"

@@ -60,6 +60,9 @@ class AuditWeights(Pin):
             # Another script may well leave it to the pin to load the job's checkpoint.
             is_fault = self._is_same_model and (self._is_same_script or 4 * len(keys) < len(parameters))
             audits.append(Audit("weights", text, "initial_state" if is_fault else "", help=advice, keys=keys))
+        elif self._is_job and any(key.startswith("param/") for key in self.differing):
+            text = "the job's own initial weights are not the baseline's, as with another seed"
+            audits.append(Audit("weights", text, help="--own weights makes that a finding"))
         sizes = [(math.prod(p.value().layout.shape), p.tensor.requires_grad) for p in parameters]
         frozen = sum(size for size, is_trained in sizes if not is_trained) / max(1, sum(size for size, _ in sizes))
         if frozen > 0.5:

@@ -6,9 +6,11 @@ from hashlib import blake2b
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, LRScheduler
 
 from ..errors import GradparityError
-from ..model.modules import wrappers
+from ..model.modules import instances_of, wrappers
+from ..model.optimizers import plain_setting
 from ..model.sharded import ShardedModel
 from ..recording.calls import Invocation
 from ..recording.step import Step
@@ -19,9 +21,11 @@ from .pin import Pin, PinnedRun
 from .tensor_files import Keyed
 from .weights import buffers_of, values_of
 
+_STEPS_AHEAD = (1, 10, 100, 1000, 10000)
+
 
 class RecordLastingState(Pin):
-    """Buffers, moving averages and the like, and the generators, as a step's first forward pass finds them."""
+    """Buffers, moving averages and the like, generators and schedulers, as a step's first forward pass finds them."""
 
     def __init__(self, run: PinnedRun) -> None:
         super().__init__(run)
@@ -29,6 +33,8 @@ class RecordLastingState(Pin):
         self._loose: list[Holder] = []
         self._generators: dict[str, str] | None = None  # a digest of each
         self._drawn_from: list[str] = []
+        self._schedulers: list[LRScheduler] | None = None
+        self._schedules: list[str] = []
 
     def begin_step(self) -> None:
         self._generators, self._drawn_from = None, []
@@ -36,6 +42,8 @@ class RecordLastingState(Pin):
     def before_model(self, invocation: Invocation) -> None:
         if self._generators is None and (step := self.run.session.step):
             self._generators = _digests()
+            self._schedulers = instances_of(LRScheduler) if self._schedulers is None else self._schedulers
+            self._schedules = sorted(map(_state_of, self._schedulers))
             self.put_into(step)
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -43,7 +51,7 @@ class RecordLastingState(Pin):
         self._drawn_from = [name for name, digest in (self._generators or {}).items() if now.get(name) != digest]
 
     def end_step(self, step: Step) -> dict[str, Any]:
-        return {"generators": self._generators or {}, "drawn_from": self._drawn_from}
+        return {"generators": self._generators or {}, "drawn_from": self._drawn_from, "schedulers": self._schedules}
 
     def put_into(self, step: Step) -> None:
         for key, part in self._tensors(step):
@@ -70,6 +78,20 @@ class RecordLastingState(Pin):
                     )
             self._loose = loose_copies(step.modules[0].module, modules, self.run.session.optimizers)
         return self._beside
+
+
+def _state_of(scheduler: LRScheduler) -> str:
+    """All that decides its later rates, which the few steps that are compared need not show."""
+    if isinstance(scheduler, LambdaLR):
+        ahead = []
+        with suppress(Exception):  # a function of the job's may refuse a step past its end
+            for steps in _STEPS_AHEAD:
+                ahead.append(f"{float(scheduler.lr_lambdas[0](scheduler.last_epoch + steps)):.6g}")
+        return f"{type(scheduler).__name__}, with the factors {', '.join(ahead)} ahead"
+    left_out = ("base_lrs", *(["last_epoch"] if isinstance(scheduler, ExponentialLR) else ()))
+    fields = {name: plain_setting(value) for name, value in vars(scheduler).items() if name[0] != "_"}
+    shown = (f"{name}={value}" for name, value in sorted(fields.items()) if value is not None and name not in left_out)
+    return f"{type(scheduler).__name__}({', '.join(shown)})"
 
 
 def _digests() -> dict[str, str]:

@@ -75,7 +75,7 @@ class DescribeSetup(Pin):
         setup |= {"the layout": step.mesh.describe(), "the number of microbatches": str(step.batch.forwards)}
         setup |= {"the device": _device_of(self.run.session), "Python": platform.python_version()}
         setup |= {name: ", ".join(values) for name, values in self._settings.items()}
-        setup |= _versions()
+        setup |= _versions() | _modules_settings(step)
         logged = {line: values[0] for line, values in self._logged.items() if len(values) == 1}
         return {"setup": setup, "kernels": self._kernels, "graph": self.graph, "logged": logged}
 
@@ -90,6 +90,15 @@ class DescribeSetup(Pin):
         if not file.startswith(LIBRARIES) and math.isfinite(value) and len(self._logged) < _MOST_LOGGED:
             self._logged.setdefault(f"{Path(file).name}:{frame.f_lineno}", []).append(value)
         return value
+
+
+def _modules_settings(step: Step) -> dict[str, str]:
+    """Those that no weight shows."""
+    found: dict[str, dict[str, None]] = {}
+    for module in (named.module for named in step.modules if type(named.module).__module__.startswith("torch.nn.")):
+        for name in (name for name in ("momentum", "eps", "p") if type(vars(module).get(name)) is float):
+            found.setdefault(f"{type(module).__name__}'s {name}", {})[f"{vars(module)[name]:g}"] = None
+    return {name: ", ".join(values) for name, values in found.items()}
 
 
 def _versions() -> dict[str, str]:

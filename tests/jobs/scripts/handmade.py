@@ -80,7 +80,7 @@ class Mlp(nn.Module):
         self.up = nn.Parameter(up.chunk(TP, 1)[index].flatten(0, 1).clone())
         self.down = nn.Parameter(down.chunk(TP, 1)[index].clone())
         self.total = Total()
-        self.bias = nn.Parameter(torch.zeros(WIDTH)) if on("bias") else 0
+        self.bias = nn.Parameter(torch.randn(WIDTH) * 0.003 * on("small")) if on("bias") else 0
 
     def forward(self, x):
         gate, values = (Enter.apply(x) @ self.up.T).chunk(2, -1)

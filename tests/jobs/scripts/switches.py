@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader, DistributedSampler
 
 parser = argparse.ArgumentParser()
-FLAGS = "fsdp tp bf16 noise dropout wrapped one-projection scaler resume in-background no-sampler one-seed"
+FLAGS = "fsdp tp bf16 noise dropout wrapped one-projection scaler resume in-background no-sampler one-seed by-stairs"
 for flag in FLAGS.split():
     parser.add_argument(f"--{flag}", action="store_true")
 for flag, default in {"seed": 0, "accumulate": 1, "rows": 24, "save": 0, "steps": 8}.items():
@@ -102,7 +102,11 @@ elif args.fsdp:
 else:
     model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(net.parameters(), args.lr, foreach=False)
-schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+schedule = (
+    torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    if args.by_stairs
+    else torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+)
 scaler = torch.amp.GradScaler("cpu", growth_interval=2, enabled=args.scaler)
 data = torch.randint(50, (480, 9), generator=torch.Generator().manual_seed(1))
 data = data.clamp(max=int(os.environ.get("LAST_TOKEN", 49)))
@@ -147,7 +151,7 @@ for step in range(done + 1, args.steps + 1):
     schedule.step()
     print(f"loss {loss * (3 if args.wrapped else 1):.3f}")  # the log
     for slow, fast in zip(average.parameters(), net.parameters(), strict=True) if average else ():
-        slow.lerp_(fast.detach(), 0.1)
+        slow.lerp_(fast.detach(), 1 / (1 + step - (done if "count" in args.lose else 0)))
     if step == args.save and not args.resume:
         own = dist.new_group() if args.in_background else None
         (dcp.async_save if args.in_background else dcp.save)(state(step), checkpoint_id="checkpoint", process_group=own)
