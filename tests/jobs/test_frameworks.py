@@ -136,3 +136,9 @@ def test_a_resume_is_checked(tmp_path, first, second, bug):
         assert lost in checked.fails("not_restored")["message"]
     else:
         checked.passes("state data forward gradients update")
+
+
+def test_two_stages_of_zero_are_compared(tmp_path):
+    job, reference = (torchrun(f"deepspeed_zero.py {stage} bf16", 2, PYTHON) for stage in (3, 2))
+    checked = Checked(tmp_path, job, "--reference", shlex.join(reference), **framework_variables(FOLDER, "deepspeed"))
+    assert "LinearFunctionForZeroStage3" in checked.passes(ALL).run["differences"][0] and "twice" not in checked.notes

@@ -44,6 +44,10 @@ def test_a_fault_shows_whichever_way_the_reference_takes_its_rows(tmp_path, othe
     assert finding["tensors"] == ["activation_grad/blocks.0" if "--tp" in other[0] else "input_grad/blocks.1"]
 
 
+def test_ranks_that_cannot_share_the_rows_equally_get_no_verdict(tmp_path):
+    check(tmp_path, ("--rows 8", 1), ("", 3)).has_no_verdict("cannot take equal shares")
+
+
 def test_in_bf16_another_kernel_may_round_otherwise_but_not_be_one_percent_off(tmp_path):
     run = check(tmp_path, ("--bf16 --kernel rounds",), ("--bf16",)).passes(ALL).run
     assert run["bounds"] == "measured" and run["differences"] == ["kernels: only the job has OwnSilu"]

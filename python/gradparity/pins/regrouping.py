@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..errors import GradparityError
 from ..model.mesh import Mesh
 from .saved_inputs import SavedInputs
 
@@ -80,6 +81,11 @@ class Regrouping:
     def expect_rows(self, own: int, job: int) -> None:
         """In a step: those of this rank, and of all the job's ranks."""
         if not self._is_stretched and self._dealt_for and 0 < own * self.place[1] != job > 0:
+            if job % self.place[1]:
+                raise GradparityError(
+                    f"its {self.place[1]} data ranks cannot take equal shares of the other run's {job} rows in a step; "
+                    "choose a global batch that both numbers of ranks divide"
+                )
             self._again(data_axes=self._data_axes, stretch=str(Fraction(job, own * self.place[1])))
         self._is_stretched = True
 

@@ -41,6 +41,7 @@ class DescribeSetup(Pin):
     def __init__(self, run: PinnedRun) -> None:
         super().__init__(run)
         self.graph = ""  # a digest of the first forward pass's operators, and of what implements them
+        self.microbatches: int | None = None  # the script's own, where a reference adds others
         self._kernels: list[str] = []
         self._settings: dict[str, dict[str, None]] = {}  # the distinct values of each
         self._logged: dict[str, list[float]] = {}  # by the line that took them from a tensor
@@ -72,7 +73,10 @@ class DescribeSetup(Pin):
         setup = {f"the {name} dtype": precision[name] for name in ("compute", "reduce", "master") if name in precision}
         setup |= {name: "on" for name in ("tf32", "float8") if precision.get(name)}
         setup |= {"compilation": "on"} if any(named.compiled for named in step.modules) else {}
-        setup |= {"the layout": step.mesh.describe(), "the number of microbatches": str(step.batch.forwards)}
+        setup |= {
+            "the layout": step.mesh.describe(),
+            "the number of microbatches": str(self.microbatches or step.batch.forwards),
+        }
         setup |= {"the device": _device_of(self.run.session), "Python": platform.python_version()}
         setup |= {name: ", ".join(values) for name, values in self._settings.items()}
         setup |= _versions() | _modules_settings(step)

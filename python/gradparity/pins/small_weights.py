@@ -13,7 +13,7 @@ _SMALL_VECTOR, _VECTOR = 2**-5, 2**-3  # root mean squares: up to which one is e
 class EnlargeWeights(Pin):
     """A bias that each rank of a tensor axis adds is right while it is zero, and within rounding while it is small.
 
-    So from the second step on, such a weight is multiplied by a power of two. The reference gets it as it gets any weight.
+    So from the second step on, such a weight is multiplied by a power of two. The reference gets it too.
     """
 
     def __init__(self, run: PinnedRun) -> None:

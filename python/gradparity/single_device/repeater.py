@@ -27,12 +27,13 @@ class Repeater:
     @contextmanager
     def unseen(self, step: Step) -> Iterator[None]:
         buffers, generators = SharedBuffers(step.modules), Generators.take()
-        self._batches.is_repeating = True
+        self._batches.is_repeating, calls = True, len(step.trace.calls)
         try:
             with self._events.unrecorded(), self._batches.run.session.gradients_unwatched():
                 yield
         finally:
             self._batches.is_repeating = False
+            del step.trace.calls[calls:]
             buffers.undo()
             generators.restore()
 

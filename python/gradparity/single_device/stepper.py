@@ -119,6 +119,8 @@ class Stepper(Pin):
         if step is None or replay is None:
             return
         count, all_ranks = self._backwards, len(replay.pieces)
+        if self._setup:
+            self._setup.microbatches = count
         if count != len(replay.groups):
             if count and all_ranks % count == 0 and not self._batches.is_settled:
                 self._restarts.take_per_pass(all_ranks // count)
