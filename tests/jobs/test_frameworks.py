@@ -138,6 +138,11 @@ def test_a_resume_is_checked(tmp_path, first, second, bug):
         checked.passes("state data forward gradients update")
 
 
+def test_a_reference_with_more_ranks_may_pad_its_rows_less(tmp_path):
+    job, reference = (torchrun("hf_trainer.py", ranks, PYTHON) for ranks in (2, 4))
+    Checked(tmp_path, job, "--reference", shlex.join(reference), **framework_variables(FOLDER, "hf")).passes(ALL)
+
+
 def test_two_stages_of_zero_are_compared(tmp_path):
     job, reference = (torchrun(f"deepspeed_zero.py {stage} bf16", 2, PYTHON) for stage in (3, 2))
     checked = Checked(tmp_path, job, "--reference", shlex.join(reference), **framework_variables(FOLDER, "deepspeed"))

@@ -176,6 +176,7 @@ class RestoreBatches(Pin):
             self.matches = self._match({name: values for name, values in own.items() if not names_positions(name)})
         if self.matches is None:
             advice = "" if self.joins_from else ". If an axis splits the sequences, name it with --role AXIS=context"
+            advice += ". If the rows are padded, pad both runs' to one length" if self.regrouping else ""
             self.run.caveat("batches", _OTHER_BATCH + advice)
             return plan
         if gains_terms(own, self.matches):

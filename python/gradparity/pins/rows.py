@@ -58,7 +58,10 @@ def match_rows(inputs: dict[str, Tensor], unused: list[Origin]) -> list[Match] |
 def _same(own: dict[str, Tensor], origin: Origin, left: bool) -> bool:
     theirs = origin.joined.inputs
     pairs = [(values, theirs[name][origin.row]) for name, values in own.items() if name in theirs]
+    may_be_shorter = not left and _lacks_only_padding(own, origin)
     for mine, other in pairs:
+        if may_be_shorter and mine.ndim == other.ndim == 1:
+            other = other[: len(mine)]
         if mine.ndim != other.ndim or any(size < needed for size, needed in zip(mine.shape, other.shape, strict=True)):
             return False
         mine = overlap(mine, other.shape, left)
@@ -71,6 +74,13 @@ def _same(own: dict[str, Tensor], origin: Origin, left: bool) -> bool:
         elif not torch.equal(mine, other.to(mine.dtype)):
             return False
     return bool(pairs)
+
+
+def _lacks_only_padding(own: dict[str, Tensor], origin: Origin) -> bool:
+    """As in a smaller batch than the candidate's. Only a mask keeps the candidate's padding out of its outputs."""
+    theirs = origin.joined.inputs
+    masks = (name for name in own.keys() & theirs.keys() if name.endswith("attention_mask") and own[name].ndim == 1)
+    return any(theirs[name].ndim == 2 and not theirs[name][origin.row, len(own[name]) :].any() for name in masks)
 
 
 def gains_terms(inputs: dict[str, Tensor], matches: list[Match]) -> bool:
@@ -89,6 +99,7 @@ def as_in_the_candidate(inputs: dict[str, Tensor], matches: list[Match]) -> dict
     for row, match in enumerate(matches):
         for name in aligned.keys() & match.origin.joined.inputs.keys():
             own, other = aligned[name][row], match.origin.joined.inputs[name][match.origin.row]
+            other = other[: len(own)] if own.ndim == 1 else other
             if match.left and own.ndim:
                 own.copy_(
                     own.roll(
@@ -117,7 +128,7 @@ def positions_of(inputs: dict[str, Tensor], matches: list[Match]) -> list[range]
     if name not in theirs:
         return None
     length = inputs[name].shape[1]
-    lengths = [match.origin.joined.inputs[name].shape[1] for match in matches]
+    lengths = [min(length, match.origin.joined.inputs[name].shape[1]) for match in matches]
     return [
         range(length - own, length) if match.left else range(own) for match, own in zip(matches, lengths, strict=True)
     ]
