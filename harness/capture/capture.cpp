@@ -160,6 +160,12 @@ std::vector<Path> files_in(const Path& folder) {
   return files;
 }
 
+std::map<Index, std::vector<Path>> files_by_step(const Path& folder) {
+  std::map<Index, std::vector<Path>> files;
+  for (const Path& file : files_in(folder)) files[parse_name(file).value().first].push_back(file);
+  return files;
+}
+
 void check_replaceable(const Path& folder) {
   std::error_code error;
   if (!fs::exists(folder, error)) return;

@@ -44,6 +44,9 @@ inline Path pins_folder(const Path& capture) { return capture / "pins"; }
 // The files in a folder that are named as a capture's are; none if there is no such folder.
 std::vector<Path> files_in(const Path& folder);
 
+// The same, by the step that each one's name gives.
+std::map<Index, std::vector<Path>> files_by_step(const Path& folder);
+
 // Throws InputError unless `folder` is missing or holds capture files alone, so that replacing it loses nothing else.
 void check_replaceable(const Path& folder);
 

@@ -1,6 +1,6 @@
 gradparity_library(cli
   SOURCES bisect.cpp check.cpp check_reference.cpp cli11.cpp diff.cpp engine.cpp explain.cpp flags.cpp inspect.cpp
-          judging.cpp main.cpp record.cpp report.cpp runs.cpp sketch.cpp vary.cpp
+          judging.cpp main.cpp record.cpp report.cpp runs.cpp sketch.cpp vary.cpp watch.cpp
   LINK gradparity::bisect gradparity::report gradparity::diagnose gradparity::launch $<BUILD_INTERFACE:CLI11::CLI11>
   PCH cli)
 # Parsing a command line takes no time, but optimising CLI11's templates does.

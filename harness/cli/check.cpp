@@ -41,7 +41,8 @@ report::Run check_resume(Runs& runs, launch::Job job, const CheckOptions& option
             .captures = {{"reference", runs.kept_as("reference")}}};
   }
   const Capture saving = Capture::open(first.capture);
-  launch::Job second{"the resumed job", "candidate", {"sh", "-c", options.resume}, job.recording, job.timeout};
+  launch::Job second{"the resumed job", "candidate", options.other_command(), job.recording, job.timeout};
+  second.part = options.other_part();
   second.recording.start = 0;
   second.recording.resumes = saving.step(saving.steps().front())->first().run;
   const launch::RecordedRun resumed = runs.record(second);
@@ -81,15 +82,17 @@ int check(const CheckOptions& options, const Invocation& invocation) {
       targets.spare_capture(folder, "the baseline");
     job = launch::replaying(std::move(job), options.baseline);
   }
-  report::Run run = [&] {
-    Runs runs(options.out);
-    return runs.conclude([&] {
-      if (!options.resume.empty()) return check_resume(runs, job, options);
-      if (!options.baseline.empty()) return judged(runs, options.baseline, runs.record(job).capture, options);
-      return check_with_reference(runs, job, options);
-    });
-  }();
-  return publish_run(std::move(run), options, invocation, report::anonymous_command(invocation.user_command));
+  launch::Runner runner(options.out, "--out", sharing_for(job.command));
+  if (runner.follows()) return runner.follow({{job.part, job.command}, {kOther, options.other_command()}});
+  Runs runs(options.out, runner);
+  report::Run run = runs.conclude([&] {
+    if (!options.resume.empty()) return check_resume(runs, job, options);
+    if (!options.baseline.empty()) return judged(runs, options.baseline, runs.record(job).capture, options);
+    return check_with_reference(runs, job, options);
+  });
+  const int code = publish_run(std::move(run), options, invocation, name_of_job(invocation));
+  if (runner.nodes() != nullptr) runner.nodes()->conclude(code);
+  return code;
 }
 
 CLI::Option* add_command(CLI::App& command, const std::string& flag, std::string& text, const std::string& help) {

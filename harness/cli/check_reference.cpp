@@ -94,20 +94,23 @@ class Check {
 
   launch::Job reference_for(const launch::RecordedRun& recorded) const {
     const bool given = !options_.reference.empty();
-    const Strings command = given ? Strings{"sh", "-c", options_.reference}
-                                  : launch::as_one_process(job_.command, !recorded.device.empty());
-    return {"the reference",
-            name_of("reference"),
-            command,
-            {.every_module = job_.recording.every_module,
-             .shows_draws = job_.recording.shows_draws,
-             .other_command = given,
-             .own = job_.recording.own,
-             .names = job_.recording.names,
-             .candidate = recorded.capture,
-             .one_process = !given,
-             .device = recorded.device},
-            job_.timeout};
+    const Strings command =
+        given ? options_.other_command() : launch::as_one_process(job_.command, !recorded.device.empty());
+    launch::Job job{"the reference",
+                    name_of("reference"),
+                    command,
+                    {.every_module = job_.recording.every_module,
+                     .shows_draws = job_.recording.shows_draws,
+                     .one_gpu = job_.recording.one_gpu,
+                     .other_command = given,
+                     .own = job_.recording.own,
+                     .names = job_.recording.names,
+                     .candidate = recorded.capture,
+                     .one_process = !given,
+                     .device = recorded.device},
+                    job_.timeout};
+    job.part = given ? options_.other_part() : "";
+    return job;
   }
 
   Path record_reference(const Capture& candidate, const launch::RecordedRun& recorded,

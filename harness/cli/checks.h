@@ -5,10 +5,15 @@
 
 namespace gradparity::cli {
 
+inline const std::string kOther = "other";  // the part of --reference or --resume, beside the job's
+
 struct CheckOptions : JobOptions, JudgingOptions {
   std::string reference, baseline, resume, map;
   bool no_reference = false;
   Strings own;
+
+  Strings other_command() const { return {"sh", "-c", resume.empty() ? reference : resume}; }
+  std::string other_part() const { return launch::is_share_of_a_job(other_command()) ? kOther : ""; }
 };
 
 inline const std::string kFiner = "finer-";
@@ -17,7 +22,7 @@ inline const Strings kCaptures{"candidate", "reference", kFiner + "candidate", k
 // The runs of one check. They reach --out only at the end, so that each finds the same files there.
 class Runs {
  public:
-  explicit Runs(const Path& out);
+  Runs(Path out, launch::Runner& runner);
 
   launch::Runner& runner() { return runner_; }
   Path kept_as(const std::string& name) const { return out_ / name; }
@@ -33,7 +38,7 @@ class Runs {
   void keep() const;
 
   Path out_;
-  launch::Runner runner_;
+  launch::Runner& runner_;
   std::map<std::string, launch::RecordedRun> runs_;
 };
 

@@ -17,12 +17,13 @@ namespace gradparity::cli {
 struct Invocation {
   const Engine* engine = nullptr;
   Strings arguments;            // all but the program's name
-  Strings user_command;         // those after "--", in `check`, `record` and `bisect --vary`
+  Strings user_command;         // those after "--", in `check`, `watch`, `record` and `bisect --vary`
   std::function<int()> action;  // the chosen command: returns the exit code, or throws InputError or Unavailable
   bool git_bisect = false;
 };
 
 void add_check(CLI::App& app, Invocation& invocation);
+void add_watch(CLI::App& app, Invocation& invocation);
 void add_record(CLI::App& app, Invocation& invocation);
 void add_run(CLI::App& app, Invocation& invocation);
 void add_diff(CLI::App& app, Invocation& invocation);
@@ -73,12 +74,12 @@ std::string repeatable_command(const Invocation& invocation);
 // same arguments. Throws Unavailable, with what is missing and how to get it, where that cannot run.
 const Engine& engine_of(const Invocation& invocation);
 
-// What `check` and `record` share.
+// What `check`, `watch` and `record` share.
 struct JobOptions {
   std::optional<Index> steps;
   Index start = 0;
   std::string out;
-  bool sketch = false;
+  bool sketch = false, one_gpu = false;
   double timeout = 1800;
   Strings roles;  // each AXIS=ROLE
 
@@ -88,6 +89,13 @@ struct JobOptions {
 
 // All but --out.
 void add_job_flags(CLI::App& command, JobOptions& options);
+void add_role_flag(CLI::App& command, JobOptions& options);
+
+// Of --out, by a command that judges what it runs.
+launch::Sharing sharing_for(const Strings& user_command);
+
+// What a report calls the user's command.
+std::string name_of_job(const Invocation& invocation);
 
 // What the commands that judge captures share.
 struct JudgingOptions {
@@ -104,7 +112,10 @@ void add_judging_flags(CLI::App& command, JudgingOptions& options, Invocation& i
 // The run that a capture holds, with its judgement.
 report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgement);
 
-// Writes the reports of one run, and returns the exit code. Without a name, it has its capture's.
+// Without a name, it has its capture's.
+report::Report report_of(report::Run run, const Invocation& invocation, const std::string& name);
+
+// Writes the reports of one run, and returns the exit code.
 int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation,
                 const std::string& name = "");
 

@@ -169,7 +169,7 @@ launch::Job JobOptions::job(const Invocation& invocation) const {
     throw InputError("{0} needs your command after --, as in `gradparity {0} -- torchrun --nproc-per-node 2 train.py`",
                      invocation.arguments.at(0));
   }
-  launch::Recording recording{.start = start, .steps = steps, .sketch = sketch};
+  launch::Recording recording{.start = start, .steps = steps, .sketch = sketch, .one_gpu = one_gpu};
   for (const std::string& given : roles) {
     const std::size_t equals = given.rfind('=');
     const std::string role = equals == std::string::npos ? "" : given.substr(equals + 1);
@@ -182,7 +182,23 @@ launch::Job JobOptions::job(const Invocation& invocation) const {
   Strings command = invocation.user_command;
   if (matches("?*=*", command[0]) && command[0].find('/') > command[0].find('='))
     command.insert(command.begin(), "env");
-  return {"the job", "candidate", std::move(command), std::move(recording), timeout};
+  return {.name = "the job",
+          .capture_name = "candidate",
+          .command = std::move(command),
+          .recording = std::move(recording),
+          .timeout = timeout,
+          .part = "job"};
+}
+
+launch::Sharing sharing_for(const Strings& user_command) {
+  return launch::is_share_of_a_job(user_command) ? launch::Sharing::with_a_leader : launch::Sharing::alone;
+}
+
+std::string name_of_job(const Invocation& invocation) { return report::anonymous_command(invocation.user_command); }
+
+void add_role_flag(CLI::App& command, JobOptions& options) {
+  add_repeated(command, "--role", options.roles, "What an axis of the job splits, where nothing shows it")
+      ->type_name("AXIS=ROLE");
 }
 
 void add_job_flags(CLI::App& command, JobOptions& options) {
@@ -193,8 +209,8 @@ void add_job_flags(CLI::App& command, JobOptions& options) {
   add_count(command, "--steps", take_steps, "Record so many steps (default: two, or until the weights have moved)");
   add_count(command, "--start", [&options](Index step) { options.start = step; }, "Let so many steps pass first");
   command.add_flag("--sketch", options.sketch, "Keep sketches, as is done anyway past 1 GiB");
-  add_repeated(command, "--role", options.roles, "What an axis of the job splits, where nothing shows it")
-      ->type_name("AXIS=ROLE");
+  command.add_flag("--one-gpu", options.one_gpu, "Put all ranks on the first GPU, over NCCL");
+  add_role_flag(command, options);
   add_seconds(command, "--timeout", options.timeout, "How long one run of the job may take");
 }
 

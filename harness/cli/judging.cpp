@@ -41,12 +41,16 @@ report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgemen
           .judgement = std::move(judgement)};
 }
 
+report::Report report_of(report::Run run, const Invocation& invocation, const std::string& name) {
+  return {.name = name.empty() ? run.captures["candidate"] : name,
+          .verdict = run.judgement.verdict,
+          .runs = {std::move(run)},
+          .versions = report::base_versions(),
+          .command = repeatable_command(invocation)};
+}
+
 int publish_run(report::Run run, const JudgingOptions& options, const Invocation& invocation, const std::string& name) {
-  const report::Report result{.name = name.empty() ? run.captures["candidate"] : name,
-                              .verdict = run.judgement.verdict,
-                              .runs = {std::move(run)},
-                              .versions = report::base_versions(),
-                              .command = repeatable_command(invocation)};
+  const report::Report result = report_of(std::move(run), invocation, name);
   report::publish(result, options.outputs);
   return report::exit_code(result.verdict);
 }

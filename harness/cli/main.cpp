@@ -16,6 +16,7 @@ constexpr const char* kExitCodes = "Exit: 0 parity, 1 divergence, 2 bad usage or
 
 void add_commands(CLI::App& app, Invocation& invocation) {
   add_check(app, invocation);
+  add_watch(app, invocation);
   add_record(app, invocation);
   add_run(app, invocation);
   add_diff(app, invocation);
@@ -52,8 +53,8 @@ void refuse_extras(const CLI::App& app) {
   }
   if (extra == extras.end()) return;
   const std::string& name = chosen[0]->get_name();
-  const std::string remedy =
-      name == "check" || name == "record" ? "put -- before your command" : "see gradparity " + name + " --help";
+  const std::string remedy = matches_any({"check", "watch", "record"}, name) ? "put -- before your command"
+                                                                             : "see gradparity " + name + " --help";
   if (!extra->starts_with('-')) throw InputError("unexpected argument \"{}\"; {}", *extra, remedy);
   for (const CLI::Option* option : chosen[0]->get_options()) {
     for (const std::string& flag : option->get_lnames()) valid.push_back("--" + flag);
@@ -73,7 +74,7 @@ int parse_and_run(Invocation& invocation) {
   // Known before parsing, since a usage error must not mark a commit as bad either.
   invocation.git_bisect = std::find(own.begin(), dashes, "--git-bisect") != dashes;
   // A user's command never passes through CLI11, which would take some of its arguments apart.
-  if (dashes != own.end() && (own[0] == "bisect" || own[0] == "check" || own[0] == "record")) {
+  if (dashes != own.end() && matches_any({"bisect", "check", "watch", "record"}, own[0])) {
     invocation.user_command.assign(dashes + 1, own.end());
     own.erase(dashes, own.end());
   }

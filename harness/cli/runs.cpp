@@ -3,7 +3,7 @@
 
 namespace gradparity::cli {
 
-Runs::Runs(const Path& out) : out_(out), runner_(out, "--out", launch::Sharing::alone) {
+Runs::Runs(Path out, launch::Runner& runner) : out_(std::move(out)), runner_(runner) {
   for (const std::string& name : kCaptures) launch::check_is_ours(out_ / name);
   for (const std::string& name : kCaptures) launch::remove_kept_run(out_ / name);
 }

@@ -20,18 +20,7 @@ bool has_sketches(const Capture* capture) {
 
 // Throws InputError for a pattern that fits no key of these captures.
 Overrides checked_overrides(const std::vector<const Capture*>& captures, const std::vector<Override>& list) {
-  std::set<std::string> keys;
-  for (const Capture* capture : captures) {
-    for (Index number : list.empty() ? std::vector<Index>{} : capture->steps()) {
-      const auto step = capture->step(number);
-      if (step->first().recorded_by == capture::kLauncher) keys.merge(decision::keys_of_pin_audits());
-      keys.insert(step->keys().begin(), step->keys().end());
-      for (const std::string& key : step->contributed()) keys.insert({key, evidence::balance_key(key)});
-      for (const capture::Record& record : step->records())
-        std::ranges::transform(record.audits, std::inserter(keys, keys.end()), decision::key_of_audit);
-    }
-  }
-  return {list, keys};
+  return {list, list.empty() ? std::set<std::string>{} : decision::overridable_keys(captures)};
 }
 
 // A run that left no whole capture has one that says why.

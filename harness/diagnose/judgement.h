@@ -89,6 +89,14 @@ struct Override {
   Index matched = 0;  // keys
 };
 
+// Some sampled steps of a watched run.
+struct Sample {
+  Index first_step = 0, last_step = 0;
+  Index steps = 0;  // that were sampled, from the first to the last
+  // By stage, the largest error as a multiple of its bound; infinite for a finding that no bound measures.
+  std::map<std::string, double> of_bound;
+};
+
 struct NoVerdict {
   Reason code;
   std::string text;
@@ -109,6 +117,7 @@ struct Judgement {
   std::vector<Override> overrides;
   std::vector<TensorResult> tensors;  // step by step, in the order of the stages
   std::vector<StepScalars> steps;
+  std::vector<Sample> samples;  // of a watched run, whose `tensors` and `steps` are those of one sample
   Strings notes;
   Strings warnings;     // of what may be wrong though the verdict does not rest on it
   Strings differences;  // between two commands, before either was given anything of the other's

@@ -6,14 +6,10 @@
 #include "harness/core/error.h"
 
 namespace gradparity::diagnose {
-namespace {
 
-// A pattern without a kind speaks of every kind of key with that name.
 bool fits(const std::string& pattern, const std::string& key) {
   return matches(pattern, key) || (pattern.find('/') == std::string::npos && matches(pattern, capture::name_in(key)));
 }
-
-}  // namespace
 
 Overrides::Overrides(std::vector<Override> list, const std::set<std::string>& keys) : list_(std::move(list)) {
   for (Override& item : list_) {

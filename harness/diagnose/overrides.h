@@ -7,6 +7,9 @@
 
 namespace gradparity::diagnose {
 
+// A pattern without a kind speaks of every kind of key with that name.
+bool fits(const std::string& pattern, const std::string& key);
+
 class Overrides {
  public:
   Overrides() = default;

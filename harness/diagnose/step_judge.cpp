@@ -201,6 +201,8 @@ Doubt StepJudge::doubt_about_run() {
                     "no gradient could be compared: each is zero, lost in rounding, left out, or from a "
                     "step that a loss scaler skipped"});
     }
+  } else if (result_.power && setup_.is_sample) {
+    return doubt_;
   } else if (result_.power) {
     doubts = {doubt_, candidate_.ended_early("run", candidate_), candidate_.idle_optimizer()};
   } else {

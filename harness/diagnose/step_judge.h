@@ -11,7 +11,8 @@ class StepJudge {
  public:
   struct Setup {
     bool has_reference = false, has_truth = false, has_repeat = false;
-    bool sketched = false;  // some run has sketches, which compare only with sketches
+    bool sketched = false;   // some run has sketches, which compare only with sketches
+    bool is_sample = false;  // of a longer run, in whose other steps an optimizer may step or a gradient show
     Overrides overrides;
   };
 

@@ -19,9 +19,7 @@
 #include "harness/isolation/protection.h"
 
 namespace gradparity::isolation {
-namespace {
 
-// Sends the signal to all descendants of this process, parents first. Orphans are among them if it is a subreaper.
 void signal_descendants(int signal) {
   std::multimap<int, int> children;
   std::error_code error;
@@ -43,6 +41,8 @@ void signal_descendants(int signal) {
     }
   }
 }
+
+namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;

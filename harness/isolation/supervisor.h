@@ -12,6 +12,9 @@ namespace gradparity::isolation {
 // How long a job's processes have between SIGTERM and SIGKILL.
 inline constexpr std::chrono::seconds kGrace{5};
 
+// Sends the signal to all descendants of this process, parents first. Orphans are among them if it is a subreaper.
+void signal_descendants(int signal);
+
 // Whether the program was started as a supervisor; protection.h gives the arguments.
 bool is_supervisor(const Strings& arguments);
 

@@ -1,4 +1,4 @@
-// Runs a program of ours. A user's command goes through a Runner.
+// Runs a program. A user's command goes through a Runner, unless it is to leave its real files, as under `watch`.
 #pragma once
 
 #include <functional>
@@ -22,5 +22,14 @@ struct Ending {
 
 // Runs the child to its end, in a session of its own. Throws InputError if it cannot be started.
 Ending run_child(const Child& child);
+
+struct Exit {
+  int code = 0;  // as a shell gives it
+  bool was_stopped = false;
+};
+
+// Runs the child as a shell would, on our streams and with the signals that we get. It outlives this process if that is
+// killed. `must_stop` may not throw, and ends all of the child's processes. Throws InputError if it cannot be started.
+Exit run_in_the_open(const Child& child, bool prints_to_errors);
 
 }  // namespace gradparity::launch

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <ranges>
 #include <sstream>
+#include <sys/utsname.h>
 
 #include "harness/capture/capture.h"
 #include "harness/core/error.h"
@@ -16,6 +17,12 @@ namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 Path own_program() { return fs::read_symlink("/proc/self/exe"); }
+
+std::string host_name() {
+  utsname names{};
+  uname(&names);
+  return names.nodename;
+}
 
 // In a wheel, and else in an installation or a build tree.
 Path find_startup() {
@@ -75,6 +82,7 @@ Json settings_of(const Recording& recording, const Path& work, const Path& captu
           {"every_module", recording.every_module},
           {"shows_draws", recording.shows_draws},
           {"roles", recording.roles},
+          {"one_gpu", recording.one_gpu},
           {"saves_pins", recording.saves_pins},
           {"layout", recording.layout},
           {"candidate", recording.candidate ? Json(recording.candidate->string()) : Json()},
@@ -142,7 +150,9 @@ class Watch {
       if (status.contains("layout")) result.layout = status["layout"];
       result.has_unexplained_axis |= status.contains("unexplained");
       if (status.value("bad_input", false)) throw InputError("{}", status["text"].get<std::string>());
-      if (status.contains("device")) result.device = status["device"];
+      // A reference runs on this node, where the first rank's GPU may be somebody else's.
+      if (status.contains("device") && (result.device.empty() || status["host"] == host_name()))
+        result.device = status["device"];
     }
     return result;
   }
@@ -209,15 +219,13 @@ RecordedRun record_once(Runner& runner, const Job& job) {
     for (const Path& folder : {work / "status", capture, work / "pins"}) fs::create_directory(folder);
   };
   write_file(work / "job.json", {dump(settings_of(job.recording, work, capture))});
-  const char* path = std::getenv("PYTHONPATH");
-  const std::string inherited = path != nullptr && *path != '\0' ? std::string(":") + path : "";
   Watch watch(job, work / "status");
   Command command{.arguments = job.command, .prepare = prepare, .progress = [&] { return watch.progress(); }};
   if (const auto& resumes = job.recording.resumes) command.files = resumes->empty() ? Files::kept : Files::of_the_last;
   command.own_folders = job.own_folders;
-  command.environment = {{"GRADPARITY_JOB", work / "job.json"},
-                         {"PYTHONUNBUFFERED", "1"},
-                         {"PYTHONPATH", find_startup().string() + inherited}};
+  command.part = job.part;
+  command.environment = {
+      {"GRADPARITY_JOB", work / "job.json"}, {"PYTHONUNBUFFERED", "1"}, {"PYTHONPATH", python_path()}};
   command.environment.insert(job.environment.begin(), job.environment.end());
   if (!job.is_quiet) say(fmt::format("starting {}", job.name));
   RecordedRun outcome = watch.outcome(runner.run(command));
@@ -227,6 +235,11 @@ RecordedRun record_once(Runner& runner, const Job& job) {
 }
 
 }  // namespace
+
+std::string python_path() {
+  const char* path = std::getenv("PYTHONPATH");
+  return find_startup().string() + (path != nullptr && *path != '\0' ? std::string(":") + path : "");
+}
 
 RecordedRun record_job(Runner& runner, Job job) {
   RecordedRun outcome = record_once(runner, job);

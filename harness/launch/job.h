@@ -16,6 +16,7 @@ struct Recording {
   bool every_module = false;                 // and not the blocks alone
   bool shows_draws = false;                  // kernels that draw random numbers of their own give way to others
   std::map<std::string, std::string> roles;  // by the name of the axis
+  bool one_gpu = false;                      // all ranks take the same
   bool saves_pins = false;                   // a reference will follow
   Json layout;                               // the axes and the shards' places, where a reference has inferred them
   bool other_command = false;                // than that of the run which it is compared with, perhaps
@@ -41,7 +42,8 @@ struct Job {
   double timeout = 0;
   bool is_quiet = false;  // it says nothing of its progress
   std::map<std::string, std::string> environment;
-  std::vector<Path> own_folders;  // as a Command has them
+  std::vector<Path> own_folders;  // these two as a Command has them
+  std::string part;
 };
 
 struct RecordedRun {
@@ -60,6 +62,9 @@ struct RecordedRun {
 // user's to be damaged.
 RecordedRun record_job(Runner& runner, Job job);
 
+// The PYTHONPATH by which a command's Python processes start the recorder.
+std::string python_path();
+
 // The job as it replays the capture in that folder. Throws InputError if that is damaged.
 Job replaying(Job job, const Path& baseline);
 
@@ -69,8 +74,8 @@ Json read_name_map(const Path& file);
 // Prints the end of a job's output, on standard error.
 void show_output(const Job& job, const RecordedRun& outcome);
 
-// Changes what mpirun, deepspeed or accelerate is asked for. torchrun, and a script that starts its own ranks, are told
-// from within.
+// Changes what srun, mpirun, deepspeed or accelerate is asked for. torchrun, and a script that starts its own ranks,
+// are told from within.
 Strings as_one_process(Strings command, bool has_gpu);
 
 }  // namespace gradparity::launch

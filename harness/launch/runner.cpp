@@ -54,14 +54,16 @@ Runner::Runner(const Path& folder, std::string_view flag, Sharing sharing) {
   try {
     fs::create_directories(folder);
     scratch_.emplace(fs::canonical(folder) / ".gradparity-scratch");
-    if (!scratch_->claim(sharing == Sharing::with_other_nodes)) {
+    if (sharing == Sharing::with_a_leader) {
+      nodes_.emplace(*scratch_);
+    } else if (!scratch_->claim(sharing == Sharing::with_other_nodes)) {
       throw InputError("{} {}: another run of gradparity is using it; wait for that to end, or name another folder",
                        flag, folder.string());
     }
     std::string name = scratch_->path() + "/XXXXXX";
     if (mkdtemp(name.data()) == nullptr) isolation::fail(errno);
     work_ = name;
-    views_ = sharing == Sharing::alone ? work_ : Path(scratch_->path());
+    views_ = sharing == Sharing::with_other_nodes ? Path(scratch_->path()) : work_;
   } catch (const std::system_error& error) {
     throw InputError("{} {}: {}; name a folder that can be written, on a file system with locks", flag, folder.string(),
                      error.code().message());
@@ -78,6 +80,32 @@ Result Runner::run(const Command& command) {
   }
 }
 
+int Runner::follow(const std::map<std::string, Strings>& commands) {
+  say("another node leads this job, and will give the verdict");
+  const auto progress = [&] {
+    return nodes_->is_stopped() || nodes_->is_leader_gone() ? Progress::given_up : Progress::running;
+  };
+  while (const auto start = nodes_->next(is_interrupted)) {
+    const Result result = run({.arguments = commands.at(start->part),
+                               .environment = start->environment,
+                               .progress = progress,
+                               .view = start->view});
+    if (!result.refusal.empty()) say("this node's share was stopped: " + result.refusal);
+    if (!result.problem.empty() && result.problem != "stopped") {
+      const std::size_t shown = std::min<std::size_t>(result.output.size(), 2000);
+      say(fmt::format("this node's share ended ({}): {}", result.problem,
+                      result.output.substr(result.output.size() - shown)));
+    }
+  }
+  return exit_code_of_leader();
+}
+
+int Runner::exit_code_of_leader() {
+  while (!nodes_->is_leader_gone() && nodes_->next(is_interrupted)) continue;
+  if (const auto code = nodes_->exit_code()) return *code;
+  throw Unavailable("the leading node gave no verdict; see its output, and that all nodes share --out");
+}
+
 Runner::Start Runner::start(const Command& command, const Strings& copied) {
   if (command.prepare) command.prepare();
   const isolation::Mailbox mailbox(work_ / fmt::format("mailbox-{}", ++starts_));
@@ -86,7 +114,10 @@ Runner::Start Runner::start(const Command& command, const Strings& copied) {
   for (const Path& folder : command.own_folders) own.push_back(fs::canonical(folder));
   mailbox.send(Message::launcher, std::to_string(getpid()));
   mailbox.send(Message::scratch, scratch_->path());
-  const Path view = command.files == Files::of_the_last ? kept_view_ : views_ / fmt::format("view-{}", starts_);
+  Path view = command.files == Files::of_the_last ? kept_view_ : views_ / fmt::format("view-{}", starts_);
+  if (follows()) view = command.view;
+  const bool is_followed = nodes_ && nodes_->leads() && !command.part.empty();
+  if (is_followed) nodes_->announce({command.part, command.environment, view});
   if (command.files == Files::kept) kept_.emplace(kept_view_ = view);
   mailbox.send(Message::view, view.native());
   mailbox.send_list(Message::own_folders, own);
@@ -116,6 +147,7 @@ Runner::Start Runner::start(const Command& command, const Strings& copied) {
                     command.arguments.at(0)};
   arguments.insert(arguments.end(), command.arguments.begin(), command.arguments.end());
   static_cast<Ending&>(ended.result) = run_child({arguments, command.environment, must_stop});
+  if (is_followed) nodes_->stop();
 
   if (error) std::rethrow_exception(error);
   if (!stopped) read_mail();

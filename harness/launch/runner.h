@@ -4,6 +4,7 @@
 #include "harness/core/files.h"
 #include "harness/isolation/stores.h"
 #include "harness/launch/child.h"
+#include "harness/launch/nodes.h"
 
 namespace gradparity::launch {
 
@@ -19,6 +20,8 @@ struct Command {
   std::function<void()> prepare;       // before each start: it starts again if it changes a large file in place
   std::function<Progress()> progress;  // asked while it runs
   Files files = Files::thrown_away;
+  std::string part;  // by which other nodes know which command of their own to run beside it; empty for none
+  Path view;         // the leader's, in a follower
 };
 
 struct Result : Ending {
@@ -26,8 +29,8 @@ struct Result : Ending {
   std::string protection;  // "private_view" or "diverted"; empty if there was a refusal
 };
 
-// Who else may use a folder meanwhile. The nodes of one job each run `record` on the same.
-enum class Sharing { alone, with_other_nodes };
+// Who else may use a folder meanwhile. The nodes of one job each run `record` on the same, or follow a leader.
+enum class Sharing { alone, with_other_nodes, with_a_leader };
 
 class Runner {
  public:
@@ -39,6 +42,16 @@ class Runner {
   const Path& work() const { return work_; }
   const isolation::ScratchFolder& scratch() const { return *scratch_; }
 
+  // Null unless the folder is shared with a leader, which this may be.
+  Nodes* nodes() { return nodes_ ? &*nodes_ : nullptr; }
+  bool follows() const { return nodes_ && !nodes_->leads(); }
+
+  // Runs this node's command for each part that the leader starts. Returns the leader's exit code.
+  int follow(const std::map<std::string, Strings>& commands);
+
+  // Waits for the leader to end, and returns its exit code. Throws Unavailable if it has left none.
+  int exit_code_of_leader();
+
   // When it returns, no process of the command is left. Throws InputError if it cannot be started.
   Result run(const Command& command);
 
@@ -47,6 +60,7 @@ class Runner {
   Start start(const Command& command, const Strings& copied);
 
   std::optional<isolation::ScratchFolder> scratch_;
+  std::optional<Nodes> nodes_;
   Path work_, views_, kept_view_;
   std::optional<isolation::Stores> kept_;  // which a supervisor removes only if it is the last to hold them
   int starts_ = 0;

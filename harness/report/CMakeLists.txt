@@ -5,7 +5,7 @@ gradparity_library(report
 
 # The version and the page's template are compiled in, so that the program needs no file beside it.
 set(page "")
-foreach(name page.html page.css charts.js mesh.js page.js)
+foreach(name page.html page.css charts.js mesh.js samples.js page.js)
   set(source ${PROJECT_SOURCE_DIR}/reports/template/${name})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
   file(READ ${source} text)

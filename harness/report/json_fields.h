@@ -86,6 +86,13 @@ void each_field(Is<diagnose::StepScalars> auto& step, auto&& field) {
   field("balance_factor", step.balance_factor, if_set);
 }
 
+void each_field(Is<diagnose::Sample> auto& sample, auto&& field) {
+  field("first_step", sample.first_step, required);
+  field("last_step", sample.last_step, required);
+  field("steps", sample.steps, required);
+  field("of_bound", sample.of_bound, written);
+}
+
 void each_field(Is<diagnose::Unchecked> auto& unchecked, auto&& field) {
   field("stage", unchecked.stage, required);
   field("reason", unchecked.reason, required);
@@ -138,6 +145,7 @@ void each_field(Is<Run> auto& run, auto&& field) {
   field("optimizer_bytes", run.optimizer_bytes, if_set);
   field("captures", run.captures, if_set);
   field("protection", run.protection, if_set);
+  field("samples", judgement.samples, if_set);
   field("steps", judgement.steps, written);
   field("tensors", judgement.tensors, written);
 }

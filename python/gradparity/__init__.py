@@ -11,6 +11,7 @@ from .capture.layout import Block, Split
 from .errors import GradparityError, InputError, RecordingError
 from .judge import ParityError, assert_parity, check, diff, inspect
 from .judge.report import Finding, Power, Report, Run, TensorResult
+from .releases import check_pytorch
 
 if TYPE_CHECKING:
     from .recording import Recording, record
@@ -45,4 +46,5 @@ _NEED_TORCH = {"record": "recording", "Recording": "recording", "replay": "repla
 def __getattr__(name: str) -> Any:
     if name not in _NEED_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_pytorch()
     return getattr(import_module(f".{_NEED_TORCH[name]}", __name__), name)

@@ -173,6 +173,7 @@ function show(index) {
   document.getElementById("run").replaceChildren(html("div", {},
     report.runs.length > 1 ? section(`Below: ${run.layout} in ${run.precision}`,
       html("p", { class: "muted" }, "Choose a cell of the grid to see another run."), facts(run)) : null,
+    run.samples ? section("Distance from the bound, over the steps", sampleChart(run.samples)) : null,
     run.places.length > 1 && run.places.every((place) => place.length === run.mesh.length) ? mesh(run) : null,
     run.tensors.length ? charts(run) : null,
     run.findings.length ? collectives(run.findings[0]) : null,

@@ -37,8 +37,8 @@ def framework_variables(folder, script):
 
 
 class Checked:
-    def __init__(self, folder, command, *flags, within=(), **variables):
-        line = [*within, os.environ["GRADPARITY_PROGRAM"], "check", "--json", "-", *flags, "--", *command]
+    def __init__(self, folder, command, *flags, within=(), verb="check", **variables):
+        line = [*within, os.environ["GRADPARITY_PROGRAM"], verb, "--json", "-", *flags, "--", *command]
         done = subprocess.run(
             line, cwd=folder, env=environment(**variables), capture_output=True, text=True, timeout=900
         )

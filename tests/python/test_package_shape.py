@@ -9,8 +9,8 @@ from launch import ROOT, python
 
 PACKAGE = ROOT / "python" / "gradparity"
 # Each imports only from those before it.
-LAYERS = """errors patching program registry judge capture model routing recording pins audits single_device
-    replaying launching adapters"""
+LAYERS = """errors releases patching program registry judge capture model routing recording pins audits single_device
+    replaying launching watching adapters"""
 
 
 def imports_of(path):
@@ -64,7 +64,8 @@ def test_a_recording_imports_no_third_party_framework(tmp_path):
 
 
 def test_the_judge_and_the_launcher_s_start_need_no_pytorch():
-    done = python("-c", "import sys, gradparity.judge, gradparity.launching.boot; sys.exit('torch' in sys.modules)")
+    ask = "sys.exit('torch' in sys.modules)"
+    done = python("-c", "import sys, gradparity.judge, gradparity.launching.boot, gradparity.watching.boot; " + ask)
     assert done.returncode == 0, done.stderr
 
 

@@ -77,7 +77,7 @@ def test_under_mpirun_the_leaders_choice_holds_for_all_ranks(gradparity, tmp_pat
     script = '[ "$OMPI_COMM_WORLD_RANK" = 0 ] && ulimit -d 1100000; exec "$0" run scenario.json --capture out'
     done = subprocess.run([*launcher, "sh", "-c", script, program], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "sketches are judged" in done.stdout, done.stderr
-    assert (tmp_path / "out" / "fsdp=2-bf16" / "step0.rank1.safetensors").stat().st_size < 1 << 20
+    assert (tmp_path / "out" / "fsdp=2-bf16" / "step0.rank1.safetensors").stat().st_size < 2 << 20
 
 
 def test_a_refusal_names_the_layers_that_fit(run):

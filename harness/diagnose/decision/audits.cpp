@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "harness/diagnose/decision/root_cause.h"
+#include "harness/diagnose/evidence/balance.h"
 
 namespace gradparity::diagnose::decision {
 namespace {
@@ -80,8 +81,21 @@ void add_sum(Finding sum, const Capture& candidate, Judgement& judgement) {
 
 std::string key_of_audit(const Audit& audit) { return "audit/" + audit.code; }
 
-std::set<std::string> keys_of_pin_audits() {
-  return {"audit/weights", "audit/batches", "audit/rng", "audit/settings", "audit/copies", "audit/loss", "audit/sums"};
+std::set<std::string> overridable_keys(const std::vector<const Capture*>& captures) {
+  static const Strings kOfPins{"weights", "batches", "rng", "settings", "copies", "loss", "sums"};
+  std::set<std::string> keys;
+  for (const Capture* capture : captures) {
+    for (Index number : capture->steps()) {
+      const auto step = capture->step(number);
+      for (const std::string& code : step->first().recorded_by == capture::kLauncher ? kOfPins : Strings{})
+        keys.insert(key_of_audit({.code = code}));
+      keys.insert(step->keys().begin(), step->keys().end());
+      for (const std::string& key : step->contributed()) keys.insert({key, evidence::balance_key(key)});
+      for (const capture::Record& record : step->records())
+        std::ranges::transform(record.audits, std::inserter(keys, keys.end()), key_of_audit);
+    }
+  }
+  return keys;
 }
 
 void add_audits(const Capture& candidate, const Capture* reference, const Overrides& overrides, Judgement& judgement) {

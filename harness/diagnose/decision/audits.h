@@ -9,8 +9,8 @@ namespace gradparity::diagnose::decision {
 // As "audit/rng", for --ignore.
 std::string key_of_audit(const capture::Audit& audit);
 
-// These may be ignored before any reference has run, and whether or not it finds something.
-std::set<std::string> keys_of_pin_audits();
+// All that a --bound or an --ignore may name. An audit of the pins is among them before any reference has run.
+std::set<std::string> overridable_keys(const std::vector<const capture::Capture*>& captures);
 
 // Adds the warnings and the findings of the candidate, and of a reference that was made for it, which may be null.
 void add_audits(const capture::Capture& candidate, const capture::Capture* reference, const Overrides& overrides,

@@ -171,6 +171,11 @@ std::vector<Finding> find_causes(const Evidence& evidence, const Coverage& cover
     for (Found& one : result.found) findings.push_back(std::move(one.finding));
     if (evidence.runs.reference || stage >= Stage::gradients) break;
   }
+  // Replicas that are apart when a later step begins are what the same fault has left of the steps before it.
+  const auto is_aftermath = [](const Finding& one) {
+    return one.cause == Cause::unexplained && one.stage == Stage::state;
+  };
+  if (pairing == Pairing::alone) std::ranges::stable_partition(findings, std::not_fn(is_aftermath));
   return findings;
 }
 

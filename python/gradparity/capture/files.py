@@ -53,8 +53,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
     return header, stored, LENGTH_BYTES + size
 
 
-def new_run_id(world_size: int) -> str:
-    """A string that the ranks of this recording share.
+def new_run_id(world_size: int, name: str = "") -> str:
+    """A string that the ranks of this recording share. Without a `name`, they must begin theirs in one order.
 
     The first rank to arrive leaves it in the rendezvous store. That is no collective, and waits for no other rank.
     """
@@ -62,7 +62,7 @@ def new_run_id(world_size: int) -> str:
     if world_size == 1:
         return proposal
     # torchrun keeps its store when it restarts the workers.
-    key = f"gradparity/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_distributed_runs)}"
+    key = f"gradparity/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name or next(_distributed_runs)}"
     if dist.get_backend() == "mpi":  # which has no store, but a launcher that names the job
         job = [os.environ.get(name, "") for name in ("PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")]
         return uuid.uuid5(uuid.NAMESPACE_OID, "/".join([*job, key])).hex

@@ -64,6 +64,7 @@ def check(
     steps: int | None = None,
     start: int = 0,
     sketch: bool = False,
+    one_gpu: bool = False,
     timeout: float | None = None,
     out: PathLike | None = None,
     bounds: Mapping[str, float] | None = None,
@@ -84,7 +85,7 @@ def check(
         for flag, value in (("steps", steps), ("start", start), ("timeout", timeout))
         if value is not None
     ]
-    flags += ["--sketch"] * sketch + ["--no-reference"] * (reference is False)
+    flags += ["--sketch"] * sketch + ["--one-gpu"] * one_gpu + ["--no-reference"] * (reference is False)
     flags += [f"--role={axis}={role}" for axis, role in (roles or {}).items()]
     for flag, words in (("reference", reference), ("resume", resume)):
         flags += [] if words is None or isinstance(words, bool) else [f"--{flag}={shlex.join(str(w) for w in words)}"]

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import BadFileError, brief
 from ..patching import Patches, when_imported
+from ..releases import check_pytorch
 from . import trackers
 from .job import Job
-from .one_device import show_only
+from .no_graphs import run_without_graphs
+from .one_device import share_one, show_only
 from .one_process import start_one
 from .saves import Saves
 
@@ -44,6 +46,9 @@ class _Process:
             when_imported(
                 "torch.nn.functional", lambda f: self._wrap(f, "scaled_dot_product_attention", _plain_attention)
             )
+        run_without_graphs()
+        if job.one_gpu:
+            share_one()
         show_only(job.device)
         if job.one_process:
             start_one(job.device, lambda why: job.stop("failed", text=why))
@@ -93,6 +98,7 @@ class _Process:
         return self._run
 
     def _new_run(self) -> "Run":
+        check_pytorch()
         from .baseline_runs import BaselineRun, LaterRun
         from .job_run import JobRun
         from .layout_run import LayoutRun

@@ -24,8 +24,14 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 class Finder:
     """Calls `found(model, called)` once. `called` is the part of the model whose call is the forward pass."""
 
-    def __init__(self, found: Callable[[nn.Module, nn.Module], None], failed: Callable[[Exception], None]) -> None:
-        self._found, self._failed = found, failed
+    def __init__(
+        self,
+        found: Callable[[nn.Module, nn.Module], None],
+        failed: Callable[[Exception], None],
+        modules_around: Callable[[nn.Module], list[nn.Module]] = lambda _: all_modules(),
+    ) -> None:
+        """`modules_around(called)` lists the modules among which the model is looked for."""
+        self._found, self._failed, self._modules_around = found, failed, modules_around
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._patches = Patches()
         self._methods = Patches()
@@ -34,10 +40,25 @@ class Finder:
         self.called_early: set[int] = set()  # the ids of the modules that have run so far
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        self._optimizers.append(weakref.ref(optimizer))
+        is_first = not self._optimizers
+        self._optimizers = [*(each for each in self._optimizers if each() is not None), weakref.ref(optimizer)]
         self._holds_weights = None
-        if len(self._optimizers) == 1:
+        if is_first:
             self._guarded(self._watch)
+            for module, load in dormant().items():
+                when_imported(module, partial(self._ask_later, load))
+
+    def look_again(self) -> None:
+        """At the call that begins the next step."""
+        if self._done:
+            self._done = False
+            self.called_early.clear()
+            self._guarded(self._watch)
+
+    def stop(self) -> None:
+        self._done = True
+        self._patches.remove()
+        self._methods.remove()
 
     def separate_optimizers(self, model: nn.Module) -> list[Optimizer]:
         """Several that share out the model's parameters, or else none."""
@@ -60,8 +81,6 @@ class Finder:
         self._patches.wrap(nn.Module, "__call__", self._call)
         for adapter in active(Trainer):
             self._ask(adapter)
-        for module, load in dormant().items():
-            when_imported(module, partial(self._ask_later, load))
 
     def follow(self, module: nn.Module, name: str, call: Callable[..., Any]) -> None:
         """Has `call(method, again, args, kwargs, module)` make each direct call of that method, which no hook sees.
@@ -107,7 +126,7 @@ class Finder:
         trained = not held.keys().isdisjoint(map(id, called.parameters()))
         if not trained and self._holds_weights:
             return  # a second model, which only its optimizer's neglect keeps frozen
-        modules = all_modules()
+        modules = self._modules_around(called)
         self._holds_weights = any(id(tensor) in held for module in modules for tensor in module._parameters.values())
         if stages := first(adapter.stages_beside(called) for adapter in active(Trainer)):
             self._begin(as_one_model(stages), called)
@@ -118,9 +137,7 @@ class Finder:
 
     def _begin(self, model: nn.Module, called: nn.Module) -> None:
         if not self._done:
-            self._done = True
-            self._patches.remove()
-            self._methods.remove()
+            self.stop()
             self._found(model, called)
 
 

@@ -34,6 +34,7 @@ class Job:
     start: int
     steps: int | None = None  # None: until the weights have moved
     sketch: bool = False
+    one_gpu: bool = False  # all ranks take the same
     saves_pins: bool = False  # a reference will follow
     layout: dict[str, Any] | None = None  # as `by_hand` has inferred it
     candidate: str | None = None  # in a reference, the capture that it is for
@@ -67,8 +68,9 @@ class Job:
         self.stop("again", plan=asdict(replace(self.plan, **changes)))
 
     def tell(self, state: State, **fields: Any) -> None:
-        name = self.work / "status" / f"{os.uname().nodename}-{os.getpid()}"
-        Path(f"{name}.new").write_text(json.dumps({"state": state, "time": time.time(), **fields}))
+        host = os.uname().nodename
+        name = self.work / "status" / f"{host}-{os.getpid()}"
+        Path(f"{name}.new").write_text(json.dumps({"state": state, "time": time.time(), "host": host, **fields}))
         os.replace(f"{name}.new", f"{name}.json")
 
     def stop(self, state: State, **fields: Any) -> NoReturn:

@@ -1,21 +1,17 @@
 """The recording of the job itself: chooses its steps and their form, and saves the pins if a reference will follow."""
 
 import math
+import os
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from ..audits.copies import WatchCopies
 from ..audits.schedule import WatchSchedule
 from ..model import peers
-from ..model.masters import MasteredParameter
 from ..model.mesh import Mesh
 from ..model.modules import batch_norms
-from ..model.parameters import Parameter
 from ..model.sharded import ShardedModel
-from ..model.tensors import local_of
 from ..pins.batch_norm import SaveBatchNorms
 from ..pins.batches import SaveBatches
 from ..pins.companions import SaveCompanions
@@ -32,6 +28,7 @@ from ..pins.weights import SaveWeights
 from ..recording.calls import Invocation
 from ..recording.step import Step
 from . import ranks
+from .dummy_passes import Witness
 from .job import Job
 from .one_device import device_of
 from .run import LEAST_STEPS, Run
@@ -50,7 +47,7 @@ class JobRun(Run):
         self._is_zero: dict[str, bool] = {}  # by name: all that the backward passes have given it so far
         self._shown_by: int | None = None  # the step by which all gradients and optimizers had shown themselves
         self._most_steps = math.inf  # for whose weights the disk has room
-        self._witness: Parameter | None = None  # one that had a gradient after the last backward pass
+        self._witness = Witness([])
         self._setup = DescribeSetup(self) if job.other_command else None
         self.pins += filter(None, [self._setup])
         if job.saves_pins:
@@ -81,22 +78,24 @@ class JobRun(Run):
     def status(self) -> dict[str, Any]:
         mesh = self.session.mesh
         unexplained = {} if all(axis.is_explained for axis in mesh.axes) else {"unexplained": True}
-        return unexplained | (device_of(self.session.parameters[0].tensor) if mesh.rank == 0 else {})
+        is_first_on_node = mesh.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
+        return unexplained | (device_of(self.session.parameters[0].tensor) if is_first_on_node else {})
 
     def end_step(self, step: Step) -> dict[str, Any]:
         if step.mesh.size("data", "pipeline") > 1:
             names = batch_norms(step.modules)[:1]
             self.note(f"{name} normalises over each rank's own batch, which is taken as intended" for name in names)
+        if self.job.one_gpu and step.mesh.world_size > 1:
+            self.note(["--one-gpu gave every rank the LOCAL_RANK 0, so a script must go by RANK to share out its data"])
         return super().end_step(step)
 
     def end_backward(self) -> None:
         if self.index == 0:
-            plain = (p for p in self.session.parameters if not isinstance(p, MasteredParameter))
-            self._witness = next((parameter for parameter in plain if _has_gradient(parameter)), None)
+            self._witness = Witness(self.session.parameters)
 
     def before_model(self, invocation: Invocation) -> None:
         """A pass whose gradients are thrown away before the first step is a dummy, as one that measures memory."""
-        if self.index == 0 and self._witness is not None and not _has_gradient(self._witness):
+        if self.index == 0 and self._witness.has_lost_its_gradient():
             peers.announce(self.session.destination.run, "dummy", 0)
 
     def after_update(self) -> None:
@@ -165,11 +164,6 @@ class JobRun(Run):
     def _spare_steps(self, mesh: Mesh) -> int:
         """One more is compared as one joined batch, and lost if that cannot be done."""
         return self.job.saves_pins and mesh.size("data") > 1 and mesh.size("pipeline", "context") == 1
-
-
-def _has_gradient(parameter: Parameter) -> bool:
-    gradient: Tensor | None = parameter.raw_gradient()
-    return gradient is not None and (gradient.is_sparse or bool(local_of(gradient).any()))
 
 
 class _Sizes(NamedTuple):

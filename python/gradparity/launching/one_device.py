@@ -1,4 +1,4 @@
-"""Shows a reference one GPU: that of the job's first rank, and so never one that is somebody else's."""
+"""Shows a run one GPU, and never somebody else's: to a reference one of the job's, or to all ranks the same."""
 
 import os
 import sys
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
+_ALONE_ON_A_NODE = dict.fromkeys(("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"), "0")
+_ALONE_ON_A_NODE |= dict.fromkeys(("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"), "1")
 
 
 def device_of(tensor: Any) -> dict[str, str]:
@@ -21,3 +23,16 @@ def show_only(device: str | None, in_launcher: bool = False) -> None:
     words = [Path(word).name for word in sys.orig_argv[:4]]
     if device is not None and (in_launcher or not any(word.startswith("accelerate") for word in words)):
         os.environ[_VARIABLE] = device
+
+
+def share_one() -> None:
+    """NCCL refuses two ranks on one card, unless each seems to be alone on a node. They then talk over loopback."""
+    os.environ[_VARIABLE] = os.environ.get(_VARIABLE, "0").split(",")[0]
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
+    os.environ.update({name: value for name, value in _ALONE_ON_A_NODE.items() if name in os.environ})
+    _name_own_node()
+    os.register_at_fork(after_in_child=_name_own_node)
+
+
+def _name_own_node() -> None:
+    os.environ["NCCL_HOSTID"] = f"gradparity-{os.getpid()}"

@@ -49,6 +49,9 @@ def start_one(device: str | None, give_up: Callable[[str], None]) -> None:
 
 def _launch_one(device: str | None, launch: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     """torchrun, wherever in the command it is called, and what else builds on it."""
+    if config.max_nodes > 1:  # the others' meeting place is gone, and this node need not have been the first
+        config.rdzv_backend, config.rdzv_endpoint, config.rdzv_configs = "c10d", "localhost:0", {}
+        config.local_addr = "127.0.0.1"
     config.min_nodes = config.max_nodes = config.nproc_per_node = 1
     show_only(device, in_launcher=True)
     return launch(config, *args, **kwargs)

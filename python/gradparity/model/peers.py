@@ -49,5 +49,9 @@ def announced(run: str, topic: str) -> int | None:
         return None
 
 
+def is_alone() -> bool:
+    return not dist.is_initialized() or dist.get_world_size() == 1
+
+
 def _has_store() -> bool:
     return dist.is_initialized() and dist.get_backend() != "mpi"

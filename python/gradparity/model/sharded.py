@@ -23,6 +23,7 @@ class ShardedModel:
         self._rename = rename
         self.root, self._given_mesh, self._given_roles, self._placement = root, mesh, roles, placement
         self.roles: dict[str, str] | None = None  # of axes, as the first forward pass showed them
+        self.cuts_rows: bool | None = None  # over a tensor axis, as that pass showed too
         self.parameters: list[Parameter] = []
         self.discover()
 

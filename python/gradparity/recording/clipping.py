@@ -102,7 +102,7 @@ class HandClip:
         gradients = filter(None, (byte_range(parameter.raw_gradient()) for parameter in self._parameters))
         if not any(held.start in target or target.start in held for held in gradients for target in changed):
             return
-        value = float(factor)
+        value = float(local_of(factor) if isinstance(factor, Tensor) else factor)
         value = value if exponent > 0 else 1 / value if value else math.inf
         narrow = isinstance(factor, Tensor) and factor.element_size() < 4
         if value >= 1 or value < 0 or (not narrow and self._is_mean(value)):

@@ -40,6 +40,7 @@ class Options:
     positions: str | None = None  # the order in which a context axis cuts them
     roles: Collection[str] = ()  # the axes whose roles were declared
     input_gradients: bool = True  # of the modules whose outputs are recorded
+    follows_routing: bool = True  # the choices of experts
     reshaping: Reshaping = field(default_factory=Reshaping)
     keeps_all_state: bool = False  # also that of an optimizer whose ranks each have their own
 

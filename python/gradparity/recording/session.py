@@ -23,6 +23,7 @@ from ..registry import active
 from .callbacks import RecorderCallbacks
 from .calls import Plan
 from .context import cuts_rows, find_context_axes
+from .cuda_graphs import refuse_cuda_graph
 from .destination import Destination
 from .handles import Handles
 from .header import header_of
@@ -34,6 +35,7 @@ from .optimizer_steps import OptimizerSteps
 from .options import Options
 from .sharing_optimizers import allow_for_sharing
 from .step import EngineUpdate, Step
+from .stopwatch import Stopwatch
 from .trace import EarlyCalls
 
 _P = ParamSpec("_P")
@@ -65,7 +67,7 @@ class Session:
         self.optimizer_steps = OptimizerSteps(optimizers)
         self._watches: dict[str, Watch | Intercept | Handles] = {}
         self._early = EarlyCalls()
-        self._cuts_rows: bool | None = None  # over a tensor axis, as the first forward pass shows
+        self.clock = Stopwatch()  # of the recorder's own work
 
     @property
     def modules(self) -> list[Named]:
@@ -137,7 +139,8 @@ class Session:
             if self.is_over:
                 return
             try:
-                function(*args, **kwargs)
+                with self.clock:
+                    function(*args, **kwargs)
             except Exception as error:
                 self.failure = error
                 why = error if isinstance(error, GradparityError) else brief(error)
@@ -151,6 +154,7 @@ class Session:
 
     def ensure_step(self, forward_has_run: bool = False) -> None:
         """Opens the next step, unless one is under way."""
+        refuse_cuda_graph()
         if self.life.is_open and not self.life.updated:
             return
         self._close(None)
@@ -175,7 +179,8 @@ class Session:
                 self._watch("c10d", self.step.trace.observers())
                 self._watches["handles"] = self.step.handles
                 self.step.handles.watch()
-            self._watches["aten:topk"] = Intercept(["topk"], self._top_k)
+            if self.options.follows_routing:
+                self._watches["aten:topk"] = Intercept(["topk"], self._top_k)
             if self.step.found_loss:
                 self._watch("aten:loss", self.step.found_loss.observers())
 
@@ -209,9 +214,9 @@ class Session:
         )
 
     def end_call(self, step: Step) -> None:
-        if self._cuts_rows is None:
-            self._cuts_rows = cuts_rows(step.batch.call.inputs, step.trace.calls, self.mesh, self.destination.run)
-        step.batch.has_part_of_the_rows = self._cuts_rows
+        if self._model.cuts_rows is None:
+            self._model.cuts_rows = cuts_rows(step.batch.call.inputs, step.trace.calls, self.mesh, self.destination.run)
+        step.batch.has_part_of_the_rows = self._model.cuts_rows
         step.end_forward()
         self.tell(lambda each: each.end_forward(step))
 
@@ -321,6 +326,7 @@ class Session:
 
     def enter(self, phase: Phase) -> None:
         """Events before the first step and after the last belong to none."""
+        refuse_cuda_graph()
         if self.life.is_open:
             self.life.move(phase)
             self._watch_gradients()
@@ -381,9 +387,8 @@ class Session:
 
     def _watch(self, namespace: str, observers: dict[str, Observer]) -> None:
         if namespace not in self._watches:
-            self._watches[namespace] = Watch(
-                namespace.partition(":")[0], {name: self.guarded(f) for name, f in observers.items()}
-            )
+            guarded = {name: self.guarded(observer) for name, observer in observers.items()}
+            self._watches[namespace] = Watch(namespace.partition(":")[0], guarded, in_this_thread=namespace == "aten")
 
     def _unwatch(self, namespace: str) -> None:
         if namespace in self._watches:
@@ -401,7 +406,7 @@ class Session:
                 self.release()
 
     def release(self) -> None:
-        """Takes every hook away. After a failure this waits for the end, since a kernel cannot remove itself."""
+        """Takes every hook away. After a failure this waits, as an optimizer may be going through its hooks."""
         for namespace in list(self._watches):
             self._unwatch(namespace)
         if self._stopped is not None:

@@ -97,7 +97,9 @@ class Stepper(Pin):
         if leader and self._own:
             self._batches.replayed = leader.forwards(len(self._own.forwards) - 1)
         if replay is None and self.outcomes and self._quantising is None:
-            self._quantising = Watch("aten", dict.fromkeys(("copy_", "round", "round_"), self._note_quantising))
+            observers = dict.fromkeys(("copy_", "round", "round_"), self._note_quantising)
+            is_eager = not any(named.compiled for named in self.run.session.modules)
+            self._quantising = Watch("aten", observers, in_this_thread=is_eager)
 
     def after_model(self, invocation: Invocation) -> None:
         if self._quantising:

@@ -1,4 +1,4 @@
-"""Starts gradparity in each Python process of a command that `gradparity check` or `gradparity record` runs.
+"""Starts gradparity in each Python process of a command that `gradparity check`, `record` or `watch` runs.
 
 The launcher puts this folder on the path. The job's Python need not have the package installed, and may have a
 `sitecustomize` of its own, which this one hides and therefore runs.
@@ -10,6 +10,7 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PART = "launching" if os.environ.get("GRADPARITY_JOB") else "watching" if os.environ.get("GRADPARITY_WATCH") else ""
 
 
 def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
@@ -19,11 +20,11 @@ def _run(spec: "importlib.machinery.ModuleSpec | None") -> None:
 
 
 # A system's older Python may run some tool of the job.
-if os.environ.get("GRADPARITY_JOB") and sys.version_info >= (3, 10):
+if _PART and sys.version_info >= (3, 10):
     _run(
         importlib.machinery.PathFinder.find_spec(
             "gradparity", [os.path.dirname(os.path.dirname(os.path.realpath(_HERE)))]
         )
     )
-    importlib.import_module("gradparity.launching.boot").start()
+    importlib.import_module(f"gradparity.{_PART}.boot").start()
 _run(importlib.machinery.PathFinder.find_spec(__name__, [path for path in sys.path if os.path.abspath(path) != _HERE]))

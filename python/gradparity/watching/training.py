@@ -1,0 +1,177 @@
+"""Counts one model's steps, and records those that are due."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..capture.files import file_name, new_run_id
+from ..capture.patterns import Patterns
+from ..errors import GradparityError, RecordingError
+from ..launching.dummy_passes import Witness
+from ..launching.finder import Finder
+from ..model.optimizers import held_tensors
+from ..model.sharded import ShardedModel
+from ..recording.api import Recording
+from ..recording.callbacks import RecorderCallbacks
+from ..recording.calls import Invocation
+from ..recording.destination import Destination
+from ..recording.options import Options
+from ..recording.session import Session
+from ..recording.step import Step
+from .changes import ModelChanges
+from .schedule import Schedule
+from .spool import Spool
+
+_MOST_UNJUDGED = 256  # steps on the disk
+# With no reference, the optimizer's state tells nothing that the weights do not, and buffers may be a rank's own.
+_NOT_NEEDED = Patterns("exclude", ["state/*", "buffer/*"])
+
+
+@dataclass
+class Shared:
+    """By all the models of a process."""
+
+    spool: Spool
+    backwards: int = 0  # so far
+    open_updates: int = 0  # an optimizer may step another
+    is_recording: bool = False
+    # As the first sampled pass has shown them. The ranks need each other for that, so it is not repeated.
+    roles: dict[str, str] | None = None
+    cuts_rows: bool | None = None
+
+
+class Training(RecorderCallbacks):
+    """A step ends with the first update after a backward pass.
+
+    Each sampled step has a recording of its own, from its forward pass to its update. So a checkpoint or a copy of the
+    model never holds a hook, and a wrapper that the job drops between two steps is really gone.
+    """
+
+    def __init__(self, shared: Shared, name: str) -> None:
+        self._shared, self._name = shared, name
+        self.changes = ModelChanges()
+        self._finder = Finder(self._begin, self._could_not_begin, self.changes.modules_around)
+        self._schedule = Schedule(shared.spool.every)
+        self._numbers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._optimizers = 0
+        self._index, self._backwards = 0, shared.backwards
+        self._sample: _Sample | None = None
+        self._written: deque[int] = deque(maxlen=_MOST_UNJUDGED)
+        self._dropped = -2  # the last step that threw gradients away
+
+    def may_own(self, optimizer: Optimizer) -> bool:
+        return self.changes.holds(set(map(id, held_tensors(optimizer)))) is not False
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._numbers[optimizer] = self._optimizers = self._optimizers + 1
+        self._finder.add_optimizer(optimizer)
+
+    def stepped(self, optimizer: Optimizer | None) -> None:
+        """None for an update that a loss scaler skipped, or an engine made."""
+        if self._backwards != self._shared.backwards:
+            self._backwards = self._shared.backwards
+            self._finder.stop()
+            if self._sample is None and self._schedule.is_due(self._index):
+                self._missed()
+            self._index += 1
+            has_changed = self.changes.are_new(optimizer, self._numbers[optimizer] if optimizer else 0, self._index)
+            self._schedule.begin(self._index, has_changed and self._index > 1)
+        if sample := self._sample:
+            if sample.is_updated or sample.session.is_over:
+                self._end(sample)
+            elif self._schedule.is_due(self._index):  # optimizers take turns, and the next pass will end this step
+                sample.session.end_with(self._index)
+        if self._sample is None and self._schedule.is_due(self._index):
+            self._finder.look_again()
+
+    # A sample's session.
+
+    def before_model(self, invocation: Invocation) -> None:
+        if self._sample and self._sample.witness.has_lost_its_gradient():
+            self._sample.threw_away = True
+
+    def end_backward(self) -> None:
+        if self._sample:
+            self._sample.witness = Witness(self._sample.session.parameters)
+
+    def after_update(self) -> None:
+        assert self._sample is not None
+        sample, session = self._sample, self._sample.session
+        sample.is_updated = session.optimizer_steps.have_updated_all(session.parameters)
+        if sample.threw_away:
+            # A loop that skips a bad batch does so once. One that clears its gradients too early does so again.
+            if self._dropped != session.life.index - 1:
+                session.drop_step()
+            self._dropped = session.life.index
+        sample.witness, sample.threw_away = Witness([]), False
+        if not self._shared.open_updates:
+            self.stepped(None)
+
+    def end_step(self, step: Step) -> dict[str, Any]:
+        assert self._sample is not None
+        self._written.append(self._sample.session.life.index)
+        return {"recorded_by": "launcher", "last_step": self._written[-1]}
+
+    def failed(self, error: Exception) -> None:
+        self._shared.spool.failed(error)
+
+    def _missed(self) -> None:
+        """The job's own modules are never called, as where one compiled function does the whole step."""
+        if self._index == 0 or not self._shared.is_recording:
+            self._shared.spool.failed(RecordingError(f"no call of the model was seen in step {self._index}"))
+
+    def _could_not_begin(self, error: Exception) -> None:
+        self._finder.stop()
+        self._shared.spool.failed(error)
+
+    def _begin(self, root: nn.Module, called: nn.Module) -> None:
+        started, shared, schedule = time.perf_counter(), self._shared, self._schedule
+        if shared.is_recording:  # another model's step is under way
+            return
+        model = ShardedModel(root, None, shared.spool.roles)
+        model.roles, model.cuts_rows = shared.roles, shared.cuts_rows
+        self.changes.follow(model.modules, self._index)
+        schedule.run = schedule.run or new_run_id(model.mesh.world_size, f"watch/{self._name}")
+        folder = shared.spool.folder_for(schedule.run, model.mesh.world_size)
+        if len(self._written) == _MOST_UNJUDGED and (folder / file_name(self._written[0], model.mesh.rank)).exists():
+            raise RecordingError(f"{_MOST_UNJUDGED} sampled steps wait for the judge; give a larger --every")
+        options = Options(
+            activations=Patterns("activations", ()),
+            exclude=_NOT_NEEDED,
+            sketch=True,
+            entry=next(named.name for named in model.modules if named.module is called),
+            roles=tuple(shared.spool.roles),
+            follows_routing=False,
+        )
+        steps, optimizers = range(self._index, self._index + 1), self._finder.separate_optimizers(root)
+        session = Session(Destination(folder, schedule.run), model, optimizers, steps, options, [self], self._index)
+        recording = Recording(session)
+        recording.open()
+        self._sample, shared.is_recording = _Sample(model, session, recording, Witness([])), True
+        session.clock.seconds += time.perf_counter() - started
+
+    def _end(self, sample: "_Sample") -> None:
+        shared, session = self._shared, sample.session
+        try:
+            with session.clock, suppress(GradparityError):  # `failed` has been told
+                sample.recording.__exit__(None, None, None)
+        finally:
+            self._sample, shared.is_recording = None, False
+        shared.roles, shared.cuts_rows = sample.model.roles, sample.model.cuts_rows
+        self._schedule.cost = session.clock.seconds / max(len(session.written), 1)
+
+
+@dataclass
+class _Sample:
+    model: ShardedModel
+    session: Session
+    recording: Recording
+    witness: Witness
+    threw_away: bool = False  # the gradients of a pass
+    is_updated: bool = False
