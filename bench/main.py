@@ -13,6 +13,7 @@ import launcher
 import memory
 import peers
 import two_runs
+import watching
 from timing import PROGRAM
 
 
@@ -44,6 +45,7 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "peers": peers.compare,
     "recorder": recorder,
     "check": launcher.cost,
+    "watch": watching.cost,
     "two-runs": two_runs.growth,
     "drift": two_runs.drift,
     "calibration": calibration,

@@ -152,7 +152,9 @@ void StepJudge::judge_alone(const RunSteps& steps, const RunSteps& next) {
   if (stopped_) return;
   if (other_checks_.empty()) other_checks_ = describe_other_checks(step, next.candidate != nullptr);
   const Evidence evidence = gather_alone(steps.candidate, next.candidate, history_, setup_.overrides);
-  result_.findings = find_causes(evidence, {}, Pairing::alone, evidence.replicas);
+  std::vector<Finding> found = find_causes(evidence, {}, Pairing::alone, evidence.replicas);
+  const bool is_named = !found.empty() && found[0].cause != Cause::unexplained;
+  if (result_.findings.empty() || is_named) result_.findings = std::move(found);
   summary_.add(evidence, coverage_alone(evidence, result_.findings));
   history_.previous = steps.candidate;
   has_looked_ = has_looked_ || !ignores_all(step, setup_.overrides);
@@ -161,7 +163,8 @@ void StepJudge::judge_alone(const RunSteps& steps, const RunSteps& next) {
   const bool is_expected = step.first().contributions || step.first().left_out.contains("contributions");
   if (is_expected && !unbalanced_ && !evidence.balance.unchecked.empty())
     unbalanced_ = {Reason::nothing_compared, "no step has a balance: " + evidence.balance.unchecked};
-  stopped_ = !result_.findings.empty();  // later steps only inherit what went wrong
+  // Later steps only inherit what went wrong. But a sample begins midway, and some causes show by the step before.
+  stopped_ = setup_.is_sample ? is_named : !result_.findings.empty();
 }
 
 void StepJudge::judge_unpaired(const RunSteps& steps) {

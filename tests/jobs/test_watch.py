@@ -49,7 +49,7 @@ def test_a_correct_job_passes_and_keeps_its_bits(tmp_path, what):
     ("what", "cause", "step"),
     [
         ("unfreeze", "missing_sync", 22),
-        ("unwrap", "missing_sync", 22),
+        ("unwrap", "missing_sync", 32),
         ("unfreeze_on_one", None, 32),
         ("never_clear", "stale_gradient", 33),
         ("clear_early", "wrong_accumulation", 33),

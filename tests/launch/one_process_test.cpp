@@ -25,3 +25,19 @@ TEST_CASE("accelerate goes through torchrun where it has GPUs") {
   CHECK(as_one_process(command, true) == command);
   CHECK(as_one_process(command, false) == Strings{"accelerate", "launch", "--num_processes=1", "train.py"});
 }
+
+TEST_CASE("srun starts one task, and a launcher inside it one process") {
+  CHECK(as_one_process({"srun", "-N2", "-n", "16", "--label", "-p", "gpu", "--gpus=16", "-w", "a,b", "accelerate",
+                        "launch", "--num_processes", "16", "train.py", "-n", "3"},
+                       false) == Strings{"srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--label", "-p",
+                                         "gpu", "--gpus=1", "accelerate", "launch", "--num_processes=1", "train.py",
+                                         "-n", "3"});
+}
+
+TEST_CASE("a command is one node's share only if its own launcher says so") {
+  using launch::is_share_of_a_job;
+  CHECK(is_share_of_a_job({"torchrun", "--nnodes", "2", "train.py"}));
+  CHECK(is_share_of_a_job({"sh", "-c", "accelerate launch --num_machines=4 train.py"}));
+  CHECK_FALSE(is_share_of_a_job({"torchrun", "--nnodes=1", "train.py", "--nnodes", "2"}));
+  CHECK_FALSE(is_share_of_a_job({"srun", "torchrun", "--nnodes", "2", "train.py"}));
+}

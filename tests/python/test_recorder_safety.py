@@ -27,7 +27,7 @@ def attachments(model):
     owners = (torch.autograd, nn.utils, nn.utils.clip_grad, _runtime_utils, _fsdp_param_group)
     owners += (FullyShardedDataParallel, torch.amp.GradScaler, ShardedGradScaler)
     hooks = [dict(table) for m in model.modules() for name, table in vars(m).items() if "hooks" in name]
-    kernels = [torch._C._dispatch_dump(name) for name in ("aten::mul_.Tensor", "aten::linalg_vector_norm")]
+    kernels = repr(torch._C._dispatch_tls_local_include_set())  # they stay, but no thread reaches them unless it asks
     optimizers = [dict(_global_optimizer_pre_hooks), dict(_global_optimizer_post_hooks)]
     return [dict(vars(owner)) for owner in owners], hooks, kernels, optimizers
 

@@ -12,6 +12,7 @@ from .interface import Adapter, Computation, ReplayStep
 _DEVICE = "cuda"
 # Each switch, and the modules that it affects. The last two are on by default.
 _USERS = {"matmul": nn.Module, "conv": nn.modules.conv._ConvNd, "rnn": nn.RNNBase}
+_HAS_SWITCHES = hasattr(torch.backends.cudnn, "conv")  # since PyTorch 2.9
 
 
 class CudaAdapter(Adapter):
@@ -44,6 +45,11 @@ class CudaAdapter(Adapter):
 def _allow(wanted: Mapping[str, bool], undo: ExitStack) -> None:
     """PyTorch has older switches too, whose readers raise where they disagree with the newer. So both are set."""
     backends: Any = torch.backends
+    if not _HAS_SWITCHES:
+        for switch, name in ((backends.cuda.matmul, "matmul"), (backends.cudnn, "conv")):
+            undo.callback(setattr, switch, "allow_tf32", switch.allow_tf32)
+            switch.allow_tf32 = wanted[name]
+        return
     switches = _switches()
     changed = {name for name, switch in switches.items() if (switch.fp32_precision == "tf32") != wanted[name]}
     for switch in (*switches.values(), backends.mkldnn.matmul):
@@ -68,6 +74,9 @@ def _switches() -> dict[str, Any]:
 
 
 def _allowed() -> dict[str, bool]:
+    if not _HAS_SWITCHES:
+        in_cudnn = torch.backends.cudnn.enabled and torch.backends.cudnn.allow_tf32
+        return {"matmul": torch.backends.cuda.matmul.allow_tf32, "conv": in_cudnn, "rnn": in_cudnn}
     return {
         name: switch.fp32_precision == "tf32" and (name == "matmul" or torch.backends.cudnn.enabled)
         for name, switch in _switches().items()

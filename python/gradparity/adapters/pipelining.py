@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..errors import InputError
 from ..model.mesh import Evidence, Group
 from ..model.modules import Named, instances_of
 from ..model.stages import as_one_model
@@ -20,6 +22,7 @@ _stages: Any = sys.modules["torch.distributed.pipelining.stage"]
 _Schedule: Any = sys.modules["torch.distributed.pipelining.schedules"]._PipelineSchedule
 # Every step of every schedule begins with this. The first time, it runs the stages to learn their shapes.
 _PREPARE = "_initialize_pp_stages"
+_IS_SUPPORTED = hasattr(_Schedule, _PREPARE)  # many jobs import the schedules and use none
 
 
 class PipeliningAdapter(Adapter):
@@ -30,6 +33,8 @@ class PipeliningAdapter(Adapter):
         if not any(named.module in self._found for named in modules):
             self._learn(instances_of(_stages._PipelineStageBase))  # a module does not know its stage
         for named in (named for named in modules if named.module in self._found):
+            if not _IS_SUPPORTED:
+                raise InputError(f"a pipeline's schedule needs PyTorch 2.12 or later, and this is {torch.__version__}")
             yield Group(self._found[named.module][1], "pp", "pipeline", Evidence.CUT)
 
     def stage_of(self, module: nn.Module) -> int | None:
@@ -43,9 +48,12 @@ class PipeliningAdapter(Adapter):
             found(as_one_model([stage.submod for stage in stages]))
             return getattr(schedule, _PREPARE)(stages, *args, **kwargs)  # as the recording has now patched it
 
-        patches.wrap(_Schedule, _PREPARE, prepare)
+        if _IS_SUPPORTED:
+            patches.wrap(_Schedule, _PREPARE, prepare)
 
     def attach(self, events: Events, patches: Patches) -> None:
+        if not _IS_SUPPORTED:
+            return
         microbatches: dict[int, int | None] = {}  # by what the first half of a backward pass leaves for the second
 
         def prepare(original: Callable[..., Any], schedule: Any, stages: list[Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 
 from ..errors import InputError
 from ..registry import AdapterPart, active, first
@@ -152,7 +152,7 @@ def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, rol
         None, (vars(named.module).get(key) for named in modules for key in ("device_mesh", "_device_mesh"))
     )
     meshes = [mesh for mesh in meshes if isinstance(mesh, DeviceMesh)]
-    roots = list({id(root): root for root in (mesh._get_root_mesh() for mesh in meshes)}.values())
+    roots = list({id(root): root for root in map(_root_of, meshes)}.values())
 
     groups = _adapters_groups(modules, specs)
     if alone:
@@ -172,6 +172,10 @@ def find_mesh(modules: list[Named], specs: Sequence[Any], given: MeshOption, rol
     if unknown := set(roles) - {name for name, _ in named} - {axis.name for axis in axes}:
         raise InputError(f"roles names {sorted(unknown)}, but the axes are {[axis.name for axis in axes]}")
     return Mesh(axes, order, dist.get_rank())
+
+
+def _root_of(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else _mesh_resources.get_root_mesh(mesh)
 
 
 def ranks_along(mesh: DeviceMesh, dim: int) -> list[int]:

@@ -102,7 +102,8 @@ class RngRecorder:
     def _draw(self, operator: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         # A compiler draws the inputs on which it times its kernels.
-        is_others = Loaders.fetching or torch.utils.data.get_worker_info() is not None or torch.compiler.is_compiling()
+        is_compilers = torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+        is_others = Loaders.fetching or torch.utils.data.get_worker_info() is not None or is_compilers
         if self._paused or is_others or first.is_meta:
             return run()
         generator, device = kwargs.get("generator"), first.device

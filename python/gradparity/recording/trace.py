@@ -56,7 +56,7 @@ def _observers(on_call: _OnCall) -> dict[str, Observer]:
         if group.size() == 1:
             return
         call: dict[str, Any] = {"op": op}
-        if "reduce_op" in arguments:
+        if hasattr(arguments.get("reduce_op"), "op"):  # older releases do not tell which reduction it is
             kind = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
             if kind in _REDUCTIONS:
                 call["reduce"] = _REDUCTIONS[kind]
@@ -137,7 +137,7 @@ class CollectiveTrace:
             return self._scattered[parameters[0].name]
         elements = sum(parameter.tensor.numel() for parameter in parameters)
         early, late = (
-            [call for call in self._over_data(calls) if "reduce" in call and call["phase"] in phases]
+            [call for call in self._over_data(calls) if _reduces(call) and call["phase"] in phases]
             for calls, phases in ((self.calls, ("backward", "sync")), (self.calls[self._before_update :], ("update",)))
         )
         before, now = (sum(call["elements"] for call in calls) for calls in (early, late))
@@ -198,6 +198,10 @@ class CollectiveTrace:
         if touched:
             self._on_gradients()
         return _sole_occupants(inside)
+
+
+def _reduces(call: dict[str, Any]) -> bool:
+    return "reduce" in call or call["op"] in ("all_reduce", "reduce_scatter")
 
 
 def _is_a_wrappers() -> bool:

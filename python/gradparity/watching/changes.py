@@ -20,6 +20,7 @@ class ModelChanges:
         self._holders: list[weakref.ref[nn.Module]] = []  # of parameters
         self._ids: set[int] = set()
         self._adoptions = 0
+        self._has_updated = False
         self._last_seen: dict[Hashable, int] = {}
 
     def modules_around(self, called: nn.Module) -> list[nn.Module]:
@@ -52,6 +53,8 @@ class ModelChanges:
     def are_new(self, optimizer: Optimizer | None, number: int, index: int) -> bool:
         """After an update. `number` tells that optimizer from the others."""
         groups = tuple(len(group["params"]) for group in optimizer.param_groups) if optimizer else None
+        if optimizer and not self._has_updated:  # a loss scaler may have skipped the first steps
+            self._last_seen[number, groups], self._has_updated = index, True
         states = [self._state_of_model(), *([(number, groups)] if optimizer else [])]
         is_new = any(self._last_seen.get(state, -_MEMORY) + _MEMORY <= index for state in states)
         self._last_seen |= dict.fromkeys(states, index)

@@ -81,7 +81,7 @@ class Training(RecorderCallbacks):
                 self._missed()
             self._index += 1
             has_changed = self.changes.are_new(optimizer, self._numbers[optimizer] if optimizer else 0, self._index)
-            self._schedule.begin(self._index, has_changed and self._index > 1)
+            self._schedule.begin(self._index, has_changed)
         if sample := self._sample:
             if sample.is_updated or sample.session.is_over:
                 self._end(sample)

@@ -45,7 +45,7 @@ def happen():
         del net
         net = DistributedDataParallel(model)
     if "unwrap" in WHAT:
-        net = model
+        net, model.kept = model, [net]
     if "probe" in WHAT and rank == 0:
         train_a_probe()
     if "full_disk" in WHAT and rank == 1:
