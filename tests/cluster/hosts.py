@@ -42,7 +42,8 @@ def slurm(hosts, folder):
     nodes = [f"NodeName=n{i} NodeHostname={address} NodeAddr={address} CPUs=2" for i, address in enumerate(ADDRESSES)]
     settings = f"""ClusterName=test SlurmctldHost={ADDRESSES[0]}({ADDRESSES[0]}) SlurmUser=root
         AuthType=auth/none CredType=cred/none MpiDefault=none ProctrackType=proctrack/linuxproc TaskPlugin=task/none
-        StateSaveLocation={folder} SlurmdSpoolDir={folder}/%n SlurmctldPidFile={folder}/pid SlurmdPidFile={folder}/%n.pid
+        StateSaveLocation={folder} SlurmdSpoolDir={folder}/%n SlurmctldPidFile={folder}/pid
+        SlurmdPidFile={folder}/%n.pid
         SlurmdParameters=config_overrides ReturnToService=2 SelectType=select/linear MailProg=/bin/true"""
     (folder / "slurm.conf").write_text(
         "\n".join([*settings.split(), *nodes, "PartitionName=all Nodes=ALL Default=YES"])
