@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, say
 from ..program import find_program
+from . import cuda_kernel
 
 BUCKETS = 512
 STATISTICS = ("squares", "absolutes", "peak", "nans", "infinities")  # they follow the buckets, as in fold.h
 _PEAK = BUCKETS + STATISTICS.index("peak")
 _CHUNK = 1 << 21  # elements at a time, so that what is needed beside them stays under 48 MiB
 _LEAST_PER_THREAD = 1 << 16
+_MOST_BLOCKS, _SEGMENTS_PER_BLOCK = 512, 32  # of a kernel, whose blocks each leave 24 KiB of sums
 _NATIVE = (torch.float64, torch.float32, torch.bfloat16)
 _T = TypeVar("_T", int, Tensor)
 
@@ -40,11 +42,15 @@ def mix(x: _T) -> _T:
 def fold(values: Tensor, place: Place) -> Tensor:
     """The buckets and the statistics, in fp64 on the values' device."""
     sums = torch.zeros(BUCKETS + len(STATISTICS), dtype=torch.float64, device=values.device)
-    if values.device.type != "cpu" or _native_fold() is None:
+    kernel = _kernel_on(values.device)
+    if kernel is None and (values.device.type != "cpu" or _native_fold() is None):
         _fold_with_torch(_runs(values, place, _CHUNK, _CHUNK // 4), math.prod(place.shape), sums)
-    else:
-        most = values.numel() if values.is_contiguous() and values.dtype in _NATIVE else _CHUNK
-        for runs in _runs(values, place, most, min(most, 8 * _CHUNK)):
+        return sums
+    most = values.numel() if values.is_contiguous() and values.dtype in _NATIVE else _CHUNK
+    for runs in _runs(values, place, most, min(most, 8 * _CHUNK)):
+        if kernel:
+            add(sums, _fold_with_kernel(kernel, runs))
+        else:
             _fold_natively(runs, sums)
     return sums
 
@@ -129,6 +135,45 @@ def _fold_natively(runs: _Runs, sums: Tensor) -> None:
     starts = (ctypes.c_int64 * len(runs.starts))(*runs.starts)
     threads = min(torch.get_num_threads(), values.numel() // _LEAST_PER_THREAD)
     _native_fold()(values.data_ptr(), values.element_size(), *values.shape, starts, sums.data_ptr(), _team(), threads)
+
+
+@functools.cache
+def _kernel_on(device: torch.device) -> cuda_kernel.Launch | None:
+    """It is used only if it meets the specification's test vector on this very device."""
+    if device.type == "cpu":
+        return None
+    try:
+        return _verified(cuda_kernel.load(device), device)
+    except OSError as error:
+        say(f"sketches on {device} take PyTorch's operators, which are slower, as the kernel cannot be used: {error}")
+        return None
+
+
+def _verified(kernel: cuda_kernel.Launch, device: torch.device) -> cuda_kernel.Launch:
+    block = (torch.arange(1500, device=device) % 7 - 2).view(30, 50)[10:, 5:45]
+    for dtype in _NATIVE:
+        sums = _fold_with_kernel(kernel, _Runs(block.to(dtype), list(range(505, 1500, 50)))).tolist()
+        weighted = sum(number * bucket for number, bucket in enumerate(sums[:BUCKETS], 1))
+        if [weighted, *sums[BUCKETS:]] != [-3031, 4015, 1489, 4, 0, 0]:
+            raise OSError(f"it fails the test vector in {dtype}")
+    return kernel
+
+
+def _fold_with_kernel(kernel: cuda_kernel.Launch, runs: _Runs) -> Tensor:
+    """Nothing here waits for the device."""
+    values = (runs.values if runs.values.dtype in _NATIVE else runs.values.double()).contiguous()
+    count, length = values.shape
+    across = min(_MOST_BLOCKS, length // (_SEGMENTS_PER_BLOCK * BUCKETS) + 1)
+    grid = (across, min(count, _MOST_BLOCKS // across))
+    starts = torch.tensor(runs.starts, device="cpu").to(values.device, non_blocking=True)
+    parts = values.new_empty((math.prod(grid), 1 + len(STATISTICS), BUCKETS), dtype=torch.float64)
+    kernel(
+        grid, BUCKETS, [values.data_ptr(), values.element_size(), count, length, starts.data_ptr(), parts.data_ptr()]
+    )
+    totals = parts.sum(0)
+    sums = torch.cat([totals[0], totals[1:].sum(1)])
+    sums[_PEAK] = parts[:, 1 + _PEAK - BUCKETS].amax()
+    return sums
 
 
 _turns: dict[torch.device, Tensor] = {}

@@ -26,6 +26,16 @@ class Sketch(NamedTuple):
     fields: dict[str, Any]
 
 
+class Folded(NamedTuple):
+    """A sketch that is still on its device."""
+
+    sums: Tensor  # those of `fold`, and then any samples
+    dtype: torch.dtype
+    shape: torch.Size
+    fields: Mapping[str, Any]
+    wide: bool = False  # it is stored in fp64, even if it does not need that
+
+
 def is_for_sketching(kind: str, layout: Layout, row_dim: int | None = None) -> bool:
     sizes = (size for dim, size in enumerate(layout.shape) if dim != row_dim)
     return kind in KINDS and math.prod(sizes) > BUCKETS
@@ -44,8 +54,12 @@ def place_of(values: Tensor, fields: Mapping[str, Any]) -> Place:
     return Place(shape, offset, tuple(values.shape))
 
 
-def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None, wide: bool = False) -> Iterator[Sketch]:
-    """One for each block or, if the tensor has rows, for each row of each block."""
+def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None) -> list[Sketch]:
+    return fetch(list(fold_blocks(values, layout, row_dim)))
+
+
+def fold_blocks(values: Tensor, layout: Layout, row_dim: int | None = None, wide: bool = False) -> Iterator[Folded]:
+    """One for each block or, if the tensor has rows, for each row of each block. Nothing waits for the device."""
     if row_dim is not None:
         layout = layout.with_dim(row_dim, (range(1),), 1)
     for part in [values] if row_dim is None else values.split(1, row_dim):
@@ -56,12 +70,20 @@ def sketches_of(values: Tensor, layout: Layout, row_dim: int | None = None, wide
             # Not every dtype can be indexed.
             bits = block.view(torch.uint8) if block.element_size() == 1 else block
             taken = bits.take(wanted).view(block.dtype).double().nan_to_num_(0, 0, 0)
-            yield pack(torch.cat([fold(block, place), taken]), block.dtype, block.shape, fields, wide)
+            yield Folded(torch.cat([fold(block, place), taken]), block.dtype, block.shape, fields, wide)
 
 
-def pack(sums: Tensor, dtype: torch.dtype, shape: torch.Size, fields: Mapping[str, Any], wide: bool = False) -> Sketch:
-    """`sums` are those of `fold`, and then any samples. They are stored in fp64 if `wide`, or if they need it."""
-    sums, end = sums.cpu(), BUCKETS + len(STATISTICS)
+def fetch(folded: list[Folded]) -> list[Sketch]:
+    """With one copy from each device, and so one wait for it."""
+    on_host: dict[torch.device, Iterator[Tensor]] = {}
+    for device in {each.sums.device for each in folded}:
+        own = [each.sums for each in folded if each.sums.device == device]
+        on_host[device] = iter(torch.cat(own).cpu().split([len(sums) for sums in own]))
+    return [_pack(next(on_host[each.sums.device]), *each[1:]) for each in folded]
+
+
+def _pack(sums: Tensor, dtype: torch.dtype, shape: torch.Size, fields: Mapping[str, Any], wide: bool) -> Sketch:
+    end = BUCKETS + len(STATISTICS)
     found = dict(zip(STATISTICS, sums[BUCKETS:end].tolist(), strict=True))
     least, most = _FP32_RANGE
     wide = wide or needs_fp64(dtype) or not (found["peak"] == 0 or least <= found["peak"] <= most)

@@ -254,7 +254,7 @@ class Batch:
         """Empty for one that stays whole."""
         dim = self._options.row_dim
         is_due = self._room < 0 and is_for_sketching("activation", part.layout, dim)
-        return list(sketches_of(readable(part.values), part.layout, dim)) if is_due else []
+        return sketches_of(readable(part.values), part.layout, dim) if is_due else []
 
     @staticmethod
     def _kept(part: Part) -> Part:

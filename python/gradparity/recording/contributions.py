@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..capture.fold import BUCKETS, add, fold
-from ..capture.sketch import needs_fp64, pack, place_of
+from ..capture.sketch import Folded, needs_fp64, place_of
 from ..capture.writer import StepFile
 from ..model.mesh import Mesh
 from ..model.parameters import Parameter
@@ -97,11 +97,12 @@ class Contributions:
                 continue
             del self._open[place]
             counts = {"microbatch": microbatch, "terms": own.terms, "added": own.added}
-            self._file.add_contribution(name, *pack(own.sums, own.dtype, own.shape, own.fields | counts))
+            self._file.add_contribution(name, Folded(own.sums, own.dtype, own.shape, own.fields | counts))
 
     def are_zero(self) -> dict[str, bool]:
         """For each parameter that the step's backward passes have reached, whether they gave it nothing else."""
-        lengths = torch.stack([each.cpu() for each in self._lengths.values()]).tolist() if self._lengths else []
+        own = list(self._lengths.values())
+        lengths = torch.stack([each.to(own[0].device) for each in own]).tolist() if own else []
         return {name: length == 0 for name, length in zip(self._lengths, lengths, strict=True)}
 
     def forget(self, names: Iterable[str]) -> None:

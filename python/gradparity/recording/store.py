@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..capture.layout import Layout
-from ..capture.sketch import KINDS_WITH_ROWS, is_for_sketching, sketches_of
+from ..capture.sketch import KINDS_WITH_ROWS, fold_blocks, is_for_sketching
 from ..capture.writer import StepFile
 from ..model.parameters import Parameter
 from ..model.tensors import Part, UnreadableError, as_real, on_host, readable
@@ -56,10 +56,10 @@ class Store:
         if self._options.sketch and not absent and is_for_sketching(kind, part.layout, row_dim):
             # An update is the small difference of two of these.
             wide = self._options.is_pinned and kind in ("param", "updated")
-            sketches = list(sketches_of(readable(part.values), part.layout, row_dim, wide))
+            blocks = list(fold_blocks(readable(part.values), part.layout, row_dim, wide))
             self.file.expect(key)
-            for sketch in sketches:
-                self.file.add(key, sketch.values, sketch.fields | fields)
+            for folded in blocks:
+                self.file.add_sketch(key, folded._replace(fields={**folded.fields, **fields}))
             return
         values = None if absent else on_host(part.values)
         self.file.expect(key)
