@@ -86,7 +86,7 @@ void SampleJudge::remember(const Judgement& judged, const std::vector<Index>& st
   if (judged.verdict == Verdict::pass && judged.power) {
     power_ = weaker(power_.value_or(*judged.power), *judged.power);
     for (const Named<Stage>& stage : judged.checked) checked_.insert(stage.known().value());
-    standing_doubt_.reset();
+    if (standing_doubt_ && standing_doubt_->code != Reason::missing_data) standing_doubt_.reset();
   } else if (judged.verdict != Verdict::fail &&
              !(power_ && std::ranges::all_of(judged.steps, &StepScalars::skipped) && !judged.steps.empty())) {
     const std::string why = judged.reason.empty() ? "no gradient had a balance" : judged.reason;

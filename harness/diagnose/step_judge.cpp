@@ -159,6 +159,14 @@ void StepJudge::judge_alone(const RunSteps& steps, const RunSteps& next) {
   history_.previous = steps.candidate;
   has_looked_ = has_looked_ || !ignores_all(step, setup_.overrides);
   if (!doubt_) doubt_ = aborted(step);
+  if (const auto odd = evidence.balance.left_out.find(evidence::kMayBeCarriedOver);
+      setup_.is_sample && odd != evidence.balance.left_out.end()) {
+    doubt_ = {
+        Reason::missing_data,
+        fmt::format("{} is not the sum of this step's contributions, but {}; see that it is cleared, or --ignore it "
+                    "if it is meant to add up",
+                    odd->second[0], odd->first)};
+  }
   // A writer that knows nothing of the balance claims none.
   const bool is_expected = step.first().contributions || step.first().left_out.contains("contributions");
   if (is_expected && !unbalanced_ && !evidence.balance.unchecked.empty())

@@ -22,7 +22,7 @@ function stageChart(stage, samples, lastStep) {
   });
   const steps = new Set([0, 1, 2, 3, 4].map((quarter) => Math.round((lastStep * quarter) / 4)));
   const beyond = points.find(({ share }) => !(share <= 1));
-  const summary = `${stage}: ${beyond ? `past its bound from step ${beyond.first_step}` : "within its bound in every sample"}`;
+  const summary = `${stage}: ${beyond ? `past its bound from step ${beyond.first_step}` : "within its bound wherever it was checked"}`;
   return svg("svg", { viewBox: `0 0 ${width + 6} ${bottom + 26}`, role: "img", "aria-label": summary },
     svg("text", { x: left, y: 12 }, summary),
     tick("rule", bottom, "0"), tick("bound", y(1), "bound"),

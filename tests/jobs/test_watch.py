@@ -54,14 +54,14 @@ def test_a_correct_job_passes_and_keeps_its_bits(tmp_path, what):
         ("never_clear", "stale_gradient", 33),
         ("clear_early", "wrong_accumulation", 33),
         ("fsdp local_clip", "wrong_clip_norm", 32),
-        ("bad_device", None, 32),
+        ("bad_device", "unexplained", 32),
     ],
 )
 def test_a_late_fault_is_found(tmp_path, what, cause, step):
     watched = watch(tmp_path, what)
     finding = watched.fails(cause or watched.run["findings"][0]["cause"])
     assert finding["step"] == step and (tmp_path / "last.pt").exists()
-    assert finding["cause"] in watched.said
+    assert finding["cause"] in watched.said and (what != "bad_device" or finding["rank"] == 1)
     assert [max(map(float, each["of_bound"].values())) > 1 for each in watched.run["samples"][:3]] == [
         False,
         False,
@@ -117,3 +117,19 @@ def test_the_report_does_not_grow_with_the_run(tmp_path):
     command = torchrun("long_run.py", 1)
     samples = Checked(tmp_path, command, "--every", "1", verb="watch", STEPS="1100").passes("balance").run["samples"]
     assert len(samples) <= 512 and sum(each["steps"] for each in samples) == samples[-1]["last_step"] + 1 == 1100
+
+
+@pytest.mark.parametrize(
+    ("kind", "bug", "codes"),
+    [
+        ("join", "", {0}),
+        ("turns", "", {0}),
+        ("turns", "bypass", {1}),
+        ("turns", "clear_early", {1}),
+        ("turns", "never_clear", {1, 3}),
+        ("turns", "by_hand", {3}),
+    ],
+)
+def test_steps_that_are_not_all_alike(tmp_path, kind, bug, codes):
+    watched = Checked(tmp_path, torchrun(f"long_loops.py {kind}"), verb="watch", BUG=bug)
+    assert watched.code in codes and sampled(watched)[-1] >= 64, repr(watched)

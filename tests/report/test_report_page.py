@@ -174,3 +174,17 @@ def test_one_row_has_the_stages_of_the_chosen_run(visit):
     assert seen["why"].startswith("backward unchecked: no module") and not any(
         "unchecked" in note for note in seen["notes"]
     )
+
+
+def test_a_watched_run_has_a_chart_for_each_stage(visit):
+    shares = [{"balance": 0.1, "clipping": 0}, {"balance": 40}, {"balance": "Infinity"}]
+    watched = [
+        {"first_step": 16 * i, "last_step": 16 * i + 1, "steps": 2, "of_bound": each} for i, each in enumerate(shares)
+    ]
+    probe = """return [...document.querySelectorAll("#samples svg")].map((chart) =>
+        [chart.getAttribute("aria-label"),
+            ...[".within", ".beyond"].map((mark) => chart.querySelectorAll(mark).length)])"""
+    assert visit(samples.report(samples.run(fails=True) | {"samples": watched}), probe) == [
+        ["balance: past its bound from step 16", 1, 2],
+        ["clipping: within its bound wherever it was checked", 1, 0],
+    ]

@@ -47,6 +47,10 @@ struct SumCheck {
 
 using SumChecks = std::vector<const SumCheck*>;
 
+// Why a gradient that is out of balance is left out.
+inline constexpr const char* kMayBeCarriedOver =
+    "it may include the gradients of a step that its optimizer did not take";
+
 struct Balance {
   std::vector<SumCheck> checks;
   double factor = 1;                        // common to the gradients

@@ -52,8 +52,11 @@ Balance balance_beside_reference(const Evidence& so_far) {
 Balance balance_alone(const Step& step, const Step* previous, const Overrides& overrides) {
   Balance balance = balance_of(step, overrides);
   std::erase_if(balance.checks, [&](const SumCheck& check) {
-    if (check.ok || previous == nullptr || !previous->was_not_stepped(capture::name_in(check.key))) return false;
-    balance.left_out["it may include the gradients of a step that its optimizer did not take"].push_back(check.key);
+    // A sample's recorder says so itself, as the step before may be in no capture.
+    const bool has_waited = (previous != nullptr && previous->was_not_stepped(capture::name_in(check.key))) ||
+                            step.first().left_out.contains(balance_key(check.key));
+    if (check.ok || !has_waited) return false;
+    balance.left_out[kMayBeCarriedOver].push_back(check.key);
     return true;
   });
   return balance;

@@ -12,12 +12,12 @@ class Witness:
 
     def __init__(self, parameters: list[Parameter]) -> None:
         plain = (parameter for parameter in parameters if not isinstance(parameter, MasteredParameter))
-        self._parameter = next(filter(_has_gradient, plain), None)
+        self._parameter = next(filter(has_gradient, plain), None)
 
     def has_lost_its_gradient(self) -> bool:
-        return self._parameter is not None and not _has_gradient(self._parameter)
+        return self._parameter is not None and not has_gradient(self._parameter)
 
 
-def _has_gradient(parameter: Parameter) -> bool:
+def has_gradient(parameter: Parameter) -> bool:
     gradient: Tensor | None = parameter.raw_gradient()
     return gradient is not None and (gradient.is_sparse or bool(local_of(gradient).any()))

@@ -164,9 +164,10 @@ class Step:
         due = [
             p for p in self.parameters if self.options.wants(f"grad/{p.name}") and p.name not in self._taken["clipped"]
         ]
-        if several_optimizers:
-            # One loss's backward pass may reach another optimizer's parameters, whose gradients the loop then clears.
-            self.contributions.forget(p.name for p in due if p.unit is None and p.raw_gradient() is None)
+        # One loss's backward pass may reach another optimizer's parameters, whose gradients the loop then clears.
+        cleared = {p.name for p in due if p.unit is None and p.raw_gradient() is None} if several_optimizers else set()
+        if cleared and (self._life.updated or self.contributions.latest.keys() - cleared):
+            self.contributions.forget(cleared)
         self.contributions.watch(due, microbatch, 1 / self.loss_scale, guard)
 
     def unscaled(self, optimizer: Optimizer) -> None:

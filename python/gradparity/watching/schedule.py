@@ -7,6 +7,7 @@ from ..model import peers
 
 _TOGETHER = 2  # steps in a sample, since a gradient that was never cleared shows by the step before
 _LEAST_GAP = 16
+_MOST_ADDED = 16  # steps, to a sample
 _SHARE = 0.002  # of the job's time, that samples may take
 _GAP_WITHOUT_STORE = 1000
 _ROUND, _LAG = 32, 8  # steps: how often a rank asks whether another has changed, and how far it may be ahead of that
@@ -23,7 +24,7 @@ class Schedule:
         self._until = _TOGETHER
         self._planned = _LEAST_GAP
         self._since = (0, time.monotonic())  # a step, and its time
-        self._changes = 0
+        self._changes = self._added = self._prolonged = 0
 
     def is_due(self, index: int) -> bool:
         return index < self._until
@@ -43,6 +44,14 @@ class Schedule:
             self._since = (index, time.monotonic())
         if index == self._planned + _TOGETHER and not self._every:
             self._planned += min(self._planned, self._gap(index))
+
+    def prolong(self, index: int) -> bool:
+        """Has the sample take that step too, unless it has grown too long."""
+        if not self.is_due(index):
+            self._added = self._added + 1 if self._prolonged == index - 1 else 1
+            self._prolonged = index
+            self._until = index + (self._added <= _MOST_ADDED)
+        return self.is_due(index)
 
     def _gap(self, index: int) -> int:
         step, then = self._since

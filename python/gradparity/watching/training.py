@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..capture.files import file_name, new_run_id
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, RecordingError
-from ..launching.dummy_passes import Witness
+from ..launching.dummy_passes import Witness, has_gradient
 from ..launching.finder import Finder
-from ..model.optimizers import held_tensors
+from ..model.optimizers import among, held_tensors
 from ..model.sharded import ShardedModel
 from ..recording.api import Recording
 from ..recording.callbacks import RecorderCallbacks
@@ -54,7 +54,7 @@ class Training(RecorderCallbacks):
     """
 
     def __init__(self, shared: Shared, name: str) -> None:
-        self._shared, self._name = shared, name
+        self._shared, self.name = shared, name
         self.changes = ModelChanges()
         self._finder = Finder(self._begin, self._could_not_begin, self.changes.modules_around)
         self._schedule = Schedule(shared.spool.every)
@@ -63,7 +63,10 @@ class Training(RecorderCallbacks):
         self._index, self._backwards = 0, shared.backwards
         self._sample: _Sample | None = None
         self._written: deque[int] = deque(maxlen=_MOST_UNJUDGED)
-        self._dropped = -2  # the last step that threw gradients away
+        self._threw_away: set[int] = set()  # the optimizers whose last sampled step threw gradients away
+        self._is_suspect = False  # a step has just done so for the first time
+        self._last_turns: dict[int, int] = {}  # the step that followed each optimizer's last
+        self._unsampled: set[int] = set()  # the optimizers that have stepped since they last did in a sample
 
     def may_own(self, optimizer: Optimizer) -> bool:
         return self.changes.holds(set(map(id, held_tensors(optimizer)))) is not False
@@ -74,19 +77,43 @@ class Training(RecorderCallbacks):
 
     def stepped(self, optimizer: Optimizer | None) -> None:
         """None for an update that a loss scaler skipped, or an engine made."""
+        number, is_due = self._numbers[optimizer] if optimizer else 0, self._schedule.is_due(self._index)
+        if optimizer:
+            (self._unsampled.discard if is_due or self._sample else self._unsampled.add)(number)
         if self._backwards != self._shared.backwards:
             self._backwards = self._shared.backwards
             self._finder.stop()
-            if self._sample is None and self._schedule.is_due(self._index):
+            if self._sample is None and is_due:
                 self._missed()
             self._index += 1
-            has_changed = self.changes.are_new(optimizer, self._numbers[optimizer] if optimizer else 0, self._index)
-            self._schedule.begin(self._index, has_changed)
+            has_changed = self.changes.are_new(optimizer, number, self._index)
+            self._schedule.begin(self._index, has_changed or self._is_suspect)
+            self._is_suspect = False
+            # Optimizers that take turns may have a cycle in which every sample would begin at the same place.
+            if is_due and self._unsampled and not self._schedule.prolong(self._index):
+                self._unsampled.clear()
+        self._last_turns = {each: self._last_turns.get(each, 0) for each in self._numbers.values()} | {
+            number: self._index
+        }
         if sample := self._sample:
             if sample.is_updated or sample.session.is_over:
                 self._end(sample)
             elif self._schedule.is_due(self._index):  # optimizers take turns, and the next pass will end this step
                 sample.session.end_with(self._index)
+        if self._sample is None and self._schedule.is_due(self._index):
+            self._finder.look_again()
+
+    @property
+    def index(self) -> int:
+        """Of the next step."""
+        return self._index
+
+    def skip_to(self, index: int) -> None:
+        """The other ranks have taken steps without this one."""
+        self._finder.stop()
+        while self._index < index:
+            self._index += 1
+            self._schedule.begin(self._index, False)
         if self._sample is None and self._schedule.is_due(self._index):
             self._finder.look_again()
 
@@ -96,6 +123,17 @@ class Training(RecorderCallbacks):
         if self._sample and self._sample.witness.has_lost_its_gradient():
             self._sample.threw_away = True
 
+    def begin_backward(self, root: Tensor | None) -> None:
+        """An optimizer that sat out the step before may be meant to get that one's gradients too."""
+        assert self._sample is not None
+        session = self._sample.session
+        if session.step is None or session.life.microbatch:
+            return
+        for optimizer in session.optimizers:
+            if self._last_turns.get(self._numbers[optimizer], 0) < self._index:
+                carried = filter(has_gradient, among(session.parameters, held_tensors(optimizer)))
+                session.step.left_out |= {f"balance/{each.name}": "it had a gradient already" for each in carried}
+
     def end_backward(self) -> None:
         if self._sample:
             self._sample.witness = Witness(self._sample.session.parameters)
@@ -104,11 +142,12 @@ class Training(RecorderCallbacks):
         assert self._sample is not None
         sample, session = self._sample, self._sample.session
         sample.is_updated = session.optimizer_steps.have_updated_all(session.parameters)
-        if sample.threw_away:
-            # A loop that skips a bad batch does so once. One that clears its gradients too early does so again.
-            if self._dropped != session.life.index - 1:
-                session.drop_step()
-            self._dropped = session.life.index
+        # A loop that skips a bad batch does so once. One that clears its gradients too early does so again.
+        stepped = {self._numbers.get(each, 0) for each in session.optimizer_steps.stepped}
+        if sample.threw_away and self._threw_away.isdisjoint(stepped):
+            session.drop_step()
+            self._is_suspect = True
+        self._threw_away = self._threw_away | stepped if sample.threw_away else self._threw_away - stepped
         sample.witness, sample.threw_away = Witness([]), False
         if not self._shared.open_updates:
             self.stepped(None)
@@ -137,7 +176,7 @@ class Training(RecorderCallbacks):
         model = ShardedModel(root, None, shared.spool.roles)
         model.roles, model.cuts_rows = shared.roles, shared.cuts_rows
         self.changes.follow(model.modules, self._index)
-        schedule.run = schedule.run or new_run_id(model.mesh.world_size, f"watch/{self._name}")
+        schedule.run = schedule.run or new_run_id(model.mesh.world_size, f"watch/{self.name}")
         folder = shared.spool.folder_for(schedule.run, model.mesh.world_size)
         if len(self._written) == _MOST_UNJUDGED and (folder / file_name(self._written[0], model.mesh.rank)).exists():
             raise RecordingError(f"{_MOST_UNJUDGED} sampled steps wait for the judge; give a larger --every")

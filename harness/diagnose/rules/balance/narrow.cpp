@@ -20,6 +20,8 @@ double allowed_in(DType type, const SumCheck& check, const Balance& balance) {
 }  // namespace
 
 Answer narrow(const Question& asked) {
+  // A sum in a narrower type reaches every replica.
+  if (!ranks_off_alone(*asked.unbalanced[0], asked.balance()).empty()) return std::nullopt;
   for (DType type : {DType::fp32, DType::fp16, DType::bf16}) {
     const auto within = [&](const SumCheck* check) {
       return check->distance <= allowed_in(type, *check, asked.balance());

@@ -18,6 +18,9 @@ Buckets worst_copy(const SumCheck& check);
 // The ranks whose replica a copy stands for.
 std::set<int> holders_of(const SumCheck& check, std::size_t copy);
 
+// The ranks whose replica is out of balance, if another replica is in it.
+std::vector<int> ranks_off_alone(const SumCheck& check, const Balance& balance);
+
 // What `explain` gives for each suspect, where it gives something. It is tried on the largest first, and on the rest
 // only if that was of use.
 template <class Explain>

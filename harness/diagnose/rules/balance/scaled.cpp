@@ -51,8 +51,10 @@ std::optional<Scaling> find_scaling(const SumCheck& check, const Balance& balanc
 
 Answer still_scaled(const Question& asked) {
   const Balance& balance = asked.balance();
-  if (!balance.unchecked.empty()) return std::nullopt;
-  const double scale = 1 / balance.checks[0].terms.all[0].source->entry.scale;
+  const auto summed =
+      std::ranges::find_if(balance.checks, [](const SumCheck& check) { return !check.terms.all.empty(); });
+  if (!balance.unchecked.empty() || summed == balance.checks.end()) return std::nullopt;
+  const double scale = 1 / summed->terms.all[0].source->entry.scale;
   // A small scale may as well be a size of the mesh, or the number of microbatches.
   const bool telling = scale > asked.step().ranks() * static_cast<double>(std::max<std::size_t>(
                                                           asked.step().microbatches(), margin::kLeastLossScale));

@@ -50,6 +50,18 @@ void normalise(std::vector<double>& weights, const Balance& balance) {
   for (double& weight : weights) weight /= unit;
 }
 
+std::vector<int> ranks_off_alone(const SumCheck& check, const Balance& balance) {
+  std::vector<int> ranks;
+  bool is_one_right = false;
+  for (const Proportion& copy : check.copies) {
+    const bool is_right = check.distance_of(copy, balance.factor) <= check.allowed;
+    is_one_right = is_one_right || is_right;
+    if (!is_right) std::ranges::copy(holders_of(check, copy.copy), std::back_inserter(ranks));
+  }
+  std::ranges::sort(ranks);
+  return is_one_right ? ranks : std::vector<int>{};
+}
+
 Answer unexplained(const Question& asked) {
   const SumCheck& worst =
       *std::ranges::max(asked.unbalanced, {}, [](const SumCheck* a) { return a->distance / a->allowed; });
@@ -61,9 +73,13 @@ Answer unexplained(const Question& asked) {
           "look at what changes these gradients between the backward pass and the optimizer; if that is "
           "intended, --ignore them",
       .evidence = {{"error", worst.relative(worst.distance)}, {"bound", worst.relative(worst.allowed)}}};
-  if (asked.previous() == nullptr && asked.step().number() > 0)
+  if (const std::vector<int> ranks = ranks_off_alone(worst, asked.balance()); !ranks.empty()) {
+    finding.notes.push_back(fmt::format("it is off on {} alone, as where a device has gone bad", list_ranks(ranks)));
+    if (ranks.size() == 1) finding.rank = ranks[0];
+  } else if (asked.previous() == nullptr && asked.step().number() > 0) {
     finding.notes.emplace_back(
         "gradients that were never cleared look like this; a capture with the step before can tell");
+  }
   for (const SumCheck* check : asked.unbalanced) finding.tensors.push_back(check->key);
   return finding;
 }
