@@ -66,7 +66,7 @@ def test_record_replaces_a_capture_only_with_a_whole_one(checked_before, tmp_pat
     gradparity("record", "--out", out, "--overwrite", "--", "false", code=3)
     assert state_of(out) == before
     gradparity("record", "--out", out, "--overwrite", "--steps", 1, *JOB, out, code=0)
-    assert sorted(path.name for path in out.iterdir()) == ["last.pt", "step0.rank0.safetensors"]
+    assert sorted(path.name for path in out.iterdir()) == ["last.pt", "pins", "step0.rank0.safetensors"]
     assert state_of(out)[out / "last.pt"] == before[out / "last.pt"]
 
 

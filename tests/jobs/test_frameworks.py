@@ -139,7 +139,7 @@ def test_a_resume_is_checked(tmp_path, first, second, bug):
 
 
 def test_a_reference_with_more_ranks_may_pad_its_rows_less(tmp_path):
-    job, reference = (torchrun("hf_trainer.py", ranks, PYTHON) for ranks in (2, 4))
+    job, reference = (torchrun("hf_trainer.py", ranks, PYTHON) for ranks in (1, 2))
     Checked(tmp_path, job, "--reference", shlex.join(reference), **framework_variables(FOLDER, "hf")).passes(ALL)
 
 

@@ -104,7 +104,7 @@ def test_an_installed_adapter_that_fails_gives_no_verdict(tmp_path):
 def test_record_makes_a_capture_and_replaces_none(tmp_path, gradparity):
     command = ["record", "--out", tmp_path, "--steps", "3", "--", *torchrun("plain_loop.py")]
     gradparity(*command, code=0)
-    assert len(list(tmp_path.iterdir())) == 6 and package.inspect(tmp_path).passed
+    assert len(list(tmp_path.glob("step*"))) == 6 and package.inspect(tmp_path).passed
     assert "--overwrite" in gradparity(*command, code=2).stderr
 
 
@@ -113,7 +113,7 @@ def test_two_nodes_record_into_one_folder(tmp_path, gradparity):
     lines = [[*command[:3], "--nnodes=2", f"--node-rank={node}", *command[3:]] for node in (0, 1)]
     with ThreadPoolExecutor() as nodes:
         list(nodes.map(lambda line: gradparity("record", "--out", ".", "--", *line, cwd=tmp_path, code=0), lines))
-    assert len(list(tmp_path.iterdir())) == 4 and package.inspect(tmp_path).runs[0].layout == "ddp=2"
+    assert len(list(tmp_path.glob("step*"))) == 4 and package.inspect(tmp_path).runs[0].layout == "ddp=2"
 
 
 def test_a_test_suite_checks_a_command_in_one_line():

@@ -1,6 +1,6 @@
 """Finds each row of a reference's forward pass among the candidate's, by its content."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class Origin:
 class Match:
     origin: Origin
     left: bool  # the reference's further padding is in front
+    is_shorter: bool = False  # the reference's row has less padding
 
 
 def overlap(values: Tensor, shape: torch.Size, left: bool) -> Tensor:
@@ -50,7 +51,7 @@ def match_rows(inputs: dict[str, Tensor], unused: list[Origin]) -> list[Match] |
         if (match := next(found, None)) is None:
             return None
         left_over.remove(match.origin)
-        matches.append(match)
+        matches.append(replace(match, is_shorter=not match.left and _lacks_only_padding(own, match.origin)))
     unused[:] = left_over
     return matches or None
 
@@ -80,7 +81,8 @@ def _lacks_only_padding(own: dict[str, Tensor], origin: Origin) -> bool:
     """As in a smaller batch than the candidate's. Only a mask keeps the candidate's padding out of its outputs."""
     theirs = origin.joined.inputs
     masks = (name for name in own.keys() & theirs.keys() if name.endswith("attention_mask") and own[name].ndim == 1)
-    return any(theirs[name].ndim == 2 and not theirs[name][origin.row, len(own[name]) :].any() for name in masks)
+    tails = (theirs[name][origin.row, len(own[name]) :] for name in masks if theirs[name].ndim == 2)
+    return any(len(tail) and not tail.any() for tail in tails)
 
 
 def gains_terms(inputs: dict[str, Tensor], matches: list[Match]) -> bool:

@@ -38,9 +38,8 @@ def by_rows(own: Draw, device: torch.device, matches: list[Match], number: int, 
         values = wholes[match.origin.joined]
         if values is None or values.ndim != joined.ndim or values.shape[dim] != each * match.origin.joined.rows:
             return None
-        if not _put(
-            joined.narrow(dim, row * each, each), values.narrow(dim, match.origin.row * each, each), match.left
-        ):
+        place, values = joined.narrow(dim, row * each, each), values.narrow(dim, match.origin.row * each, each)
+        if not _put(place, values[tuple(map(slice, place.shape))] if match.is_shorter else values, match.left):
             return None
     return joined
 
