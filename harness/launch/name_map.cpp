@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <fmt/format.h>
 
 #include "harness/core/fields.h"
 #include "harness/launch/job.h"

@@ -1,5 +1,6 @@
 #include "harness/launch/nodes.h"
 
+#include <fmt/ranges.h>
 #include <thread>
 
 #include "harness/core/json.h"

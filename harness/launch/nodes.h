@@ -1,6 +1,7 @@
 // A job whose nodes each start `check` or `watch` on their own share of it, with one --out.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "harness/core/files.h"
