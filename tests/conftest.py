@@ -1,8 +1,10 @@
 """Runs the built program as a user would."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,21 @@ def gradparity():
 
     run.command_line = command_line
     return run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_empty_openmp_files():
+    """A process that a test kills, or whose files it limits, may leave OpenMP's registration file empty.
+
+    The next process to get the same id would map that, and die of SIGBUS as it starts.
+    """
+    start = time.time()
+    yield
+    for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_*_{os.getuid()}"):
+        with contextlib.suppress(FileNotFoundError):
+            status, is_running = file.stat(), Path("/proc", file.name.split("_")[-2]).exists()
+            if status.st_size == 0 and status.st_mtime >= start - 1 and not is_running:
+                file.unlink()
 
 
 def pytest_collection_modifyitems(items):
