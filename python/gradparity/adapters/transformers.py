@@ -119,7 +119,7 @@ class _CutParameter(Parameter):
 def _planned(name: str, owner: str, tensor: Tensor, model: Any, own_name: str) -> Parameter | None:
     """None for a parameter that is whole."""
     plans = sys.modules.get("transformers.integrations.tensor_parallel")
-    if not hasattr(plans, "_get_parameter_tp_plan") or plans is None:  # later releases cut weights into DTensors
+    if plans is None or not hasattr(plans, "_get_parameter_tp_plan"):  # later releases cut weights into DTensors
         return None
     style = plans._get_parameter_tp_plan(own_name, model.tp_plan or {})
     if style is None:

@@ -67,6 +67,10 @@ class _Runs(NamedTuple):
     values: Tensor
     starts: list[int]
 
+    def as_native(self) -> Tensor:
+        """The values as the C++ loop and the CUDA kernel read them."""
+        return (self.values if self.values.dtype in _NATIVE else self.values.double()).contiguous()
+
 
 def _pieces(values: Tensor, most: int) -> Iterator[Tensor]:
     """The elements in order, as flat tensors. Only one piece at a time is ever a copy."""
@@ -131,7 +135,7 @@ def _team() -> Any:
 
 
 def _fold_natively(runs: _Runs, sums: Tensor) -> None:
-    values = (runs.values if runs.values.dtype in _NATIVE else runs.values.double()).contiguous()
+    values = runs.as_native()
     starts = (ctypes.c_int64 * len(runs.starts))(*runs.starts)
     threads = min(torch.get_num_threads(), values.numel() // _LEAST_PER_THREAD)
     _native_fold()(values.data_ptr(), values.element_size(), *values.shape, starts, sums.data_ptr(), _team(), threads)
@@ -161,7 +165,7 @@ def _verified(kernel: cuda_kernel.Launch, device: torch.device) -> cuda_kernel.L
 
 def _fold_with_kernel(kernel: cuda_kernel.Launch, runs: _Runs) -> Tensor:
     """Nothing here waits for the device."""
-    values = (runs.values if runs.values.dtype in _NATIVE else runs.values.double()).contiguous()
+    values = runs.as_native()
     count, length = values.shape
     across = min(_MOST_BLOCKS, length // (_SEGMENTS_PER_BLOCK * BUCKETS) + 1)
     grid = (across, min(count, _MOST_BLOCKS // across))

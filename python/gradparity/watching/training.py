@@ -100,8 +100,7 @@ class Training(RecorderCallbacks):
                 self._end(sample)
             elif self._schedule.is_due(self._index):  # optimizers take turns, and the next pass will end this step
                 sample.session.end_with(self._index)
-        if self._sample is None and self._schedule.is_due(self._index):
-            self._finder.look_again()
+        self._look_if_due()
 
     @property
     def index(self) -> int:
@@ -114,6 +113,9 @@ class Training(RecorderCallbacks):
         while self._index < index:
             self._index += 1
             self._schedule.begin(self._index, False)
+        self._look_if_due()
+
+    def _look_if_due(self) -> None:
         if self._sample is None and self._schedule.is_due(self._index):
             self._finder.look_again()
 
