@@ -16,7 +16,7 @@ set_target_properties(gradparity PROPERTIES INSTALL_RPATH "$ORIGIN/${to_bundle}"
 install(TARGETS gradparity RUNTIME)
 get_property(modules GLOBAL PROPERTY GRADPARITY_MODULES)
 install(TARGETS ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_BINDIR})
-foreach(library fmt::fmt hwy::hwy)
+foreach(library fmt::fmt hwy::hwy simdjson::simdjson)
   get_target_property(kind ${library} TYPE)
   get_target_property(location ${library} LOCATION)
   if(NOT kind STREQUAL SHARED_LIBRARY OR location MATCHES "^(/usr)?/lib")
@@ -43,8 +43,8 @@ install(FILES README.md CHANGELOG.md DESTINATION ${data_dir})
 set(judge_headers
   harness/capture/capture.h harness/capture/key.h harness/capture/record.h harness/capture/safetensors.h
   harness/capture/step.h harness/core/box.h harness/core/collective.h harness/core/dtype.h harness/core/enums.h
-  harness/core/error.h
-  harness/core/fields.h harness/core/files.h harness/core/json.h harness/core/mesh.h harness/core/text.h
+  harness/core/error.h harness/core/fields.h harness/core/files.h harness/core/json.h harness/core/json_tree.h
+  harness/core/mesh.h harness/core/text.h
   harness/diagnose/judge.h harness/diagnose/judgement.h harness/diagnose/names.h harness/report/formats.h
   harness/report/report.h harness/report/summary.h harness/report/terminal.h)
 set(engine_headers

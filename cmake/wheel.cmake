@@ -2,9 +2,9 @@
 
 # Installs from conda-forge the libraries that CMake does not find, at the versions that the manifest pins.
 function(gradparity_fetch_missing)
-  set(packages nlohmann_json fmt CLI11 hwy utfcpp Taskflow)
+  set(packages nlohmann_json fmt CLI11 hwy utfcpp Taskflow simdjson)
   set(least_versions 3.11 9 2.3 1.1)  # any version of the rest will do
-  set(conda_names nlohmann_json fmt cli11 libhwy utfcpp taskflow)
+  set(conda_names nlohmann_json fmt cli11 libhwy utfcpp taskflow simdjson)
   set(missing)
   foreach(package least conda_name IN ZIP_LISTS packages least_versions conda_names)
     find_package(${package} ${least} QUIET)
@@ -57,7 +57,7 @@ function(gradparity_bundle)
   get_target_property(links gradparity_core LINK_LIBRARIES)
   list(TRANSFORM links REPLACE fmt::fmt ${fmt})
   set_target_properties(gradparity_core PROPERTIES LINK_LIBRARIES "${links}" INTERFACE_LINK_LIBRARIES "${links}")
-  foreach(library ${fmt} hwy::hwy)
+  foreach(library ${fmt} hwy::hwy simdjson::simdjson)
     get_target_property(kind ${library} TYPE)
     if(kind STREQUAL SHARED_LIBRARY)
       # A wheel holds no links, so the file takes the name that the loader asks for.

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "harness/capture/header_fields.h"
+#include "harness/capture/header_json.h"
 #include "harness/capture/record.h"
 #include "harness/capture/sketch.h"
 #include "harness/core/error.h"
@@ -26,7 +27,7 @@ std::optional<DType> read_float_type(const Value& value) {
 }
 
 PrecisionOverride read_override(const std::string& pattern, const Value& value) {
-  if (value.json().is_string()) return {pattern, read_float_type(value)};
+  if (value.is_string()) return {pattern, read_float_type(value)};
   return {pattern, read_float_type(value["compute"]), read_float_type(value["reduce"]),
           read_float_type(value["master"])};
 }
@@ -40,14 +41,15 @@ Precision read_precision(const Value& value) {
                       .tf32 = value["tf32"].boolean_or(false),
                       .float8 = value["float8"].boolean_or(false)};
   const Value overrides = value["overrides"];
-  if (overrides.json().is_array()) {
+  if (overrides.is_array()) {
     for (const Value& item : overrides.items()) {
       const Value pattern = item["module"] ? item["module"] : item["modules"] ? item["modules"] : item["pattern"];
       if (!pattern) item["module"].refuse("missing; give the pattern of the modules");
       for (const std::string& text : pattern.strings()) precision.overrides.push_back(read_override(text, item));
     }
   } else {
-    for (const std::string& key : overrides.keys()) precision.overrides.push_back(read_override(key, overrides[key]));
+    for (const auto& [key, item] : overrides.members())
+      precision.overrides.push_back(read_override(std::string(key), item));
   }
   return precision;
 }
@@ -55,7 +57,7 @@ Precision read_precision(const Value& value) {
 void read_mesh(const Value& header, Record& record) {
   const Index world = header["world_size"].integer(1, kMostRanks);
   record.rank = static_cast<int>(header["rank"].integer(0, world - 1));
-  if (header["mesh"].json().size() > kMostAxes) header["mesh"].refuse(fmt::format("give at most {} axes", kMostAxes));
+  if (header["mesh"].size() > kMostAxes) header["mesh"].refuse(fmt::format("give at most {} axes", kMostAxes));
   Index ranks = 1;
   for (const Value& item : header["mesh"].items()) {
     const std::string name = item["name"].string(), role = item["role"].string();
@@ -77,7 +79,7 @@ void read_mesh(const Value& header, Record& record) {
 }
 
 double read_unbounded(const Value& value, double least) {
-  const bool infinite = value.json().is_string() && !value.choice({"inf", "infinity"}).empty();
+  const bool infinite = value.is_string() && !value.choice({"inf", "infinity"}).empty();
   return infinite ? std::numeric_limits<double>::infinity() : value.number(least, kLargest);
 }
 
@@ -103,8 +105,8 @@ Collective read_collective(const Value& item, const Mesh& mesh) {
   if (item["elements"]) call.elements = item["elements"].integer(0);
   if (item["microbatch"]) call.microbatch = item["microbatch"].integer(-1, std::numeric_limits<int>::max());
   if (is_transfer(call) && item["peer"]) call.peer = item["peer"].integer(0, mesh.size() - 1);
-  if (item["at"].json().is_string()) call.at = item["at"].string();
-  if (item["group"].json().is_number_unsigned()) call.group = item["group"].integer(0, kMostRanks);
+  if (item["at"].is_string()) call.at = item["at"].string();
+  if (item["group"].is_count()) call.group = item["group"].integer(0, kMostRanks);
   return call;
 }
 
@@ -127,7 +129,7 @@ constexpr Index kMostRowElements = Index{1} << 40;
 
 void place_rows(const Value& item, Entry& entry) {
   const Shape& stored = entry.stored.shape;
-  if (!stored.empty() && (item["row_dim"] || !item.json().contains("row_dim"))) {
+  if (!stored.empty() && (item["row_dim"] || !item.contains("row_dim"))) {
     const Index dim = item["row_dim"].integer_or(0, -std::ssize(stored), std::ssize(stored) - 1);
     entry.row_dim = static_cast<int>(dim < 0 ? dim + std::ssize(stored) : dim);
   }
@@ -138,7 +140,7 @@ void place_rows(const Value& item, Entry& entry) {
   }
   if (!entry.row_dim || !item["offset"]) return;
   const Value first = item["offset"].items()[*entry.row_dim];
-  if (first.json().is_number_unsigned()) entry.row_offset = first.integer(0);
+  if (first.is_count()) entry.row_offset = first.integer(0);
 }
 
 void place_block(const Value& item, Entry& entry) {
@@ -201,7 +203,7 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh, b
 std::vector<Contribution> read_contributions(const Value& list, const Safetensors& file, const Mesh& mesh) {
   constexpr Index kMost = std::numeric_limits<int>::max();
   std::vector<Contribution> all;
-  all.reserve(list.json().size());
+  all.reserve(list.size());
   for (const Value& item : list.items()) {
     const std::string key = item["key"].string();
     if (kind(key) != Kind::grad || !known(key, {})) item["key"].refuse("is no gradient's; give grad/NAME");
@@ -218,7 +220,7 @@ std::vector<Contribution> read_contributions(const Value& list, const Safetensor
 std::vector<Flips> read_routing(const Value& list) {
   constexpr Index kMost = std::numeric_limits<int>::max();
   std::vector<Flips> all;
-  if (!list.json().is_array() || list.json().empty() || !list.json()[0].contains("flips")) return all;
+  if (!list.is_array() || list.size() == 0 || !list.items()[0].contains("flips")) return all;
   for (const Value& item : list.items()) {
     all.push_back({item["module"].string(), item["tokens"].integer(0), item["flips"].integer(0),
                    item["gap"] ? read_unbounded(item["gap"], 0) : 0,
@@ -255,8 +257,8 @@ Record read_record(const Safetensors& file, const std::string& source) {
   if (text == file.metadata.end()) {
     throw InputError("{}: its metadata has no \"gradparity\" key, so it is no capture; record the run again", source);
   }
-  const Json json = parse_json(text->second, source + ": metadata");
-  const Value header(json, source);
+  const auto tree = parse_header(text->second, source, "metadata");
+  const Value header(*tree);
   if (const Index format = header["format"].integer(1); format > kFormat) {
     header["format"].refuse(
         fmt::format("{} is newer than format {}, which this version reads; upgrade gradparity", format, kFormat));
@@ -267,9 +269,10 @@ Record read_record(const Safetensors& file, const std::string& source) {
     header["requires"].refuse(fmt::format("this version lacks the feature \"{}\"; upgrade gradparity", feature));
   }
   // A writer's own field of one of these names is told from ours by its form.
-  const Json& listed = header["contributions"].json();
-  const bool contributes = listed.is_array() && (listed.empty() ? bool(header[kSketch]) : listed[0].contains("key"));
-  const bool has_sketches = !needed.empty() || contributes || header[kSketch].json().contains("samples");
+  const Value listed = header["contributions"];
+  const bool contributes =
+      listed.is_array() && (listed.size() == 0 ? bool(header[kSketch]) : listed.items()[0].contains("key"));
+  const bool has_sketches = !needed.empty() || contributes || header[kSketch].contains("samples");
   if (has_sketches) check_sketching(header[kSketch]);
   Record record{.step = header["step"].integer(0, Index{1} << 56),
                 .precision = read_precision(header["precision"]),
@@ -289,13 +292,12 @@ Record read_record(const Safetensors& file, const std::string& source) {
   record.routing = read_routing(header["routing"]);
   if (header["run"]) record.run = header["run"].string();
   if (const Value aborted = header["aborted"]; aborted && aborted.json() != false) {
-    record.aborted = aborted.json().is_string() ? aborted.string() : dump(aborted.json());
+    record.aborted = aborted.is_string() ? aborted.string() : dump(aborted.json());
   }
   const Value tensors = header["tensors"];
   if (!tensors) tensors.refuse("missing; list the stored tensors");
-  if (tensors.json().size() > kMostTensors)
-    tensors.refuse(fmt::format("past the limit of {}; store fewer", kMostTensors));
-  record.entries.reserve(tensors.json().size());
+  if (tensors.size() > kMostTensors) tensors.refuse(fmt::format("past the limit of {}; store fewer", kMostTensors));
+  record.entries.reserve(tensors.size());
   for (const Value& item : tensors.items()) {
     if (!known(item["key"].string(), record.clips)) continue;
     const bool sketched = has_sketches && item[kSketch];
@@ -303,7 +305,7 @@ Record read_record(const Safetensors& file, const std::string& source) {
     const Entry& entry = record.entries.emplace_back(read_entry(item, file, record.mesh, sketched));
     if (entry.sketch) check_sketch(item, entry, std::nullopt);
   }
-  if (contributes) record.contributions = read_contributions(header["contributions"], file, record.mesh);
+  if (contributes) record.contributions = read_contributions(listed, file, record.mesh);
   if (header["collectives"]) {
     record.collectives.emplace();
     for (const Value& item : header["collectives"].items())

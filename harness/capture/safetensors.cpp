@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "harness/capture/header_json.h"
 #include "harness/core/error.h"
 #include "harness/core/fields.h"
 
@@ -31,10 +32,10 @@ Range offsets_of(const Value& entry, std::string_view data) {
 }
 
 void check_packed(const Value& header, std::string_view data) {
-  std::vector<std::tuple<Index, Index, std::string>> tensors;
-  for (const std::string& name : header.keys()) {
+  std::vector<std::tuple<Index, Index, std::string_view>> tensors;
+  for (const auto& [name, entry] : header.members()) {
     if (name == "__metadata__") continue;
-    const auto [begin, end] = offsets_of(header[name], data);
+    const auto [begin, end] = offsets_of(entry, data);
     tensors.emplace_back(begin, end, name);
   }
   std::ranges::sort(tensors);
@@ -107,20 +108,20 @@ Safetensors parse(std::string_view bytes, const std::shared_ptr<const void>& own
     throw InputError("{}: the header length {} is past the limit of {} bytes; store fewer tensors", source, length,
                      kMostHeaderBytes);
   }
-  const Json json = parse_json(bytes.substr(0, length), source + ": header");
-  if (json.size() > kMostTensors) {
+  const auto tree = parse_header(bytes.substr(0, length), source, "header");
+  const Value header(*tree);
+  if (header.size() > kMostTensors) {
     throw InputError("{}: more than the limit of {} tensors; store fewer", source, kMostTensors);
   }
-  const Value header(json, source);
   Safetensors file;
-  for (const std::string& name : header.keys()) {
-    const Value entry = header[name];
+  for (const auto& [name, entry] : header.members()) {
     if (name == "__metadata__") {
-      for (const std::string& key : entry.keys()) file.metadata[key] = entry[key].string();
-    } else if (const auto dtype = parse_dtype(entry["dtype"].string())) {
-      (file.tensors[name] = locate(entry, *dtype, bytes.substr(length))).owner = owner;
+      for (const auto& [key, value] : entry.members()) file.metadata.emplace(key, value.text());
+    } else if (const auto dtype = parse_dtype(entry["dtype"].text())) {
+      file.tensors.emplace_hint(file.tensors.end(), name, locate(entry, *dtype, bytes.substr(length)))->second.owner =
+          owner;
     } else {
-      file.unsupported[name] = entry["dtype"].string();
+      file.unsupported.emplace(name, entry["dtype"].text());
     }
   }
   if (packing == Packing::tight) check_packed(header, bytes.substr(length));

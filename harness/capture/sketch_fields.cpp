@@ -11,7 +11,7 @@ constexpr std::string_view kRemedy = "record or sketch the capture again";
 
 // A sum of squares may overflow.
 double read_sum(const Value& value) {
-  return value.json() == "inf" ? HUGE_VAL : value.number(0, std::numeric_limits<double>::max());
+  return value.is_string() && value.text() == "inf" ? HUGE_VAL : value.number(0, std::numeric_limits<double>::max());
 }
 
 Json describe_sum(double sum) { return std::isinf(sum) ? Json("inf") : Json(sum); }
@@ -42,7 +42,7 @@ Json describe_sketch(const Entry& entry) {
 }
 
 void read_sketch(const Value& field, Entry& entry) {
-  const auto dtype = parse_dtype(field["dtype"].string());
+  const auto dtype = parse_dtype(field["dtype"].text());
   if (!dtype) field["dtype"].refuse("unknown; give the type of the values that were sketched, such as bf16");
   entry.sketch = std::make_shared<const Sketch>(
       Sketch{std::move(entry.stored), read_sum(field["squares"]), read_sum(field["absolutes"]),

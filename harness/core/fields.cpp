@@ -7,43 +7,93 @@
 #include "harness/core/error.h"
 
 namespace gradparity::inline core {
+namespace {
 
-Value Value::child(const Json& json, std::string path) const {
-  Value value = *this;
-  value.json_ = &json;
-  value.path_ = std::move(path);
-  return value;
+using Node = JsonTree::Node;
+
+// The way from `from` down to the value with this handle, such as ".tensors[3].key".
+std::optional<std::string> path_to(const JsonTree& tree, const Node& from, const JsonTree::Handle& handle) {
+  if (from.handle == handle) return "";
+  const bool is_array = std::holds_alternative<JsonTree::Array>(from.content);
+  if (!is_array && !std::holds_alternative<JsonTree::Object>(from.content)) return std::nullopt;
+  std::optional<std::string> path;
+  std::size_t index = 0;
+  tree.each_child(from, [&](std::string_view key, const Node& child) {
+    if (const auto rest = path ? std::nullopt : path_to(tree, child, handle))
+      path = is_array ? fmt::format("[{}]{}", index, *rest) : fmt::format(".{}{}", key, *rest);
+    ++index;
+  });
+  return path;
 }
 
-std::string Value::where() const { return path_.empty() ? *source_ : *source_ + ": " + path_; }
+}  // namespace
+
+Value::Value(const Json& json, std::string source) : tree_(tree_of(json, std::move(source))), node_(tree_->root()) {}
+
+// A pointer that owns nothing is copied without counting.
+Value::Value(const JsonTree& tree) : Value({std::shared_ptr<void>(), &tree}, tree.root()) {}
+
+const Json& Value::json() const {
+  static const Json kNull;
+  return *this ? tree_->json(node_) : kNull;
+}
+
+std::string Value::where() const {
+  const std::string path = path_to(*tree_, tree_->root(), node_.handle).value_or("") + missing_;
+  return path.empty() ? tree_->source() : tree_->source() + ": " + path.substr(path[0] == '.' ? 1 : 0);
+}
 
 void Value::refuse(const std::string& problem) const { throw InputError("{}: {}", where(), problem); }
 
 void Value::expect(bool satisfied, std::string_view wanted) const {
   if (satisfied) return;
   if (!*this) refuse(fmt::format("missing; give {}", wanted));
-  const std::string found = dump(*json_);
+  const std::string found = dump(json());
   refuse(fmt::format("found {}{}; give {}", found.substr(0, 60), found.size() > 60 ? "..." : "", wanted));
 }
 
-Value Value::operator[](const std::string& key) const {
-  static const Json kMissing;
-  expect(!*this || json_->is_object(), "an object");
-  const auto found = json_->find(key);
-  return child(found == json_->end() ? kMissing : *found, path_.empty() ? key : path_ + "." + key);
+std::size_t Value::size() const {
+  if (is_array()) return std::get<JsonTree::Array>(node_.content).size;
+  return holds<JsonTree::Object>() ? std::get<JsonTree::Object>(node_.content).size : 0;
+}
+
+bool Value::contains(std::string_view key) const { return holds<JsonTree::Object>() && tree_->find(node_, key); }
+
+Value Value::operator[](std::string_view key) const {
+  expect(!*this || holds<JsonTree::Object>(), "an object");
+  if (const auto found = *this ? tree_->find(node_, key) : std::nullopt) return {tree_, *found};
+  Value left_out(tree_, {.handle = node_.handle});
+  left_out.missing_.append(missing_).append(1, '.').append(key);
+  return left_out;
+}
+
+std::vector<std::pair<std::string_view, Value>> Value::members() const {
+  expect(!*this || holds<JsonTree::Object>(), "an object");
+  if (!*this) return {};
+  std::vector<std::pair<std::string_view, Node>> nodes;
+  nodes.reserve(size());
+  tree_->each_child(node_, [&](std::string_view key, const Node& child) { nodes.emplace_back(key, child); });
+  std::ranges::stable_sort(nodes, {}, [](const auto& member) { return member.first; });
+  std::vector<std::pair<std::string_view, Value>> all;
+  all.reserve(nodes.size());
+  for (const auto& [key, node] : nodes) {
+    if (!all.empty() && all.back().first == key) all.pop_back();
+    all.emplace_back(key, Value(tree_, node));
+  }
+  return all;
 }
 
 Strings Value::keys() const {
-  expect(!*this || json_->is_object(), "an object");
   Strings names;
-  for (auto item = json_->begin(); item != json_->end(); ++item) names.push_back(item.key());
+  for (const auto& [key, value] : members()) names.emplace_back(key);
   return names;
 }
 
 std::vector<Value> Value::items() const {
-  expect(!*this || json_->is_array(), "a list");
+  expect(!*this || is_array(), "a list");
   std::vector<Value> values;
-  for (const Json& item : *json_) values.push_back(child(item, fmt::format("{}[{}]", path_, values.size())));
+  values.reserve(size());
+  if (*this) tree_->each_child(node_, [&](std::string_view, const Node& item) { values.push_back({tree_, item}); });
   return values;
 }
 
@@ -55,11 +105,9 @@ void Value::allow(const Strings& known) const {
 
 Index Value::integer(Index least, Index most) const {
   std::optional<Index> value;
-  if (json_->is_number_float()) {
-    const double real = json_->get<double>();
-    if (std::abs(real) < 0x1p53 && real == std::floor(real)) value = static_cast<Index>(real);
-  } else if (json_->is_number_unsigned() ? json_->get<std::uint64_t>() <= kLargest : json_->is_number()) {
-    value = json_->get<Index>();
+  if (holds<Index>()) value = std::get<Index>(node_.content);
+  if (const double* real = std::get_if<double>(&node_.content)) {
+    if (std::abs(*real) < 0x1p53 && *real == std::floor(*real)) value = static_cast<Index>(*real);
   }
   if (!value || *value < least || *value > most) {
     expect(false, most == kLargest ? fmt::format("a whole number of at least {}", least)
@@ -69,24 +117,25 @@ Index Value::integer(Index least, Index most) const {
 }
 
 double Value::number(double least, double most) const {
-  if (!json_->is_number() || json_->get<double>() < least || json_->get<double>() > most) {
-    expect(false, fmt::format("a number from {:g} to {:g}", least, most));
-  }
-  return json_->get<double>();
+  std::optional<double> value;
+  if (holds<Index>()) value = static_cast<double>(std::get<Index>(node_.content));
+  if (holds<double>()) value = std::get<double>(node_.content);
+  if (!value || *value < least || *value > most) expect(false, fmt::format("a number from {:g} to {:g}", least, most));
+  return *value;
 }
 
 bool Value::boolean() const {
-  expect(json_->is_boolean(), "true or false");
-  return json_->get<bool>();
+  expect(holds<bool>(), "true or false");
+  return std::get<bool>(node_.content);
 }
 
-std::string Value::string() const {
-  expect(json_->is_string(), "a string");
-  return json_->get<std::string>();
+std::string_view Value::text() const {
+  expect(is_string(), "a string");
+  return std::get<std::string_view>(node_.content);
 }
 
 Strings Value::strings() const {
-  if (json_->is_string()) return {string()};
+  if (is_string()) return {string()};
   Strings texts;
   for (const Value& item : items()) texts.push_back(item.string());
   return texts;
@@ -94,9 +143,10 @@ Strings Value::strings() const {
 
 Shape Value::shape() const {
   constexpr std::size_t kMostDimensions = 16;
-  expect(json_->is_array() && json_->size() <= kMostDimensions, "a list of at most 16 sizes");
+  expect(is_array() && size() <= kMostDimensions, "a list of at most 16 sizes");
   Shape sizes;
-  for (const Value& item : items()) sizes.push_back(item.integer(0));
+  sizes.reserve(size());
+  tree_->each_child(node_, [&](std::string_view, const Node& item) { sizes.push_back(Value(tree_, item).integer(0)); });
   if (!checked_elements(sizes)) refuse(fmt::format("the shape {} overflows; give the real sizes", to_string(sizes)));
   return sizes;
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "harness/core/box.h"
-#include "harness/core/json.h"
+#include "harness/core/json_tree.h"
 #include "harness/core/text.h"
 
 namespace gradparity::inline core {
@@ -17,13 +17,20 @@ class Value {
  public:
   static constexpr Index kLargest = std::numeric_limits<Index>::max();
 
-  Value(const Json& json, std::string source)
-      : json_(&json), source_(std::make_shared<std::string>(std::move(source))) {}
+  Value(const Json& json, std::string source);
+  explicit Value(const JsonTree& tree);
 
-  explicit operator bool() const { return !json_->is_null(); }
-  const Json& json() const { return *json_; }
+  explicit operator bool() const { return !holds<std::monostate>(); }
+  const Json& json() const;
 
-  Value operator[](const std::string& key) const;  // of an object; a missing object has no keys
+  bool is_array() const { return holds<JsonTree::Array>(); }
+  bool is_string() const { return holds<std::string_view>(); }
+  bool is_count() const { return holds<Index>() && std::get<Index>(node_.content) >= 0; }
+  std::size_t size() const;                   // of an array or an object; otherwise 0
+  bool contains(std::string_view key) const;  // even as null
+
+  Value operator[](std::string_view key) const;                     // of an object; a missing object has no keys
+  std::vector<std::pair<std::string_view, Value>> members() const;  // by key
   Strings keys() const;
   std::vector<Value> items() const;  // of an array; a missing array is empty
 
@@ -33,7 +40,8 @@ class Value {
   Index integer(Index least, Index most = kLargest) const;
   double number(double least, double most) const;
   bool boolean() const;
-  std::string string() const;
+  std::string_view text() const;  // of a string, in the document
+  std::string string() const { return std::string(text()); }
   Strings strings() const;  // an array of strings, or one alone
   Shape shape() const;
   std::string choice(const Strings& valid) const;  // whatever its case and spacing
@@ -43,16 +51,21 @@ class Value {
   bool boolean_or(bool fallback) const { return *this ? boolean() : fallback; }
   std::string string_or(const std::string& fallback) const { return *this ? string() : fallback; }
 
-  std::string where() const;  // "file: model.dim"
+  std::string where() const;  // "file: model.dim"; it searches the document, so it is for messages only
   [[noreturn]] void refuse(const std::string& problem) const;
 
  private:
-  Value child(const Json& json, std::string path) const;
+  Value(std::shared_ptr<const JsonTree> tree, const JsonTree::Node& node) : tree_(std::move(tree)), node_(node) {}
+
+  template <class Content>
+  bool holds() const {
+    return std::holds_alternative<Content>(node_.content);
+  }
   void expect(bool satisfied, std::string_view wanted) const;
 
-  const Json* json_;
-  std::shared_ptr<const std::string> source_;
-  std::string path_;
+  std::shared_ptr<const JsonTree> tree_;
+  JsonTree::Node node_;  // of a value that is not in the document: null, with the handle of its nearest ancestor
+  std::string missing_;  // the keys from that ancestor on, each after a dot
 };
 
 }  // namespace gradparity::inline core

@@ -181,7 +181,10 @@ std::vector<Layout> read_layouts(const Value& value, const Strings& flags) {
   };
   for (const std::string& flag : flags) add(Layout::parse(flag, "--layout"));
   if (!flags.empty()) return layouts;
-  for (const Value& item : at_least_one(value)) add(Layout::parse(item.string(), item.where()));
+  const std::string list = value.where();
+  int index = 0;
+  for (const Value& item : at_least_one(value))
+    add(Layout::parse(item.string(), value.is_array() ? fmt::format("{}[{}]", list, index++) : list));
   return layouts;
 }
 
