@@ -61,7 +61,7 @@ def test_the_front_pages_example_passes_once_it_is_fixed(tmp_path):
     Checked(tmp_path, [*torchrun("any")[:-1], ROOT / "examples" / "finetune.py", "--fixed"]).passes("gradients update")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -73,3 +73,9 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_front_page_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_every_reason_for_no_verdict_is_documented():
+    names = re.search(r"GRADPARITY_ENUM\(Reason,(.*?)\)", (ROOT / "harness/diagnose/names.h").read_text(), re.DOTALL)[1]
+    page = (ROOT / "docs/reports.md").read_text()
+    assert [name for name in re.findall(r"\w+", names) if f"`{name}`" not in page] == []
