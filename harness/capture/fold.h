@@ -1,5 +1,5 @@
 // The inner loop of a sketch. It needs no other code, so the Python recorder loads it too, as a library of its own.
-// docs/sketches.md specifies what it computes.
+// docs/capture-format.md specifies what it computes.
 #pragma once
 
 #include <algorithm>

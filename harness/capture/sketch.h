@@ -1,4 +1,4 @@
-// Sketches: what a capture keeps of a block in place of its values. docs/sketches.md specifies them.
+// Sketches: what a capture keeps of a block in place of its values. docs/capture-format.md specifies them.
 #pragma once
 
 #include <memory>

@@ -21,7 +21,7 @@ comm::Backend choose_backend(const cli::LaunchOptions& options) {
 void require_cuda() {
   if (!at::detail::getCUDAHooks().hasCUDART()) {
     throw Unavailable(
-        "--device cuda: this LibTorch ({}) was built without CUDA; build against a CUDA one, as docs/gpus.md shows",
+        "--device cuda: this LibTorch ({}) was built without CUDA; build against a CUDA one, as docs/install.md shows",
         torch_version());
   }
   if (!at::globalContext().hasCUDA()) {

@@ -1,4 +1,4 @@
-"""The sketch as docs/sketches.md words it, in NumPy, and sketched captures made with it."""
+"""The sketch as docs/capture-format.md words it, in NumPy, and sketched captures made with it."""
 
 import numpy as np
 from diagnose.synthetic import Entry

@@ -17,7 +17,7 @@ from gradparity.capture.layout import Layout
 from gradparity.capture.sketch import sketches_of
 from safetensors.numpy import load_file
 
-MANUAL = Path(__file__).parents[2] / "docs" / "sketches.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "capture-format.md"
 FILE, UP = "step0.rank1.safetensors", "grad/block.up.weight"
 
 

@@ -112,7 +112,7 @@ def test_inspect_finds_what_needs_no_reference(spoil, words):
 
 def test_every_cause_is_explained_and_documented():
     names = re.findall(r"^(\w+) ", program("explain").stdout, re.MULTILINE)
-    page = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
     assert len(names) == 28
     for name in names:
         text = program("explain", name).stdout

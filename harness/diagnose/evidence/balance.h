@@ -1,5 +1,5 @@
 // Each gradient beside the sum of its contributions. Both come from the same backward passes, so only the rounding of
-// the sum lies between them, and no reference is needed. docs/balance.md explains it.
+// the sum lies between them, and no reference is needed. docs/check.md explains it.
 #pragma once
 
 #include "harness/diagnose/evidence/comparison.h"

@@ -1,4 +1,4 @@
-// A sketch's sums on a GPU, in one read of the values. docs/sketches.md specifies them. NVRTC compiles this in the job.
+// A sketch's sums on a GPU, in one read of the values. See docs/capture-format.md. NVRTC compiles this in the job.
 //
 // Each segment of 512 values is a turned copy of the buckets. So a thread owns one bucket and takes one value from each
 // of its block's segments: a block reads whole segments, no two threads add to one sum, and the order is fixed.

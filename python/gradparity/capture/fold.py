@@ -1,4 +1,4 @@
-"""The sums of a sketch, computed where the values are. docs/sketches.md specifies them."""
+"""The sums of a sketch, computed where the values are. docs/capture-format.md specifies them."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""Sketches as a capture stores them. docs/sketches.md specifies them."""
+"""Sketches as a capture stores them. docs/capture-format.md specifies them."""
 
 import functools
 import math
