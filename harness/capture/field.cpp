@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "harness/core/error.h"
 
@@ -67,15 +68,18 @@ std::vector<Block> blocks_of(const Entry& entry, int rank) {
   std::vector<Block> blocks;
   if (entry.empty()) return blocks;
   const std::byte* data = entry.stored.data;
-  for (const Box& box : boxes_of(entry.box, entry.flat.value_or(Range{0, entry.box.size()}))) {
+  const auto add = [&](Box box) {
+    Block& block =
+        blocks.emplace_back(Block{std::move(box), nullptr, {}, entry.stored.dtype, entry.scale, rank, &entry.partial});
     if (entry.sketch) {
-      blocks.push_back(
-          {box, nullptr, Shape(box.extent.size()), entry.stored.dtype, entry.scale, rank, &entry.partial, &entry});
-      continue;
+      block.sketched = &entry;
+      return;
     }
-    blocks.push_back({box, data, strides_of(box.extent), entry.stored.dtype, entry.scale, rank, &entry.partial});
-    data += box.size() * size_of(entry.stored.dtype);
-  }
+    block.strides = strides_of(block.box.extent);
+    block.data = std::exchange(data, data + block.box.size() * size_of(block.dtype));
+  };
+  if (!entry.flat) add(entry.box);
+  for (Box& box : boxes_of(entry.box, entry.flat.value_or(Range{}))) add(std::move(box));
   return blocks;
 }
 

@@ -17,7 +17,7 @@ struct Block {
   double scale = 1;
   int rank = 0;
   const PartialAxes* partial = nullptr;  // its entry's
-  const Entry* sketched = nullptr;       // its entry, if that has a sketch; then it has no data, and strides of 0
+  const Entry* sketched = nullptr;       // its entry, if that has a sketch; then it has no data and no strides
 
   Block part(const Box& inside) const;
 };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 namespace gradparity::capture {
@@ -23,12 +24,12 @@ struct Folded {
   double squares = 0, absolutes = 0, peak = 0, nans = 0, infinities = 0;
 };
 
-// Adds the sketch of other elements, or of another term.
-inline void add(Folded& sums, const Folded& more) {
-  for (int b = 0; b < kBuckets; ++b) sums.buckets[b] += more.buckets[b];
-  sums.squares += more.squares;
-  sums.absolutes += more.absolutes;
-  sums.peak = std::max(sums.peak, more.peak);
+// Adds the sketch of other elements, or of another term, whose values are multiplied by `factor`.
+inline void add(Folded& sums, const Folded& more, double factor = 1) {
+  for (int b = 0; b < kBuckets; ++b) sums.buckets[b] += more.buckets[b] * factor;
+  sums.squares += more.squares * (factor * factor);
+  sums.absolutes += more.absolutes * std::abs(factor);
+  sums.peak = std::max(sums.peak, more.peak * std::abs(factor));
   sums.nans += more.nans;
   sums.infinities += more.infinities;
 }

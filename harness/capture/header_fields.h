@@ -64,6 +64,6 @@ Json describe_sketch(const Entry& entry);
 void read_sketch(const Value& field, Entry& entry);
 
 // Throws InputError unless the numbers of a sketch can be those of this block, or of a sum of `terms` such.
-void check_sketch(const Value& item, const Entry& entry, std::optional<Index> terms);
+void check_sketch(const Value& field, const Entry& entry, std::optional<Index> terms);
 
 }  // namespace gradparity::capture

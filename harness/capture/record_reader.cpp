@@ -14,9 +14,10 @@ namespace {
 
 constexpr double kLargest = std::numeric_limits<double>::max();
 
-bool known(const std::string& key, const std::vector<Clip>& clips) {
+bool known(std::string_view key, const std::vector<Clip>& clips) {
   if (std::ranges::find(clips, key, &Clip::norm_key) != clips.end()) return true;
-  return kind(key) < Kind::argument && is_nameless(kind(key)) != (key.find('/') != std::string::npos);
+  const Kind of = kind(key);
+  return of < Kind::argument && is_nameless(of) != (key.find('/') != std::string_view::npos);
 }
 
 std::optional<DType> read_float_type(const Value& value) {
@@ -144,10 +145,11 @@ void place_rows(const Value& item, Entry& entry) {
 }
 
 void place_block(const Value& item, Entry& entry) {
-  entry.shape = item["shape"] ? item["shape"].shape() : entry.stored.shape;
+  const Value shape = item["shape"];
+  entry.shape = shape ? shape.shape() : entry.stored.shape;
   entry.box = Box::whole(entry.shape);
   if (entry.empty()) return;
-  entry.box.offset = per_dimension(item["offset"], entry.box.offset);
+  entry.box.offset = per_dimension(item["offset"], std::move(entry.box.offset));
   if (item["flat_offset"]) {
     entry.box.extent = per_dimension(item["extent"], entry.shape);
     if (!checked_elements(entry.box.extent)) item["extent"].refuse("overflows; give the real sizes");
@@ -165,7 +167,7 @@ void place_block(const Value& item, Entry& entry) {
   }
 }
 
-Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh, bool sketched) {
+Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh, const Value* sketch) {
   Entry entry{.key = item["key"].string(), .absent = item["absent"].boolean_or(false)};
   if (!entry.absent) {
     const std::string name = item["data"].string_or(entry.key);
@@ -177,7 +179,7 @@ Entry read_entry(const Value& item, const Safetensors& file, const Mesh& mesh, b
       item.refuse(fmt::format("the file holds no tensor \"{}\"; store it, or mark the entry absent", name));
     }
     entry.stored = found->second;
-    if (sketched) read_sketch(item[kSketch], entry);
+    if (sketch != nullptr) read_sketch(*sketch, entry);
   }
   if (!has_rows(kind(entry.key)) || item["flat_offset"]) {
     place_block(item, entry);
@@ -208,10 +210,11 @@ std::vector<Contribution> read_contributions(const Value& list, const Safetensor
     const std::string key = item["key"].string();
     if (kind(key) != Kind::grad || !known(key, {})) item["key"].refuse("is no gradient's; give grad/NAME");
     if (item["absent"].boolean_or(false)) item["absent"].refuse("a contribution cannot be; leave it out of the list");
-    all.push_back({read_entry(item, file, mesh, true), static_cast<int>(item["microbatch"].integer(0, kMost)),
+    const Value sketch = item[kSketch];
+    all.push_back({read_entry(item, file, mesh, &sketch), static_cast<int>(item["microbatch"].integer(0, kMost)),
                    item["terms"].integer_or(1, 1, kMost), item["added"].integer_or(0, 0, kMost)});
     if (all.back().entry.scale == 0) item["scale"].refuse("is 0; give the inverse of the loss scale");
-    check_sketch(item, all.back().entry, all.back().terms);
+    check_sketch(sketch, all.back().entry, all.back().terms);
   }
   return all;
 }
@@ -299,11 +302,12 @@ Record read_record(const Safetensors& file, const std::string& source) {
   if (tensors.size() > kMostTensors) tensors.refuse(fmt::format("past the limit of {}; store fewer", kMostTensors));
   record.entries.reserve(tensors.size());
   for (const Value& item : tensors.items()) {
-    if (!known(item["key"].string(), record.clips)) continue;
-    const bool sketched = has_sketches && item[kSketch];
+    if (!known(item["key"].text(), record.clips)) continue;
+    const Value sketch = item[kSketch];
+    const bool sketched = has_sketches && sketch;
     if (sketched && needed.empty()) header["requires"].refuse("lacks \"sketch\", though the file has sketches; add it");
-    const Entry& entry = record.entries.emplace_back(read_entry(item, file, record.mesh, sketched));
-    if (entry.sketch) check_sketch(item, entry, std::nullopt);
+    const Entry& entry = record.entries.emplace_back(read_entry(item, file, record.mesh, sketched ? &sketch : nullptr));
+    if (entry.sketch) check_sketch(sketch, entry, std::nullopt);
   }
   if (contributes) record.contributions = read_contributions(listed, file, record.mesh);
   if (header["collectives"]) {

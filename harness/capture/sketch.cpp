@@ -111,23 +111,17 @@ int most_microbatches(std::size_t blocks, DType type) { return blocks > 1 ? 2 : 
 
 template <class Stored>
 void add_as(const std::byte* data, double factor, Buckets& sum) {
-  std::array<Stored, kBuckets> values;  // NOLINT(cppcoreguidelines-pro-type-member-init): filled at once
-  std::memcpy(values.data(), data, sizeof values);
-  for (int b = 0; b < kBuckets; ++b) sum[b] += factor * values[b];
+  for (int b = 0; b < kBuckets; ++b) {
+    Stored value = 0;
+    std::memcpy(&value, data + b * sizeof value, sizeof value);
+    sum[b] += factor * value;
+  }
 }
 
 }  // namespace
 
 void add_buckets(const Stored& values, double factor, Buckets& sum) {
   (values.dtype == DType::fp64 ? add_as<double> : add_as<float>)(values.data, factor, sum);
-}
-
-Folded operator*(Folded sums, double factor) {
-  for (double& bucket : sums.buckets) bucket *= factor;
-  sums.squares *= factor * factor;
-  sums.absolutes *= std::abs(factor);
-  sums.peak *= std::abs(factor);
-  return sums;
 }
 
 bool is_for_sketching(const Entry& entry) {
@@ -138,7 +132,8 @@ bool is_for_sketching(const Entry& entry) {
 }
 
 std::vector<int> samples_in(const Entry& entry) {
-  const Shape shape = sketched_shape(entry);
+  const Shape row = entry.row_dim ? sketched_shape(entry) : Shape{};
+  const Shape& shape = entry.row_dim ? row : entry.shape;
   const Index size = elements(shape), stratum = size / kSamples;
   Range span = span_of(entry.box, strides_of(shape));
   if (entry.flat && entry.box.size() == size) span = *entry.flat;
@@ -186,6 +181,7 @@ double resolution(DType stored, Index elements) {
 }
 
 Record sketched(Record record) {
+  if (std::ranges::none_of(record.entries, is_left_to_sketch)) return record;
   std::vector<std::vector<Entry>> made(record.entries.size());
   parallel_for(made.size(), [&](std::size_t i) {
     Entry& entry = record.entries[i];

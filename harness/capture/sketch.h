@@ -18,9 +18,6 @@ using Buckets = std::array<double, kBuckets>;
 // Adds `factor` times the buckets that begin `values`.
 void add_buckets(const Stored& values, double factor, Buckets& sum);
 
-// Multiplies the values that were sketched.
-Folded operator*(Folded sums, double factor);
-
 // Whether a sketched capture keeps this entry as sketches. That depends on its kind and its whole shape alone, so that
 // all layouts agree.
 bool is_for_sketching(const Entry& entry);

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <fmt/format.h>
+#include <numeric>
 
 #include "harness/capture/header_fields.h"
 #include "harness/capture/sketch.h"
@@ -52,9 +53,8 @@ void read_sketch(const Value& field, Entry& entry) {
   if (entry.stored.size() == 0) field["shape"].refuse("has no elements; leave the entry out");
 }
 
-void check_sketch(const Value& item, const Entry& entry, std::optional<Index> terms) {
+void check_sketch(const Value& field, const Entry& entry, std::optional<Index> terms) {
   const Sketch& sketch = *entry.sketch;
-  const Value field = item[kSketch];
   if (!terms && !is_for_sketching(entry)) {
     field.refuse(fmt::format("{} may not be sketched; store inputs, scalars and tensors of up to {} elements whole",
                              entry.key, kBuckets));
@@ -63,7 +63,8 @@ void check_sketch(const Value& item, const Entry& entry, std::optional<Index> te
     field["shape"].refuse("has several rows; give each row an entry of its own");
   const Index count = kBuckets + (terms ? 0 : std::ssize(samples_in(entry)) + std::min(kHead, entry.stored.size()));
   const Stored& values = sketch.values;
-  if ((values.dtype != DType::fp32 && values.dtype != DType::fp64) || values.shape != Shape{count}) {
+  if ((values.dtype != DType::fp32 && values.dtype != DType::fp64) ||
+      !std::ranges::equal(values.shape, std::array{count})) {
     field.refuse(fmt::format("{} is stored as {} {}, but its sketch has the size {} in fp32 or fp64; {}", entry.key,
                              to_string(values.shape), name_of(values.dtype), count, kRemedy));
   }
@@ -85,8 +86,9 @@ void check_sketch(const Value& item, const Entry& entry, std::optional<Index> te
 
   Buckets buckets{};
   add_buckets(values, 1, buckets);
-  double energy = 0;
-  for (double bucket : buckets) energy += can_square ? bucket * bucket : 0 * bucket;
+  const double factor = can_square ? 1 : 0;  // either leaves a NaN or an infinity to be seen
+  const double energy = std::transform_reduce(buckets.begin(), buckets.end(), 0.0, std::plus{},
+                                              [&](double bucket) { return factor * bucket * bucket; });
   bool sound = energy <= kMostGain * static_cast<double>(terms.value_or(1)) * sketch.squares;
   for (Index i = kBuckets; i < count; ++i) sound = sound && std::abs(values[i]) <= kSlack * peak;
   if (!sound) field.refuse(fmt::format("the stored numbers of {} do not fit its statistics; {}", entry.key, kRemedy));

@@ -1,9 +1,11 @@
 #include "harness/capture/step.h"
 
 #include <algorithm>
+#include <span>
 
 #include "harness/capture/sketch.h"
 #include "harness/core/error.h"
+#include "harness/core/parallel.h"
 
 namespace gradparity::capture {
 namespace {
@@ -21,15 +23,26 @@ std::vector<int> ranks_where(const std::vector<Record>& records, bool (*test)(co
   return ranks;
 }
 
+void check_shapes(const std::string& key, std::span<const Piece> stored, const std::vector<Record>& records) {
+  const Kind of = kind(key);
+  const bool local = has_rows(of) || is_per_microbatch(of) || of == Kind::state || of == Kind::updated_buffer;
+  for (const Piece& piece : stored) {
+    const Entry &a = *stored[0].entry, &b = *piece.entry;
+    const auto refuse = [&](const std::string& what) { disagree(records[stored[0].rank], records[piece.rank], what); };
+    if (!local && a.shape != b.shape)
+      refuse(fmt::format("the shape of {} ({} and {})", key, to_string(b.shape), to_string(a.shape)));
+    if (a.row_dim != b.row_dim || (a.row_dim && a.shape.size() != b.shape.size())) refuse("the dimensions of " + key);
+  }
+}
+
 // Holes are read as zeros, so a damaged shape could take years to measure. Real ones are the shards of some ranks.
-void check_filled(const std::vector<Piece>& pieces, const std::vector<Record>& records) {
+void check_filled(std::span<const Piece> pieces, const std::vector<Record>& records) {
   constexpr Index kQuickToRead = Index{1} << 31;
   constexpr double kMostUneven = 1024;
   double stored = 0;
-  for (const Piece& piece : pieces)
-    stored += piece.entry->empty() ? 0 : static_cast<double>(piece.entry->stored.size());
+  for (const Piece& piece : pieces) stored += static_cast<double>(piece.entry->stored.size());
   for (const auto& [rank, entry] : pieces) {
-    const Index size = entry->empty() ? 0 : elements(entry->shape);
+    const Index size = elements(entry->shape);
     if (size <= kQuickToRead || static_cast<double>(size) <= kMostUneven * stored * static_cast<double>(records.size()))
       continue;
     throw InputError("{}: shape: {} is declared as {}, but all ranks store only {} elements of it; give the real sizes",
@@ -59,8 +72,9 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
   has_sketches_ = std::ranges::any_of(records_, [](const Record& record) {
     return std::ranges::any_of(record.entries, [](const Entry& entry) { return entry.sketch != nullptr; });
   });
-  for (Record& record : records_) {
-    if (has_sketches_) record = sketched(std::move(record));
+  if (has_sketches_)
+    parallel_for(records_.size(), [&](std::size_t i) { records_[i] = sketched(std::move(records_[i])); });
+  for (const Record& record : records_) {
     check_same_run(first(), record);
     if (const auto [other, fresh] = rank_at_.emplace(record.place, record.rank); !fresh) {
       throw InputError("{}: mesh: has the same place as rank {}; give each rank its own index", record.source,
@@ -74,27 +88,14 @@ Step::Step(std::vector<Record> records) : records_(std::move(records)) {
     }
   }
   join_parts(records_);
-  for (const auto& [key, pieces] : pieces_) {
-    const bool local = has_rows(kind(key)) || is_per_microbatch(kind(key)) || kind(key) == Kind::state ||
-                       kind(key) == Kind::updated_buffer;
-    const auto stored = std::ranges::find_if(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
-    for (auto piece = stored; piece != pieces.end(); ++piece) {
-      const Entry &a = *stored->entry, &b = *piece->entry;
-      const auto refuse = [&](const std::string& what) {
-        disagree(records_[stored->rank], records_[piece->rank], what);
-      };
-      if (b.empty()) continue;
-      if (!local && a.shape != b.shape) {
-        refuse(fmt::format("the shape of {} ({} and {})", key, to_string(b.shape), to_string(a.shape)));
-      }
-      if (a.row_dim != b.row_dim || (a.row_dim && a.shape.size() != b.shape.size())) refuse("the dimensions of " + key);
-    }
-    check_filled(pieces, records_);
-  }
-  // The first piece speaks for the key's shape, so it should be one that holds values.
-  for (auto& [key, pieces] : pieces_) {
-    std::ranges::stable_partition(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
-  }
+  parallel_for(keys_.size(), [&](std::size_t i) {
+    std::vector<Piece>& pieces = pieces_.at(keys_[i]);
+    // The first piece speaks for the key's shape, so it should be one that holds values.
+    const auto empty = std::ranges::stable_partition(pieces, [](const Piece& piece) { return !piece.entry->empty(); });
+    const std::span<const Piece> stored(pieces.begin(), empty.begin());
+    check_shapes(keys_[i], stored, records_);
+    check_filled(stored, records_);
+  });
   forget_unfinished();
   std::erase_if(keys_, [&](const std::string& key) { return !has(key); });
   for (const std::string& key : keys_) keys_by_kind_[kind(key)].push_back(key);
@@ -167,11 +168,11 @@ const Strings& Step::keys(Kind kind) const {
 }
 
 std::vector<int> Step::holders(const std::string& key) const {
-  std::set<int> ranks;
+  std::vector<int> ranks;
   for (const auto& [rank, entry] : pieces(key)) {
-    if (!entry->empty()) ranks.insert(rank);
+    if (!entry->empty() && (ranks.empty() || ranks.back() != rank)) ranks.push_back(rank);
   }
-  return {ranks.begin(), ranks.end()};
+  return ranks;
 }
 
 bool Step::has(const std::string& key) const { return !pieces(key).empty() && !pieces(key).front().entry->empty(); }
@@ -185,7 +186,8 @@ const std::vector<Piece>& Step::pieces(const std::string& key) const {
 DType Step::dtype(const std::string& key) const {
   DType narrowest = pieces(key).front().entry->stored.dtype;
   for (const auto& [rank, entry] : pieces(key)) {
-    if (!entry->empty() && narrower(entry->stored.dtype, narrowest)) narrowest = entry->stored.dtype;
+    if (entry->stored.dtype != narrowest && !entry->empty() && narrower(entry->stored.dtype, narrowest))
+      narrowest = entry->stored.dtype;
   }
   return narrowest;
 }

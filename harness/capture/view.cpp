@@ -24,6 +24,19 @@ struct Budget {
   }
 };
 
+Regions by_box(const std::vector<Block>& blocks) {
+  std::vector<const Block*> sorted;
+  sorted.reserve(blocks.size());
+  for (const Block& block : blocks) sorted.push_back(&block);
+  if (!std::ranges::is_sorted(sorted, {}, &Block::box)) std::ranges::stable_sort(sorted, {}, &Block::box);
+  Regions regions;
+  for (const Block* block : sorted) {
+    if (regions.empty() || regions.back().first != block->box) regions.emplace_back().first = block->box;
+    regions.back().second.push_back(block);
+  }
+  return regions;
+}
+
 // The regions come sorted by their offsets, and so by where they start in the flattened tensor.
 bool any_overlap(const Regions& regions, const Shape& strides, Budget& budget) {
   for (std::size_t i = 0; i < regions.size(); ++i) {
@@ -62,10 +75,12 @@ Regions split_overlaps(const Regions& regions, Budget& budget) {
 }
 
 std::vector<Block> stored_blocks(const Step& step, const std::string& key) {
+  const Shape& shape = step.shape(key);
   std::vector<Block> blocks;
+  blocks.reserve(step.pieces(key).size());
   for (const auto& [rank, entry] : step.pieces(key)) {
     // Keys that are local to a rank may have another shape on each.
-    if (entry->shape == step.shape(key)) std::ranges::move(blocks_of(*entry, rank), std::back_inserter(blocks));
+    if (entry->shape == shape) std::ranges::move(blocks_of(*entry, rank), std::back_inserter(blocks));
   }
   return blocks;
 }
@@ -88,24 +103,24 @@ TensorView TensorView::summed_over(const AxisNames& axes) const {
 }
 
 void TensorView::arrange() {
-  std::map<Box, std::vector<const Block*>> by_box;
-  for (const Block& block : blocks_) by_box[block.box].push_back(&block);
-  Regions regions(by_box.begin(), by_box.end());
+  Regions regions = by_box(blocks_);
   Budget budget{step_->first().source, key_};
   if (any_overlap(regions, strides_of(shape_), budget)) regions = split_overlaps(regions, budget);
 
   cells_.clear();
+  cells_.reserve(regions.size());
   copies_ = 1;
   for (auto& [box, holders] : regions) {
-    cells_.push_back(cell_of(box, holders));
+    cells_.push_back(cell_of(std::move(box), holders));
     for (const auto& replicas : cells_.back().terms) copies_ = std::max(copies_, replicas.size());
   }
 }
 
 // Each region has its own partial axes: of a fused QKV weight, only the replicated K and V may still need a sum.
-Cell TensorView::cell_of(const Box& box, std::vector<const Block*>& holders) const {
+Cell TensorView::cell_of(Box box, std::vector<const Block*>& holders) const {
   // Sorting by place pairs the k-th replica of one term with the k-th of the others.
-  std::ranges::stable_sort(holders, {}, [&](const Block* block) -> const Place& { return step_->place(block->rank); });
+  const auto place_of = [&](const Block* block) -> const Place& { return step_->place(block->rank); };
+  if (!std::ranges::is_sorted(holders, {}, place_of)) std::ranges::stable_sort(holders, {}, place_of);
   const Block& first = *holders[0];
   AxisNames axes = summed_;
   double weight = 1;
@@ -123,7 +138,7 @@ Cell TensorView::cell_of(const Box& box, std::vector<const Block*>& holders) con
     for (const std::string& axis : axes) term.push_back(step_->place(block->rank)[*step_->mesh().find(axis)]);
     terms[term].emplace_back(block->part(box)).scale *= weight;
   }
-  Cell cell{box};
+  Cell cell{std::move(box)};
   for (auto& [term, replicas] : terms) cell.terms.push_back(std::move(replicas));
   return cell;
 }

@@ -26,6 +26,7 @@ class TensorView {
   TensorView summed_over(const AxisNames& axes) const;
 
   const Step& step() const { return *step_; }
+  const std::string& key() const { return key_; }
   const Shape& shape() const { return shape_; }
   Index size() const { return elements(shape_); }
   const std::vector<Cell>& cells() const { return cells_; }
@@ -45,7 +46,7 @@ class TensorView {
 
  private:
   void arrange();
-  Cell cell_of(const Box& box, std::vector<const Block*>& holders) const;
+  Cell cell_of(Box box, std::vector<const Block*>& holders) const;
   Field assemble(const std::function<const Block&(const std::vector<Block>&)>& pick) const;
 
   const Step* step_ = nullptr;

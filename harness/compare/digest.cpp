@@ -83,7 +83,7 @@ Vector shares_of_rest(const std::vector<DigestPart>& parts, const Digest& operan
 
 void Digest::add_term(const Digest& other, double factor) {
   exact = other.exact && sums.peak == 0 && exact;
-  add(sums, other.sums * factor);
+  add(sums, other.sums, factor);
   samples.resize(other.samples.size());
   for (std::size_t s = 0; s < samples.size(); ++s) samples[s] += factor * other.samples[s];
 }

@@ -20,25 +20,23 @@ using capture::kSamples;
 }
 
 // Rows are sketched alike, so each is turned by its number before they are added, as the segments of a row are.
-void turn(Buckets& buckets, Index row) {
+void add_turned(Buckets& sum, const Buckets& buckets, Index row) {
   const std::uint32_t by = capture::mix(~static_cast<std::uint32_t>(row)) % (2 * kBuckets);
-  Buckets turned{};
   for (std::uint32_t b = 0; b < kBuckets; ++b)
-    turned[(b + by) % kBuckets] = (b + by) / kBuckets == 1 ? -buckets[b] : buckets[b];
-  buckets = turned;
+    sum[(b + by) % kBuckets] += (b + by) / kBuckets == 1 ? -buckets[b] : buckets[b];
 }
 
-capture::Folded sums_of(const Patch& patch, double scale) {
+void add_patch(capture::Folded& sums, const Patch& patch, double scale) {
   const capture::Sketch& sketch = *patch.entry->sketch;
-  capture::Folded sums{{},
-                       sketch.squares * scale * scale,
-                       sketch.absolutes * std::abs(scale),
-                       sketch.peak * std::abs(scale),
-                       static_cast<double>(sketch.nans),
-                       static_cast<double>(sketch.infinities)};
-  capture::add_buckets(sketch.values, scale, sums.buckets);
-  if (patch.entry->row_dim) turn(sums.buckets, patch.row);
-  return sums;
+  sums.squares += sketch.squares * scale * scale;
+  sums.absolutes += sketch.absolutes * std::abs(scale);
+  sums.peak = std::max(sums.peak, sketch.peak * std::abs(scale));
+  sums.nans += static_cast<double>(sketch.nans);
+  sums.infinities += static_cast<double>(sketch.infinities);
+  if (!patch.entry->row_dim) return capture::add_buckets(sketch.values, scale, sums.buckets);
+  Buckets row{};
+  capture::add_buckets(sketch.values, scale, row);
+  add_turned(sums.buckets, row, patch.row);
 }
 
 // Visits each of the patch's samples with its number in the whole tensor.
@@ -54,23 +52,26 @@ bool Patch::lies_like(const Patch& other) const {
   return row == other.row && entry->box == other.entry->box && entry->flat == other.entry->flat;
 }
 
-Patchwork::Patchwork(const capture::TensorView& view) : cells_(view.cells()), step_(&view.step()) {
-  const capture::Entry& first = *view.blocks().at(0).sketched;
+Patchwork::Patchwork(ViewPtr view) : view_(std::move(view)), step_(&view_->step()) {
+  const capture::Entry& first = *view_->blocks().at(0).sketched;
   row_dim_ = first.row_dim;
-  if (row_dim_) rows_ = view.shape()[*row_dim_];
   DType stored = DType::fp64;
-  for (const Block& block : view.blocks()) {
+  bool flat = false;
+  for (const Block& block : view_->blocks()) {
     if (block.sketched == nullptr) refuse(*step_, block.rank, first.key);
     if (block.sketched->sketch->values.dtype == DType::fp32) stored = DType::fp32;
+    flat = flat || block.sketched->flat;
   }
-  resolution_ = capture::resolution(stored, view.size());
+  resolution_ = capture::resolution(stored, view_->size());
+  if (!flat || view_->copies() == 1) return;
 
   // Flat shards of a replicated weight can start elsewhere on each tensor rank, so a copy keeps to one of those.
   const AxisNames data = step_->axes(&Axis::splits_tokens);
   const auto by_tensor_place = [&](const Block& block) -> const Place& {
     return step_->place(step_->leader(block.rank, data));
   };
-  for (capture::Cell& cell : cells_) {
+  reordered_ = view_->cells();
+  for (capture::Cell& cell : reordered_) {
     for (auto& replicas : cell.terms) {
       if (replicas.size() > 1 && replicas[0].sketched->flat) std::ranges::stable_sort(replicas, {}, by_tensor_place);
     }
@@ -85,7 +86,9 @@ std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout
   };
   std::unordered_map<const capture::Entry*, Seen> seen;
   std::vector<PatchGroup> groups;
-  for (const capture::Cell& cell : cells_) {
+  seen.reserve(cells().size());
+  groups.reserve(cells().size());
+  for (const capture::Cell& cell : cells()) {
     std::optional<std::size_t> group;
     for (const auto& replicas : cell.terms) {
       const Block* block = &replicas[copy % replicas.size()];
@@ -115,13 +118,14 @@ std::vector<PatchGroup> Patchwork::groups(std::size_t copy, const Tensor::Layout
   return groups;
 }
 
-Digest Patchwork::digest(const std::vector<PatchGroup>& groups, bool as_stored) const {
-  Digest whole{.samples = std::vector<double>(rows_ * kSamples)};
+Digest digest_of(const std::vector<PatchGroup>& groups, const Tensor::Layout& layout, bool as_stored) {
+  const Index rows = layout.row_dim ? layout.shape[*layout.row_dim] : 1;
+  Digest whole{.samples = std::vector<double>(rows * kSamples)};
   for (const PatchGroup& group : groups) {
     whole.exact = whole.exact && group.terms.size() == 1;
     for (const Patch& patch : group.terms) {
       const double scale = as_stored ? 1 : patch.scale;
-      add(whole.sums, sums_of(patch, scale));
+      add_patch(whole.sums, patch, scale);
       each_sample(patch, scale, [&](Index sample, double value) { whole.samples[sample] += value; });
     }
   }
@@ -136,11 +140,16 @@ std::vector<Index> PatchGroup::sampled() const {
   return numbers;
 }
 
+capture::Folded PatchGroup::sums() const {
+  capture::Folded sums;
+  for (const Patch& patch : terms) add_patch(sums, patch, patch.scale);
+  return sums;
+}
+
 DigestPart PatchGroup::digest() const {
-  DigestPart part{ranks, elements, {.exact = terms.size() == 1}, sampled()};
+  DigestPart part{ranks, elements, {.sums = sums(), .exact = terms.size() == 1}, sampled()};
   part.digest.samples.resize(part.sampled.size());
   for (const Patch& patch : terms) {
-    add(part.digest.sums, sums_of(patch, patch.scale));
     each_sample(patch, patch.scale, [&](Index sample, double value) {
       part.digest.samples[std::ranges::lower_bound(part.sampled, sample) - part.sampled.begin()] += value;
     });

@@ -25,12 +25,13 @@ struct PatchGroup {
   Index elements = 0;
 
   std::vector<Index> sampled() const;  // the numbers of its samples, ascending
+  capture::Folded sums() const;
   DigestPart digest() const;
 };
 
 class Patchwork {
  public:
-  explicit Patchwork(const capture::TensorView& view);
+  explicit Patchwork(ViewPtr view);
 
   std::optional<int> row_dim() const { return row_dim_; }
   double resolution() const { return resolution_; }
@@ -39,14 +40,17 @@ class Patchwork {
   std::vector<PatchGroup> groups(std::size_t copy, const Tensor::Layout& layout,
                                  const std::string& leaders_of = "") const;
 
-  Digest digest(const std::vector<PatchGroup>& groups, bool as_stored = false) const;
-
  private:
-  std::vector<capture::Cell> cells_;
+  const std::vector<capture::Cell>& cells() const { return reordered_.empty() ? view_->cells() : reordered_; }
+
+  ViewPtr view_;
+  std::vector<capture::Cell> reordered_;  // the view's cells, if their replicas need another order
   const capture::Step* step_;
   std::optional<int> row_dim_;
-  Index rows_ = 1;
   double resolution_ = 0;
 };
+
+// Of the copy that these groups make up.
+Digest digest_of(const std::vector<PatchGroup>& groups, const Tensor::Layout& layout, bool as_stored = false);
 
 }  // namespace gradparity::compare

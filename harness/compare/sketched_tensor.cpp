@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <mutex>
 
 #include "harness/compare/patches.h"
 #include "harness/compare/viewed_tensor.h"
@@ -10,6 +9,7 @@ namespace gradparity::compare {
 namespace {
 
 using Groups = std::vector<PatchGroup>;
+using GroupsPtr = std::shared_ptr<const Groups>;
 
 bool cut_alike(const Groups& a, const Groups& b) {
   return std::ranges::equal(a, b, [](const PatchGroup& x, const PatchGroup& y) {
@@ -31,8 +31,14 @@ double norm_of(const Digest& digest, Index elements, double type) {
 
 class SketchedTensor final : public Tensor {
  public:
-  SketchedTensor(Layout layout, ViewSource source, Digest first)
-      : Tensor(std::move(layout)), source_(std::move(source)), first_(std::move(first)) {}
+  SketchedTensor(Layout layout, ViewSource source, Patchwork work, Groups first_groups, Digest first)
+      : Tensor(std::move(layout)), source_(std::move(source)), first_(std::move(first)) {
+    if (this->layout().distinct.size() > 1) {
+      first_groups = work.groups(0, this->layout());  // the first copy stands for fewer ranks
+      patchwork_ = std::move(work);
+    }
+    first_groups_ = std::make_shared<const Groups>(std::move(first_groups));
+  }
 
   TensorPtr summed_over(const AxisNames& axes) const override { return tensor_of(source_.view()->summed_over(axes)); }
 
@@ -42,43 +48,46 @@ class SketchedTensor final : public Tensor {
 
   std::vector<Part<Slots>> measure_parts(std::size_t copy, const std::vector<Values>& operands,
                                          const std::vector<Pair>& pairs, bool masks) const override {
-    const auto work = patchwork();
-    const Groups own = work->groups(copy, layout());
-    if (own.size() == 1) return {{own[0].ranks, own[0].elements, measure(operands, pairs, masks)}};
-    std::vector<std::vector<Digest>> cut(own.size(), std::vector<Digest>(operands.size()));  // by part and operand
+    const GroupsPtr own = groups(copy);
+    if (own->size() == 1) return {{own->front().ranks, own->front().elements, measure(operands, pairs, masks)}};
+    const double resolution = resolution_of(operands);
+    std::vector<std::tuple<std::size_t, GroupsPtr, double>> terms;  // each with its operand and its factor
     for (std::size_t o = 0; o < operands.size(); ++o) {
       for (const auto& [tensor, k, factor] : operands[o].terms) {
-        const auto other = tensor.get() == this ? work : as_sketched(*tensor).patchwork();
-        const Groups groups = tensor.get() == this && k == copy ? own : other->groups(k, tensor->layout());
-        if (!cut_alike(own, groups))
-          return estimate_parts(parts_of(own), digests_of(operands), pairs, resolution_of(operands), masks);
-        for (std::size_t p = 0; p < own.size(); ++p) cut[p][o].add_term(groups[p].digest().digest, factor);
+        const GroupsPtr theirs = tensor.get() == this && k == copy ? own : as_sketched(*tensor).groups(k);
+        if (!cut_alike(*own, *theirs))
+          return estimate_parts(parts_of(*own), digests_of(operands), pairs, resolution, masks);
+        terms.emplace_back(o, theirs, factor);
       }
     }
     std::vector<Part<Slots>> parts;
-    for (std::size_t p = 0; p < own.size(); ++p) {
-      const std::size_t sampled = capture::samples_in(*own[p].terms[0].entry).size();
-      for (Digest& digest : cut[p]) digest.samples.resize(sampled);
-      parts.push_back({own[p].ranks, own[p].elements, measure(cut[p], pairs, resolution_of(operands), masks)});
+    parts.reserve(own->size());
+    for (const PatchGroup& group : *own) {
+      std::vector<Digest> cut(operands.size());
+      for (const auto& [o, theirs, factor] : terms) cut[o].add_term((*theirs)[parts.size()].digest().digest, factor);
+      const std::size_t sampled = capture::samples_in(*group.terms[0].entry).size();
+      for (Digest& digest : cut) digest.samples.resize(sampled);
+      parts.push_back({group.ranks, group.elements, measure(cut, pairs, resolution, masks)});
     }
     return parts;
   }
 
   double spread_along(const std::string& axis) const override {
     double furthest = 0;
-    const auto work = layout().distinct.size() > 1 ? patchwork() : nullptr;
-    for (std::size_t k = 1; work && k < layout().copies; ++k) {
-      const Digest leaders = work->digest(work->groups(k, layout(), axis));
+    for (std::size_t k = 1; patchwork_ && k < layout().copies; ++k) {
+      const Digest leaders = digest_of(patchwork_->groups(k, layout(), axis), layout());
       furthest = larger(furthest, moments_of(digest(k), leaders, layout().resolution, true).distance());
     }
     return furthest;
   }
 
+  capture::Folded sketch(std::size_t copy) const override { return digest(copy).sums; }
+
   std::vector<Part<capture::Folded>> sketch_parts(std::size_t copy) const override {
-    const auto work = patchwork();
+    const GroupsPtr own = groups(copy);
     std::vector<Part<capture::Folded>> parts;
-    for (const PatchGroup& group : work->groups(copy, layout()))
-      parts.push_back({group.ranks, group.elements, group.digest().digest.sums});
+    parts.reserve(own->size());
+    for (const PatchGroup& group : *own) parts.push_back({group.ranks, group.elements, group.sums()});
     return parts;
   }
 
@@ -86,7 +95,7 @@ class SketchedTensor final : public Tensor {
 
   std::map<int, double> stored_norms(double type) const override {
     std::map<int, double> norms;
-    for (const auto& [rank, entry] : source_.view()->pieces()) {
+    for (const auto& [rank, entry] : pieces()) {
       if (!entry->sketch) continue;
       const Digest own = PatchGroup{.terms = {{entry, rank, entry->scale}}}.digest().digest;
       norms[rank] = joint_norm(norms[rank], norm_of(own, entry->stored.size(), type), type);
@@ -104,7 +113,8 @@ class SketchedTensor final : public Tensor {
     const capture::Folded sums = digest(copy).sums;
     const bool masked = expected != nullptr && digests_of({*expected})[0].sums.infinities == sums.infinities;
     if (sums.nans == 0 && (masked || sums.infinities == 0)) return std::nullopt;
-    for (const PatchGroup& group : patchwork()->groups(copy, layout())) {
+    const GroupsPtr own = groups(copy);
+    for (const PatchGroup& group : *own) {
       for (const Patch& patch : group.terms) {
         const capture::Sketch& sketch = *patch.entry->sketch;
         if ((sums.nans > 0 ? sketch.nans : sketch.infinities) > 0)
@@ -129,11 +139,11 @@ class SketchedTensor final : public Tensor {
   std::vector<Part<Tally>> tally_parts(std::size_t copy, const std::vector<Values>& operands,
                                        const Tallier& add) const override {
     const std::vector<Digest> digests = digests_of(operands);
-    const auto work = patchwork();
+    const GroupsPtr own = groups(copy);
     std::vector<Part<Tally>> parts;
     std::vector<std::vector<double>> values(digests.size());
     std::vector<double*> pointers(digests.size());
-    for (const PatchGroup& group : work->groups(copy, layout())) {
+    for (const PatchGroup& group : *own) {
       const std::vector<Index> sampled = group.sampled();
       for (std::size_t o = 0; o < digests.size(); ++o) {
         values[o].clear();
@@ -147,7 +157,8 @@ class SketchedTensor final : public Tensor {
 
   std::vector<Shard> shards() const override {
     std::vector<Shard> shards;
-    for (const auto& [rank, entry] : source_.view()->pieces()) {
+    shards.reserve(pieces().size());
+    for (const auto& [rank, entry] : pieces()) {
       if (!entry->sketch) continue;
       capture::Stored head = entry->sketch->values;
       const Index count = std::min(capture::kHead, entry->stored.size());
@@ -167,21 +178,19 @@ class SketchedTensor final : public Tensor {
     if (comparable(*this, tensor)) return dynamic_cast<const SketchedTensor&>(tensor);
     throw InputError(
         "{}: sketch: the captures lay {} out so differently that they cannot be compared; record whole tensors",
-        source_.step->first().source, source_.view()->pieces()[0].entry->key);
+        source_.step->first().source, source_.key);
   }
 
-  // Replicas that differ promise many uses, so then it is kept.
-  std::shared_ptr<const Patchwork> patchwork() const {
-    if (layout().distinct.size() == 1) return std::make_shared<const Patchwork>(*source_.view());
-    std::call_once(once_, [&] { kept_ = std::make_shared<const Patchwork>(*source_.view()); });
-    return kept_;
+  const std::vector<capture::Piece>& pieces() const { return source_.step->pieces(source_.key); }
+
+  GroupsPtr groups(std::size_t copy) const {
+    if (copy == 0 || !patchwork_) return first_groups_;
+    return std::make_shared<const Groups>(patchwork_->groups(copy, layout()));
   }
 
   Digest digest(std::size_t copy, bool as_stored = false) const {
-    const bool is_first = copy == 0 || layout().distinct.size() == 1;
-    if (is_first && (!as_stored || !layout().scaled)) return first_;
-    const auto work = patchwork();
-    return work->digest(work->groups(copy, layout()), as_stored);
+    const bool is_first = copy == 0 || !patchwork_;
+    return is_first && (!as_stored || !layout().scaled) ? first_ : digest_of(*groups(copy), layout(), as_stored);
   }
 
   std::vector<Digest> digests_of(const std::vector<Values>& operands, bool as_stored = false) const {
@@ -211,33 +220,36 @@ class SketchedTensor final : public Tensor {
 
   static std::vector<DigestPart> parts_of(const Groups& groups) {
     std::vector<DigestPart> parts;
+    parts.reserve(groups.size());
     for (const PatchGroup& group : groups) parts.push_back(group.digest());
     return parts;
   }
 
   ViewSource source_;
   Digest first_;
-  mutable std::once_flag once_;
-  mutable std::shared_ptr<const Patchwork> kept_;
+  GroupsPtr first_groups_;
+  std::optional<Patchwork> patchwork_;  // only if the replicas differ
 };
 
 }  // namespace
 
 TensorPtr sketched_tensor(ViewSource source) {
   const ViewPtr view = source.view();
-  const Patchwork work(*view);
+  Patchwork work(view);
   Tensor::Layout layout = outline_of(*view);
   layout.resolution = work.resolution();
   layout.row_dim = work.row_dim();
   layout.scaled =
       std::ranges::any_of(view->cells(), [](const capture::Cell& cell) { return cell.terms[0][0].scale != 1; });
-  Digest first = work.digest(work.groups(0, layout));
+  Groups groups = work.groups(0, layout);
+  Digest first = digest_of(groups, layout);
   for (std::size_t k = 1; k < layout.copies; ++k) {
-    const Digest other = work.digest(work.groups(k, layout));
+    const Digest other = digest_of(work.groups(k, layout), layout);
     const bool as_finite = other.sums.nans == first.sums.nans && other.sums.infinities == first.sums.infinities;
     if (!as_finite || moments_of(other, first, layout.resolution, true).dd > 0) layout.distinct.push_back(k);
   }
-  return std::make_shared<const SketchedTensor>(std::move(layout), std::move(source), std::move(first));
+  return std::make_shared<const SketchedTensor>(std::move(layout), std::move(source), std::move(work),
+                                                std::move(groups), std::move(first));
 }
 
 }  // namespace gradparity::compare

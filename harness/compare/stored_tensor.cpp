@@ -78,7 +78,7 @@ class StoredTensor final : public Tensor {
         const capture::Block& block = replicas[copy % replicas.size()];
         capture::Folded own;
         capture::fold(block, shape(), own);
-        add(part.sums, own * block.scale);
+        add(part.sums, own, block.scale);
       }
     }
     return parts;

@@ -29,9 +29,9 @@ bool comparable(const Tensor& a, const Tensor& b) {
   return a.shape() == b.shape() && a.sketched() == b.sketched() && a.layout().row_dim == b.layout().row_dim;
 }
 
-capture::Folded sketch(const Tensor& tensor, std::size_t copy) {
+capture::Folded Tensor::sketch(std::size_t copy) const {
   capture::Folded whole;
-  for (const auto& part : tensor.sketch_parts(copy)) add(whole, part.sums);
+  for (const auto& part : sketch_parts(copy)) add(whole, part.sums);
   return whole;
 }
 

@@ -108,7 +108,8 @@ class Tensor : public std::enable_shared_from_this<Tensor> {
   // The largest distance of a replica from its peer at index 0 of the axis.
   virtual double spread_along(const std::string& axis) const = 0;
 
-  // The sketch of each part of a copy, with its scale. They add up to the copy's.
+  // The sketch of a copy, and of each of its parts, with its scale. Those add up to the copy's.
+  virtual capture::Folded sketch(std::size_t copy) const;
   virtual std::vector<Part<capture::Folded>> sketch_parts(std::size_t copy) const = 0;
 
   // Exact statistics. `type` is that of a p-norm, or infinite for the largest magnitude.
@@ -156,9 +157,6 @@ inline double larger(double a, double b) { return std::isnan(a) || a > b ? a : b
 // `a` has at least one term.
 Moments moments(const Values& a, const Values& b);
 Sample sample(const Values& values, bool as_stored);
-
-// The sketch of a whole copy.
-capture::Folded sketch(const Tensor& tensor, std::size_t copy);
 
 // The largest distance of a copy from the first.
 double spread(const Tensor& tensor);

@@ -13,8 +13,8 @@ TensorPtr tensor_of(const Step& step, const std::string& key) {
 
 TensorPtr tensor_of(TensorView view) {
   if (view.blocks().empty() || view.blocks()[0].sketched == nullptr) return stored_tensor(std::move(view));
-  const Step* step = &view.step();
-  return sketched_tensor({.step = step, .kept = std::make_shared<const TensorView>(std::move(view))});
+  const auto kept = std::make_shared<const TensorView>(std::move(view));
+  return sketched_tensor({&kept->step(), kept->key(), kept});
 }
 
 TensorPtr whole_tensor(const Step* step, const std::string& key, const Shape& shape) {

@@ -72,7 +72,7 @@ std::vector<Box> subtract(Box a, const Box& b) {
 
 std::vector<Box> boxes_of(const Box& box, Range flat) {
   if (flat.size() <= 0) return {};
-  if (flat.size() == box.size()) return {box};
+  if (flat.size() == box.size()) return {1, box};
   const Shape strides = strides_of(box.extent);
   std::vector<Box> boxes;
   for (Index at = flat.begin; at < flat.end; at += boxes.back().size()) {

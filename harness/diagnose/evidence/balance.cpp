@@ -108,7 +108,7 @@ class SumChecker {
     noise::SumObservation& seen = check.seen;
     seen.resolution = std::max(seen.resolution, check.gradient->layout().resolution);
     for (std::size_t k : check.gradient->layout().distinct) {
-      const capture::Folded sums = compare::sketch(*check.gradient, k);
+      const capture::Folded sums = check.gradient->sketch(k);
       Proportion& copy = check.copies.emplace_back(proportion_of(sums.buckets, check.sum));
       copy.copy = k;
       if (sums.nans + sums.infinities > 0) copy.residual = HUGE_VAL;

@@ -24,7 +24,7 @@ std::optional<Repair> find_repair(const SumCheck& check, const Step& step) {
     const TensorPtr summed = check.gradient->summed_over(subset);
     double left = 0;
     for (std::size_t k : summed->layout().distinct) {
-      const Proportion copy = proportion_of(compare::sketch(*summed, k).buckets, check.sum);
+      const Proportion copy = proportion_of(summed->sketch(k).buckets, check.sum);
       left = compare::larger(left, copy.residual / std::abs(copy.factor));
     }
     if (left <= check.limit) return Repair{subset, left / check.size};

@@ -18,8 +18,7 @@ bool add_shards(const SumCheck& check, std::size_t copy, const Balance& balance,
   std::erase_if(parts, [](const auto& part) { return part.sums.peak == 0; });
   std::vector<Buckets> shards;
   for (const auto& part : parts) shards.push_back(part.sums.buckets);
-  auto factors =
-      fit_weights({check.sum, compare::sketch(*check.gradient, copy).buckets, check.elements(), check.limit}, shards);
+  auto factors = fit_weights({check.sum, check.gradient->sketch(copy).buckets, check.elements(), check.limit}, shards);
   if (!factors) return false;
   for (double& factor : *factors) factor = 1 / factor;
   normalise(*factors, balance);

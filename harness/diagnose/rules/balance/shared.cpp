@@ -11,7 +11,7 @@ std::string describe(const SumCheck& check) {
 }
 
 Buckets worst_copy(const SumCheck& check) {
-  return check.gradient ? compare::sketch(*check.gradient, check.copies[check.worst].copy).buckets : Buckets{};
+  return check.gradient ? check.gradient->sketch(check.copies[check.worst].copy).buckets : Buckets{};
 }
 
 std::set<int> holders_of(const SumCheck& check, std::size_t copy) {

@@ -22,7 +22,7 @@ std::optional<double> share_kept(const SumCheck& check, const Step& previous) {
   if (check.elements() < margin::kLeastInDoubt) return std::nullopt;
   const TensorPtr old = whole_tensor(&previous, check.key, check.gradient->shape());
   if (!old) return std::nullopt;
-  const Buckets now = worst_copy(check), before = compare::sketch(*old, check.copies[check.worst].copy).buckets;
+  const Buckets now = worst_copy(check), before = old->sketch(check.copies[check.worst].copy).buckets;
   const compare::Fitted fitted =
       compare::pursue({now.begin(), now.end()}, {{check.sum.begin(), check.sum.end()}, {before.begin(), before.end()}},
                       {.given = 1, .most = 1});
