@@ -24,6 +24,7 @@ def test_a_whole_resume_passes_and_leaves_no_file(tmp_path):
         check(tmp_path, "--save 3 --dropout --scaler --in-background").passes(ALL).is_repeated_by_the_kept_captures()
     )
     assert "goes on from step 3" in checked.notes and os.listdir(tmp_path) == ["gradparity-check"]
+    assert not [text for text in checked.run["warnings"] if "logged number" in text]
 
 
 def test_the_second_run_may_have_another_layout(tmp_path, monkeypatch):

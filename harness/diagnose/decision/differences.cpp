@@ -20,10 +20,11 @@ Strings kernels_of_one(const Step& own, const Step& other) {
   return {names.begin(), names.end()};
 }
 
-// A reference that took the job's microbatches one by one has logged the first one's numbers.
+// A reference that took the job's microbatches one by one has logged the first one's numbers, and a run that is
+// resumed has logged those of its own first step.
 void warn_of_logs(const Record& reference, const Record& candidate, Judgement& judgement) {
   constexpr int kMost = 3;
-  if (judgement.verdict != Verdict::pass || !reference.microbatches.empty()) return;
+  if (judgement.verdict != Verdict::pass || !reference.microbatches.empty() || candidate.resumes) return;
   int count = 0;
   for (const auto& [line, own] : candidate.logged) {
     const auto theirs = reference.logged.find(line);
