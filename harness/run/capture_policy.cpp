@@ -182,7 +182,7 @@ CapturePolicy choose_policy(const reference::Model& model, const Scenario& scena
   };
   if (mode.sketch && !evidence.sketch) {
     policy.notes.push_back(
-        fmt::format("sketches are judged, since whole captures would take about {}; --no-sketch keeps them whole",
+        fmt::format("sketches are judged, since whole captures would take about {}; `run --no-sketch` keeps them whole",
                     would_take({false, mode.truth})));
   }
   if (mode.truth != scenario.capture.truth.value_or(DType::fp64)) {

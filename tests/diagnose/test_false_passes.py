@@ -221,9 +221,7 @@ def test_a_small_gradient_that_no_fault_fits_is_named_in_a_note_and_caught_with_
         run = gradients("ddp=2", "bf16").scale(UP, 1e-4).edit(UP, lambda e: np.roll(e.values, 5, 0))
         return diff(gradients("", "bf16").scale(UP, 1e-4), run, truth=truth)
 
-    assert any(
-        note.endswith(f"a run in a higher precision (--truth) would tell: {UP}") for note in judge().passes().notes
-    )
+    assert any(note.endswith(f"a run in a higher precision would tell: {UP}") for note in judge().passes().notes)
     judge(gradients("", "fp64").scale(UP, 1e-4)).fails("unexplained", tensors=UP)
 
 

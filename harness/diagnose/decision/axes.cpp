@@ -71,7 +71,7 @@ std::string check_data(const Step& step, std::size_t axis) {
     if (!std::ranges::all_of(names, as_first) || count_disagreeing(step, name) > 0) {
       return fmt::format(
           "nothing says that axis {0} is a pipeline, but its ranks hold different weights and send to each other; "
-          "if it is one, record it with --role {0}=pipeline, or roles= in Python",
+          "if it is one, give check, watch or record --role {0}=pipeline, or roles= in Python",
           name);
     }
   }

@@ -70,11 +70,12 @@ Judgement without_reference(Judgement alone, const NoVerdict& why) {
   const std::string text = "there is no reference: " + why.text;
   if (alone.verdict == Verdict::fail) {
     alone.notes.push_back(text);
+  } else if (why.code == Reason::interrupted) {
+    alone.withhold({why.code, text});
   } else {
-    const char* passes = alone.verdict == Verdict::pass ? "The checks that need no reference pass. " : "";
-    alone.withhold(
-        {why.code,
-         fmt::format("{}. {}Run `gradparity check` with --reference COMMAND, or with --no-reference", text, passes)});
+    alone.withhold({why.code, text + ". Give `check --reference` a command that takes this step on one device"});
+    alone.notes.emplace_back(
+        "if no device holds the model, `check --no-reference` checks far less: no forward pass, loss or common factor");
   }
   return alone;
 }

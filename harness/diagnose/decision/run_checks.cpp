@@ -78,11 +78,12 @@ Doubt StepsSeen::zero_gradients() const {
     if (!has_shown) names.push_back(capture::name_in(key));
   }
   if (names.empty()) return std::nullopt;
-  return NoVerdict{Reason::gradients_stay_zero,
-                   fmt::format("{} exactly zero in {}, so a fault in them could not show: {}. Record later steps with "
-                               "--start or more with --steps; if they never get one, freeze or --ignore them",
-                               rules::with_verb(names.size(), "gradient", "was", "were"), list_steps(steps_),
-                               in_words(names, "and", 6))};
+  return NoVerdict{
+      Reason::gradients_stay_zero,
+      fmt::format("{} exactly zero in {}, so a fault in them could not show: {}. Record later steps, as `check "
+                  "--start` and `record --start` do; if they never get one, freeze or --ignore them",
+                  rules::with_verb(names.size(), "gradient", "was", "were"), list_steps(steps_),
+                  in_words(names, "and", 6))};
 }
 
 Doubt ended_early(const StepsSeen& reference, const StepsSeen& candidate) {

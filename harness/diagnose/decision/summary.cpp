@@ -181,7 +181,7 @@ void Summary::note_residue() {
       std::tie(keys.emplace_back(), most) = std::pair(key, std::max(most, error));
     note(fmt::format(
         "{} up to {} from the reference's, which drift or cancelling terms can explain, and so can a "
-        "fault; a run in a higher precision (--truth) would tell: {}",
+        "fault; a run in a higher precision would tell: {}",
         rules::with_verb(keys.size(), "gradient", "is", "are"), scientific(most), in_words(keys, "and", 6)));
   }
   if (!lost_updates_.empty()) {

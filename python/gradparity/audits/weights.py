@@ -67,7 +67,12 @@ class AuditWeights(Pin):
         frozen = sum(size for size, is_trained in sizes if not is_trained) / max(1, sum(size for size, _ in sizes))
         if frozen > 0.5:
             text = f"{frozen:.0%} of the weights are frozen in the recorded steps"
-            audits.append(Audit("weights", text, help="if they are trained later, check those steps with --start"))
+            how = (
+                "keep a baseline of those steps with `record --start`"
+                if self._is_job
+                else "check those steps with --start"
+            )
+            audits.append(Audit("weights", text, help=f"if they are trained later, {how}"))
 
 
 def _counted(keys: list[str]) -> str:
