@@ -55,7 +55,8 @@ CLI::Option* add_count(CLI::App& command, const std::string& flag, std::function
 
 void add_offset(CLI::App& command, Index& offset);
 
-// --json, --junit, --markdown and --html. The action makes report::Targets before its work, and publishes after.
+// --verbose, --json, --junit, --markdown and --html. The action makes report::Targets before its work, and publishes
+// after.
 void add_output_flags(CLI::App& command, report::Outputs& outputs);
 
 // --git-bisect. `main` maps the exit code.

@@ -108,6 +108,7 @@ void add_offset(CLI::App& command, Index& offset) {
 }
 
 void add_output_flags(CLI::App& command, report::Outputs& outputs) {
+  command.add_flag("--verbose", outputs.verbose, "Print every sensitivity and note, and why a stage is unchecked");
   const std::string group = "REPORTS (- for standard output)";
   add_path(command, "--json", outputs.json, "All results, for tools and tickets")->group(group);
   add_path(command, "--junit", outputs.junit, "One test case per run")->group(group);
@@ -156,7 +157,8 @@ std::string repeatable_command(const Invocation& invocation) {
   for (; argument != arguments.end() && *argument != "--"; ++argument) {
     if (kOutputs.contains(*argument) && argument + 1 != arguments.end()) {
       ++argument;
-    } else if (!kOutputs.contains(argument->substr(0, argument->find('='))) && *argument != "--git-bisect") {
+    } else if (!kOutputs.contains(argument->substr(0, argument->find('='))) && *argument != "--git-bisect" &&
+               *argument != "--verbose") {
       words.push_back(*argument);
     }
   }

@@ -49,17 +49,17 @@ std::string table_of(const diagnose::StepSummary& step) {
   return text;
 }
 
-void list_contents(const std::string& folder, const capture::Capture& capture) {
+std::string contents_of(const std::string& folder, const capture::Capture& capture) {
   const auto steps = capture.steps();
   const auto first = capture.step(steps.front());
-  if (first->first().unrecorded) return;  // it holds only the reason, which the verdict gives
-  const auto line = [](std::string_view label, const std::string& text) {
-    return report::wrap(fmt::format("{:<11}", label), text, 11);
+  if (first->first().unrecorded) return "";  // it holds only the reason, which the verdict gives
+  const auto line = [](std::string_view label, const std::string& value) {
+    return report::wrap(fmt::format("{:<11}", label), value, 11);
   };
-  report::print(line("capture", folder) + line("ranks", std::to_string(first->ranks())) +
-                line("mesh", describe_mesh(first->mesh())) +
-                line("steps", list_steps(steps).substr(list_steps(steps).find(' ') + 1)) +
-                line("precision", describe_precision(*first)));
+  std::string text = "\n" + line("capture", folder) + line("ranks", std::to_string(first->ranks())) +
+                     line("mesh", describe_mesh(first->mesh())) +
+                     line("steps", list_steps(steps).substr(list_steps(steps).find(' ') + 1)) +
+                     line("precision", describe_precision(*first));
   Index bytes = 0;
   for (Index number : steps) {
     const auto step = capture.step(number);
@@ -69,12 +69,12 @@ void list_contents(const std::string& folder, const capture::Capture& capture) {
     if (!step->skipped().empty()) state += ", skipped by " + list_ranks(step->skipped());
     if (const auto ranks = step->aborted(); !ranks.empty())
       state += fmt::format(", aborted on {}: {}", list_ranks(ranks), *step->records()[ranks[0]].aborted);
-    report::print("\n" + line(fmt::format("step {}", number),
-                              fmt::format("{}, {}, {}{}", counted(summary.tensors.size(), "key"),
-                                          counted(summary.collectives, "collective"), in_bytes(summary.bytes), state)));
-    report::print(table_of(summary));
+    text += "\n" + line(fmt::format("step {}", number),
+                        fmt::format("{}, {}, {}{}", counted(summary.tensors.size(), "key"),
+                                    counted(summary.collectives, "collective"), in_bytes(summary.bytes), state));
+    text += table_of(summary);
   }
-  report::print("\n" + line("size", in_bytes(bytes)) + "\n");
+  return text + "\n" + line("size", in_bytes(bytes));
 }
 
 struct InspectOptions : JudgingOptions {
@@ -88,19 +88,22 @@ int inspect(const InspectOptions& options, const Invocation& invocation) {
   const auto capture = capture::Capture::open(options.folder);
   report::Run run = run_of(capture, diagnose::judge(capture, overrides));
   run.captures = {{"candidate", options.folder}};
-  const auto& [json, junit, markdown, html] = options.outputs;
-  const bool output_taken = json == "-" || junit == "-" || markdown == "-" || html == "-";
-  if (!options.brief && !output_taken) list_contents(options.folder, capture);
-  return publish_run(std::move(run), options, invocation);
+  const bool lists = options.outputs.verbose && !options.brief && !options.outputs.take_standard_output();
+  // Read before any report is written, as it may find the capture damaged.
+  const std::string contents = lists ? contents_of(options.folder, capture) : "";
+  const int code = publish_run(std::move(run), options, invocation);
+  report::print(contents);
+  return code;
 }
 
 }  // namespace
 
 void add_inspect(CLI::App& app, Invocation& invocation) {
-  CLI::App& command = *app.add_subcommand("inspect", "Show what a capture holds, and judge it with no reference");
+  CLI::App& command =
+      *app.add_subcommand("inspect", "Judge a capture with no reference; --verbose shows what it holds");
   const auto options = std::make_shared<InspectOptions>();
   add_path(command, "CAPTURE", options->folder, "A capture's folder")->required();
-  command.add_flag("--brief", options->brief, "Give the verdict alone, without the list of keys");
+  command.add_flag("--brief", options->brief, "Leave the list of keys out of --verbose");
   add_judging_flags(command, *options, invocation);
   on_command(command, invocation, [options, &invocation] { return inspect(*options, invocation); });
 }

@@ -15,10 +15,6 @@ using Clock = std::chrono::steady_clock;
 struct WatchOptions : JudgingOptions, JobOptions {
   std::optional<Index> every;
   bool stops = false;
-
-  bool has_standard_output() const {
-    return std::ranges::count(Strings{outputs.json, outputs.junit, outputs.markdown, outputs.html}, "-") > 0;
-  }
 };
 
 // Judges the samples as they come. No error of its own gets out, as the job must go on.
@@ -105,7 +101,7 @@ class Observer {
     if (!fresh.empty()) {
       report::Run found = run_of(sample, {.verdict = Verdict::fail, .findings = fresh});
       for (const report::Block& block : report::blocks_of(found))
-        std::fputs(("\n" + report::to_terminal(block, false) + "\n").c_str(), stderr);
+        std::fputs(("\n" + report::to_terminal(block, {.verbose = true}) + "\n").c_str(), stderr);
       next_draft_ = {};
     }
     if (!judge_.shows_the_last()) return;
@@ -140,7 +136,7 @@ int follow(launch::Runner& runner, const Strings& command, const WatchOptions& o
   const launch::Child job{command, start ? start->environment : decltype(start->environment){},
                           [&] { return nodes.is_stopped(); }};
   if (launch::is_interrupted()) return kNoVerdict;
-  const launch::Exit exit = launch::run_in_the_open(job, options.has_standard_output());
+  const launch::Exit exit = launch::run_in_the_open(job, options.outputs.take_standard_output());
   return exit.code != 0 && !exit.was_stopped ? exit.code : runner.exit_code_of_leader();
 }
 
@@ -160,7 +156,7 @@ int watch(const WatchOptions& options, const Invocation& invocation) {
   if (runner.nodes() != nullptr) runner.nodes()->announce({.environment = spool.environment()});
   const auto must_stop = [&] { return observer.catch_up(false) && options.stops; };
   const launch::Exit exit =
-      launch::run_in_the_open({job.command, spool.environment(), must_stop}, options.has_standard_output());
+      launch::run_in_the_open({job.command, spool.environment(), must_stop}, options.outputs.take_standard_output());
   if (!exit.was_stopped) observer.catch_up(true);
 
   const bool has_crashed = exit.code != 0 && !exit.was_stopped;

@@ -59,10 +59,16 @@ std::string render(const std::vector<Line>& lines) {
   return html.empty() ? "" : "<dl>\n" + html + "</dl>\n";
 }
 
+std::string render_lines(const Block& block) {
+  return render(block.in_brief()) +
+         (block.details.empty() ? ""
+                                : "<details><summary>Details</summary>\n" + render(block.details) + "</details>\n");
+}
+
 std::string render(const Block& block) {
   return fmt::format("<article class=\"{}\">\n<p>{} <code>{}</code></p>\n{}{}</article>\n", block.status,
                      badge(block.status), escape_xml(block.subject),
-                     block.title.empty() ? "" : "<h3>" + escape_xml(block.title) + "</h3>\n", render(block.lines));
+                     block.title.empty() ? "" : "<h3>" + escape_xml(block.title) + "</h3>\n", render_lines(block));
 }
 
 std::string render(const Grid& grid) {
@@ -87,8 +93,11 @@ std::string render_stages(const std::vector<Run>& runs) {
   for (std::size_t i = 0; i < runs.size(); ++i) {
     std::string row;
     std::map<std::string, Strings> by_reason;
+    const auto& findings = runs[i].judgement.findings;
     for (const auto& [stage, status, reason] : stages_of(runs[i].judgement)) {
-      row += fmt::format(R"(<li class="{0}">{1} <span class="badge">{0}</span></li>)", status, stage);
+      const bool is_root = !findings.empty() && findings[0].stage.name() == stage;
+      row += fmt::format(R"(<li class="{0}"{2}>{1} <span class="badge">{0}</span></li>)", status, stage,
+                         is_root ? R"( aria-current="step")" : "");
       if (status == "unchecked") by_reason[reason].push_back(stage);
     }
     if (row.empty()) continue;
@@ -138,18 +147,20 @@ std::string fill(std::string_view page, const std::map<std::string, std::string>
 std::string to_html(const Report& report) {
   const Summary summary = summarize_beside_stages(report);
   std::string first, others;
-  bool has_verdict = false;
-  for (const Block& block : summary.blocks) {
-    (!has_verdict || block.status == "bisect" ? first : others) += render(block);
-    has_verdict |= block.status != "setup";
-  }
+  for (const Block& block : summary.blocks)
+    (first.empty() || block.status == "bisect" ? first : others) += render(block);
+  // One run needs neither a count nor a grid.
+  const bool is_sweep = report.runs.size() != 1;
+  std::string headline = is_sweep || report.unexpected ? summary.whole.title : "";
+  headline += (headline.empty() || summary.lead.empty() ? "" : "; ") + summary.lead;
   return fill(kTemplate.at("page.html"), {{"verdict", label_of(summary.status)},
                                           {"badge", badge(summary.status)},
-                                          {"name", escape_xml(report.name)},
-                                          {"headline", summary.headline},
-                                          {"notes", render(summary.closing)},
+                                          {"name", escape_xml(summary.title)},
+                                          {"headline", escape_xml(headline)},
+                                          {"notes", render_lines(summary.whole)},
                                           {"root_cause", first},
                                           {"grid", render(summary.grid)},
+                                          {"grid_state", is_sweep ? "" : " hidden"},
                                           {"stages", render_stages(report.runs)},
                                           {"findings", others},
                                           {"command", escape_xml(report.command)},

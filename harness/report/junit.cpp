@@ -9,7 +9,7 @@ namespace {
 std::string details(const std::vector<Block>& blocks) {
   std::string text;
   for (const Block& block : blocks) {
-    std::istringstream lines(to_terminal(block, false));
+    std::istringstream lines(to_terminal(block, {.verbose = true}));
     for (std::string line; std::getline(lines, line);) text += escape_xml(line) + '\n';
   }
   return text;
@@ -47,7 +47,7 @@ std::string to_junit(const Report& report) {
   // CI shows green unless a case is red, and an interrupted sweep may hold only passes, or no run at all.
   if (outcome_of(report) != diagnose::Verdict::pass && counts["fail"] + counts["inconclusive"] == 0) {
     const Summary summary = summarize(report);
-    cases += test_case(suite, "verdict", summary.status, {{summary.status, "", summary.headline, summary.closing}});
+    cases += test_case(suite, "verdict", summary.status, {summary.whole});
     ++counts[summary.status];
   }
   // A report holds no durations, but some CI pages show NaN where `time` is missing.

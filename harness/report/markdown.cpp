@@ -65,15 +65,17 @@ Strings rows_of(const Grid& grid) {
 std::string to_markdown(const Report& report) {
   const Summary summary = summarize(report);
   Strings notes, blocks;
-  add(summary.closing, notes);
+  add(summary.whole.in_full(), notes);
   for (const Block& block : summary.blocks) {
+    const std::vector<Line> lines = block.in_full();
     blocks.push_back(fmt::format("\n### {} {}\n\n{}{}", label_of(block.status), escape(block.subject),
                                  block.title.empty() ? "" : "**" + escape(block.title) + "**\n",
-                                 block.lines.empty() ? "" : "\n"));
-    add(block.lines, blocks);
+                                 lines.empty() ? "" : "\n"));
+    add(lines, blocks);
   }
-  std::string text = fmt::format("## gradparity: {}{}\n\n{}.\n", label_of(summary.status),
-                                 report.name.empty() ? "" : ", " + escape(report.name), summary.headline);
+  std::string text = fmt::format("## gradparity: {}{}\n\n{}{}.\n", label_of(summary.status),
+                                 summary.title.empty() ? "" : ", " + escape(summary.title), summary.whole.title,
+                                 summary.lead.empty() ? "" : "; " + escape(summary.lead));
   text +=
       (notes.empty() ? "" : "\n") + within_limit(notes) + within_limit(rows_of(summary.grid)) + within_limit(blocks);
   if (!report.command.empty()) {

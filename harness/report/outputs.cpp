@@ -43,6 +43,10 @@ bool holds_tensors(const Path& file) { return file.filename().string().ends_with
 
 }  // namespace
 
+bool Outputs::take_standard_output() const {
+  return std::ranges::any_of(kFormats, [&](const Format& format) { return is_standard_output(this->*format.file); });
+}
+
 Targets::Targets(const Outputs& outputs, std::map<std::string, std::string> files) {
   for (const Format& format : kFormats) files[format.flag] = outputs.*format.file;
   std::map<Path, std::string> taken;
@@ -138,7 +142,8 @@ void publish(const Report& report, const Outputs& outputs) {
       attempt([&] { write_file(file, {text}); });
     }
   }
-  attempt([&] { print(printed ? *printed : to_terminal(report, use_colour())); });
+  attempt(
+      [&] { print(printed ? *printed : to_terminal(report, {.colour = use_colour(), .verbose = outputs.verbose})); });
   if (!errors.empty()) throw InputError("{}", fmt::join(errors, ". "));
 }
 

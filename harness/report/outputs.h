@@ -13,6 +13,10 @@ namespace gradparity::report {
 // Files; empty for none, and "-" for standard output, which then carries nothing else.
 struct Outputs {
   std::string json, junit, markdown, html;
+  bool verbose = false;  // the terminal's report has its details
+
+  // Whether one of the files is standard output, under any of its names.
+  bool take_standard_output() const;
 };
 
 // Writes each file whole or not at all, and prints the terminal report. Throws InputError for what could not be

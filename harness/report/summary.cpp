@@ -2,6 +2,8 @@
 
 #include <cctype>
 
+#include "harness/report/terminal.h"
+
 namespace gradparity::report {
 namespace {
 
@@ -30,12 +32,23 @@ std::string list_runs(const Runs& runs) {
   return fmt::format("{}", fmt::join(layouts, "; "));
 }
 
-std::string place_of(const Finding& finding, const Strings& keys) {
+Strings keys_of(const Run& run) {
+  Strings keys;
+  for (const auto& tensor : run.judgement.tensors) keys.push_back(tensor.key);
+  return keys;
+}
+
+Strings patterns_of(const Finding& finding, const Strings& keys) {
   Strings patterns = abbreviate(finding.tensors, keys);
   constexpr std::string_view kUsual = "grad/";
   if (std::ranges::all_of(patterns, [&](const std::string& pattern) { return pattern.starts_with(kUsual); })) {
     for (std::string& pattern : patterns) pattern.erase(0, kUsual.size());
   }
+  return patterns;
+}
+
+std::string place_of(const Finding& finding, const Strings& keys) {
+  const Strings patterns = patterns_of(finding, keys);
   std::string text = fmt::format("step {}", finding.step);
   if (finding.rank) text += fmt::format(", rank {}", *finding.rank);
   if (finding.module) text += ", module " + *finding.module;
@@ -72,42 +85,79 @@ void add_warnings(const Runs& runs, std::vector<Line>& lines) {
   for (const std::string& text : warnings) lines.push_back({"warn", text});
 }
 
+// These notes say how the runs were made. Any other may limit what a verdict is worth, and so is always shown.
+bool is_routine(const std::string& note, const diagnose::Judgement& judgement) {
+  static const Strings kRoutine{"it recorded step*",
+                                "the job wrote to a private view *",
+                                "ptrace is forbidden here, *",
+                                "the reference was given the job's *",
+                                "the job was given the baseline's *",
+                                "the reference took the candidate's choice of experts",
+                                "the reference's own choice differed for some tokens, within rounding *",
+                                "step * took the ranks' rows as one batch, *",
+                                "the backward pass was compared at *",
+                                "the candidate computes *",
+                                "* so the ranks' sum was compared",
+                                "* followed in both runs",
+                                "with sketches, a dense update is judged on *",
+                                "in the run, dropout is on, *",
+                                "in the run, * normalises over this rank's batch alone; *",
+                                "if no device holds the model, *"};
+  // Where no gradient was compared, this is all that a pass means.
+  if (note.starts_with("none of these was found: ")) return judgement.power || judgement.verdict != Verdict::pass;
+  return matches_any(kRoutine, note);
+}
+
 // What a user must know to trust a verdict: where its bounds came from, and what was left out.
-void add_caveats(const Runs& runs, std::vector<Line>& lines) {
-  std::set<std::pair<std::string, std::string>> said;
-  const auto say = [&](const std::string& label, const std::string& text) {
-    if (said.emplace(label, text).second) lines.push_back({label, text});
+void add_caveats(const Runs& runs, Block& block) {
+  std::set<std::string> said;
+  const auto say = [&](std::vector<Line>& lines, const std::string& text) {
+    if (said.insert(text).second) lines.push_back({"note", text});
   };
   for (const Run* run : runs) {
     const diagnose::Judgement& judgement = run->judgement;
     // Nothing is finer than fp64, so no truth would measure it.
     if (judgement.bounds == "dtype" && run->precision == "fp64") {
-      say("note", "in fp64 the bounds come from the compute dtype");
+      say(block.details, "in fp64 the bounds come from the compute dtype");
     } else if (judgement.bounds == "dtype") {
       const bool given = run->captures.contains("truth") || run->optimizer_bytes ||  // as the engine does
                          !run->protection.empty();                                   // check takes none
-      say("note",
+      say(block.details,
           fmt::format("bounds come from the compute dtype{}", given ? "" : "; diff --truth would measure them"));
     }
-    if (judgement.repeat) say("note", "a repeat of the reference widened the bounds");
+    if (judgement.repeat) say(block.details, "a repeat of the reference widened the bounds");
     for (const auto& [pattern, bound, matched] : judgement.overrides) {
-      say("note", fmt::format("by your override, {} ({}) {}", pattern, counted(matched, "key"),
-                              bound ? "has the bound " + scientific(*bound) : "is left out"));
+      say(block.lines, fmt::format("by your override, {} ({}) {}", pattern, counted(matched, "key"),
+                                   bound ? "has the bound " + scientific(*bound) : "is left out"));
     }
     Strings reasons;
     std::map<std::size_t, Strings> stages;
-    for (const auto& [stage, reason] : judgement.unchecked) stages[index_in(reasons, reason)].push_back(stage.name());
+    for (const auto& [stage, reason] : judgement.unchecked) {
+      stages[index_in(reasons, reason)].push_back(stage.name());
+      index_in(block.unchecked, stage.name());
+    }
     for (const auto& [reason, own] : stages)
-      say("note", fmt::format("{} unchecked: {}", in_words(own), reasons[reason]));
-    for (const std::string& note : judgement.notes) say("note", note);
+      say(block.details, fmt::format("{} unchecked: {}", in_words(own), reasons[reason]));
+    for (const std::string& note : judgement.notes)
+      say(is_routine(note, judgement) ? block.details : block.lines, note);
   }
+}
+
+// For the reasons that quote an error or state a fact. The others end with their own advice.
+std::string next_step(const Run& run) {
+  using enum diagnose::Reason;
+  const auto& code = run.judgement.reason_code;
+  const bool is_checked_job = !run.protection.empty();
+  if (code == run_failed && is_checked_job) return "see whether the same command runs without gradparity";
+  if (code == timed_out && is_checked_job) return "if it is only slow, raise `check --timeout`";
+  if (code == step_aborted) return "fix that error, and run it again";
+  return "";
 }
 
 // The blocks of the first of some runs that came to the same end.
 std::vector<Block> blocks_of_alike(const Runs& runs) {
   const Run& run = *runs[0];
-  Strings keys;
-  for (const auto& tensor : run.judgement.tensors) keys.push_back(tensor.key);
+  const Strings keys = keys_of(run);
   std::vector<Block> blocks;
   for (const Finding& finding : run.judgement.findings) {
     if (blocks.size() == kMostFindings) {
@@ -117,11 +167,14 @@ std::vector<Block> blocks_of_alike(const Runs& runs) {
     }
     blocks.push_back(block_of(finding, keys));
   }
-  if (blocks.empty()) blocks.push_back({.status = status_of(run), .title = run.judgement.reason});
+  if (blocks.empty()) {
+    blocks.push_back({.status = status_of(run), .title = run.judgement.reason});
+    if (std::string help = next_step(run); !help.empty()) blocks[0].lines.push_back({"help", std::move(help)});
+  }
   for (Block& block : blocks) block.subject = subject_of(run);
   if (runs.size() > 1) blocks[0].lines.push_back({"also", list_runs({runs.begin() + 1, runs.end()})});
-  add_warnings({&run}, blocks.back().lines);
-  add_caveats({&run}, blocks.back().lines);
+  add_warnings(runs, blocks.back().lines);
+  add_caveats({&run}, blocks.back());
   return blocks;
 }
 
@@ -139,29 +192,67 @@ std::string describe(const diagnose::Power& power, bool alone) {
                      in_words(gradients), later.empty() ? "" : "; and ", in_words(later));
 }
 
-// What passing runs would have caught: for each precision, the weakest claim that any of them makes.
-Block block_of_passes(const Runs& runs) {
-  Strings precisions, stages;
-  for (const auto& stage : runs[0]->judgement.checked) stages.push_back(stage.name());
-  std::map<std::size_t, diagnose::Power> powers;
+bool is_alone(const Run& run) { return run.judgement.bounds == name_of(diagnose::Stage::balance); }
+
+// For each precision, the weakest claim that any of the passing runs makes.
+std::vector<std::pair<std::string, diagnose::Power>> powers_of(const Runs& runs) {
+  std::vector<std::pair<std::string, diagnose::Power>> powers;
   for (const Run* run : runs) {
-    std::erase_if(stages, [&](const auto& stage) {
-      return std::ranges::count(run->judgement.checked, stage, &diagnose::Named<diagnose::Stage>::name) == 0;
-    });
     const auto& power = run->judgement.power;
     if (!power) continue;
-    diagnose::Power& worst = powers.try_emplace(index_in(precisions, run->precision), *power).first->second;
-    worst = weaker(worst, *power);
+    const auto found = std::ranges::find(powers, run->precision, [](const auto& each) { return each.first; });
+    if (found == powers.end()) {
+      powers.emplace_back(run->precision, *power);
+    } else {
+      found->second = weaker(found->second, *power);
+    }
   }
+  return powers;
+}
+
+// What they would have caught, short enough for the first line.
+std::string claim_of(const Runs& runs) {
+  const auto powers = powers_of(runs);
+  if (powers.empty()) return "there was nothing to hold the gradients against, so an error in them could pass";
+  const diagnose::Power& first = powers[0].second;
+  if (is_alone(*runs[0]))
+    return fmt::format("with no reference, would have caught an error of {} in summing a gradient",
+                       scientific(first.weakest));
+  Strings figures;
+  for (const auto& [precision, power] : powers) figures.push_back(scientific(power.overall) + " in " + precision);
+  return "would have caught a gradient error of " +
+         (powers.size() > 1
+              ? in_words(figures)
+              : fmt::format("{} ({} in the weakest tensor)", scientific(first.overall), scientific(first.weakest)));
+}
+
+// The stages that all of them checked.
+Strings stages_checked(const Runs& runs) {
+  Strings stages;
+  for (const auto& stage : runs[0]->judgement.checked) {
+    const auto has_it = [&](const Run* run) { return std::ranges::count(run->judgement.checked, stage) > 0; };
+    if (std::ranges::all_of(runs, has_it)) stages.push_back(stage.name());
+  }
+  return stages;
+}
+
+Runs passes_of(const Report& report) {
+  Runs passes;
+  for (const Run& run : report.runs) {
+    if (status_of(run) == "pass") passes.push_back(&run);
+  }
+  return passes;
+}
+
+Block block_of_passes(const Runs& runs) {
+  const Strings stages = stages_checked(runs);
   Block block{.status = "pass", .subject = runs.size() == 1 ? subject_of(*runs[0]) : counted(runs.size(), "run")};
   block.title = stages.empty() ? "no stage was checked in full" : "checked " + in_words(stages);
   add_warnings(runs, block.lines);
-  for (const auto& [precision, power] : powers) {
-    block.lines.push_back(
-        {"power", fmt::format("{} catches {}", precisions[precision],
-                              describe(power, runs[0]->judgement.bounds == name_of(diagnose::Stage::balance)))});
+  for (const auto& [precision, power] : powers_of(runs)) {
+    block.details.push_back({"power", fmt::format("{} catches {}", precision, describe(power, is_alone(*runs[0])))});
   }
-  add_caveats(runs, block.lines);
+  add_caveats(runs, block);
   return block;
 }
 
@@ -237,6 +328,12 @@ Grid grid_of(const std::vector<Run>& runs) {
   return grid;
 }
 
+std::size_t count_warnings(const Report& report) {
+  std::set<std::string> warnings;
+  for (const Run& run : report.runs) warnings.insert(run.judgement.warnings.begin(), run.judgement.warnings.end());
+  return warnings.size();
+}
+
 std::string headline_of(const Report& report) {
   std::map<std::string, Index> counts;
   for (const Run& run : report.runs) ++counts[status_of(run)];
@@ -251,10 +348,47 @@ std::string headline_of(const Report& report) {
     parts.push_back(parts.empty() ? fmt::format("{} of {} {}", count, counted(total, "run"), words)
                                   : fmt::format("{} {}", count, words));
   }
-  std::set<std::string> warnings;
-  for (const Run& run : report.runs) warnings.insert(run.judgement.warnings.begin(), run.judgement.warnings.end());
-  if (!warnings.empty()) parts.push_back("with " + counted(warnings.size(), "warning"));
+  if (const std::size_t count = count_warnings(report); count > 0) parts.push_back("with " + counted(count, "warning"));
   return parts.empty() ? "nothing was compared" : fmt::format("{}", fmt::join(parts, ", "));
+}
+
+// `check` and `watch` name a report after the whole command, which its `command` has too.
+std::string title_of(const Report& report) {
+  constexpr std::size_t kLongestCommand = 48;
+  if (!report.command.ends_with(" -- " + report.name)) return report.name;
+  Strings words = split(report.name, ' ');
+  for (std::string& word : words) std::erase_if(word, [](char letter) { return letter == '\'' || letter == '"'; });
+  for (const char* pattern : {"*.py", "*.sh"}) {
+    const auto script = std::ranges::find_if(words, [&](const std::string& word) { return matches(pattern, word); });
+    if (script != words.end()) return script->substr(script->rfind('/') + 1);
+  }
+  const auto module = std::find(words.rbegin(), words.rend(), "-m");
+  return shorten(module != words.rend() && module != words.rbegin() ? module[-1] : report.name, kLongestCommand);
+}
+
+std::string where_runs_part(const Run& run) {
+  const Finding& root = run.judgement.findings[0];
+  const Strings patterns = patterns_of(root, keys_of(run));
+  const std::string layer =
+      root.module.value_or(patterns.size() > 1 ? patterns[0] + " and others" : in_words(patterns));
+  return fmt::format("the fault shows in step {}{}{}", root.step,
+                     root.stage.empty() ? "" : ", at the stage " + root.stage.name(),
+                     layer.empty() ? "" : ", in " + layer);
+}
+
+// "fsdp=2 in bf16, steps 0 to 2"
+std::string extent_of(const Run& run) {
+  std::vector<Index> steps;
+  for (const diagnose::StepScalars& step : run.judgement.steps) {
+    if (steps.empty() || step.step > steps.back()) steps.push_back(step.step);
+  }
+  // A watched run keeps the steps of one sample, and a note counts the rest.
+  return list_runs({&run}) + (steps.empty() || !run.judgement.samples.empty() ? "" : ", " + list_steps(steps));
+}
+
+void append(const Block& notes, Block& block) {
+  std::ranges::copy(notes.lines, std::back_inserter(block.lines));
+  std::ranges::copy(notes.details, std::back_inserter(block.details));
 }
 
 // Runs with the same signature differ only in their numbers.
@@ -269,21 +403,31 @@ Strings signature_of(const Run& run) {
 
 }  // namespace
 
+std::vector<Line> Block::in_brief() const {
+  std::vector<Line> shown = lines;
+  if (!unchecked.empty()) shown.push_back({"note", in_words(unchecked) + " unchecked"});
+  return shown;
+}
+
+std::vector<Line> Block::in_full() const {
+  std::vector<Line> shown = lines;
+  std::ranges::copy(details, std::back_inserter(shown));
+  return shown;
+}
+
 std::vector<Block> blocks_of(const Run& run) {
   return status_of(run) == "pass" ? std::vector{block_of_passes({&run})} : blocks_of_alike({&run});
 }
 
 Summary summarize(const Report& report) {
-  Summary summary{name_of(outcome_of(report)), headline_of(report), grid_of(report.runs)};
-  if (report.unexpected) summary.headline += ", which is not what the scenario expects";
-  if (report.runs.size() == 1 && !report.runs[0].judgement.differences.empty()) {
-    Block& block = summary.blocks.emplace_back(Block{.status = "setup", .subject = subject_of(report.runs[0])});
-    block.title = "how the two runs differed as they were started";
-    for (const std::string& text : report.runs[0].judgement.differences) block.lines.push_back({"diff", text});
-  }
+  Summary summary{.status = name_of(outcome_of(report)), .title = title_of(report), .grid = grid_of(report.runs)};
+  summary.whole = {.status = summary.status, .title = headline_of(report)};
+  if (report.unexpected) summary.whole.title += ", which is not what the scenario expects";
   std::map<Strings, Runs> alike;
-  Runs passes;
-  for (const Run& run : report.runs) (status_of(run) == "pass" ? passes : alike[signature_of(run)]).push_back(&run);
+  for (const Run& run : report.runs) {
+    if (status_of(run) != "pass") alike[signature_of(run)].push_back(&run);
+    if (summary.lead.empty() && !run.judgement.findings.empty()) summary.lead = where_runs_part(run);
+  }
   for (const char* status : {"fail", "inconclusive", "refused"}) {
     for (const Run& run : report.runs) {
       if (status_of(run) != status) continue;
@@ -291,20 +435,54 @@ Summary summarize(const Report& report) {
       if (group[0] == &run) std::ranges::move(blocks_of_alike(group), std::back_inserter(summary.blocks));
     }
   }
-  if (!passes.empty() && report.verdict != Verdict::fail) summary.blocks.push_back(block_of_passes(passes));
+  if (const Runs passes = passes_of(report); report.verdict == Verdict::fail) {
+    add_warnings(passes, summary.whole.lines);
+  } else if (!passes.empty()) {
+    summary.blocks.push_back(block_of_passes(passes));
+    if (summary.status == "pass") summary.lead = claim_of(passes);
+  }
+  if (report.runs.size() == 1 && !report.runs[0].judgement.differences.empty()) {
+    Block& block = summary.blocks.emplace_back(Block{.status = "setup", .subject = subject_of(report.runs[0])});
+    block.title = "how the two runs differed as they were started";
+    for (const std::string& text : report.runs[0].judgement.differences) block.lines.push_back({"diff", text});
+  }
   if (report.bisection) summary.blocks.push_back(block_of_bisection(*report.bisection));
 
-  for (const std::string& note : report.notes) summary.closing.push_back({"note", note});
+  for (const std::string& note : report.notes) summary.whole.lines.push_back({"note", note});
   std::set<std::string> layouts;
   for (const Run& run : report.runs) {
     const auto& bytes = run.optimizer_bytes;
     // That SGD keeps less than AdamW is no news.
     const bool notable = bytes && bytes->optimizer != "sgd" && bytes->by_rank != bytes->adamw_by_rank;
     if (notable && layouts.insert(run.layout).second) {
-      summary.closing.push_back({"note", optimizer_note(run)});
+      summary.whole.details.push_back({"note", optimizer_note(run)});
     }
   }
   return summary;
+}
+
+std::vector<Block> verdict_first(const Report& report, const Summary& summary) {
+  std::vector<Block> blocks = summary.blocks;
+  const std::string named = summary.title.empty() ? "" : summary.title + ": ";
+  if (const auto pass = std::ranges::find(blocks, "pass", &Block::status);
+      summary.status == "pass" && pass != blocks.end()) {
+    std::rotate(blocks.begin(), pass, pass + 1);
+    Block& first = blocks[0];
+    std::vector<Line> facts{
+        {"run", named + (report.runs.size() == 1 ? extent_of(report.runs[0]) : summary.whole.title)}};
+    if (const Strings stages = stages_checked(passes_of(report)); !stages.empty())
+      facts.push_back({"ok", in_words(stages)});
+    first.lines.insert(first.lines.begin(), facts.begin(), facts.end());
+    const std::size_t warnings = count_warnings(report);
+    first.subject.clear();
+    first.title = summary.lead + (warnings > 0 ? "; " + counted(warnings, "warning") : "");
+    append(summary.whole, first);
+  } else if (report.runs.size() == 1 && !report.unexpected && !blocks.empty() && blocks[0].status == summary.status) {
+    append(summary.whole, report.bisection ? blocks.back() : blocks[0]);
+  } else {
+    blocks.insert(blocks.begin(), summary.whole)->title.insert(0, named);
+  }
+  return blocks;
 }
 
 std::string label_of(const std::string& status) {

@@ -17,10 +17,15 @@ struct Line {
 
 // A message as a compiler would give it.
 struct Block {
-  std::string status;   // fail, pass, inconclusive, refused, or bisect
-  std::string subject;  // "tp=4  bf16"
-  std::string title;    // "missing_sync: 4 gradients were never summed over axis tp"
-  std::vector<Line> lines;
+  std::string status;         // fail, pass, inconclusive, refused, or bisect
+  std::string subject;        // "tp=4  bf16"
+  std::string title;          // "missing_sync: 4 gradients were never summed over axis tp"
+  std::vector<Line> lines;    // what no reader may miss
+  Strings unchecked;          // stages
+  std::vector<Line> details;  // why those are unchecked, every sensitivity, and how the runs were made
+
+  std::vector<Line> in_brief() const;  // the lines, and then one that names the unchecked stages
+  std::vector<Line> in_full() const;   // the lines and the details
 };
 
 struct Cell {
@@ -35,14 +40,18 @@ struct Grid {
 };
 
 struct Summary {
-  std::string status;    // the report's verdict
-  std::string headline;  // "9 of 21 runs diverge"
+  std::string status;  // the report's verdict
+  std::string title;   // the report's name; of a command, the script alone
+  std::string lead;    // how small an error a pass would have caught, or where the runs part; else empty
+  Block whole;         // "9 of 21 runs failed", with the notes that hold for all runs
   Grid grid;
   std::vector<Block> blocks;  // the root cause first; runs that say the same share a block
-  std::vector<Line> closing;  // the notes that hold for all runs
 };
 
 Summary summarize(const Report& report);
+
+// The blocks for a reader who starts at the top and may stop there: the first states the report's verdict.
+std::vector<Block> verdict_first(const Report& report, const Summary& summary);
 
 // One run's blocks alone.
 std::vector<Block> blocks_of(const Run& run);

@@ -1,6 +1,7 @@
 #include "harness/report/terminal.h"
 
 #include <cstdlib>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include "harness/core/launcher.h"
@@ -126,17 +127,29 @@ std::string wrap(const std::string& lead, std::string_view text, std::size_t ind
   return lines;
 }
 
-std::string to_terminal(const Block& block, bool colour) {
-  return heading(block.status, block.subject + (block.subject.empty() ? "" : "  ") + block.title, colour) +
-         render(block.lines);
+std::string to_terminal(const Block& block, Style style) {
+  const std::string title = block.subject + (block.subject.empty() ? "" : "  ") + block.title;
+  return heading(block.status, title, style.colour) + render(style.verbose ? block.in_full() : block.in_brief());
 }
 
-std::string to_terminal(const Report& report, bool colour) {
+std::string to_terminal(const Report& report, Style style) {
   const Summary summary = summarize(report);
-  std::string text = render(summary.grid, colour);
-  for (const Block& block : summary.blocks) text += to_terminal(block, colour) + '\n';
-  const std::string name = report.name.empty() ? "" : report.name + ": ";
-  return text + heading(summary.status, name + summary.headline, colour) + render(summary.closing);
+  Strings parts;
+  for (Block block : verdict_first(report, summary)) {
+    if (block.status == "setup" && summary.status == "pass" && !style.verbose) continue;
+    if (!style.verbose && !block.unchecked.empty()) {
+      block.lines = block.in_brief();
+      block.lines.back().text += "; --verbose says why";
+      block.unchecked.clear();
+    } else if (!style.verbose && block.status == "pass") {
+      block.lines.push_back({"more", "--verbose gives the details"});
+    }
+    parts.push_back(to_terminal(block, style));
+  }
+  if (style.verbose || (report.runs.size() > 1 && summary.status != "pass"))
+    parts.push_back(render(summary.grid, style.colour));
+  std::string text = fmt::format("{}", fmt::join(parts, "\n"));
+  return text.erase(text.find_last_not_of('\n') + 1) + '\n';
 }
 
 }  // namespace gradparity::report

@@ -15,8 +15,14 @@ bool is_terminal(int file);
 // Whether standard output should be coloured: it is a terminal, and NO_COLOR is not set.
 bool use_colour();
 
-std::string to_terminal(const Report& report, bool colour);
-std::string to_terminal(const Block& block, bool colour);
+struct Style {
+  bool colour = false;
+  bool verbose = false;  // with each block's details, and with the grid where it shows no difference
+};
+
+// The first line has the verdict.
+std::string to_terminal(const Report& report, Style style);
+std::string to_terminal(const Block& block, Style style);
 
 // `lead` and then the printable text, broken into lines that are indented by `indent`. Ends with a newline.
 std::string wrap(const std::string& lead, std::string_view text, std::size_t indent);

@@ -54,9 +54,9 @@ function decadesOf(values) {
 }
 
 // Each tensor's error and bound on a log scale, layer by layer. Each kind of mark is one path, so that thousands of
-// tensors cost three elements.
-function errorChart(tensors) {
-  const [width, left, top, bottom, margin] = [1200, 60, 10, 250, 20];
+// tensors cost three elements. The layers that hold a `blamed` key are shaded, and the first such tensor is read out.
+function errorChart(tensors, blamed) {
+  const [width, left, top, bottom, margin] = [1200, 60, 24, 264, 20];
   const [low, high] = decadesOf(tensors.flatMap((tensor) => [tensor.error, tensor.bound]));
   const y = (value) => {
     if (!Number.isFinite(Number(value))) return top;
@@ -72,11 +72,14 @@ function errorChart(tensors) {
   [...layers].forEach(([name, members], i) => {
     const span = members.length * pitch;
     if (i % 2 === 0 && span > 3) parts.push(svg("rect", { class: "band", x: start, y: top, width: span, height: bottom - top }));
+    if (members.some(({ key }) => blamed.has(key))) {
+      parts.push(svg("rect", { class: "root", x: start, y: top, width: span, height: bottom - top }));
+    }
     const label = name.length > 24 ? `\u2026${name.slice(-23)}` : name;
     const half = label.length * 3.7;
     const middle = Math.min(start + span / 2, width - half);
     if (middle - half > labelled) {
-      parts.push(svg("text", { x: middle, y: bottom + 20, "text-anchor": "middle" }, label));
+      parts.push(svg("text", { x: middle, y: top - 10, "text-anchor": "middle" }, label));
       labelled = middle + half + 4;
     }
     start += span;
@@ -99,7 +102,7 @@ function errorChart(tensors) {
   for (const [kind, d] of Object.entries(paths)) parts.push(svg("path", { class: kind, d }));
 
   const legend = "\u25cf error of a sound tensor \u2003 \u2715 error of one that differs \u2003 \u2014 bound";
-  const caption = html("figcaption", { "aria-live": "polite" }, legend);
+  const caption = html("figcaption", { "aria-live": "polite" });
   let chosen = -1;
   const marker = svg("line", { class: "bound", y1: top, y2: bottom, "stroke-dasharray": 3, visibility: "hidden" });
   const choose = (index) => {
@@ -111,11 +114,11 @@ function errorChart(tensors) {
   };
   const leave = () => {
     marker.setAttribute("visibility", "hidden");
-    caption.textContent = legend;
+    caption.textContent = "";
   };
   const differing = tensors.filter((tensor) => !tensor.ok).length;
   const chart = svg("svg", {
-    viewBox: `0 0 ${width + 6} ${bottom + 28}`, role: "img", tabindex: 0,
+    viewBox: `0 0 ${width + 6} ${bottom + 10}`, role: "img", tabindex: 0,
     "aria-label": `Error against bound: ${differing} of ${tensors.length} tensors differ. The arrow keys read each.`,
     pointermove: (event) => {
       const box = chart.getBoundingClientRect();
@@ -127,7 +130,9 @@ function errorChart(tensors) {
     },
     pointerleave: leave, blur: leave,
   }, parts, marker);
-  return html("figure", { id: "errors" }, html("div", { class: "scroll" }, chart), caption);
+  const root = ordered.findIndex(({ key }) => blamed.has(key));
+  if (root >= 0) choose(root);
+  return html("figure", { id: "errors" }, caption, html("div", { class: "scroll" }, chart), html("p", { class: "muted" }, legend));
 }
 
 const placeOf = (run, rank) => run.mesh.map((axis, i) => `${axis.name} ${run.places[rank]?.[i] ?? "?"}`).join(", ");

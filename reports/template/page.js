@@ -62,7 +62,7 @@ function charts(run) {
     const tensors = run.tensors.filter((tensor) => tensor.step === view.step && kindOf(tensor) === view.kind);
     const byRank = tensors.filter((tensor) => tensor.rank_errors).sort((a, b) => blamed.has(b.key) - blamed.has(a.key));
     drawing.replaceChildren(
-      tensors.length ? errorChart(tensors) : html("p", {}, "No such tensor was compared in this step."),
+      tensors.length ? errorChart(tensors, view.step === root?.step ? blamed : new Set()) : html("p", {}, "No such tensor was compared in this step."),
       byRank.length ? section("Error by rank, in the tensors that differ", heatMap(run, byRank, root?.axis)) : "");
   };
   draw({});
@@ -164,18 +164,21 @@ function tensorTable(run) {
 }
 
 const cells = document.querySelectorAll("#grid button");
+const otherFindings = document.getElementById("findings");
 
 function show(index) {
   const run = report.runs[index];
   for (const cell of cells) cell.setAttribute("aria-pressed", Number(cell.dataset.run) === index);
   for (const row of document.querySelectorAll("#stages > div")) row.hidden = Number(row.dataset.run) !== index;
   const bytes = run.optimizer_bytes;
+  const isSweep = report.runs.length > 1;
   document.getElementById("run").replaceChildren(html("div", {},
-    report.runs.length > 1 ? section(`Below: ${run.layout} in ${run.precision}`,
+    isSweep ? section(`Below: ${run.layout} in ${run.precision}`,
       html("p", { class: "muted" }, "Choose a cell of the grid to see another run."), facts(run)) : null,
     run.samples ? section("Distance from the bound, over the steps", sampleChart(run.samples)) : null,
-    run.places.length > 1 && run.places.every((place) => place.length === run.mesh.length) ? mesh(run) : null,
     run.tensors.length ? charts(run) : null,
+    isSweep ? null : otherFindings, // after the chart, which belongs on the first screen
+    run.places.length > 1 && run.places.every((place) => place.length === run.mesh.length) ? mesh(run) : null,
     run.findings.length ? collectives(run.findings[0]) : null,
     run.steps.length ? scalars(run) : null,
     bytes ? optimizerBytes(bytes) : null,

@@ -356,5 +356,5 @@ def diff(reference, candidate, *flags, truth=None, repeat=None, **settings):
 def inspect(capture, *flags):
     """The exit code, and the output with its lines joined."""
     with tempfile.TemporaryDirectory() as scratch:
-        done = program("inspect", capture.write(Path(scratch, "capture")), *flags)
+        done = program("inspect", capture.write(Path(scratch, "capture")), "--verbose", *flags)
     return done.returncode, " ".join((done.stdout + done.stderr).split())

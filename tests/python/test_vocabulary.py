@@ -38,7 +38,7 @@ def test_the_judge_reads_what_was_declared(tmp_path, overrides, written):
         toy.loss_of(model).backward()
     precision = toy.read(tmp_path).header["precision"]
     assert (precision["float8"], precision["accumulate"], precision["overrides"]) == (True, "fp32", written)
-    shown = subprocess.run([find_program(), "inspect", tmp_path], capture_output=True, text=True).stdout
+    shown = subprocess.run([find_program(), "inspect", "--verbose", tmp_path], capture_output=True, text=True).stdout
     assert f"accumulate fp32, float8, {len(written)} override" in shown
 
 

@@ -25,7 +25,7 @@ def convert(gradparity, tmp_path):
         path.write_text(json.dumps(report))
         return gradparity("report", path, *flags, code=["pass", "fail", None, "inconclusive"].index(report["verdict"]))
 
-    return lambda report, format=None: run(report, *([f"--{format}", "-"] if format else [])).stdout
+    return lambda report, format=None, *flags: run(report, *([f"--{format}", "-"] if format else []), *flags).stdout
 
 
 def closed(schema):
@@ -73,9 +73,73 @@ def test_terminal_folds_layers_and_runs(convert):
 def test_a_pass_states_its_power_and_what_it_left_out(convert):
     run = samples.run() | {"bounds": "dtype", "overrides": [{"pattern": "grad/head*", "matched": 2}]}
     for format in (None, "junit", "markdown", "html"):
-        text = " ".join(convert(samples.report(run), format).replace("\\", "").split())
+        text = " ".join(convert(samples.report(run), format, "--verbose").replace("\\", "").split())
         for claim in ("8.0e-3 in scale", "backward unchecked", "compute dtype", "grad/head* (2 keys) is left out"):
             assert claim in text, format
+
+
+ROUTINE = ["it recorded steps 0 to 2, as whole tensors", "the reference was given the job's weights and batches"]
+
+
+@pytest.mark.parametrize("count", [1, 21])
+def test_a_pass_opens_with_its_sensitivity_and_fits_six_lines(convert, count):
+    run = samples.run() | {"bounds": "dtype", "notes": ROUTINE, "differences": ["kernels: only the job has one"]}
+    report = samples.report(*[run] * count)
+    lines = convert(report).splitlines()
+    assert lines[0] == "PASS  would have caught a gradient error of 1.0e-1 (2.0e-1 in the weakest tensor)"
+    assert len(lines) <= 6 and lines[-1] == "  note  backward unchecked; --verbose says why"
+    verbose = convert(report, None, "--verbose")
+    assert verbose.startswith(lines[0]) and all(text in verbose for text in [*ROUTINE, "no module's gradients"])
+
+
+def test_a_short_pass_hides_nothing_that_limits_it(convert):
+    limits = {"notes": ["a note of a later release"], "warnings": ["the ranks share their masks"]}
+    other = samples.run() | {"checked": ["gradients"], "unchecked": [{"stage": "update", "reason": "it never steps"}]}
+    other["power"]["overall"] = 0.15
+    run = samples.run() | limits | {"overrides": [{"pattern": "grad/head*", "matched": 2}]}
+    first, *rest = convert(samples.report(run, other)).splitlines()
+    assert "1.5e-1" in first and first.endswith("; 1 warning")
+    assert rest[1:3] == ["  ok    gradients", "  warn  the ranks share their masks"]
+    for text in ("a note of a later release", "(2 keys) is left out", "backward and update unchecked"):
+        assert text in "\n".join(rest)
+
+
+def test_a_weaker_pass_says_so_in_its_first_line(convert):
+    assert convert(samples.report(samples.run() | {"bounds": "balance"})).startswith("PASS  with no reference, ")
+    run = {key: value for key, value in samples.run().items() if key != "power"}
+    assert "an error in them could pass" in convert(samples.report(run)).splitlines()[0]
+
+
+def test_a_failure_opens_with_its_finding_and_a_sweep_with_its_count(convert):
+    run = samples.run(fails=True) | {"differences": ["kernels: only the job has one"], "notes": ROUTINE}
+    text = convert(samples.report(run))
+    assert text.startswith("FAIL  fsdp=2,tp=2  bf16  missing_sync: ")
+    assert "only the job has one" in text and ROUTINE[0] not in text
+    assert convert(samples.sweep()).startswith("FAIL  sample: 9 of 21 runs failed")
+
+
+def test_no_verdict_opens_with_its_reason_and_the_next_step(convert):
+    why = {"verdict": "inconclusive", "reason": "the job hung", "reason_code": "timed_out"}
+    run = samples.run() | why | {"protection": "private_view", "notes": ROUTINE, "warnings": ["odd"]}
+    lines = convert(samples.report(run) | {"verdict": "inconclusive"}).splitlines()
+    assert lines[0].startswith("NO VERDICT") and lines[0].endswith("the job hung")
+    assert lines[1:3] == ["  help  if it is only slow, raise `check --timeout`", "  warn  odd"]
+    assert convert(samples.report(samples.run()) | {"verdict": "inconclusive"}).startswith("NO VERDICT")
+
+
+@pytest.mark.parametrize(
+    ("job", "title"),
+    [
+        ('torchrun --nproc-per-node 2 "$HOME"/work/train.py --config big.py', "train.py"),
+        ("python -m torch.distributed.run --nproc-per-node 2 -m lab.train --lr 1", "lab.train"),
+        ("sh -c 'cd lab && ./go.sh'", "go.sh"),
+        ("tune run " + "x" * 80, "tune run " + "x" * 36 + "..."),
+    ],
+)
+def test_the_title_is_the_script_and_not_the_whole_command(convert, job, title):
+    report = samples.report(samples.run()) | {"name": job, "command": f"gradparity check -- {job}"}
+    assert f"<title>PASS {title} | gradparity</title>" in convert(report, "html")
+    assert json.loads(convert(report, "json"))["name"] == job
 
 
 def test_terminal_fits_and_cannot_be_steered(convert):

@@ -83,9 +83,25 @@ def test_the_evidence_is_drawn_and_follows_the_grid(visit):
     assert seen["heat"] == ["0.900", "0.900", "0.300", "\u2013"]
     assert seen["call"][:3] == ["reduce_scatter(sum)", "fsdp", "fp32"]
     assert seen["scalars"] == ["3", "fsdp 1, tp 1", "4.9", "70", "Infinity"]
-    assert seen["read"].startswith("grad/layers.0.attn.wq.weight: error")
+    assert seen["read"].startswith("grad/layers.0.attn.k_norm.weight: error")  # the one after the first at fault
     assert seen["then"][0] == "Below: single in fp64"
     assert not any("by rank, in the tensors" in title for title in seen["then"])
+
+
+def test_a_failure_opens_on_its_stage_and_its_layer(visit):
+    run = samples.run(fails=True, layers=4) | {"differences": [f"setting {i} differs" for i in range(30)]}
+    run["findings"][0]["tensors"] = ["grad/layers.2.attn.k_norm.weight"]
+    probe = """return {lead: $("#lead").textContent, stage: texts("#stages [aria-current]"),
+        read: $("#errors figcaption").textContent, shaded: texts("#errors .root").length,
+        seen: $("#errors svg").getBoundingClientRect().top + 100 < innerHeight, setup: texts("#findings dd").length}"""
+    assert visit(samples.report(run), probe) == {
+        "lead": "the fault shows in step 0, at the stage gradients, in layers.2.attn.k_norm.weight",
+        "stage": ["gradients failed"],
+        "read": "grad/layers.2.attn.k_norm.weight: error 9.0e-1, bound 8.0e-2, differs",
+        "shaded": 1,
+        "seen": True,
+        "setup": 30,
+    }
 
 
 def test_five_thousand_tensors_sort_and_filter(visit):

@@ -33,24 +33,30 @@ def diff(
     offset: int = 0,
     bounds: Mapping[str, float] | None = None,
     ignore: str | Iterable[str] = (),
+    verbose: bool = False,
 ) -> Report:
     """Judges the candidate capture against the reference, as `gradparity diff` does.
 
     `truth` is the reference run in fp64, and `repeat` a second reference run. `bounds` sets the bound for patterns of
     keys, and `ignore` leaves keys out. With an `offset`, the candidate's step S meets the reference's S + offset.
+    `verbose` puts the details into the report's text.
     Raises InputError where the program refuses a capture or a pattern.
     """
     folders = {"truth": truth, "repeat": repeat}
     flags = [f"--{flag}={os.path.abspath(folder)}" for flag, folder in folders.items() if folder is not None]
     flags += [f"--offset={offset}"] if offset else []
-    return _judge(["diff", os.path.abspath(reference), os.path.abspath(candidate), *flags], bounds, ignore)
+    return _judge(["diff", os.path.abspath(reference), os.path.abspath(candidate), *flags], bounds, ignore, verbose)
 
 
 def inspect(
-    capture: PathLike, *, bounds: Mapping[str, float] | None = None, ignore: str | Iterable[str] = ()
+    capture: PathLike,
+    *,
+    bounds: Mapping[str, float] | None = None,
+    ignore: str | Iterable[str] = (),
+    verbose: bool = False,
 ) -> Report:
     """Judges a capture with no reference, as `gradparity inspect` does. The options are those of `diff`."""
-    return _judge(["inspect", "--brief", os.path.abspath(capture)], bounds, ignore)
+    return _judge(["inspect", "--brief", os.path.abspath(capture)], bounds, ignore, verbose)
 
 
 def check(
@@ -70,6 +76,7 @@ def check(
     bounds: Mapping[str, float] | None = None,
     ignore: str | Iterable[str] = (),
     roles: Mapping[str, str] | None = None,
+    verbose: bool = False,
 ) -> Report:
     """Runs `gradparity check` on a command, and raises ParityError unless it passes.
 
@@ -94,17 +101,21 @@ def check(
     flags += [f"--own={pin}" for pin in ([own] if isinstance(own, str) else own)]
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:
         arguments = ["check", f"--out={os.path.abspath(out or scratch)}", *flags]
-        report = _judge(arguments, bounds, ignore, ["--", *(str(word) for word in command)])
+        report = _judge(arguments, bounds, ignore, verbose, ["--", *(str(word) for word in command)])
     if not report.passed:
         raise ParityError(report)
     return report
 
 
 def _judge(
-    arguments: list[str], bounds: Mapping[str, float] | None, ignore: str | Iterable[str], job: Sequence[str] = ()
+    arguments: list[str],
+    bounds: Mapping[str, float] | None,
+    ignore: str | Iterable[str],
+    verbose: bool,
+    job: Sequence[str] = (),
 ) -> Report:
     # Absolute paths and `--flag=value` keep a leading dash from reading as an option.
-    command = [str(find_program()), *arguments]
+    command = [str(find_program()), *arguments, *["--verbose"] * verbose]
     command += [f"--bound={pattern}={bound}" for pattern, bound in (bounds or {}).items()]
     command += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     with tempfile.TemporaryDirectory(prefix="gradparity-") as scratch:
@@ -140,10 +151,11 @@ def assert_parity(
     repeat: PathLike | None = None,
     bounds: Mapping[str, float] | None = None,
     ignore: str | Iterable[str] = (),
+    verbose: bool = False,
 ) -> Report:
     """Like `diff`, but raises ParityError, an AssertionError, unless the verdict is a pass."""
     __tracebackhide__ = True  # pytest then points at the caller
-    report = diff(reference, candidate, truth=truth, repeat=repeat, bounds=bounds, ignore=ignore)
+    report = diff(reference, candidate, truth=truth, repeat=repeat, bounds=bounds, ignore=ignore, verbose=verbose)
     if not report.passed:
         raise ParityError(report)
     return report
