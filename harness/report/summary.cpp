@@ -99,6 +99,8 @@ bool is_routine(const std::string& note, const diagnose::Judgement& judgement) {
                                 "the candidate computes *",
                                 "* so the ranks' sum was compared",
                                 "* followed in both runs",
+                                "in the candidate, the learning rate was far below its full value, *",
+                                "in step* the stage \"update\" went unchecked: the reference's weights did not move, *",
                                 "with sketches, a dense update is judged on *",
                                 "in the run, dropout is on, *",
                                 "in the run, * normalises over this rank's batch alone; *",

@@ -56,6 +56,12 @@ class Checked:
         assert self.code == 0 and set(stages.split()) <= set(self.run["checked"]), repr(self)
         return self
 
+    def fits_six_lines(self):
+        line = [os.environ["GRADPARITY_PROGRAM"], "report", "-"]
+        shown = subprocess.run(line, input=self.report, capture_output=True, text=True, timeout=60).stdout
+        assert "would have caught" in shown.partition("\n")[0] and shown.count("\n") <= 6, shown
+        return self
+
     def fails(self, cause):
         assert self.code == 1 and self.run["findings"][0]["cause"] == cause, repr(self)
         return self.run["findings"][0]

@@ -14,7 +14,7 @@ def line_with(text):
 
 
 def test_other_draws_a_stretched_schedule_and_a_sharded_average_are_no_faults(tmp_path):
-    checked = check(tmp_path, "fsdp stream warm_up").passes("gradients update")
+    checked = check(tmp_path, "fsdp stream warm_up").passes("gradients update").fits_six_lines()
     assert checked.run["warnings"] == [] and checked.run["power"]["update"] < 1e-2
 
 
