@@ -47,7 +47,7 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
       const Kind kind = capture::kind(name);
       if (kind == Kind::param && is_launched(*step) && step == &evidence.candidate()) {
         coverage.unchecked[Stage::state] =
-            "the job was given the baseline's weights; --own weights would check its own";
+            "the job was given the baseline's weights; `check --own weights` would check its own";
       } else if (kind == Kind::param && is_launched(evidence.candidate())) {
         coverage.unchecked[Stage::state] =
             "the reference was given the job's starting weights; to check those too, diff two runs of `gradparity "
@@ -252,7 +252,7 @@ Coverage coverage_of(const Evidence& evidence) {
   }
   if (evidence.truth == Truth::far) {
     coverage.notes.emplace_back(
-        "the high-precision run (--truth) differs from both runs, which agree, so the bounds come from the dtype");
+        "the high-precision run differs from both runs, which agree, so the bounds come from the dtype");
   }
   if (std::ranges::count(evidence.state, Kind::param, &Comparison::kind) == 0)
     coverage.unchecked[Stage::state] = "the captures have no param/ key in common; record param/*";
