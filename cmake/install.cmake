@@ -37,7 +37,7 @@ install(DIRECTORY scenarios DESTINATION ${data_dir})
 install(FILES reports/report.schema.json DESTINATION ${data_dir}/reports)
 install(DIRECTORY python DESTINATION share/gradparity PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY docs DESTINATION ${data_dir})
-install(FILES README.md CHANGELOG.md DESTINATION ${data_dir})
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md DESTINATION ${data_dir})
 
 # The headers that docs/install.md names, and those that they include.
 set(judge_headers

@@ -1,6 +1,7 @@
 #include "harness/compare/patches.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 
 #include "harness/core/error.h"
@@ -37,6 +38,15 @@ void add_patch(capture::Folded& sums, const Patch& patch, double scale) {
   Buckets row{};
   capture::add_buckets(sketch.values, scale, row);
   add_turned(sums.buckets, row, patch.row);
+}
+
+// Each rank's sketch lies in another file, where no processor would look by itself.
+void fetch_ahead(const PatchGroup& group) {
+  constexpr std::size_t kLine = 64;
+  for (const Patch& patch : group.terms | std::views::take(1)) {
+    const capture::Stored& values = patch.entry->sketch->values;
+    for (std::size_t at = 0, bytes = values.bytes(); at < bytes; at += kLine) __builtin_prefetch(values.data + at);
+  }
 }
 
 // Visits each of the patch's samples with its number in the whole tensor.
@@ -122,6 +132,7 @@ Digest digest_of(const std::vector<PatchGroup>& groups, const Tensor::Layout& la
   const Index rows = layout.row_dim ? layout.shape[*layout.row_dim] : 1;
   Digest whole{.samples = std::vector<double>(rows * kSamples)};
   for (const PatchGroup& group : groups) {
+    if (&group != &groups.back()) fetch_ahead(*(&group + 1));
     whole.exact = whole.exact && group.terms.size() == 1;
     for (const Patch& patch : group.terms) {
       const double scale = as_stored ? 1 : patch.scale;

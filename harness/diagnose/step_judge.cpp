@@ -9,6 +9,7 @@
 #include "harness/diagnose/decision/power.h"
 #include "harness/diagnose/decision/root_cause.h"
 #include "harness/diagnose/evidence/balance.h"
+#include "harness/diagnose/evidence/packed_weights.h"
 #include "harness/diagnose/rules/rule.h"
 
 namespace gradparity::diagnose {
@@ -50,7 +51,10 @@ void note_reference(const Step& reference, const Replicas& replicas, Strings& no
 
 }  // namespace
 
-void StepJudge::add(const RunSteps& steps) {
+void StepJudge::add(RunSteps steps) {
+  for (auto* step : {&steps.reference, &steps.candidate, &steps.truth, &steps.repeat}) {
+    if (*step) *step = evidence::without_packed_weights(*step);
+  }
   if (steps.reference) reference_.add(*steps.reference, setup_.overrides);
   if (steps.candidate) candidate_.add(*steps.candidate, setup_.overrides);
   if (const auto waiting = std::exchange(waiting_, std::nullopt))
@@ -85,8 +89,9 @@ void StepJudge::take(const RunSteps& steps, const RunSteps& next) {
 }
 
 RunSteps StepJudge::comparable(RunSteps steps) const {
-  for (auto* step : {&steps.reference, &steps.candidate, &steps.truth, &steps.repeat}) {
-    if (*step) *step = at_final_scale(*step);
+  std::optional<evidence::LateFactor> first;
+  for (auto* step : {&steps.candidate, &steps.reference, &steps.truth, &steps.repeat}) {
+    if (*step) *step = at_final_scale(*step, first);
     if (*step && setup_.sketched) *step = capture::sketched(*step);
   }
   return steps;

@@ -22,7 +22,7 @@ class StepJudge {
 
   // One step of each run that has it. Their numbers must rise, and may leave gaps. Throws InputError for a truth or a
   // repeat that has nothing to compare.
-  void add(const evidence::RunSteps& steps);
+  void add(evidence::RunSteps steps);
 
   // Call once, after the last step.
   Judgement finish();

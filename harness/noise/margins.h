@@ -175,6 +175,8 @@ constexpr double kWideSums = 4;
 constexpr double kLikeTerms = 1.0 / 8;
 // The factor that a run declares is taken for the common one if this share of the gradients has it.
 constexpr double kUsualShare = 1.0 / 3;
+// No loss and no gradient could agree after the model's output was off by this much.
+constexpr double kOverwritten = 0.25;
 // A fitted factor may be off by this share of a typical gradient's rounding, of which little lies along the gradient.
 constexpr double kFittedFactor = 0.25;
 // A weight is none if it is below this share of the others', and is theirs if it is within this of it.

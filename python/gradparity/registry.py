@@ -36,6 +36,7 @@ _BUILT_IN = {
     "megatron_core.MegatronCoreAdapter": "megatron.core.optimizer.optimizer",
     "lightning.LightningAdapter": "lightning_utilities",
     "torchtitan.TorchtitanAdapter": "torchtitan",
+    "torchao.TorchaoAdapter": "torchao.float8.float8_linear",
     # These go by conventions that other code follows too, and import nothing of their framework.
     "transformers.TransformersAdapter": "torch",
     "megatron.MegatronAdapter": "torch",

@@ -63,7 +63,13 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
 }
 
 void cover_activations(const Step& candidate, const Activations& found, Stage stage, Kind kind, Coverage& coverage) {
-  if (found.tensors.empty()) {
+  constexpr const char* kOverwritten =
+      "the output that the model returns differs, but its loss and its gradients agree, as where a fused loss "
+      "overwrites the logits";
+  if (found.overwritten) coverage.notes.emplace_back(kOverwritten);
+  if (found.overwritten && found.tensors.empty()) {
+    coverage.unchecked[stage] = kOverwritten;
+  } else if (found.tensors.empty()) {
     coverage.unchecked[stage] =
         found.unfit > 0
             ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they are "

@@ -72,6 +72,16 @@ void allow_for_late_scaling(Activations& backward, const Evidence& so_far) {
   bound_by_noise(backward.tensors, so_far.noise.with(typical_of(backward.tensors)), so_far.overrides);
 }
 
+void leave_out_overwritten_output(Activations& forward, const Evidence& so_far) {
+  const bool rest_agrees = so_far.loss.loss && so_far.loss.loss->ok && !so_far.gradients.empty() &&
+                           failing(so_far.gradients).empty() && failing(forward.tensors).size() == 1;
+  const auto is_overwritten = [](const Comparison& tensor) {
+    return capture::name_in(tensor.key) == capture::kWholeModel && !tensor.ok && !tensor.overridden &&
+           tensor.error() > margin::kOverwritten;
+  };
+  forward.overwritten = rest_agrees && std::erase_if(forward.tensors, is_overwritten) > 0;
+}
+
 RoutingEvidence audit_routing(const Step& reference, const NoiseModel& model) {
   RoutingEvidence found{.bound = model.tie()};
   for (const capture::Record& record : reference.records()) {

@@ -10,10 +10,11 @@ namespace gradparity::diagnose::evidence {
 struct Evidence;
 
 struct Activations {
-  Comparisons tensors;    // in the order in which the candidate produced them
-  Index unfit = 0;        // keys whose parts do not make up the reference's shape
-  bool in_order = false;  // the rows are known to be; if not, the comparisons are of a guess
-  double factor = 1;      // on the reference's, where the backward pass is at another scale than the gradients end at
+  Comparisons tensors;       // in the order in which the candidate produced them
+  Index unfit = 0;           // keys whose parts do not make up the reference's shape
+  bool in_order = false;     // the rows are known to be; if not, the comparisons are of a guess
+  bool overwritten = false;  // the model's own output, which is then left out
+  double factor = 1;  // on the reference's, where the backward pass is at another scale than the gradients end at
 };
 
 // `in_order` says that an earlier stage has shown the order of the rows.
@@ -22,6 +23,10 @@ Activations compare_activations(Stage stage, const Evidence& so_far, bool in_ord
 // A run may divide its gradients at the end, where another divides its loss. If the backward pass begins with a factor
 // that the weights' gradients do not have, this compares it anew at that factor.
 void allow_for_late_scaling(Activations& backward, const Evidence& so_far);
+
+// A model that computes its loss may leave the loss's gradient in the logits that it returns, as Liger's kernel does.
+// That shows as an output that has nothing to do with the reference's, though all that follows from it agrees.
+void leave_out_overwritten_output(Activations& forward, const Evidence& so_far);
 
 // The flips of a reference that replayed the candidate's routing.
 struct RoutingEvidence {

@@ -276,13 +276,13 @@ Balance balance_of(const Step& step, const Overrides& overrides) {
     balance.checks.push_back(std::move(check));
   }
   balance.factor = common_factor(balance, static_cast<double>(step.microbatches()));
-  const double doubt = balance.factor == balance.usual ? 0 : margin::kFittedFactor * noise::median(roundings);
+  balance.doubt = balance.factor == balance.usual ? 0 : margin::kFittedFactor * noise::median(roundings);
   int exponent = 0;
   const bool divides_exactly = balance.factor == balance.usual && std::frexp(balance.factor, &exponent) == 0.5;
   for (SumCheck& check : balance.checks) {
     check.seen.divided = !divides_exactly;
     check.limit = NoiseModel::balance(check.seen, keys.size()).limit;
-    close(check, balance.factor, doubt, overrides);
+    close(check, balance.factor, balance.doubt, overrides);
   }
   if (std::ranges::all_of(balance.checks, [](const SumCheck& check) { return check.ok && check.negligible(); }))
     balance.unchecked = "no gradient has contributions that are larger than the rounding of their sum";

@@ -54,6 +54,7 @@ inline constexpr const char* kMayBeCarriedOver =
 struct Balance {
   std::vector<SumCheck> checks;
   double factor = 1;                        // common to the gradients
+  double doubt = 0;                         // of that, relatively, if it was fitted
   double usual = 1;                         // what it would be if they were combined as the run's losses are
   std::string unchecked;                    // why there are no checks
   std::map<std::string, Strings> left_out;  // gradients without a check, by reason
@@ -82,7 +83,14 @@ Proportion proportion_of(const Buckets& values, const Buckets& sum);
 // The factor that most gradients were given after the backward pass; 1 if the balance shows none.
 double late_factor(const Balance& balance);
 
+struct LateFactor {
+  double value = 1, doubt = 0;
+};
+
 // Where the recorder found the loss, the step with that and the modules' gradients at the scale that the balance shows.
-std::shared_ptr<const capture::Step> at_final_scale(const std::shared_ptr<const capture::Step>& step);
+// A fit is as rough as the gradients' dtype, so one that is nearly a whole multiple or part of `first` is taken to be
+// just that. The first call sets `first`.
+std::shared_ptr<const capture::Step> at_final_scale(const std::shared_ptr<const capture::Step>& step,
+                                                    std::optional<LateFactor>& first);
 
 }  // namespace gradparity::diagnose::evidence

@@ -147,6 +147,7 @@ Evidence gather_with(SameBits same_bits, RunSteps runs, const RunSteps& next, co
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
   allow_for_late_scaling(found.backward, found);
   if (failing(found.gradients).empty()) found.loss.allow_for(found.backward.factor);
+  leave_out_overwritten_output(found.forward, found);
   found.balance = balance_beside_reference(found);
   found.clipping = compare_clipping(found);
   found.updates = compare_updates(found, next);

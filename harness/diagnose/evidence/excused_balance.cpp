@@ -67,9 +67,13 @@ double late_factor(const Balance& balance) {
   return is_common ? balance.factor / balance.usual : 1;
 }
 
-std::shared_ptr<const Step> at_final_scale(const std::shared_ptr<const Step>& step) {
+std::shared_ptr<const Step> at_final_scale(const std::shared_ptr<const Step>& step, std::optional<LateFactor>& first) {
+  const Balance balance = step->first().found_loss ? balance_of(*step, {}) : Balance{};
+  double factor = late_factor(balance);
+  if (!first) first = {factor, factor == 1 ? 0 : balance.doubt};
   if (!step->first().found_loss) return step;
-  const double factor = late_factor(balance_of(*step, {}));
+  const double ratio = factor / first->value, whole = ratio < 1 ? 1 / std::round(1 / ratio) : std::round(ratio);
+  if (std::abs(ratio / whole - 1) <= first->doubt + balance.doubt) factor = first->value * whole;
   if (factor == 1) return step;
   std::vector<capture::Record> records = step->records();
   for (capture::Record& record : records) {

@@ -1,4 +1,4 @@
-"""TF32 in cuBLAS and cuDNN."""
+"""TF32 in cuBLAS and cuDNN, and cuDNN's own dropout."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..model.modules import Named
 from .interface import Adapter, Computation, ReplayStep
 
 _DEVICE = "cuda"
@@ -20,6 +21,14 @@ class CudaAdapter(Adapter):
         users = tuple(_USERS[name] for name, on in _allowed().items() if on and computation.device == _DEVICE)
         used = any(dtype == "fp32" and isinstance(module, users) for module, dtype in computation.modules)
         return {"tf32": True} if used else {}
+
+    def hidden_draws(self, modules: list[Named], device: str) -> str | None:
+        recurrent = [named.module for named in modules if isinstance(named.module, nn.RNNBase)]
+        drops = any(module.training and module.dropout and module.num_layers > 1 for module in recurrent)
+        uses_cudnn = device == _DEVICE and torch.backends.cudnn.enabled
+        return (
+            "cuDNN's dropout in an RNN, unless torch.backends.cudnn.enabled is False" if drops and uses_cudnn else None
+        )
 
     def replay_hints(self, device: str) -> Mapping[str, Any]:
         return {"tf32": _allowed()} if device == _DEVICE else {}

@@ -28,6 +28,13 @@ from .interface import Adapter, Computation, EngineUpdate, Policy
 _core: Any = sys.modules["megatron.core"]
 _optimizers: Any = sys.modules["megatron.core.optimizer.optimizer"]
 _Ddp: Any = _core.distributed.DistributedDataParallel
+# Wrappers that have never run in the tests, and keep their shards in buffers of their own.
+_SHARDING = (
+    "MegatronFSDP",
+    "FullyShardedDataParallelV1",
+    "FullyShardedDataParallelV2",
+    "TorchFullyShardedDataParallel",
+)
 _OUTPUT, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
 
@@ -49,6 +56,11 @@ class MegatronCoreAdapter(Adapter):
             yield from ((expert, str(first + index)) for index, expert in enumerate(module.local_experts))
 
     def claims(self, modules: list[Named]) -> Iterator[Claim]:
+        for named in modules:
+            if any(_is_of(named.module, name) for name in _SHARDING):
+                raise InputError(
+                    f"Megatron's {type(named.module).__name__} is not supported; use its distributed optimizer"
+                )
         for wrapper in of_type(modules, _Ddp)[:1]:
             _check_supported(wrapper, modules)
             optimizers = self._optimizers_of(wrapper)

@@ -49,6 +49,12 @@ def announced(run: str, topic: str) -> int | None:
         return None
 
 
+def allow_for_a_slow_rank() -> None:
+    """Keeps NCCL's watchdog from ending this process while its next collective waits. The launcher has its own."""
+    if not is_alone():
+        dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(hours=1))
+
+
 def is_alone() -> bool:
     return not dist.is_initialized() or dist.get_world_size() == 1
 

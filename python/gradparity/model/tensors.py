@@ -41,6 +41,9 @@ def local_of(tensor: Tensor) -> Tensor:
     tensor = _inner(tensor)
     if isinstance(tensor, AsyncCollectiveTensor):
         tensor = tensor.trigger_wait()
+    if type(tensor) not in _PLAIN:
+        inner = first(adapter.wrapped_values(tensor) for adapter in active(TensorTypes))
+        tensor = tensor if inner is None else inner
     return tensor.detach()
 
 
@@ -109,6 +112,10 @@ class TensorTypes(AdapterPart):
     """Tensors that know, or whose modules know, where they lie on the mesh."""
 
     def local_tensor(self, tensor: Tensor) -> Tensor | None:
+        return None
+
+    def wrapped_values(self, tensor: Tensor) -> Tensor | None:
+        """The plain tensor behind a subclass that has the same shape and values."""
         return None
 
     def tensor_layout(self, tensor: Tensor, mesh: Mesh) -> Layout | None:

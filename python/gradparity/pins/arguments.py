@@ -2,7 +2,9 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -45,23 +47,14 @@ class Arguments:
         tensors: list[Copy] = []
         places: dict[int, int] = {}
 
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if isinstance(value, (nn.Module, nn.Parameter, torch.device, torch.Generator)):
-                    raise pickle.PicklingError  # each process has its own
-                if isinstance(value, Tensor) and id(value) not in places:
-                    places[id(value)] = len(tensors)
-                    tensors.append(Copy.of(value))
-                return places[id(value)] if isinstance(value, Tensor) else None
+        def place_of(tensor: Tensor) -> int:
+            if id(tensor) not in places:
+                places[id(tensor)] = len(tensors)
+                tensors.append(Copy.of(tensor))
+            return places[id(tensor)]
 
-        def packed(value: Any) -> bytes | None:
-            try:
-                Pickler(file := io.BytesIO()).dump(value)
-            except Exception:
-                return None
-            return file.getvalue()
-
-        return Arguments({place: packed(value) for place, value in _by_place(args, kwargs).items()}, tensors)
+        given = _by_place(args, kwargs)
+        return Arguments({place: _Pickler(place_of).dumps(value) for place, value in given.items()}, tensors)
 
     def unpack(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
@@ -69,17 +62,69 @@ class Arguments:
         """`args` and `kwargs` are this process's own, and stand in for those without a pickle."""
         tensors = [copy.made_on(device) for copy in self.tensors]
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, place: int) -> Tensor:
-                return tensors[place]
-
         own = _by_place(args, kwargs)
         values = {
-            place: own[place] if data is None else Unpickler(io.BytesIO(data)).load()
+            place: own[place] if data is None else _Unpickler(data, tensors, own.get(place)).load()
             for place, data in self.pickles.items()
         }
         named = {place: value for place, value in values.items() if isinstance(place, str)}
         return tuple(value for place, value in values.items() if isinstance(place, int)), named
+
+
+class _Code(str):
+    """Names a local function within one argument."""
+
+
+class _Pickler(pickle.Pickler):
+    """A local function, such as flex attention's mask, is pickled as the values that it closes over.
+
+    Its code is left to the other process, as two commands may differ in just that.
+    """
+
+    def __init__(self, place_of: Callable[[Tensor], int]) -> None:
+        self._file, self._place_of = io.BytesIO(), place_of
+        self.functions: dict[str, FunctionType] = {}
+        super().__init__(self._file)
+
+    def dumps(self, value: Any) -> bytes | None:
+        try:
+            self.dump(value)
+        except Exception:
+            return None
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if isinstance(value, (nn.Module, nn.Parameter, torch.device, torch.Generator)):
+            raise pickle.PicklingError  # each process has its own
+        if isinstance(value, _Code):
+            return str(value)
+        return self._place_of(value) if isinstance(value, Tensor) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, FunctionType) or "<" not in value.__qualname__:
+            return NotImplemented
+        self.functions[name := f"{len(self.functions)}, {value.__qualname__}"] = value
+        return _closed_over, (_Code(name), value.__defaults__, [cell.cell_contents for cell in value.__closure__ or ()])
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, tensors: list[Tensor], own: Any) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors, self._own = tensors, own
+
+    def persistent_load(self, place: int | str) -> Tensor | FunctionType:
+        if isinstance(place, int):
+            return self._tensors[place]
+        (pickler := _Pickler(id)).dumps(self._own)
+        if place not in pickler.functions:
+            raise pickle.UnpicklingError(f"the script gives its model no function like the job's (number {place})")
+        return pickler.functions[place]
+
+
+def _closed_over(own: FunctionType, defaults: tuple[Any, ...] | None, values: list[Any]) -> FunctionType:
+    function = FunctionType(own.__code__, own.__globals__, own.__name__, defaults, tuple(map(CellType, values)))
+    function.__kwdefaults__ = own.__kwdefaults__
+    return function
 
 
 def _by_place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:

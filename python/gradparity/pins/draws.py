@@ -18,6 +18,7 @@ from .generators import generator_state, set_generator_state
 from .loaders import Loaders
 
 _DROPOUT = "native_dropout"
+_ALIGNMENT = 64  # elements, which is more than a kernel reads at once
 _FILLS = (
     "bernoulli_.float",
     "normal_",
@@ -49,11 +50,12 @@ class Draw:
     operator: str
     arguments: tuple[Any, ...]  # beside the tensor
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    strides: tuple[int, ...]  # of the tensor that was filled, or of dropout's input
     dtype: torch.dtype
     state: Tensor
     values: Tensor | None
     at: str
+    offset: int = 0  # of that tensor from an aligned address, in elements: CUDA's dropout draws in another order then
 
     def again(self, device: torch.device) -> Tensor:
         if self.values is not None:
@@ -61,7 +63,9 @@ class Draw:
         own = generator_state(device)
         try:
             set_generator_state(device, self.state)
-            blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+            span = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+            storage = torch.empty(self.offset + max(span, 0), dtype=self.dtype, device=device)
+            blank = storage.as_strided(self.shape, self.strides, self.offset)
             drawn = find_operator("aten", self.operator)(blank, *self.arguments)
         finally:
             set_generator_state(device, own)
@@ -113,10 +117,9 @@ class RngRecorder:
             drawn = result[1] if operator == _DROPOUT else result
             kept = drawn.detach().to("cpu", copy=True) if operator in _OTHERS else None
             arguments = () if operator in _OTHERS else args[1:]
-            dtype = first.dtype if operator == _DROPOUT else drawn.dtype
-            values = self._on_draw(
-                Draw(operator, arguments, tuple(drawn.shape), drawn.stride(), dtype, state, kept, user_line()), device
-            )
+            like = first if operator == _DROPOUT else drawn
+            layout, offset = (tuple(like.shape), like.stride(), like.dtype), int(like.storage_offset()) % _ALIGNMENT
+            values = self._on_draw(Draw(operator, arguments, *layout, state, kept, user_line(), offset), device)
         if values is not None and values.shape != drawn.shape:
             self._reshaped = values
         elif values is not None:

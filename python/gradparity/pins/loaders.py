@@ -2,8 +2,9 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from ..patching import Patches
 from ..recording.lines import user_lines
+from ..recording.replay_support import ReplaySupport
+from ..registry import active
 
 # The user's lines at which a loader's iterator was made, and the number of its dataset among those read there. So a
 # peek, an evaluation or a pass for statistics counts apart from the training, whatever wraps the dataset.
@@ -84,22 +87,43 @@ class Loaders:
         self.counts: Counter[Source] = Counter()
         Patches().wrap(_BaseDataLoaderIter, "__next__", self._next, traceable=True)
         Patches().wrap(_BaseDataLoaderIter, "_next_index", self._next_index, traceable=True)
+        for adapter in active(ReplaySupport):
+            for kind, join in adapter.loaders().items():
+                Patches().wrap(kind, "__iter__", partial(self._iterate, join), traceable=True)
 
     def add(self, iterator: Any) -> None:
         """Called before the iterator has given its collator to a fetcher or to workers."""
-        lines = user_lines()
-        known = self._datasets.setdefault(lines, [])
-        if not any(iterator._dataset is each for each in known):
-            known.append(iterator._dataset)
-        number = [id(each) for each in known].index(id(iterator._dataset))
-        iterator._collate_fn = _Collate(iterator._collate_fn, self._is_reference, (lines, number))
-        self.facts.setdefault((lines, number), LoaderFacts.of(iterator)).add_pass(iterator)
+        source = self._source_of(iterator._dataset)
+        iterator._collate_fn = _Collate(iterator._collate_fn, self._is_reference, source)
+        self.facts.setdefault(source, LoaderFacts.of(iterator)).add_pass(iterator)
 
     def samples_at(self, source: Source, indices: list[int]) -> bytes | None:
         dataset = self._datasets[source[0]][source[1]]
         return _pack(
             _DatasetKind.create_fetcher(_DatasetKind.Map, dataset, True, lambda each: each, False).fetch(indices)
         )
+
+    def _source_of(self, dataset: Any) -> Source:
+        lines = user_lines()
+        known = self._datasets.setdefault(lines, [])
+        if not any(dataset is each for each in known):
+            known.append(dataset)
+        return lines, [id(each) for each in known].index(id(dataset))
+
+    def _iterate(self, join: Callable[[list[Any]], Any], original: Callable[[Any], Any], loader: Any) -> Iterator[Any]:
+        """A framework's own loader. Each of its batches counts as one sample."""
+        source = self._source_of(loader)
+        self.facts.setdefault(source, LoaderFacts(None, None, shuffles_all=False, are_samples=False))
+
+        def collate(parts: list[Any]) -> Any:
+            return join(_joined(parts, are_samples=True))
+
+        return (self._given(source, _Collated(batch, _pack([batch])), collate) for batch in original(loader))
+
+    def _given(self, source: Source, own: _Collated, collate: Callable[[list[Any]], Any]) -> Any:
+        self.counts[source] += 1
+        fed = self._on_batch(source, self.counts[source] - 1, own.samples, collate)
+        return own.batch if fed is None else fed
 
     def _next_index(self, original: Callable[[Any], Any], iterator: Any) -> Any:
         indices = original(iterator)
@@ -119,14 +143,11 @@ class Loaders:
             return own
         if outer or get_worker_info() is not None:  # a dataset that reads a loader
             return own.batch
-        source = iterator._collate_fn.source
-        self.counts[source] += 1
 
         def collate(parts: list[Any]) -> Any:
             return iterator._collate_fn.collate(_joined(parts, iterator._auto_collation))
 
-        fed = self._on_batch(source, self.counts[source] - 1, own.samples, collate)
-        return own.batch if fed is None else fed
+        return self._given(iterator._collate_fn.source, own, collate)
 
 
 def _pack(samples: Any) -> bytes | None:
@@ -140,7 +161,12 @@ def _pack(samples: Any) -> bytes | None:
 
 
 def unpack(packed: bytes) -> Any:
-    return torch.load(io.BytesIO(packed), weights_only=False)
+    """Samples that lay on any rank's GPU come to this process's."""
+
+    def restore(storage: Any, device: str) -> Any:
+        return torch.serialization.default_restore_location(storage, device.partition(":")[0])
+
+    return torch.load(io.BytesIO(packed), restore, weights_only=False)
 
 
 def _joined(parts: list[Any], are_samples: bool) -> Any:

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from ..recording.calls import Call, Plan
 from ..recording.lines import shown_site
+from ..recording.replay_support import ReplaySupport
 from ..recording.step import Step
+from ..registry import active, first
 from . import stitching
 from .batches import RestoreBatches, SaveBatches
 from .draws import Draw, RngRecorder
@@ -31,6 +33,14 @@ class SaveRng(Pin):
         self._sites: Counter[Site] = Counter()
         self._state: Tensor | None = None  # of PyTorch's generator in a forward pass, after all draws that were seen
         self._others: bytes | None = None  # the other generators' state, since this microbatch's data came
+
+    def begin_step(self) -> None:
+        session = self.run.session
+        device = session.parameters[0].tensor.device.type
+        if what := first(adapter.hidden_draws(session.modules, device) for adapter in active(ReplaySupport)):
+            why = f"random numbers that cannot be drawn again come from {what}"
+            self.run.caveat("rng", why)
+            self._batches.inputs.obstacles.setdefault(self.run.start, why)
 
     def begin_forward(self, call: Call, plan: Plan) -> Plan:
         fetched, self._batches.at_last_batch = self._batches.at_last_batch, None

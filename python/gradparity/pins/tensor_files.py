@@ -13,6 +13,7 @@ from ..capture.files import file_name, list_files
 from ..capture.fold import Place, fold
 from ..capture.reader import RankFile, assemble
 from ..capture.writer import StepFile
+from ..model import peers
 from ..model.mesh import Mesh
 from ..model.tensors import Part, as_real, on_host, readable
 
@@ -42,6 +43,7 @@ class TensorsOut:
 
     def publish(self) -> None:
         self._file.publish({"step": self._step, "rank": self._mesh.rank})
+        peers.allow_for_a_slow_rank()  # the first replica writes for all
 
 
 def has_room(folder: Path, size: int) -> bool:

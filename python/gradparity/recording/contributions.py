@@ -57,6 +57,8 @@ class Contributions:
         self._reached: set[str] = set()  # in this microbatch
         self._unreadable: set[str] = set()
         self._in_buffers: dict[str, list[Tensor]] = {}  # the sums of each block of a `main_grad`, as the pass began
+        self._in_grads: dict[str, list[Tensor]] = {}  # likewise of a `grad`, which a kernel may take and add to
+        self._left_to_autograd: set[str] = set()  # whose kernels have been seen not to
         self._lengths: dict[str, Tensor] = {}
         self.latest: dict[str, Tensor] = {}  # by name, the buckets of all that the last backward pass gave
 
@@ -68,9 +70,15 @@ class Contributions:
             if (leaf := parameter.leaf()) is not None and leaf.requires_grad and leaf.is_leaf:
                 by_leaf.setdefault(id(leaf), (leaf, []))[1].append(parameter)
         self._in_buffers = {
-            parameter.name: [each.sums for each in self._sketches(parameter, buffer)]
+            parameter.name: self._sums(parameter, buffer)
             for parameter in parameters
             if (buffer := _fused_buffer(parameter.tensor, True)) is not None
+        }
+        self._in_grads = {
+            parameter.name: self._sums(parameter, leaf.grad)
+            for leaf, members in by_leaf.values()
+            for parameter in members
+            if leaf.grad is not None and leaf.ndim > 1 and parameter.name not in self._left_to_autograd
         }
         for leaf, members in by_leaf.values():
             self._hooks.callback(_hook_first(leaf, eager(guard(partial(self._arrive, leaf, members)))))
@@ -122,6 +130,11 @@ class Contributions:
                 self._arriving[name] = self._added_to(buffer, parameter, gradient)
                 continue
             self._arriving[name] = self._sketches(parameter, gradient)
+            before = self._in_grads.pop(name, None)
+            if leaf.grad is not None:
+                self._left_to_autograd.add(name)
+            elif before:  # the kernel hands the sum so far back to autograd, as torchtitan's linear layers do
+                _subtract(self._arriving[name], before)
             for new in self._arriving[name]:
                 new.added += joins and (name in self._reached or not self._accumulation_declared)
         if self._by_hand:
@@ -145,16 +158,16 @@ class Contributions:
             if (block := piece.values[index]).numel()
         ]
 
+    def _sums(self, parameter: Parameter, values: Tensor) -> list[Tensor]:
+        return [block.sums for block in self._sketches(parameter, values)]
+
     def _added_to(self, buffer: Tensor, parameter: Parameter, gradient: Tensor) -> list[_Contribution]:
         """The buffer now, less the buffer before. Autograd's gradient is a dummy, unless the weight is tied."""
         blocks, before = self._sketches(parameter, buffer), self._in_buffers[parameter.name]
         self._in_buffers[parameter.name] = [block.sums.clone() for block in blocks]
-        tied = self._sketches(parameter, gradient) if getattr(parameter.tensor, "zero_out_wgrad", False) else []
-        for number, (block, sums) in enumerate(zip(blocks, before, strict=True)):
-            sums[:BUCKETS].neg_()
-            for term in (sums, *(each.sums for each in tied[number : number + 1])):
-                add(block.sums, term)
-                block.terms += 1
+        _subtract(blocks, before)
+        if getattr(parameter.tensor, "zero_out_wgrad", False):
+            _add_terms(blocks, self._sums(parameter, gradient))
         return blocks
 
     def _count(self, members: list[Parameter], _: Tensor) -> None:
@@ -170,6 +183,18 @@ class Contributions:
                 if own is not new:
                     add(own.sums, new.sums)
                     own.terms, own.added = own.terms + new.terms, own.added + new.added
+
+
+def _add_terms(blocks: list[_Contribution], terms: list[Tensor]) -> None:
+    for block, term in zip(blocks, terms, strict=True):
+        add(block.sums, term)
+        block.terms += 1
+
+
+def _subtract(blocks: list[_Contribution], terms: list[Tensor]) -> None:
+    for term in terms:
+        term[:BUCKETS].neg_()
+    _add_terms(blocks, terms)
 
 
 def _fused_buffer(weight: Tensor, may_be: bool = False) -> Tensor | None:

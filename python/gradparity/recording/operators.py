@@ -112,6 +112,10 @@ def _library(namespace: str) -> Any:
 @functools.cache
 def _let_the_others_through() -> None:
     _library("_").fallback(torch.library.fallthrough_kernel, _ON_REQUEST)
+    # Higher-order operators, such as flex attention, are dispatched in Python, by a table of their own.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_REQUESTED)
+    for operator in list(torch._ops._higher_order_ops.values()):
+        operator.fallthrough(_REQUESTED)
 
 
 @functools.cache

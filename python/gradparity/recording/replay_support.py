@@ -1,6 +1,6 @@
 """What a replay needs of a framework, some of which a recording has to note for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -32,6 +32,14 @@ class ReplaySupport(AdapterPart):
 
     def recounts(self, name: str, inputs: Mapping[str, list[Tensor]]) -> list[int] | None:
         """That count for one rank's microbatches, under each convention in use, the usual one first."""
+        return None
+
+    def loaders(self) -> Mapping[type, Callable[[list[Any]], Any]]:
+        """Classes that are iterated for batches but are no DataLoader, each with what makes one batch of several."""
+        return {}
+
+    def hidden_draws(self, modules: list[Named], device: str) -> str | None:
+        """What draws random numbers that the state of PyTorch's generator does not decide."""
         return None
 
     def another_pass(self, modules: list[Named]) -> AbstractContextManager[None]:

@@ -159,7 +159,6 @@ class Step:
         if not self.options.balance:
             return
         microbatch = self._life.microbatch or 0
-        self._wait_for_devices()
         self.contributions.write(before=microbatch)
         due = [
             p for p in self.parameters if self.options.wants(f"grad/{p.name}") and p.name not in self._taken["clipped"]

@@ -1,5 +1,6 @@
 """Lists the collectives that this rank calls."""
 
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from ..model.parameters import Parameter
 from ..model.tensors import byte_range
 from ..registry import active
 from .lifecycle import LifeCycle, Phase
-from .lines import user_line
+from .lines import user_line, user_lines
 from .operators import Observer
 from .replay_support import ReplaySupport
 
@@ -160,7 +161,7 @@ class CollectiveTrace:
             return  # another rank may have shared its buffers in an evaluation, before any recording
         if call["phase"] == "forward" and not set(call["axes"]).isdisjoint(self._mesh.names("data")):
             self.model_reads_other_rows = self.model_reads_other_rows or not _is_a_wrappers()
-        if "at" not in call and phase is Phase.BACKWARD and self.backward_line:
+        if phase is Phase.BACKWARD and self.backward_line and ("at" not in call or _is_in_a_device_thread()):
             call["at"] = self.backward_line
         if self._life.microbatch is not None:
             call["microbatch"] = self._life.microbatch
@@ -202,6 +203,11 @@ class CollectiveTrace:
 
 def _reduces(call: dict[str, Any]) -> bool:
     return "reduce" in call or call["op"] in ("all_reduce", "reduce_scatter")
+
+
+def _is_in_a_device_thread() -> bool:
+    """Autograd's, on whose stack the user has no line but in a hook."""
+    return not user_lines() and threading.current_thread() is not threading.main_thread()
 
 
 def _is_a_wrappers() -> bool:

@@ -44,11 +44,14 @@ class Repeater:
         contributions = Contributions(step.file, step.mesh, False, step.options.reshaping)
         with self.unseen(step), another_pass(step) as stack:
             backward = repeat()
-            contributions.watch(step.parameters, 0, 1, lambda hook: hook)
-            stack.callback(contributions.unwatch)
             leaves = {id(leaf): leaf for p in step.parameters if (leaf := p.leaf()) is not None and leaf.requires_grad}
             for leaf in leaves.values():
                 stack.callback(leaf.register_hook(_nothing).remove)
+                if leaf.grad is not None and leaf.ndim > 1:  # which a kernel may take, and add this pass's to
+                    stack.callback(setattr, leaf, "grad", leaf.grad)
+                    leaf.grad = None
+            contributions.watch(step.parameters, 0, 1, lambda hook: hook)
+            stack.callback(contributions.unwatch)
             backward()
         return contributions.latest
 
