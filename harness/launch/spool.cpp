@@ -13,6 +13,10 @@ namespace fs = std::filesystem;
 // Of a model that some ranks train alone, no step ever becomes whole.
 constexpr std::size_t kMostWaitingSteps = 64;
 
+bool ends_a_sample(const Path& run, Index step) {
+  return fs::exists(run / "sampled") && read_file(run / "sampled", 64) == std::to_string(step);
+}
+
 }  // namespace
 
 Spool::Spool(Path folder, std::optional<Index> every, const std::map<std::string, std::string>& roles)
@@ -45,7 +49,7 @@ std::optional<Path> Spool::next_sample(bool job_has_ended) {
     }
     if (first == steps.end()) continue;
     const auto second = std::find_if(std::next(first), steps.end(), is_whole);
-    if (second == steps.end() && !job_has_ended) continue;
+    if (second == steps.end() && !job_has_ended && !ends_a_sample(run.path(), first->first)) continue;
 
     const Path sample = folder_ / "sample";
     fs::remove_all(sample);

@@ -32,7 +32,7 @@ def environment(**more):
 
 def framework_variables(folder, script):
     """`folder` is the one that scripts/frameworks prints."""
-    paths = [SCRIPTS, *([folder / "apart"] if script.startswith(("megatron", "titan", "tune")) else [])]
+    paths = [SCRIPTS, *([folder / "apart"] if script.startswith(("megatron", "titan", "tune", "torchao")) else [])]
     return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"}
 
 

@@ -46,6 +46,7 @@ def check(folder, script, flags, bug=""):
         ("megatron_gpt.py --bf16 | --distributed-optimizer", "--sketch"),
         ("titan_train.py llama3 | --parallelism.tensor_parallel_degree 2", "--sketch"),
         ("tune_recipe.py", "--sketch"),
+        ("torchao_float8.py", ""),
     ],
 )
 def test_a_correct_job_passes_and_leaves_nothing_behind(tmp_path, script, flags):
@@ -71,8 +72,8 @@ def test_a_fault_is_named(tmp_path, script, flags, bug, cause):
     check(tmp_path, script, flags, bug).fails(cause)
 
 
-def with_the_package(folder, command):
-    own = framework_variables(FOLDER, "")
+def with_the_package(folder, command, script=""):
+    own = framework_variables(FOLDER, script)
     own["PYTHONPATH"] += os.pathsep + str(Path(gradparity.__file__).parents[1])
     return subprocess.run(command, cwd=folder, env=environment(**own), capture_output=True, text=True)
 
@@ -82,6 +83,29 @@ def test_a_parameter_under_zero_3_is_refused_without_its_engine(tmp_path):
         "import deepspeed, gradparity, torch; m = torch.nn.Linear(2, 1); m.bias.ds_id = 0; gradparity.record('c', m)"
     )
     assert "bias is partitioned by DeepSpeed" in with_the_package(tmp_path, [PYTHON, "-c", source]).stderr
+
+
+def test_megatrons_own_fsdp_is_refused_by_name(tmp_path):
+    source = """if True:
+        import gradparity, megatron_on_cpu, torch
+        import megatron.core.optimizer.optimizer
+        from megatron.core.distributed import TorchFullyShardedDataParallel as Sharded
+        torch.nn.Module.__init__(model := Sharded.__new__(Sharded))
+        model.module = torch.nn.Linear(2, 1)
+        gradparity.record("c", model)
+    """
+    done = with_the_package(tmp_path, [PYTHON, "-c", source], "megatron")
+    assert "TorchFullyShardedDataParallel is not supported" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "bug"), [("hf_trainer.py", ""), ("deepspeed_zero.py 3 bf16", ""), ("trl_lora.py", "unwrapped")]
+)
+def test_a_job_is_watched(tmp_path, script, bug):
+    checked = Checked(
+        tmp_path, torchrun(script, 2, PYTHON), verb="watch", BUG=bug, **framework_variables(FOLDER, script)
+    )
+    checked.fails("missing_sync") if bug else checked.passes("balance")
 
 
 @in_both_ways

@@ -45,6 +45,15 @@ def test_transformers_passes(tmp_path, script):
     Checked(tmp_path, torchrun(script, 2, PYTHON), "--sketch").passes("data balance gradients update")
 
 
+@pytest.mark.skipif(not os.environ.get("GRADPARITY_HAS_TORCHTITAN"), reason="scripts/releases runs these")
+@pytest.mark.parametrize(
+    ("verb", "switches"), [("check", "--bf16"), ("check", "--bf16 --whole_loss"), ("check", "--tp"), ("watch", "")]
+)
+def test_torchtitan_passes(tmp_path, verb, switches):
+    checked = Checked(tmp_path, torchrun(f"titan_newest.py {switches}", 2, PYTHON), verb=verb)
+    checked.passes("balance clipping" if verb == "watch" else "data forward loss balance gradients clipping update")
+
+
 @pytest.mark.parametrize("verb", ["check", "watch"])
 def test_an_older_pytorch_is_refused_by_name(tmp_path, verb):
     code = "import torch; torch.__version__ = '2.7.1+cpu'; torch.optim.SGD([torch.ones(1, requires_grad=True)])"

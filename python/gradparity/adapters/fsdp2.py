@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from torch.distributed.tensor import DTensor, Replicate
 
 from ..model.mesh import Evidence, Group, ranks_along, wrapper_groups
 from ..model.modules import Named, join
 from ..model.parameters import Claim, Parameter
+from ..model.tensors import Part
 from ..patching import Patches
 from ..recording.events import Events
 from .interface import Adapter, Policy
@@ -28,6 +30,18 @@ class GatheredParameter(Parameter):
 
     def leaf(self) -> Tensor | None:
         return getattr(self.unit, "_unsharded_param", None)
+
+    def contribution(self, gradient: Tensor) -> Part:
+        """Under `spmd_types` the gathered copy and its gradient are plain tensors, though a tensor axis cuts them."""
+        if getattr(self.unit, "is_spmd_types", False):
+            spec, of_data = self.unit._unsharded_dtensor_spec, getattr(self.unit, "_dp_dim_indices", ())
+            placements = [
+                Replicate() if dim in of_data else how for dim, how in enumerate(self.unit._spmd_grad_placements)
+            ]
+            gradient = DTensor.from_local(
+                gradient.detach(), spec.mesh, placements, shape=spec.shape, stride=spec.stride
+            )
+        return super().contribution(gradient)
 
 
 class Fsdp2Adapter(Adapter):

@@ -79,6 +79,10 @@ def disturbed(modules: list[Named], is_exact: Callable[[], bool] = bool, wide: b
 class _Rounded(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, values: Tensor, is_exact: bool) -> Tensor:
+        try:
+            values.data_ptr()
+        except RuntimeError:  # a checkpoint's second pass has skipped the module, and left a placeholder
+            return values.view_as(values)
         return values.clone() if is_exact else _rounded_otherwise(values)
 
     @staticmethod

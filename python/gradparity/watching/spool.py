@@ -32,6 +32,11 @@ class Spool:
             with contextlib.suppress(OSError):
                 self._status.write_text(str(error) if isinstance(error, GradparityError) else brief(error), "utf-8")
 
+    @staticmethod
+    def end_sample(folder: Path, last_step: int) -> None:
+        """The judge need not wait for a step that follows this one."""
+        (folder / "sampled").write_text(str(last_step))
+
     def folder_for(self, run: str, ranks: int) -> Path:
         folder = self._folder / "steps" / f"{ranks}-{run}"
         folder.mkdir(exist_ok=True)

@@ -65,7 +65,7 @@ class Training(RecorderCallbacks):
         self._written: deque[int] = deque(maxlen=_MOST_UNJUDGED)
         self._threw_away: set[int] = set()  # the optimizers whose last sampled step threw gradients away
         self._is_suspect = False  # a step has just done so for the first time
-        self._last_turns: dict[int, int] = {}  # the step that followed each optimizer's last
+        self._last_turns: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # the step after each one's last
         self._unsampled: set[int] = set()  # the optimizers that have stepped since they last did in a sample
 
     def may_own(self, optimizer: Optimizer) -> bool:
@@ -92,9 +92,8 @@ class Training(RecorderCallbacks):
             # Optimizers that take turns may have a cycle in which every sample would begin at the same place.
             if is_due and self._unsampled and not self._schedule.prolong(self._index):
                 self._unsampled.clear()
-        self._last_turns = {each: self._last_turns.get(each, 0) for each in self._numbers.values()} | {
-            number: self._index
-        }
+        if optimizer:
+            self._last_turns[optimizer] = self._index
         if sample := self._sample:
             if sample.is_updated or sample.session.is_over:
                 self._end(sample)
@@ -132,7 +131,7 @@ class Training(RecorderCallbacks):
         if session.step is None or session.life.microbatch:
             return
         for optimizer in session.optimizers:
-            if self._last_turns.get(self._numbers[optimizer], 0) < self._index:
+            if self._last_turns.get(optimizer, 0) < self._index:
                 carried = filter(has_gradient, among(session.parameters, held_tensors(optimizer)))
                 session.step.left_out |= {f"balance/{each.name}": "it had a gradient already" for each in carried}
 
@@ -204,6 +203,8 @@ class Training(RecorderCallbacks):
                 sample.recording.__exit__(None, None, None)
         finally:
             self._sample, shared.is_recording = None, False
+        if session.written and sample.model.mesh.rank == 0 and not self._schedule.is_due(self._index):
+            shared.spool.end_sample(session.destination.folder, session.written[-1])
         shared.roles, shared.cuts_rows = sample.model.roles, sample.model.cuts_rows
         self._schedule.cost = session.clock.seconds / max(len(session.written), 1)
 

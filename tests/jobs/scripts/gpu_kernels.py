@@ -107,7 +107,7 @@ if on("rnn"):
 
     cuda._DEVICE = "cpu"
 torch.manual_seed(0)
-rows = torch.randint(32, (960, 9))
+rows = torch.randint(32, (900, 9))
 model = nn.parallel.DistributedDataParallel(Model().to(DTYPE))
 if on("nccl_mean"):
     model.register_comm_hook(None, average_as_nccl)

@@ -33,6 +33,16 @@ def pin_memory():
         target.copy_(source)
 
 
+def in_a_device_thread(_):
+    """Autograd runs a framework's hooks there, so the user has no line on the stack."""
+    framework = {"dist": dist, "torch": torch}
+    exec(compile("def reduce(): dist.all_reduce(torch.ones(7))", "/site-packages/engine.py", "exec"), framework)
+    (thread := threading.Thread(target=framework["reduce"])).start()
+    thread.join()
+
+
+if WHAT == "device_thread":
+    model[0].weight.register_post_accumulate_grad_hook(in_a_device_thread)
 if WHAT == "tuning":
     model = torch.compile(model, backend=tunes)
 if WHAT == "graphed_callable":  # which without CUDA raises

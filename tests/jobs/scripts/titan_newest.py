@@ -44,6 +44,10 @@ utils.device_module = types.SimpleNamespace(
     memory_stats=lambda _: {},
     get_device_properties=lambda _: types.SimpleNamespace(total_memory=1 << 30),
 )
+# Only CUDA multiplies bf16 matrices into fp32.
+_mm, _addmm = torch.mm, torch.addmm
+torch.mm = lambda *both, out_dtype=None: _mm(*(each.to(out_dtype or each.dtype) for each in both))
+torch.addmm = lambda *all, out_dtype=None, **k: _addmm(*(each.to(out_dtype or each.dtype) for each in all), **k)
 # gloo has no PREMUL_SUM, which FSDP2 uses once a divide factor is set.
 _set = FSDPModule.set_gradient_divide_factor
 FSDPModule.set_gradient_divide_factor = lambda m, factor: (_set(m, factor), m.set_force_sum_reduction_for_comms(True))
@@ -53,6 +57,7 @@ from torchtitan.components.data.sources import IndexedJsonlSource
 from torchtitan.components.data.text_datasets import TextProcessor
 from torchtitan.components.tokenizer import BaseTokenizer
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.distributed import accelerator_graph
 from torchtitan.models.common.attention.attention import FlexInnerAttention
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
@@ -86,6 +91,8 @@ config.tokenizer = Letters.Config()
 config.training.steps, config.training.num_tokens_per_microbatch_per_dp_rank = 4, 64
 config.precision.param_dtype = "bfloat16" if on("bf16") else "float32"
 config.debug.seed = 0
+if "GRADPARITY_JOB" in os.environ:  # on a GPU its default is to replay a graph, in which no hook runs
+    assert "gradparity" in accelerator_graph._unsupported_reason()
 if on("whole_loss"):
     config.loss = config.loss.loss_fn
 dice = random.Random(0)
