@@ -1,6 +1,7 @@
 """Sketched captures at the sizes of real jobs."""
 
 import json
+import os
 import resource
 import shutil
 import sys
@@ -12,6 +13,7 @@ from timing import PROGRAM, Measured, measure, row
 GIB = 2**30
 HEAP = {resource.RLIMIT_DATA: 2 * GIB}
 RANKS, SECONDS = 256, 60
+OTHER = os.environ.get("GRADPARITY_OTHER_PROGRAM")  # another build, to time on the same captures
 
 
 def judge(folder: Path, layers: int, ranks: int, doubled: int | None) -> dict[str, Measured]:
@@ -26,6 +28,12 @@ def judge(folder: Path, layers: int, ranks: int, doubled: int | None) -> dict[st
         if named != ([] if doubled is None else [("wrong_scale", doubled)]):
             raise RuntimeError(f"{command[0]} named {named}")
         found[str(command[0])] = done
+        if OTHER:
+            before = measure(OTHER, *command, codes=(0, 1), limits=HEAP).seconds
+            row(
+                f"{command[0]}, {layers} layers on {ranks} ranks",
+                f"{before / done.seconds:.1f} times as fast as {OTHER}",
+            )
     for capture in (reference, candidate):
         shutil.rmtree(capture)
     return found

@@ -101,6 +101,16 @@ std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, 
   return Comparison{.key = key, .tensor = compare::tensor_of(candidate, key), .reference = std::move(*expected)};
 }
 
+Comparisons pair_up_all(const Step& reference, const Step& candidate, const Strings& keys) {
+  std::vector<std::optional<Comparison>> pairs(keys.size());
+  parallel_for(keys.size(), [&](std::size_t i) { pairs[i] = pair_up(reference, candidate, keys[i]); });
+  Comparisons all;
+  for (auto& pair : pairs) {
+    if (pair) all.push_back(std::move(*pair));
+  }
+  return all;
+}
+
 double stored_roundoff(const Step& a, const Step& b, const std::string& key) {
   return std::max(unit_roundoff(a.dtype(key)), unit_roundoff(b.dtype(key)));
 }

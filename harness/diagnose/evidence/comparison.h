@@ -77,6 +77,7 @@ using Selection = std::vector<const Comparison*>;
 
 // The key in both steps, unmeasured; nothing unless the reference has all of it, and the candidate the same shape.
 std::optional<Comparison> pair_up(const Step& reference, const Step& candidate, const std::string& key);
+Comparisons pair_up_all(const Step& reference, const Step& candidate, const Strings& keys);
 
 // The key's first copy, if `step` has all of it in that shape.
 std::optional<Values> whole_values(const Step* step, const std::string& key, const Shape& shape);

@@ -22,20 +22,15 @@ double median_of(const std::map<std::string, double>& errors) {
 }  // namespace
 
 Comparisons measure_kind(Kind kind, const Evidence& so_far) {
-  const Strings& keys = so_far.reference().keys(kind);
-  std::vector<std::optional<Comparison>> pairs(keys.size());
-  parallel_for(keys.size(), [&](std::size_t i) {
-    if (so_far.overrides.ignores(keys[i])) return;
-    auto& pair = pairs[i] = pair_up(so_far.reference(), so_far.candidate(), keys[i]);
-    if (!pair) return;
-    pair->truth = whole_values(so_far.baseline_truth(), keys[i], pair->tensor->shape());
-    pair->repeat = whole_values(so_far.runs.repeat.get(), keys[i], pair->tensor->shape());
-    measure(*pair);
+  Strings keys = so_far.reference().keys(kind);
+  std::erase_if(keys, [&](const std::string& key) { return so_far.overrides.ignores(key); });
+  Comparisons stage = pair_up_all(so_far.reference(), so_far.candidate(), keys);
+  parallel_for(stage.size(), [&](std::size_t i) {
+    Comparison& pair = stage[i];
+    pair.truth = whole_values(so_far.baseline_truth(), pair.key, pair.tensor->shape());
+    pair.repeat = whole_values(so_far.runs.repeat.get(), pair.key, pair.tensor->shape());
+    measure(pair);
   });
-  Comparisons stage;
-  for (auto& pair : pairs) {
-    if (pair) stage.push_back(std::move(*pair));
-  }
   return stage;
 }
 

@@ -81,14 +81,14 @@ bool is_of_other_rows(const std::string& key, const Tensor& own, const Step& ref
 }  // namespace
 
 Comparisons compare_state(const Evidence& so_far) {
-  Comparisons state;
-  for (const std::string& key : so_far.reference().keys()) {
+  Strings keys = so_far.reference().keys();
+  std::erase_if(keys, [&](const std::string& key) {
     const Kind kind = capture::kind(key);
     const bool judged_before = kind == Kind::state && so_far.history.steps > 0;  // by the updates that it gave
-    if (!capture::is_state(kind) || judged_before || so_far.overrides.ignores(key)) continue;
-    auto pair = pair_up(so_far.reference(), so_far.candidate(), key);
-    if (pair && pair->tensor->layout().complete) state.push_back(std::move(*pair));
-  }
+    return !capture::is_state(kind) || judged_before || so_far.overrides.ignores(key);
+  });
+  Comparisons state = pair_up_all(so_far.reference(), so_far.candidate(), keys);
+  std::erase_if(state, [](const Comparison& pair) { return !pair.tensor->layout().complete; });
   measure_all(state);
   if (so_far.step() > 0) {
     bound_later_weights(so_far, state);

@@ -43,6 +43,7 @@ std::set<int> ranks_without(const Step& step, const std::string& key, bool with_
 // Ranks that hold only zeros where the reference has more than the allowance, if that is most of the difference.
 std::set<int> ranks_with_zeros(const Comparison& tensor) {
   const std::map<int, double> stored = tensor.tensor->stored_norms(2);
+  if (std::ranges::none_of(stored, [](const auto& norm) { return norm.second == 0; })) return {};
   std::set<int> ranks;
   double lost = 0;
   bool everywhere = true, others_match = true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "harness/core/parallel.h"
 #include "harness/diagnose/rules/rule.h"
 #include "harness/noise/model.h"
 
@@ -88,10 +89,17 @@ Answer on_some_ranks(const Evidence& evidence, const Selection& suspects) {
   std::optional<double> factor;
   std::set<int> ranks;
   Strings keys;
-  for (const Comparison* tensor : suspects) {
+  std::vector<std::map<int, Moments>> measured(suspects.size());
+  parallel_for(suspects.size(), [&](std::size_t i) {
+    const Comparison& tensor = *suspects[i];
+    if (!tensor.tensor->layout().pending && !tensor.parts.empty())
+      measured[i] = compare::moments_by_rank(*tensor.tensor, tensor.baseline());
+  });
+  for (std::size_t i = 0; i < suspects.size(); ++i) {
+    const Comparison* tensor = suspects[i];
     const Tensor::Layout& layout = tensor->tensor->layout();
-    if (layout.pending || tensor->parts.empty()) continue;
-    const auto by_rank = compare::moments_by_rank(*tensor->tensor, tensor->baseline());
+    const std::map<int, Moments>& by_rank = measured[i];
+    if (by_rank.empty()) continue;
     const auto& [furthest, sums] =
         *std::ranges::max_element(by_rank, {}, [](const auto& item) { return item.second.dd; });
     if (!factor && tensor->tensor->size() * layout.copies < margin::kLeastTelling * by_rank.size()) continue;
