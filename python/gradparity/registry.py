@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .errors import InputError, brief
 
@@ -41,12 +41,14 @@ _BUILT_IN = {
     "transformers.TransformersAdapter": "torch",
     "megatron.MegatronAdapter": "torch",
 }
+_FRAMEWORKS = set(_BUILT_IN.values())
 _added: list[AdapterPart] = []
 
 
 def active(part: type[_Part]) -> list[_Part]:
-    built_in = (_load(name) for name, framework in _BUILT_IN.items() if framework in sys.modules)
-    return [adapter for adapter in (*_added, *_installed(), *built_in) if isinstance(adapter, part)]
+    """It is asked for each tensor."""
+    found = _found(part, *map(sys.modules.__contains__, _FRAMEWORKS))
+    return [adapter for adapter in (*_added, *_installed()) if isinstance(adapter, part)] + found
 
 
 def dormant() -> dict[str, Callable[[], AdapterPart]]:
@@ -66,7 +68,10 @@ def registered(adapter: AdapterPart) -> Iterator[None]:
 
 def first(answers: Iterable[_T | None]) -> _T | None:
     """The answer of the first adapter that has one."""
-    return next((answer for answer in answers if answer is not None), None)
+    for answer in answers:
+        if answer is not None:
+            return answer
+    return None
 
 
 @functools.cache
@@ -82,6 +87,12 @@ def _installed() -> list[AdapterPart]:
         if not isinstance(adapters[-1], AdapterPart):
             raise InputError(f"the entry point {entry.name} ({entry.value}) must name a gradparity.adapters.Adapter")
     return adapters
+
+
+@functools.cache
+def _found(part: type, *_imported: bool) -> list[Any]:
+    built_in = (_load(name) for name, framework in _BUILT_IN.items() if framework in sys.modules)
+    return [adapter for adapter in built_in if isinstance(adapter, part)]
 
 
 @functools.cache

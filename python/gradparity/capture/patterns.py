@@ -1,7 +1,8 @@
 """Patterns over keys and module names."""
 
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from ..errors import InputError
 from .files import KINDS
@@ -15,12 +16,13 @@ class Patterns:
         if not all(isinstance(text, str) for text in texts):
             raise InputError(f"{option} must be a pattern or a list of patterns, not {patterns!r}")
         self.option, self._patterns = option, list(dict.fromkeys(texts))
+        self._any = re.compile("|".join(map(_expression, self._patterns)) or "(?!)")
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
 
     def match(self, text: str) -> bool:
-        return any(_matches(text, pattern) for pattern in self._patterns)
+        return self._any.match(text) is not None
 
     def of_keys(self) -> "Patterns":
         """Refuses a pattern that no key could match: a slip in `exclude` would publish what was to stay private."""
@@ -36,4 +38,8 @@ class Patterns:
 
 
 def _matches(text: str, pattern: str) -> bool:
-    return fnmatchcase(text, pattern.replace("[", "[[]"))  # a bracket stands for itself
+    return re.match(_expression(pattern), text) is not None
+
+
+def _expression(pattern: str) -> str:
+    return translate(pattern.replace("[", "[[]"))  # a bracket stands for itself

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, repeat
 from typing import TypeVar
 
 from torch import nn
@@ -127,4 +128,5 @@ def all_modules() -> list[nn.Module]:
 
 def instances_of(kind: type[_M]) -> list[_M]:
     """For objects that a framework keeps no list of. Only types count, as asking some for their class has effects."""
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    everything = gc.get_objects()
+    return list(compress(everything, map(issubclass, map(type, everything), repeat(kind))))  # with no loop in Python

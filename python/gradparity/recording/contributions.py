@@ -80,10 +80,11 @@ class Contributions:
             for parameter in members
             if leaf.grad is not None and leaf.ndim > 1 and parameter.name not in self._left_to_autograd
         }
+        arrive, count = eager(guard(self._arrive)), eager(guard(self._count))
         for leaf, members in by_leaf.values():
-            self._hooks.callback(_hook_first(leaf, eager(guard(partial(self._arrive, leaf, members)))))
+            self._hooks.callback(_hook_first(leaf, partial(arrive, leaf, members)))
             # `autograd.grad` runs the first hook too, but accumulates nothing.
-            after = leaf.register_post_accumulate_grad_hook(eager(guard(partial(self._count, members))))
+            after = leaf.register_post_accumulate_grad_hook(partial(count, members))
             self._hooks.callback(after.remove)
 
     def relabel(self, microbatch: int, by_hand: bool = False) -> None:
