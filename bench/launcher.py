@@ -16,6 +16,11 @@ RANKS = {"hf_trainer.py": (2, 8), "flux_fsdp2.py": (2, 8)}  # the others run on 
 MOST, MOST_ALONE = 2, 1.3
 
 
+def least_cpu(*command: object) -> float:
+    """Of two runs, as a first has cold caches, and any may be disturbed."""
+    return min(measure(*command).cpu_seconds for _ in range(2))
+
+
 def cost(folder: Path) -> None:
     frameworks = Path(measure(ROOT / "scripts" / "frameworks").output.strip())
     python = frameworks / "bin" / "python"
@@ -27,10 +32,9 @@ def cost(folder: Path) -> None:
         reference = ["--reference", shlex.join(torchrun(model, 1, python))] if layout else []
         own = environment(**framework_variables(frameworks, script))
         there = ["env", "-C", folder, *(f"{name}={own[name]}" for name in own if own[name] != os.environ.get(name))]
-        # A first run has cold caches, which would flatter the ratios.
-        plain = min(measure(*there, *job).cpu_seconds for _ in range(2))
+        plain = least_cpu(*there, *job)
         for name, flags, most in (("check", reference, MOST), ("check --no-reference", ["--no-reference"], MOST_ALONE)):
-            ratio = measure(*there, *check, *flags, "--", *job).cpu_seconds / plain
+            ratio = least_cpu(*there, *check, *flags, "--", *job) / plain
             row(
                 f"{script} on {ranks} ranks, {name}",
                 f"{ratio:.2f} times the plain job's {plain:.1f} s",

@@ -10,11 +10,12 @@ from typing import Any
 from timing import PROGRAM, measure, row
 
 STEPS, MOST = 10_000, 0.004
+ROWS = (2, 32)  # on a rank: a sample costs the same however long a step takes
 
 
-def watched(folder: Path, *flags: object) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def watched(folder: Path, rows: int, *flags: object) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     job = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
-    job += [Path(__file__).with_name("watched_job.py"), STEPS, 2]
+    job += [Path(__file__).with_name("watched_job.py"), STEPS, rows]
     done = measure("env", "-C", folder, PROGRAM, "watch", "--json", "-", *flags, "--", *job)
     return json.loads((folder / "job.json").read_text()), json.loads(done.output)["runs"][0]["samples"]
 
@@ -49,21 +50,26 @@ def seconds_between_samples(folder: Path) -> float:
 
 
 def cost(folder: Path) -> None:
-    job, samples = watched(folder)
+    between = seconds_between_samples(folder)
+    row("a step that is not sampled", f"{between * 1e6:.0f} microseconds")
+    for rows in ROWS:
+        cost_of_sampling(folder, rows, between)
+    job, _ = watched(folder, ROWS[0], "--every", 10)
+    kept = sum(file.stat().st_size for file in (folder / "gradparity-watch").rglob("*"))
+    row(
+        "with --every 10",
+        f"a rank's peak is {job['peaks'][0]} MiB after a tenth, {job['peaks'][1]} at the end; {kept >> 10} KiB kept",
+    )
+
+
+def cost_of_sampling(folder: Path, rows: int, between: float) -> None:
+    job, samples = watched(folder, rows)
     seconds, usual = job["seconds"], statistics.median(job["seconds"])
     steps = [step for sample in samples for step in range(sample["first_step"], sample["last_step"] + 1)]
     sampling = sum(seconds[step] - usual for step in steps)
-    between = seconds_between_samples(folder)
     share = (sampling + between * STEPS) / sum(seconds)
     row(f"{STEPS} steps of {usual * 1e3:.1f} ms", f"{share:.2%} of the time", f"{MOST:.1%}", share <= MOST)
     row(
         f"  {len(steps)} sampled steps",
         f"{sampling:.2f} s more than usual, of which the first {seconds[0] - usual:.2f} s",
-    )
-    row("  each of the others", f"{between * 1e6:.0f} microseconds")
-    job, _ = watched(folder, "--every", 10)
-    kept = sum(file.stat().st_size for file in (folder / "gradparity-watch").rglob("*"))
-    row(
-        "with --every 10",
-        f"a rank's peak is {job['peaks'][0]} MiB after a tenth, {job['peaks'][1]} at the end; {kept >> 10} KiB kept",
     )
