@@ -4,27 +4,20 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from ..capture.files import file_name, new_run_id
 from ..capture.patterns import Patterns
 from ..errors import GradparityError, RecordingError
-from ..launching.dummy_passes import Witness, has_gradient
 from ..launching.finder import Finder
-from ..model.optimizers import among, held_tensors
+from ..model.optimizers import held_tensors
 from ..model.sharded import ShardedModel
-from ..recording.api import Recording
-from ..recording.callbacks import RecorderCallbacks
-from ..recording.calls import Invocation
 from ..recording.destination import Destination
 from ..recording.options import Options
-from ..recording.session import Session
-from ..recording.step import Step
 from .changes import ModelChanges
+from .sample import Progress, Sample
 from .schedule import Schedule
 from .spool import Spool
 
@@ -46,7 +39,7 @@ class Shared:
     cuts_rows: bool | None = None
 
 
-class Training(RecorderCallbacks):
+class Training:
     """A step ends with the first update after a backward pass.
 
     Each sampled step has a recording of its own, from its forward pass to its update. So a checkpoint or a copy of the
@@ -58,26 +51,24 @@ class Training(RecorderCallbacks):
         self.changes = ModelChanges()
         self._finder = Finder(self._begin, self._could_not_begin, self.changes.modules_around)
         self._schedule = Schedule(shared.spool.every)
-        self._numbers: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._progress = Progress()
         self._optimizers = 0
-        self._index, self._backwards = 0, shared.backwards
-        self._sample: _Sample | None = None
+        self._backwards = shared.backwards
+        self._sample: Sample | None = None
         self._written: deque[int] = deque(maxlen=_MOST_UNJUDGED)
-        self._threw_away: set[int] = set()  # the optimizers whose last sampled step threw gradients away
-        self._is_suspect = False  # a step has just done so for the first time
-        self._last_turns: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()  # the step after each one's last
         self._unsampled: set[int] = set()  # the optimizers that have stepped since they last did in a sample
 
     def may_own(self, optimizer: Optimizer) -> bool:
         return self.changes.holds(set(map(id, held_tensors(optimizer)))) is not False
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
-        self._numbers[optimizer] = self._optimizers = self._optimizers + 1
+        self._progress.numbers[optimizer] = self._optimizers = self._optimizers + 1
         self._finder.add_optimizer(optimizer)
 
     def stepped(self, optimizer: Optimizer | None) -> None:
         """None for an update that a loss scaler skipped, or an engine made."""
-        number, is_due = self._numbers[optimizer] if optimizer else 0, self._schedule.is_due(self._index)
+        progress = self._progress
+        number, is_due = progress.numbers[optimizer] if optimizer else 0, self._schedule.is_due(self.index)
         if optimizer:
             (self._unsampled.discard if is_due or self._sample else self._unsampled.add)(number)
         if self._backwards != self._shared.backwards:
@@ -85,86 +76,47 @@ class Training(RecorderCallbacks):
             self._finder.stop()
             if self._sample is None and is_due:
                 self._missed()
-            self._index += 1
-            has_changed = self.changes.are_new(optimizer, number, self._index)
-            self._schedule.begin(self._index, has_changed or self._is_suspect)
-            self._is_suspect = False
+            progress.index += 1
+            has_changed = self.changes.are_new(optimizer, number, self.index)
+            self._schedule.begin(self.index, has_changed or progress.is_suspect)
+            progress.is_suspect = False
             # Optimizers that take turns may have a cycle in which every sample would begin at the same place.
-            if is_due and self._unsampled and not self._schedule.prolong(self._index):
+            if is_due and self._unsampled and not self._schedule.prolong(self.index):
                 self._unsampled.clear()
         if optimizer:
-            self._last_turns[optimizer] = self._index
+            progress.last_turns[optimizer] = self.index
         if sample := self._sample:
             if sample.is_updated or sample.session.is_over:
                 self._end(sample)
-            elif self._schedule.is_due(self._index):  # optimizers take turns, and the next pass will end this step
-                sample.session.end_with(self._index)
+            elif self._schedule.is_due(self.index):  # optimizers take turns, and the next pass will end this step
+                sample.session.end_with(self.index)
         self._look_if_due()
 
     @property
     def index(self) -> int:
         """Of the next step."""
-        return self._index
+        return self._progress.index
 
     def skip_to(self, index: int) -> None:
         """The other ranks have taken steps without this one."""
         self._finder.stop()
-        while self._index < index:
-            self._index += 1
-            self._schedule.begin(self._index, False)
+        while self.index < index:
+            self._progress.index += 1
+            self._schedule.begin(self.index, False)
         self._look_if_due()
 
     def _look_if_due(self) -> None:
-        if self._sample is None and self._schedule.is_due(self._index):
+        if self._sample is None and self._schedule.is_due(self.index):
             self._finder.look_again()
 
-    # A sample's session.
-
-    def before_model(self, invocation: Invocation) -> None:
-        if self._sample and self._sample.witness.has_lost_its_gradient():
-            self._sample.threw_away = True
-
-    def begin_backward(self, root: Tensor | None) -> None:
-        """An optimizer that sat out the step before may be meant to get that one's gradients too."""
-        assert self._sample is not None
-        session = self._sample.session
-        if session.step is None or session.life.microbatch:
-            return
-        for optimizer in session.optimizers:
-            if self._last_turns.get(optimizer, 0) < self._index:
-                carried = filter(has_gradient, among(session.parameters, held_tensors(optimizer)))
-                session.step.left_out |= {f"balance/{each.name}": "it had a gradient already" for each in carried}
-
-    def end_backward(self) -> None:
-        if self._sample:
-            self._sample.witness = Witness(self._sample.session.parameters)
-
-    def after_update(self) -> None:
-        assert self._sample is not None
-        sample, session = self._sample, self._sample.session
-        sample.is_updated = session.optimizer_steps.have_updated_all(session.parameters)
-        # A loop that skips a bad batch does so once. One that clears its gradients too early does so again.
-        stepped = {self._numbers.get(each, 0) for each in session.optimizer_steps.stepped}
-        if sample.threw_away and self._threw_away.isdisjoint(stepped):
-            session.drop_step()
-            self._is_suspect = True
-        self._threw_away = self._threw_away | stepped if sample.threw_away else self._threw_away - stepped
-        sample.witness, sample.threw_away = Witness([]), False
+    def _updated_in_sample(self) -> None:
         if not self._shared.open_updates:
             self.stepped(None)
 
-    def end_step(self, step: Step) -> dict[str, Any]:
-        assert self._sample is not None
-        self._written.append(self._sample.session.life.index)
-        return {"recorded_by": "launcher", "last_step": self._written[-1]}
-
-    def failed(self, error: Exception) -> None:
-        self._shared.spool.failed(error)
-
     def _missed(self) -> None:
         """The job's own modules are never called, as where one compiled function does the whole step."""
-        if self._index == 0 or not self._shared.is_recording:
-            self._shared.spool.failed(RecordingError(f"no call of the model was seen in step {self._index}"))
+        if self.index == 0 or not self._shared.is_recording:
+            self._shared.spool.failed(RecordingError(f"no call of the model was seen in step {self.index}"))
 
     def _could_not_begin(self, error: Exception) -> None:
         self._finder.stop()
@@ -176,7 +128,7 @@ class Training(RecorderCallbacks):
             return
         model = ShardedModel(root, None, shared.spool.roles)
         model.roles, model.cuts_rows = shared.roles, shared.cuts_rows
-        self.changes.follow(model.modules, self._index)
+        self.changes.follow(model.modules, self.index)
         schedule.run = schedule.run or new_run_id(model.mesh.world_size, f"watch/{self.name}")
         folder = shared.spool.folder_for(schedule.run, model.mesh.world_size)
         if len(self._written) == _MOST_UNJUDGED and (folder / file_name(self._written[0], model.mesh.rank)).exists():
@@ -189,31 +141,27 @@ class Training(RecorderCallbacks):
             roles=tuple(shared.spool.roles),
             follows_routing=False,
         )
-        steps, optimizers = range(self._index, self._index + 1), self._finder.separate_optimizers(root)
-        session = Session(Destination(folder, schedule.run), model, optimizers, steps, options, [self], self._index)
-        recording = Recording(session)
-        recording.open()
-        self._sample, shared.is_recording = _Sample(model, session, recording, Witness([])), True
-        session.clock.seconds += time.perf_counter() - started
+        sample = Sample(
+            self._progress,
+            Destination(folder, schedule.run),
+            model,
+            self._finder.separate_optimizers(root),
+            options,
+            updated=self._updated_in_sample,
+            written=self._written.append,
+            failed=shared.spool.failed,
+        )
+        self._sample, shared.is_recording = sample, True
+        sample.session.clock.seconds += time.perf_counter() - started
 
-    def _end(self, sample: "_Sample") -> None:
+    def _end(self, sample: Sample) -> None:
         shared, session = self._shared, sample.session
         try:
             with session.clock, suppress(GradparityError):  # `failed` has been told
                 sample.recording.__exit__(None, None, None)
         finally:
             self._sample, shared.is_recording = None, False
-        if session.written and sample.model.mesh.rank == 0 and not self._schedule.is_due(self._index):
+        if session.written and sample.model.mesh.rank == 0 and not self._schedule.is_due(self.index):
             shared.spool.end_sample(session.destination.folder, session.written[-1])
         shared.roles, shared.cuts_rows = sample.model.roles, sample.model.cuts_rows
         self._schedule.cost = session.clock.seconds / max(len(session.written), 1)
-
-
-@dataclass
-class _Sample:
-    model: ShardedModel
-    session: Session
-    recording: Recording
-    witness: Witness
-    threw_away: bool = False  # the gradients of a pass
-    is_updated: bool = False
