@@ -47,7 +47,8 @@ _added: list[AdapterPart] = []
 
 def active(part: type[_Part]) -> list[_Part]:
     """It is asked for each tensor."""
-    found = _found(part, *map(sys.modules.__contains__, _FRAMEWORKS))
+    kind: type = part
+    found = _found(kind, *map(sys.modules.__contains__, _FRAMEWORKS))
     return [adapter for adapter in (*_added, *_installed()) if isinstance(adapter, part)] + found
 
 

@@ -3,6 +3,7 @@
 It needs the newest PyTorch, so scripts/releases runs it.
 """
 
+# ruff: noqa: E402
 import json
 import os
 import random
