@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import threading
 from functools import partial
 
 import gradparity
@@ -86,7 +87,27 @@ def mixed_precision(folder, alone=False):
         optimizer.step()
 
 
+def save_in_the_background(folder):
+    """A thread gathers on a group of its own, as `dcp.async_save` does. Rank 1's gets there a step after rank 0's."""
+    model, (tokens, labels), group = DDP(toy.Model()), share(), dist.new_group()
+    optimizer, works = sgd(model), []
+
+    def gather():
+        works.append(dist.all_gather([torch.zeros(1), torch.zeros(1)], torch.ones(1), group, async_op=True))
+
+    with gradparity.record(folder, model, optimizer, steps=2):
+        for step in range(2):
+            optimizer.zero_grad()
+            toy.token_loss(model(tokens), labels).backward()
+            if step == dist.get_rank():
+                (thread := threading.Thread(target=gather)).start()
+                thread.join()
+            optimizer.step()
+    works[0].wait()
+
+
 CASES = {
+    "saves_in_the_background": save_in_the_background,
     "summed_again": run_script,
     "started_elsewhere": partial(run_script, started_in="env"),
     "scaled": partial(run_script, fault="model.module.head.weight.grad.mul_(3)"),

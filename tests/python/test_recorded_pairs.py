@@ -55,6 +55,11 @@ def test_each_collective_has_its_phase_and_line(captures):
     assert lines == {"loss": "src/train.py:4", "backward": "src/train.py:5", "sync": LINE}
 
 
+def test_a_background_thread_s_collective_is_no_part_of_a_step(captures):
+    report = package.inspect(captures("saves_in_the_background"))
+    assert report.verdict == "pass", report
+
+
 def test_a_file_outside_the_working_directory_has_only_its_name(captures):
     assert package.inspect(captures("started_elsewhere")).findings[0].source == f"train.py:{FAULTY_LINE}"
 

@@ -52,6 +52,8 @@ _OnCall = Callable[[dict[str, Any], dist.ProcessGroup, list[Tensor]], None]
 
 
 def _observers(on_call: _OnCall) -> dict[str, Observer]:
+    loop = threading.current_thread()
+
     def observe(op: str, source: str | None, other_end: str | None, arguments: dict[str, Any]) -> None:
         group = dist.ProcessGroup.unbox(arguments["process_group"])
         if group.size() == 1:
@@ -66,6 +68,11 @@ def _observers(on_call: _OnCall) -> dict[str, Observer]:
             dtype = tensors[0].dtype
             call["dtype"] = PRECISIONS.get(dtype, str(dtype).removeprefix("torch."))
             call["elements"] = sum(tensor.numel() for tensor in tensors)
+        # A thread that saves or loads in the background keeps no pace with the steps, so each rank may see its call
+        # in another one. But a large reduction may be of gradients, and a transfer's other end may be in a loop.
+        counts = op in ("send", "receive") or (_reduces(call) and call.get("elements", 0) > _MOST_SCALARS)
+        if not counts and _is_in_the_background(loop):
+            return
         if other_end is not None:
             call["peer"] = dist.get_global_rank(group, arguments[other_end])
         if line := user_line():
@@ -203,6 +210,12 @@ class CollectiveTrace:
 
 def _reduces(call: dict[str, Any]) -> bool:
     return "reduce" in call or call["op"] in ("all_reduce", "reduce_scatter")
+
+
+def _is_in_the_background(loop: threading.Thread) -> bool:
+    """In a thread that Python started, unlike those of autograd and of a back end's callbacks."""
+    thread = threading.current_thread()
+    return thread not in (loop, threading.main_thread()) and not isinstance(thread, threading._DummyThread)
 
 
 def _is_in_a_device_thread() -> bool:
