@@ -26,6 +26,9 @@ class Capture {
   std::vector<Index> steps() const;
   bool has(Index step) const { return steps_.contains(step); }
   std::shared_ptr<const Step> step(Index number) const;
+  // These two need a capture that has a step, as one that was opened does.
+  std::shared_ptr<const Step> first_step() const { return steps_.begin()->second(); }
+  std::shared_ptr<const Step> last_step() const { return steps_.rbegin()->second(); }
 
   // Writes the files into a new folder, which then takes the place of `folder`. An earlier capture there stays whole
   // until that moment.

@@ -29,6 +29,7 @@ class Step {
 
   Index number() const { return first().step; }
   const Record& first() const { return records_.front(); }
+  bool is_launched() const { return first().recorded_by == kLauncher; }  // by `check` or `record`
   const std::vector<Record>& records() const { return records_; }
   const Mesh& mesh() const { return first().mesh; }
   int ranks() const { return static_cast<int>(records_.size()); }

@@ -44,7 +44,7 @@ report::Run check_resume(Runs& runs, launch::Job job, const CheckOptions& option
   launch::Job second{"the resumed job", "candidate", options.other_command(), job.recording, job.timeout};
   second.part = options.other_part();
   second.recording.start = 0;
-  second.recording.resumes = saving.step(saving.steps().front())->first().run;
+  second.recording.resumes = saving.first_step()->first().run;
   const launch::RecordedRun resumed = runs.record(second);
   report::Run result = judged(runs, first.capture, resumed.capture, options);
   if (resumed.problem) {

@@ -133,8 +133,7 @@ class Check {
 
   bool lacks_draws() const {
     const Capture reference = Capture::open(runs_.find(name_of("reference"))->capture);
-    return std::ranges::count(reference.step(reference.steps().back())->first().caveats, "rng",
-                              &capture::Remark::code) > 0;
+    return std::ranges::count(reference.last_step()->first().caveats, "rng", &capture::Remark::code) > 0;
   }
 
   std::string name_of(const char* role) const { return (job_.recording.every_module ? kFiner : "") + role; }

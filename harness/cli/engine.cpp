@@ -30,7 +30,7 @@ const Engine& engine_of(const Invocation& invocation) {
       "To get the engine, run scripts/gradparity in a checkout of gradparity's source: it installs LibTorch and MPI "
       "and builds it. check, record, diff, inspect, explain, report and bisect --vary work without it";
   std::error_code error;
-  const Path program = std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "gradparity-engine";
+  const Path program = Path(isolation::own_program()).parent_path() / "gradparity-engine";
   if (!std::filesystem::exists(program, error)) {
     throw Unavailable("the sharding engine is not installed: there is no {}. {}", program.string(), kRemedy);
   }

@@ -51,7 +51,7 @@ std::string table_of(const diagnose::StepSummary& step) {
 
 std::string contents_of(const std::string& folder, const capture::Capture& capture) {
   const auto steps = capture.steps();
-  const auto first = capture.step(steps.front());
+  const auto first = capture.first_step();
   if (first->first().unrecorded) return "";  // it holds only the reason, which the verdict gives
   const auto line = [](std::string_view label, const std::string& value) {
     return report::wrap(fmt::format("{:<11}", label), value, 11);

@@ -34,7 +34,7 @@ void add_judging_flags(CLI::App& command, JudgingOptions& options, Invocation& i
 }
 
 report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgement) {
-  const auto first = capture.step(capture.steps().front());
+  const auto first = capture.first_step();
   if (first->first().unrecorded) return {.layout = "job", .judgement = std::move(judgement)};
   return {.layout = first->mesh().describe(),
           .precision = std::string(name_of(noise::compute_dtype(*first))),

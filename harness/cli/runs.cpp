@@ -41,7 +41,7 @@ void Runs::keep() const {
 }
 
 std::string describe_choices(const capture::Capture& capture) {
-  const auto step = capture.step(capture.steps().front());
+  const auto step = capture.first_step();
   const std::size_t modules = step->keys(capture::Kind::activation).size() -
                               (step->has(key_of(capture::Kind::activation, capture::kWholeModel)) ? 1 : 0);
   return fmt::format("it recorded {}, as {}{}", list_steps(capture.steps()),

@@ -132,7 +132,7 @@ class VariedCommand {
     try {
       run.protection = records_itself_ ? record(values, folder, baseline) : record_unedited(values, folder, baseline);
       const Capture candidate = Capture::open(folder);
-      run.precision = name_of(noise::compute_dtype(*candidate.step(candidate.steps().front())));
+      run.precision = name_of(noise::compute_dtype(*candidate.first_step()));
       // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
       if (is_reference) reference_ = candidate;
       if (is_reference) baseline_ = folder;
@@ -162,8 +162,7 @@ class VariedCommand {
     job.is_quiet = true;
     job.environment = {{kFolderVariable, folder.string()}};
     job.own_folders = {workspace_.root()};
-    const bool replays =
-        reference_ && reference_->step(reference_->steps().front())->first().recorded_by == capture::kLauncher;
+    const bool replays = reference_ && reference_->first_step()->is_launched();
     fs::create_directory(folder);
     const launch::RecordedRun outcome = launch::record_job(runner_, replays ? launch::replaying(job, baseline_) : job);
     const bool has_two_recorders =

@@ -26,15 +26,15 @@ Overrides checked_overrides(const std::vector<const Capture*>& captures, const s
 // A run that left no whole capture has one that says why.
 Doubt why_unrecorded(const Capture& capture) {
   if (capture.steps().empty()) return std::nullopt;
-  const auto why = capture.step(capture.steps().front())->first().unrecorded;
+  const auto why = capture.first_step()->first().unrecorded;
   if (!why) return std::nullopt;
   return NoVerdict{value_named<Reason>(why->code).value_or(Reason::run_failed), why->text};
 }
 
 bool is_made_for(const Capture& reference, const Capture& candidate) {
   if (reference.steps().empty() || candidate.steps().empty()) return false;
-  const auto made_for = reference.step(reference.steps().front())->first().made_for;
-  return made_for && made_for == candidate.step(candidate.steps().front())->first().run;
+  const auto made_for = reference.first_step()->first().made_for;
+  return made_for && made_for == candidate.first_step()->first().run;
 }
 
 Judgement judge_steps(const Capture* reference, const Capture& candidate, const JudgeOptions& options,
@@ -78,8 +78,7 @@ Judgement judge(const Capture& reference, const Capture& candidate, const JudgeO
   }
   decision::add_audits(candidate, is_pinned ? &reference : nullptr, overrides, compared);
   if (!reference.steps().empty() && !candidate.steps().empty()) {
-    decision::add_differences(*reference.step(reference.steps().front()), *candidate.step(candidate.steps().front()),
-                              compared);
+    decision::add_differences(*reference.first_step(), *candidate.first_step(), compared);
   }
   return compared;
 }

@@ -39,7 +39,7 @@ class Resume {
  public:
   Resume(const Capture& first, const Capture& second, const Overrides& overrides)
       : overrides_(overrides),
-        at_(step_resumed(first, *second.step(second.steps().front()), overrides)),
+        at_(step_resumed(first, *second.first_step(), overrides)),
         first_(first),
         second_(capture::shifted(second, at_ - second.steps().front())),
         before_(first_.step(at_)),
@@ -238,8 +238,8 @@ class Resume {
 
 bool resumes(const Capture& second, const Capture& first) {
   if (first.steps().empty() || second.steps().empty()) return false;
-  const auto run = second.step(second.steps().front())->first().resumes;
-  return run && run == first.step(first.steps().front())->first().run;
+  const auto run = second.first_step()->first().resumes;
+  return run && run == first.first_step()->first().run;
 }
 
 Judgement judge_resume(const Capture& first, const Capture& second, const Overrides& overrides,

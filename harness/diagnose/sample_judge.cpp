@@ -24,9 +24,8 @@ Overrides overrides_for(const capture::Capture& sample, std::vector<Override> li
 Sample sample_of(const Judgement& judged, const std::vector<Index>& steps) {
   Sample sample{steps.front(), steps.back(), std::ssize(steps)};
   for (const TensorResult& tensor : judged.tensors) {
-    const Stage stage = is_balance_key(tensor.key) ? Stage::balance : stage_of(capture::kind(tensor.key));
     const double share = tensor.error == 0 ? 0 : tensor.error / tensor.bound;
-    double& most = sample.of_bound[name_of(stage)];
+    double& most = sample.of_bound[name_of(stage_of_result(tensor.key))];
     most = std::max(most, std::isnan(share) ? HUGE_VAL : share);
   }
   for (const Finding& finding : judged.findings) {

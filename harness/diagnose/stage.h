@@ -52,4 +52,9 @@ constexpr Stage stage_of(Kind kind) {
   }
 }
 
+// Of a key in a judgement's results, which may be that of a balance.
+inline Stage stage_of_result(const std::string& key) {
+  return is_balance_key(key) ? Stage::balance : stage_of(capture::kind(key));
+}
+
 }  // namespace gradparity::diagnose

@@ -14,8 +14,6 @@ namespace {
 constexpr const char* kCommonLibrary = "gradparity-view.so";
 constexpr const char* kDivertLibrary = "gradparity-divert.so";
 
-std::string own_program() { return read_link("/proc/self/exe"); }
-
 // The libraries lie beside the program.
 std::string library(const char* name) {
   std::string path = join(parent_of(own_program()), name);

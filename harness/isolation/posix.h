@@ -51,6 +51,8 @@ mode_t type_of(const std::string& path);
 // A symbolic link's target; empty if it is none.
 std::string read_link(const std::string& path);
 
+inline std::string own_program() { return read_link("/proc/self/exe"); }
+
 bool is_same_file(const struct stat& one, const struct stat& other);
 
 // Copies a file with its mode and times. Holes stay holes, and blocks are shared where the file system can.

@@ -16,8 +16,6 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-Path own_program() { return fs::read_symlink("/proc/self/exe"); }
-
 std::string host_name() {
   utsname names{};
   uname(&names);
@@ -26,12 +24,12 @@ std::string host_name() {
 
 // In a wheel, and else in an installation or a build tree.
 Path find_startup() {
-  const Path root = own_program().parent_path().parent_path();
+  const Path program = isolation::own_program(), root = program.parent_path().parent_path();
   for (const Path& folder : {root / "startup", root / "share/gradparity/python/gradparity/startup"}) {
     if (fs::exists(folder / "sitecustomize.py")) return folder;
   }
   throw Unavailable("the recorder is not installed beside {}; install gradparity with pip, or build it anew",
-                    own_program().string());
+                    program.string());
 }
 
 // What the job's processes last said, the earliest first.
@@ -254,15 +252,15 @@ RecordedRun record_job(Runner& runner, Job job) {
 
 Job replaying(Job job, const Path& baseline) {
   const auto stored = capture::Capture::open(baseline);
-  const auto first = stored.step(stored.steps().front());
-  if (first->first().unrecorded || first->first().recorded_by != capture::kLauncher || first->first().made_for ||
-      first->first().resumes || stored.steps().back() - first->number() >= std::ssize(stored.steps())) {
+  const auto first = stored.first_step();
+  if (first->first().unrecorded || !first->is_launched() || first->first().made_for || first->first().resumes ||
+      stored.steps().back() - first->number() >= std::ssize(stored.steps())) {
     throw InputError("{}: recorded_by: `gradparity record` did not write this capture; record a baseline with that",
                      first->first().source);
   }
   if (const Path pins = capture::pins_folder(baseline); !capture::files_in(pins).empty()) {
     const auto inputs = capture::Capture::open(pins);
-    const auto stored_inputs = inputs.step(inputs.steps().front());
+    const auto stored_inputs = inputs.first_step();
     if (stored_inputs->first().run != first->first().run || stored_inputs->mesh() != first->mesh())
       throw InputError("{}: run: it is of another recording than the baseline; record that again",
                        stored_inputs->first().source);

@@ -143,8 +143,7 @@ Runner::Start Runner::start(const Command& command, const Strings& copied) {
     }
     return stopped || error;
   };
-  Strings arguments{isolation::read_link("/proc/self/exe"), isolation::kSuperviseFlag, mailbox.folder(),
-                    command.arguments.at(0)};
+  Strings arguments{isolation::own_program(), isolation::kSuperviseFlag, mailbox.folder(), command.arguments.at(0)};
   arguments.insert(arguments.end(), command.arguments.begin(), command.arguments.end());
   static_cast<Ending&>(ended.result) = run_child({arguments, command.environment, must_stop});
   if (is_followed) nodes_->stop();

@@ -27,7 +27,7 @@ Spool::Spool(Path folder, std::optional<Index> every, const std::map<std::string
 
 std::map<std::string, std::string> Spool::environment() const {
   return {{"GRADPARITY_WATCH", folder_},
-          {isolation::kProgramVariable, fs::read_symlink("/proc/self/exe")},
+          {isolation::kProgramVariable, isolation::own_program()},
           {"PYTHONPATH", python_path()}};
 }
 

@@ -27,9 +27,7 @@ std::vector<StageResult> stages_of(const diagnose::Judgement& judgement) {
   std::set<std::string> failed;
   for (const diagnose::Finding& finding : judgement.findings) failed.insert(finding.stage.name());
   for (const diagnose::TensorResult& tensor : judgement.tensors) {
-    if (tensor.ok || judgement.findings.empty()) continue;
-    const bool is_sum = diagnose::is_balance_key(tensor.key);
-    failed.insert(name_of(is_sum ? diagnose::Stage::balance : diagnose::stage_of(capture::kind(tensor.key))));
+    if (!tensor.ok && !judgement.findings.empty()) failed.insert(name_of(diagnose::stage_of_result(tensor.key)));
   }
   std::vector<StageResult> results;
   for (const diagnose::Named named : diagnose::kAllStages) {

@@ -87,7 +87,7 @@ std::set<std::string> overridable_keys(const std::vector<const Capture*>& captur
   for (const Capture* capture : captures) {
     for (Index number : capture->steps()) {
       const auto step = capture->step(number);
-      for (const std::string& code : step->first().recorded_by == capture::kLauncher ? kOfPins : Strings{})
+      for (const std::string& code : step->is_launched() ? kOfPins : Strings{})
         keys.insert(key_of_audit({.code = code}));
       keys.insert(step->keys().begin(), step->keys().end());
       for (const std::string& key : step->contributed()) keys.insert({key, evidence::balance_key(key)});

@@ -15,16 +15,14 @@ void set_aside(Coverage& coverage, Stage stage, std::string why) {
   coverage.unchecked[stage] = std::move(why);
 }
 
-bool is_launched(const Step& step) { return step.first().recorded_by == capture::kLauncher; }
-
 // The launcher chooses what to record, so its user cannot follow the `usual` advice.
 std::string why_unrecorded(const Step& candidate, const std::string& usual) {
-  if (const auto& left_out = candidate.first().left_out; is_launched(candidate) && left_out.contains("input/*"))
+  if (const auto& left_out = candidate.first().left_out; candidate.is_launched() && left_out.contains("input/*"))
     return left_out.at("input/*");
   if (candidate.first().inferred_layout && !candidate.keys(Kind::input).empty())
     return "nothing shows how the tensor axis shards the modules' outputs";
   const bool saw_no_call = candidate.keys(Kind::input).empty() && candidate.keys(Kind::activation).empty();
-  return is_launched(candidate) && saw_no_call
+  return candidate.is_launched() && saw_no_call
              ? "the step did not call the model that was found; record the loop with gradparity.record"
              : usual;
 }
@@ -45,10 +43,10 @@ void discount_copies(const Evidence& evidence, Coverage& coverage) {
   for (const Step* step : {&evidence.reference(), &evidence.candidate()}) {
     for (const std::string& name : step->first().copied) {
       const Kind kind = capture::kind(name);
-      if (kind == Kind::param && is_launched(*step) && step == &evidence.candidate()) {
+      if (kind == Kind::param && step->is_launched() && step == &evidence.candidate()) {
         coverage.unchecked[Stage::state] =
             "the job was given the baseline's weights; `check --own weights` would check its own";
-      } else if (kind == Kind::param && is_launched(evidence.candidate())) {
+      } else if (kind == Kind::param && evidence.candidate().is_launched()) {
         coverage.unchecked[Stage::state] =
             "the reference was given the job's starting weights; to check those too, diff two runs of `gradparity "
             "record`";

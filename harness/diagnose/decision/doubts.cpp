@@ -162,7 +162,7 @@ Doubt why_no_pass(const Evidence& evidence, const Coverage& coverage, bool first
             "in step {} {} are {:.4g} times the reference's, but so noisy, or of so few tokens, that rounding might "
             "explain that; {}",
             evidence.step(), what, scale.factor,
-            evidence.measured() || evidence.candidate().first().recorded_by == capture::kLauncher
+            evidence.measured() || evidence.candidate().is_launched()
                 ? "repeat it in a higher precision"
                 : "give `diff --truth` the reference in a higher precision")};
   }

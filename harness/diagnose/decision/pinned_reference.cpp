@@ -33,8 +33,8 @@ std::string describe_pins(const Strings& pins) {
 
 // The weights confirm an inferred layout if they are the reference's own, and else a forward pass that matches does.
 bool may_be_misplaced(const Judgement& compared, const capture::Capture& reference, const capture::Capture& candidate) {
-  if (compared.findings.empty() || !candidate.step(candidate.steps().front())->first().inferred_layout) return false;
-  if (std::ranges::count(reference.step(reference.steps().front())->first().pins, "layout") > 0) return false;
+  if (compared.findings.empty() || !candidate.first_step()->first().inferred_layout) return false;
+  if (std::ranges::count(reference.first_step()->first().pins, "layout") > 0) return false;
   const Finding& first = compared.findings[0];
   if (first.step > candidate.steps().front()) return false;  // a whole step has matched
   const bool has_outputs = std::ranges::count(compared.checked, Named(Stage::forward)) > 0;
@@ -43,7 +43,7 @@ bool may_be_misplaced(const Judgement& compared, const capture::Capture& referen
 }
 
 bool is_own(const char* pin, const capture::Capture& pinned) {
-  return std::ranges::count(pinned.step(pinned.steps().front())->first().own, pin) > 0;
+  return std::ranges::count(pinned.first_step()->first().own, pin) > 0;
 }
 
 bool has_other_batch(const Judgement& compared, const capture::Capture& pinned) {
@@ -85,7 +85,7 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
   if (compared.verdict == Verdict::pass) {
     // The reference has no say on a step that it did not take.
     if (!alone.findings.empty() && !reference.has(alone.findings[0].step)) return alone;
-    const Strings pins = reference.step(reference.steps().back())->first().pins;
+    const Strings pins = reference.last_step()->first().pins;
     compared.notes.push_back(fmt::format("the reference was given the job's {}", describe_pins(pins)));
     warn_of_common_fault(alone, "reference", compared);
     return compared;
@@ -108,7 +108,7 @@ Judgement with_pinned_reference(Judgement alone, Judgement compared, const captu
 }
 
 Judgement with_baseline(Judgement alone, Judgement compared, const capture::Capture& candidate) {
-  const Strings pins = candidate.step(candidate.steps().back())->first().pins;
+  const Strings pins = candidate.last_step()->first().pins;
   if (compared.verdict == Verdict::pass) {
     if (!pins.empty())
       compared.notes.push_back(fmt::format("the job was given the baseline's {}", describe_pins(pins)));

@@ -41,7 +41,7 @@ void StepsSeen::add(const Step& step, const Overrides& overrides) {
   std::erase_if(never_stepped_, [&](const std::string& name) {
     return !step.was_not_stepped(name) || overrides.ignores(key_of(Kind::grad, name));
   });
-  for (const std::string& key : step.first().recorded_by == capture::kLauncher ? step.contributed() : Strings{}) {
+  for (const std::string& key : step.is_launched() ? step.contributed() : Strings{}) {
     const auto is_nonzero = [](const capture::Contributed& each) {
       const capture::Sketch& sketch = *each.contribution->entry.sketch;
       return sketch.peak > 0 || sketch.nans + sketch.infinities > 0;
