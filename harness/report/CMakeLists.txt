@@ -1,6 +1,6 @@
 gradparity_library(report
-  SOURCES abbreviate.cpp html.cpp json.cpp junit.cpp markdown.cpp outputs.cpp privacy.cpp progress.cpp report.cpp
-          summary.cpp terminal.cpp
+  SOURCES abbreviate.cpp blocks.cpp html.cpp json.cpp junit.cpp markdown.cpp outputs.cpp privacy.cpp progress.cpp
+          report.cpp summary.cpp terminal.cpp
   LINK gradparity::diagnose)
 
 # The version and the page's template are compiled in, so that the program needs no file beside it.

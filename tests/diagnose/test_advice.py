@@ -17,6 +17,7 @@ COMMANDS = "check|watch|record|run|diff|inspect|bisect|selftest"
 SPEAKERS = {
     "harness/diagnose/causes.cpp": "",  # `explain` quotes the flags of frameworks
     "harness/diagnose/": "check watch diff inspect",
+    "harness/report/blocks.cpp": "check watch diff inspect run",
     "harness/report/summary.cpp": "check watch diff inspect run",
     "harness/report/terminal.cpp": "check watch diff inspect run bisect report",
     "harness/cli/check": "check",
