@@ -182,6 +182,12 @@ bool NoiseModel::may_be_residue(double size, Index elements, std::optional<doubl
   return are_few(terms) && size <= margin::kLastRoundingsWide * roundoff * neighbour;
 }
 
+double NoiseModel::left_by_cancelling(const Observation& seen, double magnitude) const {
+  if (declared_.same_bits || declared_.narrow()) return 0;
+  const double bound = assumed(declared_.compute).limit * magnitude * std::sqrt(static_cast<double>(seen.elements));
+  return seen.size < bound ? margin::kResidueShare * bound : 0;
+}
+
 double NoiseModel::conceivable_factor(double residual, double expected, std::optional<double> terms) const {
   if (has_few_terms(terms)) return std::max(residual, expected);
   // What an error has beyond the usual comes from a few ill-conditioned tokens, however many there are in all.

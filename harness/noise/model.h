@@ -145,6 +145,10 @@ class NoiseModel {
   // leave of it is a small whole number of roundings times one vector, so two runs differ by a clean factor, such as 0.
   bool may_be_residue(double size, Index elements, std::optional<double> terms) const;
 
+  // A bias before a normalisation cancels to zero, and keeps the rounding of terms that are as large as its weight's,
+  // whose elements have this `magnitude`. The median tensor may be far smaller than that. 0 if it has not cancelled.
+  double left_by_cancelling(const Observation& seen, double magnitude) const;
+
   // How far ill-conditioning or very few terms could take a factor, given the error that is left after the fit. This
   // passes nothing: it only keeps such a factor from being called a fault.
   double conceivable_factor(double residual, double expected, std::optional<double> terms) const;

@@ -85,24 +85,6 @@ bool runs_at_another_scale(const Evidence& found) {
   return std::abs(exponent - std::round(exponent)) > margin::kAnotherScale;
 }
 
-// A bias before a normalisation cancels to zero, and keeps the rounding of terms that are as large as its weight's.
-// The median tensor may be far smaller than that.
-void allow_for_cancelling(Comparisons& gradients, const noise::Rounding& rounding) {
-  if (rounding.same_bits || rounding.narrow()) return;
-  const auto owner = [](const Comparison& tensor) { return tensor.key.substr(0, tensor.key.rfind('.') + 1); };
-  const auto root = [](const Comparison& tensor) { return std::sqrt(static_cast<double>(tensor.observed.elements)); };
-  std::map<std::string, double> magnitudes;  // of each module's largest matrix
-  for (const Comparison& tensor : gradients) {
-    double& largest = magnitudes[owner(tensor)];
-    if (tensor.tensor->shape().size() > 1) largest = std::fmax(largest, tensor.observed.size / root(tensor));
-  }
-  for (Comparison& tensor : gradients) {
-    const double bound = NoiseModel::assumed(rounding.compute).limit * magnitudes[owner(tensor)] * root(tensor);
-    const bool cancels = tensor.tensor->shape().size() == 1 && tensor.observed.size < bound;
-    if (cancels) tensor.observed.summing += margin::kResidueShare * bound;
-  }
-}
-
 enum class SameBits : std::uint8_t { no, if_claimed, yes };
 
 // Each part reads only what was gathered before it.
@@ -128,7 +110,7 @@ Evidence gather_with(SameBits same_bits, RunSteps runs, const RunSteps& next, co
   found.noise = NoiseModel(rounding);
   found.balances = balances_of(reference, candidate, overrides);
   take_stated_noise(found.gradients, found);
-  allow_for_cancelling(found.gradients, rounding);
+  allow_for_cancelling(found.gradients, found.noise);
   found.state = compare_state(found);
   found.counters = sum_counters(found.state, found);
   const NoiseModel drifted(rounding, drift_of(found));

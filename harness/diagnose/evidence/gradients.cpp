@@ -63,6 +63,20 @@ void take_stated_noise(Comparisons& stage, const Evidence& so_far) {
   }
 }
 
+void allow_for_cancelling(Comparisons& gradients, const NoiseModel& model) {
+  const auto owner = [](const Comparison& tensor) { return tensor.key.substr(0, tensor.key.rfind('.') + 1); };
+  std::map<std::string, double> magnitudes;  // by module
+  for (const Comparison& tensor : gradients) {
+    if (tensor.tensor->shape().size() < 2) continue;
+    double& largest = magnitudes[owner(tensor)];
+    largest = std::fmax(largest, tensor.observed.size / std::sqrt(static_cast<double>(tensor.observed.elements)));
+  }
+  for (Comparison& tensor : gradients) {
+    if (tensor.tensor->shape().size() == 1)
+      tensor.observed.summing += model.left_by_cancelling(tensor.observed, magnitudes[owner(tensor)]);
+  }
+}
+
 bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding, Index step) {
   const NoiseModel model(rounding, 0, typical_of(gradients));
   std::vector<double> apart;

@@ -12,6 +12,9 @@ Comparisons measure_kind(Kind kind, const Evidence& so_far);
 // Adds what the reference has found out by itself to the observations of these gradients or activations.
 void take_stated_noise(Comparisons& stage, const Evidence& so_far);
 
+// Adds the rounding that a vector may have kept, if it is next to nothing beside its module's largest matrix.
+void allow_for_cancelling(Comparisons& gradients, const NoiseModel& model);
+
 // Whether the two runs share most of their distance from the truth, as when a model rounds an input that it is very
 // sensitive to. Such a distance says nothing of how far apart they may be.
 bool truth_is_far(const Comparisons& gradients, const noise::Rounding& rounding, Index step);
