@@ -65,10 +65,7 @@ void expect_baseline_apart(const CheckOptions& options) {
 
 int check(const CheckOptions& options, const Invocation& invocation) {
   const report::Targets targets(options.outputs);
-  for (const std::string& word : invocation.user_command) targets.spare(word, "a file of your command");
-  for (const std::string& name : kCaptures) targets.keep_out_of(Path(options.out) / name);
-  launch::Job job = options.job(invocation);
-  options.overrides();  // so that a mistake in them is refused before the job runs
+  launch::Job job = job_to_judge(options, options, invocation, targets, kCaptures);
   job.recording.own = pins_in(options.own);
   if (!options.map.empty()) {
     if (options.reference.empty() && options.baseline.empty())

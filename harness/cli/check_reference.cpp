@@ -8,14 +8,17 @@ namespace {
 
 using capture::Capture;
 
-// Whether the ranks' files fit together.
-bool has_one_layout(const Path& folder) {
-  try {
-    diagnose::judge(Capture::open(folder), std::vector<diagnose::Override>{});
-  } catch (const InputError&) {
-    return false;
-  }
-  return true;
+struct JudgedAlone {
+  Capture capture;
+  diagnose::Judgement judgement;
+};
+
+report::Run without_layout() {
+  return {.layout = "unknown",
+          .judgement = diagnose::Judgement::without_verdict(
+              {diagnose::Reason::unknown_axis_role,
+               "the ranks hold or get tensors of different shapes, and nothing says how they make up one model; name a "
+               "pipeline's axis with --role dp=pipeline, or record the loop with gradparity.record and placement="})};
 }
 
 class Check {
@@ -55,22 +58,13 @@ class Check {
     job_.capture_name = name_of("candidate");
     const launch::RecordedRun outcome = runs_.record(job_);
     const bool may_be_misread = outcome.has_unexplained_axis && !outcome.problem;
-    if (may_be_misread && !has_one_layout(outcome.capture)) {
-      if (infer_layout(outcome)) return attempt();
-      auto verdict = diagnose::Judgement::without_verdict(
-          {diagnose::Reason::unknown_axis_role,
-           "the ranks hold or get tensors of different shapes, and nothing says how they make up one model; name a "
-           "pipeline's axis with --role dp=pipeline, or record the loop with gradparity.record and placement="});
-      return {.layout = "unknown",
-              .judgement = std::move(verdict),
-              .captures = {{"candidate", runs_.kept_as(name_of("candidate"))}}};
-    }
-    const Capture candidate = Capture::open(outcome.capture);
-    report::Run result = run_of(candidate, diagnose::judge(candidate, overrides_));
-    if (may_be_misread && result.judgement.verdict != diagnose::Verdict::pass && infer_layout(outcome))
-      return attempt();
+    const auto alone = judge_alone(outcome.capture, may_be_misread);
+    const bool has_passed = alone && alone->judgement.verdict == diagnose::Verdict::pass;
+    if (may_be_misread && !has_passed && infer_layout(outcome)) return attempt();
+    report::Run result = alone ? run_of(alone->capture, alone->judgement) : without_layout();
     result.captures["candidate"] = runs_.kept_as(name_of("candidate"));
-    if (outcome.problem) return result;
+    if (!alone || outcome.problem) return result;
+    const Capture& candidate = alone->capture;
     if (!options_.no_reference && diagnose::decision::wants_reference(result.judgement)) {
       const Capture reference = Capture::open(record_reference(candidate, outcome, result.judgement));
       result.captures["reference"] = runs_.kept_as(name_of("reference"));
@@ -78,6 +72,20 @@ class Check {
     }
     result.judgement.notes.push_back(describe_choices(candidate));
     return result;
+  }
+
+  // Nothing if an axis may be misread, and the ranks' files do not fit together. No --ignore is allowed to hide that.
+  std::optional<JudgedAlone> judge_alone(const Path& folder, bool may_be_misread) const {
+    JudgedAlone alone;
+    try {
+      alone.capture = Capture::open(folder);
+      if (may_be_misread) alone.judgement = diagnose::judge(alone.capture);
+    } catch (const InputError&) {
+      if (may_be_misread) return std::nullopt;
+      throw;
+    }
+    if (!may_be_misread || !overrides_.empty()) alone.judgement = diagnose::judge(alone.capture, overrides_);
+    return alone;
   }
 
   // One process is started as far as its model, whose shapes may show that the job is cut by hand.

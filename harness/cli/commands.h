@@ -110,6 +110,12 @@ struct JudgingOptions {
 // --bound, --ignore, --git-bisect and the reports.
 void add_judging_flags(CLI::App& command, JudgingOptions& options, Invocation& invocation);
 
+// The job of a command that judges it, and keeps these `captures` in --out. Throws InputError for whatever would
+// otherwise be refused only once the job has run: a mistake in a bound, or a report in the place of an input or a
+// capture.
+launch::Job job_to_judge(const JobOptions& job, const JudgingOptions& judging, const Invocation& invocation,
+                         const report::Targets& targets, const Strings& captures);
+
 // The run that a capture holds, with its judgement.
 report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgement);
 

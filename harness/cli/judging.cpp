@@ -33,6 +33,15 @@ void add_judging_flags(CLI::App& command, JudgingOptions& options, Invocation& i
   add_output_flags(command, options.outputs);
 }
 
+launch::Job job_to_judge(const JobOptions& job, const JudgingOptions& judging, const Invocation& invocation,
+                         const report::Targets& targets, const Strings& captures) {
+  for (const std::string& word : invocation.user_command) targets.spare(word, "a file of your command");
+  for (const std::string& name : captures) targets.keep_out_of(Path(job.out) / name);
+  launch::Job checked = job.job(invocation);
+  judging.overrides();
+  return checked;
+}
+
 report::Run run_of(const capture::Capture& capture, diagnose::Judgement judgement) {
   const auto first = capture.first_step();
   if (first->first().unrecorded) return {.layout = "job", .judgement = std::move(judgement)};

@@ -12,6 +12,8 @@ using diagnose::Reason;
 using diagnose::Verdict;
 using Clock = std::chrono::steady_clock;
 
+constexpr const char* kKept = "candidate";  // the folder, in --out, of the sample that the report shows
+
 struct WatchOptions : JudgingOptions, JobOptions {
   std::optional<Index> every;
   bool stops = false;
@@ -105,7 +107,7 @@ class Observer {
       next_draft_ = {};
     }
     if (!judge_.shows_the_last()) return;
-    const Path kept = Path(options_.out) / "candidate";
+    const Path kept = Path(options_.out) / kKept;
     launch::keep_run(folder, "The job has printed its output itself.\n", kept);
     run_.captures = {{"candidate", kept}};
   }
@@ -141,15 +143,10 @@ int follow(launch::Runner& runner, const Strings& command, const WatchOptions& o
 }
 
 int watch(const WatchOptions& options, const Invocation& invocation) {
-  const report::Targets targets(options.outputs);
-  const Path kept = Path(options.out) / "candidate";
-  for (const std::string& word : invocation.user_command) targets.spare(word, "a file of your command");
-  targets.keep_out_of(kept);
-  const launch::Job job = options.job(invocation);
-  options.overrides();  // so that a mistake in them is refused before the job runs
+  const launch::Job job = job_to_judge(options, options, invocation, report::Targets(options.outputs), {kKept});
   launch::Runner runner(options.out, "--out", sharing_for(job.command));
   if (runner.follows()) return follow(runner, job.command, options);
-  launch::remove_kept_run(kept);
+  launch::remove_kept_run(Path(options.out) / kKept);
 
   launch::Spool spool(runner.work(), options.every, job.recording.roles);
   Observer observer(spool, options, invocation);
