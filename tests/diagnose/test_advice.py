@@ -16,6 +16,8 @@ COMMANDS = "check|watch|record|run|diff|inspect|bisect|selftest"
 # follow that command's name, as in `diff --truth`.
 SPEAKERS = {
     "harness/diagnose/causes.cpp": "",  # `explain` quotes the flags of frameworks
+    "harness/diagnose/rules/own/": "check watch diff inspect",  # `run` always has a reference
+    "harness/diagnose/rules/": "check watch diff inspect run",
     "harness/diagnose/": "check watch diff inspect",
     "harness/report/blocks.cpp": "check watch diff inspect run",
     "harness/report/summary.cpp": "check watch diff inspect run",

@@ -71,7 +71,7 @@ Answer unexplained(const Question& asked) {
       .notes = {fmt::format("furthest off is {} ({})", worst.key, describe(worst))},
       .help =
           "look at what changes these gradients between the backward pass and the optimizer; if that is "
-          "intended, --ignore them",
+          "intended, leave them out, as `check --ignore` does",
       .evidence = {{"error", worst.relative(worst.distance)}, {"bound", worst.relative(worst.allowed)}}};
   if (const std::vector<int> ranks = ranks_off_alone(worst, asked.balance()); !ranks.empty()) {
     finding.notes.push_back(fmt::format("it is off on {} alone, as where a device has gone bad", list_ranks(ranks)));
