@@ -233,10 +233,32 @@ std::vector<Flips> read_routing(const Value& list) {
   return all;
 }
 
+// Keeps steps and counts small enough to be converted, and to have an offset added. No real one comes near.
+template <class Whole>
+void clamp_to(Json& number) {
+  constexpr Whole kMost = std::numeric_limits<Whole>::max() / 2;
+  if (number.is_number() && !(std::abs(number.get<double>()) <= static_cast<double>(kMost)))
+    number = number.get<double>() < 0 ? -kMost : kMost;
+}
+
+template <class Whole>
+void clamp_in_each(Json& list, const char* name) {
+  for (Json& item : list) {
+    if (item.contains(name)) clamp_to<Whole>(item[name]);
+  }
+}
+
 // Writers are free to add fields of their own, so one that has a name of ours and another type is skipped.
 template <class T>
-std::optional<T> if_it_fits(const Json& json) {
+std::optional<T> if_it_fits(Json json) {
   if (json.is_null() || (std::is_same_v<T, Index> && !json.is_number_unsigned())) return std::nullopt;
+  if constexpr (std::is_same_v<T, Index>) {
+    clamp_to<Index>(json);
+  } else if constexpr (std::is_same_v<T, std::vector<Audit>>) {
+    clamp_in_each<Index>(json, "step");
+  } else if constexpr (std::is_same_v<T, std::vector<Microbatch>>) {
+    for (const char* name : {"data_rank", "microbatch"}) clamp_in_each<int>(json, name);
+  }
   try {
     return json.get<T>();
   } catch (const Json::exception&) {

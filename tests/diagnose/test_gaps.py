@@ -35,3 +35,17 @@ def test_a_gap_in_one_run_alone_is_a_gap(gapped):
 @pytest.mark.parametrize("declared", [None, 2, 3, 4])
 def test_a_gap_that_is_not_declared_is_a_lost_file(declared):
     diff(sampled(""), sampled("ddp=2").set(step=4, previous_step=declared)).refused("step2.rank0")
+
+
+@pytest.mark.parametrize("last_step", [2**63 - 1, 2**64 - 1])
+def test_the_largest_last_step_does_not_wrap_round_into_a_pass(last_step):
+    reference = simulate(steps=2).steps(1)
+    candidate = simulate("ddp=2", steps=2).steps(1)
+    for file in candidate.files:
+        file.header.update(step=0, last_step=last_step)
+    diff(reference, candidate, "--offset", 1).undecided("was asked to record up to step")
+
+
+def test_an_audit_of_a_step_past_all_bounds_is_still_a_finding():
+    audit = {"code": "rng", "text": "the ranks drew alike", "cause": "shared_randomness", "step": 1e300}
+    diff(simulate(), simulate("ddp=2").set(audits=[audit])).fails("shared_randomness", step=0)
