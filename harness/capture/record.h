@@ -145,7 +145,7 @@ struct Record {
   double loss_size = 0;                 // that the loss would have if none of its terms cancelled; 0 if not known
   std::vector<Change> changes;
   std::map<std::string, std::string> classes;  // by module
-  std::map<std::string, std::string> lines;    // the user's, by what they do: "bypass", "draw" or "norm"
+  std::map<std::string, std::string> lines;    // the user's, by what they do, such as "bypass" or "norm"
   std::vector<Audit> audits;
   bool inferred_layout = false;  // no framework and no user has said where its shards lie
 

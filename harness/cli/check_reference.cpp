@@ -52,7 +52,8 @@ class Check {
   }
 
  private:
-  // Record, record, judge. The verdict is that of `diff` on the two folders, or of `inspect` where there is one.
+  // Records the job, and then its reference. The verdict is that of `diff` on the two, or of `inspect` on the job
+  // alone.
   report::Run attempt() {
     job_.recording.saves_pins = !options_.no_reference;
     job_.capture_name = name_of("candidate");
@@ -133,7 +134,7 @@ class Check {
     return runs_.record(job).capture;
   }
 
-  // In the last attempt.
+  // Whether the last attempt has recorded one.
   bool has_reference() const {
     const launch::RecordedRun* found = runs_.find(name_of("reference"));
     return found != nullptr && !found->problem;

@@ -134,8 +134,10 @@ class VariedCommand {
       const Capture candidate = Capture::open(folder);
       run.precision = name_of(noise::compute_dtype(*candidate.first_step()));
       // Against itself, the baseline still shows what needs no reference, such as replicas that disagree.
-      if (is_reference) reference_ = candidate;
-      if (is_reference) baseline_ = folder;
+      if (is_reference) {
+        reference_ = candidate;
+        baseline_ = folder;
+      }
       run.judgement = diagnose::judge(*reference_, candidate, {.truth = truth_ ? &*truth_ : nullptr});
     } catch (const InputError& error) {
       if (baseline && !records_itself_) throw;

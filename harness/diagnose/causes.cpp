@@ -30,8 +30,7 @@ const std::vector<Explanation>& explanations() {
        "Save the reference's state_dict and load it in the sharded run, or let gradparity.replay copy the weights."},
       {Cause::data_mismatch,
        "The ranks' samples, taken together and in any order, are not the reference's; or ranks that should share "
-       "samples do "
-       "not; or the token counts differ.",
+       "samples do not; or the token counts differ.",
        "shard the batch by the data-parallel rank, so that all ranks together see the reference's samples once",
        "The loader has no DistributedSampler; the sampler gets the global rank where TP ranks must share samples; an "
        "IterableDataset is read whole by every rank.",
@@ -120,8 +119,7 @@ const std::vector<Explanation>& explanations() {
        "out."},
       {Cause::double_reduction,
        "Different shards of an axis hold the same values, the sum or mean of the reference's shards; or the recorded "
-       "collectives have "
-       "one gradient reduced twice over one axis in one microbatch.",
+       "collectives have one gradient reduced twice over one axis in one microbatch.",
        "remove the second all-reduce: the wrapper has already reduced these gradients",
        "A hand-written all_reduce loop stays in the script after DDP or FSDP is added; with use_orig_params it reaches "
        "the shards that it used to skip.",
@@ -162,8 +160,7 @@ const std::vector<Explanation>& explanations() {
        "Print the norm on every rank: all must be equal, and equal to the single-device run's."},
       {Cause::cast_mismatch,
        "A tensor, an input, the master weights or a reduction has a narrower dtype than intended; or values that "
-       "should be wide carry only a narrow "
-       "type's bits; or they lie on fp16's underflow grid of 2^-24.",
+       "should be wide carry only a narrow type's bits; or they lie on fp16's underflow grid of 2^-24.",
        "check the mixed-precision policy's reduce, buffer and output dtypes, and any cast of the whole model",
        "reduce_dtype is left out and so follows param_dtype; model.to(torch.bfloat16) rounds buffers such as rotary "
        "frequencies; autocast defaults to fp16 on CUDA.",

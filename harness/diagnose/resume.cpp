@@ -139,7 +139,7 @@ class Resume {
     }
   }
 
-  // On some rank, where the two runs have the same.
+  // The generators that the step draws from, and whose state differs on some rank. None if the meshes differ.
   Strings other_generators() const {
     std::set<std::string> names;
     for (int rank = 0; rank < before_->ranks() && before_->mesh() == after_->mesh(); ++rank) {
@@ -174,7 +174,7 @@ class Resume {
         Stage::data, at_);
   }
 
-  // Though all has come back; empty if they should not.
+  // Why the two runs' steps cannot be compared even if all the state has come back; empty if they can.
   std::string why_steps_differ() const {
     if (!was_taken(*before_))
       return "the first run took no step after its checkpoint, so the schedule, the position in the data, the "

@@ -34,7 +34,7 @@ class SampleJudge {
   std::optional<Power> power_;
   std::set<Stage> checked_;
   Strings warnings_;
-  Doubt first_doubt_, standing_doubt_;  // the latter until a sample passes, unless a gradient was out of balance
+  Doubt first_doubt_, standing_doubt_;  // a later sample that passes lifts the second, unless it is of missing data
   Index doubted_ = 0;
 };
 

@@ -195,7 +195,7 @@ void StepJudge::judge_unpaired(const RunSteps& steps) {
   note_once(notes);
 }
 
-// Later steps only show the same again.
+// Only the first notes are kept, since later steps repeat them.
 void StepJudge::note_once(const Strings& notes) {
   for (const std::string& note : has_noted_ ? Strings{} : notes) summary_.note(note);
   has_noted_ = has_noted_ || !notes.empty();

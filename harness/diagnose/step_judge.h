@@ -57,7 +57,8 @@ class StepJudge {
   Doubt unbalanced_;      // why a step that should have a balance has none
   bool all_zero_ = true;  // every gradient of both runs, so far
   bool stopped_ = false, has_noted_ = false, has_looked_ = false, truth_should_measure_ = false;
-  bool samples_updates_ = false;  // if they are sketched, as the two optimizers got different gradients
+  // Some step gave the two optimizers different gradients, so a sketch of its update is judged on samples alone.
+  bool samples_updates_ = false;
 };
 
 }  // namespace gradparity::diagnose

@@ -115,8 +115,7 @@ class Watch {
     if (now < asked_ + 0.1) return Progress::running;
     asked_ = now;
     statuses_ = read_statuses(folder_);
-    const std::vector<Json>& statuses = statuses_;
-    if (const Json* status = first_in(statuses, "recording")) {
+    if (const Json* status = first_in(statuses_, "recording")) {
       stage_ = fmt::format("{} step {} of {}", (*status)["waiting"] == true ? "runs" : "records",
                            dump((*status)["step"]), (*status)["mesh"].get<std::string>());
       if (furthest_ < (*status)["step"] && ((*status)["waiting"] == false || now > said_ + 1)) show(now);
@@ -124,8 +123,8 @@ class Watch {
     }
     if (now > said_ + 10) show(now);
     timed_out_ = now > job_.timeout;
-    if (is_done(statuses)) return Progress::finished;
-    const bool has_failed = first_in(statuses, "failed") != nullptr || first_in(statuses, "again") != nullptr;
+    if (is_done(statuses_)) return Progress::finished;
+    const bool has_failed = first_in(statuses_, "failed") != nullptr || first_in(statuses_, "again") != nullptr;
     return timed_out_ || has_failed ? Progress::given_up : Progress::running;
   }
 

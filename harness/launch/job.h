@@ -13,13 +13,13 @@ struct Recording {
   Index start = 0;
   std::optional<Index> steps;  // none: until the weights have moved
   bool sketch = false;
-  bool every_module = false;                 // and not the blocks alone
+  bool every_module = false;                 // outputs are recorded of all, not only the blocks
   bool shows_draws = false;                  // kernels that draw random numbers of their own give way to others
   std::map<std::string, std::string> roles;  // by the name of the axis
-  bool one_gpu = false;                      // all ranks take the same
+  bool one_gpu = false;                      // all ranks share the first GPU
   bool saves_pins = false;                   // a reference will follow
   Json layout;                               // the axes and the shards' places, where a reference has inferred them
-  bool other_command = false;                // than that of the run which it is compared with, perhaps
+  bool other_command = false;                // it may be compared with a run of another command
   Strings own;                               // the pins that are left out
   Json names;                                // as `read_name_map` gives them
   bool keeps_pins = false;                   // in its capture, which is to be a baseline
@@ -49,7 +49,7 @@ struct Job {
 struct RecordedRun {
   Path capture;                                // in the work folder, where a reference can read it
   std::optional<diagnose::NoVerdict> problem;  // why the capture holds only that; it may go into a report
-  std::string log;                             // the end of the job's output, which may not
+  std::string log;                             // the end of the job's output, which no report may hold
   std::string output;                          // the last lines of that which are worth showing
   std::string protection;
   std::string device;                 // the GPU of its first rank, as CUDA_VISIBLE_DEVICES names it

@@ -20,7 +20,7 @@ bool is_share_of_a_job(const Strings& command) {
   for (auto word = words.begin(); word != words.end() && !word->ends_with(".py"); ++word) {
     if (matches_any({"srun", "mpirun", "mpiexec"}, Path(*word).filename().string())) return false;
     const Strings parts = split(*word, '=');
-    if (!parts.empty() && matches_any({"--nnodes", "--num?machines"}, parts[0]))
+    if (matches_any({"--nnodes", "--num?machines"}, parts[0]))
       count = parts.size() > 1 ? parts[1] : word + 1 != words.end() ? word[1] : count;
   }
   return count != "1" && count != "1:1";

@@ -9,7 +9,7 @@ namespace {
 struct Kind {
   Strings names;    // of the program or its module
   Strings counts;   // flags that say how many processes, or which
-  Strings instead;  // of those; with none, each is set to 1
+  Strings instead;  // what replaces those; if empty, each is set to 1
 };
 
 // Flags after the script's name are the script's.

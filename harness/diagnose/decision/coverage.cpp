@@ -71,8 +71,7 @@ void cover_activations(const Step& candidate, const Activations& found, Stage st
     coverage.unchecked[stage] =
         found.unfit > 0
             ? "the ranks' parts do not make up the reference's shapes; pad both runs alike, or say how they are "
-              "sharded with "
-              "placement="
+              "sharded with placement="
             : why_unrecorded(candidate, fmt::format("the captures have no {}/ key in common; record with "
                                                     "activations=True, or in a scenario set capture.activations",
                                                     key_of(kind)));

@@ -28,8 +28,8 @@ std::string verb_of(const Collective& call) {
 
 // The rank to read: one at fault, or else one that holds the first tensor.
 const capture::Record& witness_of(const Finding& finding, const Step& step) {
-  if (finding.rank || !finding.ranks.empty())
-    return step.records()[finding.rank.value_or(finding.ranks.empty() ? 0 : finding.ranks[0])];
+  if (finding.rank) return step.records()[*finding.rank];
+  if (!finding.ranks.empty()) return step.records()[finding.ranks[0]];
   const bool held = !finding.tensors.empty() && !step.pieces(finding.tensors[0]).empty();
   return step.records()[held ? step.pieces(finding.tensors[0])[0].rank : 0];
 }
@@ -61,8 +61,11 @@ Found changed(const Finding& finding, const Step& step) {
   std::set<std::string> seen;
   for (const auto& [op, at, keys] : witness_of(finding, step).changes) {
     if (op == "clip" || std::ranges::count(keys, finding.tensors[0]) == 0 || !seen.insert(at).second) continue;
-    if (found) found->does += fmt::format(", and {} with {}", at, op);
-    if (!found) found = Line{at, "changes these gradients in place with " + op};
+    if (found) {
+      found->does += fmt::format(", and {} with {}", at, op);
+    } else {
+      found = Line{at, "changes these gradients in place with " + op};
+    }
   }
   const Collective* call = found ? nullptr : last_reduction(finding, step, true);
   if (call == nullptr) return found;

@@ -8,6 +8,9 @@
 namespace gradparity::diagnose::decision {
 namespace {
 
+// Among a reference's pins, this says only that its own weights have confirmed an inferred layout.
+constexpr const char* kConfirmsLayout = "layout";
+
 std::optional<std::string> first_caveat(const capture::Capture& reference) {
   for (Index number : reference.steps()) {
     const auto step = reference.step(number);
@@ -26,7 +29,7 @@ std::string describe_pins(const Strings& pins) {
                                                          {"routing", "choice of experts"}};
   Strings words;
   for (const std::string& pin : pins) {
-    if (pin != "layout") words.push_back(kWords.contains(pin) ? kWords.at(pin) : pin);
+    if (pin != kConfirmsLayout) words.push_back(kWords.contains(pin) ? kWords.at(pin) : pin);
   }
   return in_words(words, "and", words.size());
 }
@@ -34,7 +37,7 @@ std::string describe_pins(const Strings& pins) {
 // The weights confirm an inferred layout if they are the reference's own, and else a forward pass that matches does.
 bool may_be_misplaced(const Judgement& compared, const capture::Capture& reference, const capture::Capture& candidate) {
   if (compared.findings.empty() || !candidate.first_step()->first().inferred_layout) return false;
-  if (std::ranges::count(reference.first_step()->first().pins, "layout") > 0) return false;
+  if (std::ranges::count(reference.first_step()->first().pins, kConfirmsLayout) > 0) return false;
   const Finding& first = compared.findings[0];
   if (first.step > candidate.steps().front()) return false;  // a whole step has matched
   const bool has_outputs = std::ranges::count(compared.checked, Named(Stage::forward)) > 0;

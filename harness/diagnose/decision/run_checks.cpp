@@ -91,11 +91,11 @@ Doubt ended_early(const StepsSeen& reference, const StepsSeen& candidate) {
   const Index last = candidate.steps().back(), theirs = reference.steps().back();
   if (theirs < last) return reference.ended_early("reference", candidate);
   if (theirs == last || candidate.says_where_it_ends()) return std::nullopt;
-  return NoVerdict{Reason::ended_early,
-                   fmt::format("the candidate ends with step {}, before the reference does, and its header has no "
-                               "last_step to say that it was "
-                               "intended to; record the same steps in both, or remove the reference's later ones",
-                               last)};
+  return NoVerdict{
+      Reason::ended_early,
+      fmt::format("the candidate ends with step {}, before the reference does, and its header has no last_step to say "
+                  "that it was intended to; record the same steps in both, or remove the reference's later ones",
+                  last)};
 }
 
 void UnmatchedScalerSkips::add(const Step& reference, const std::shared_ptr<const Step>& candidate) {
@@ -142,10 +142,10 @@ Doubt UnseenClip::doubt() const {
   if (!met_ || largest_ > met_->second) return std::nullopt;
   return NoVerdict{
       Reason::read_after_clip,
-      fmt::format("in step {} both runs' gradients have a norm of {:g}, as if they were read after a clip, which hides "
-                  "any common "
-                  "factor; record them before it with before_clipping(), or log the clip's own grad_norm in both runs",
-                  met_->first, met_->second)};
+      fmt::format(
+          "in step {} both runs' gradients have a norm of {:g}, as if they were read after a clip, which hides any "
+          "common factor; record them before it with before_clipping(), or log the clip's own grad_norm in both runs",
+          met_->first, met_->second)};
 }
 
 }  // namespace gradparity::diagnose::decision

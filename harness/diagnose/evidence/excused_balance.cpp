@@ -48,7 +48,7 @@ Balance balance_beside_reference(const Evidence& so_far) {
   return balance;
 }
 
-// That optimizer may be meant to get the earlier step's gradients too, which no capture holds.
+// An optimizer that sat out the step before may be meant to get that step's gradients too, which no capture holds.
 Balance balance_alone(const Step& step, const Step* previous, const Overrides& overrides) {
   Balance balance = balance_of(step, overrides);
   std::erase_if(balance.checks, [&](const SumCheck& check) {

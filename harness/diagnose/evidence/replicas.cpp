@@ -42,8 +42,9 @@ Anomalies anomalies_in(const Step& step, const std::vector<Joined>& tensors, boo
     if (const AxisNames axes = disagreeing_axes(*one.tensor, step, allowed); !axes.empty())
       disagreeing[{stage, axes[0]}].push_back(one.key);
   }
-  if (!disagreeing.empty()) std::tie(found.stage, found.axis) = disagreeing.begin()->first;
-  if (!disagreeing.empty()) found.disagreeing = disagreeing.begin()->second;
+  if (disagreeing.empty()) return found;
+  std::tie(found.stage, found.axis) = disagreeing.begin()->first;
+  found.disagreeing = disagreeing.begin()->second;
   return found;
 }
 

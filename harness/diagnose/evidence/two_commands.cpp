@@ -21,7 +21,7 @@ bool has_same_kernels(const Step& reference, const Step& candidate) {
   return theirs.repeats && theirs.graph == own.graph && losses_by_rank(reference) == losses_by_rank(candidate);
 }
 
-// Rounding errors point every way, so no other kernel gives one.
+// Rounding errors point every way, so another kernel's do not add up to a clean factor.
 bool is_off_by_a_factor(const Comparison& tensor, const Evidence& evidence) {
   const double off = std::abs(tensor.direct.fit() - 1), distance = tensor.direct.distance();
   const double left = std::sqrt(std::max(0.0, distance * distance - off * off * tensor.direct.bb));

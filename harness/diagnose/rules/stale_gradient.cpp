@@ -33,7 +33,7 @@ Answer left_by_another_turn(const Evidence& evidence, const Selection& suspects,
 
 Answer stale_gradient(const Question& asked) {
   const Selection& suspects = asked.suspects;
-  const Step* previous = asked.evidence.history.previous.get();
+  const Step* previous = asked.previous();
   if (previous == nullptr || suspects.empty()) return std::nullopt;
   // What stays behind was usually clipped in place. A capture without clipped/ still gives the coefficient.
   const ClipAudit clips =

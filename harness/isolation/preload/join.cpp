@@ -1,6 +1,5 @@
-// srun has a daemon start its tasks, so they inherit the job's environment
-// but not its protection. Such a process starts again here, before its program has begun, under a supervisor of its
-// own.
+// srun has a daemon start its tasks, so they inherit the job's environment but not its protection. Such a process
+// starts again here, before its program has begun, under a supervisor of its own.
 
 #include <alloca.h>
 #include <climits>

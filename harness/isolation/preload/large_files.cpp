@@ -1,5 +1,5 @@
-// A large file that was opened for writing is read-only (see ../large_files.h). These tell the supervisor of a write to
-// one. They ask only after the kernel has refused, so ordinary calls cost nothing.
+// A large file that was opened for writing is read-only (see LargeFiles). These tell the supervisor of a write to one.
+// They ask only after the kernel has refused, so ordinary calls cost nothing.
 
 #include <cerrno>
 #include <csignal>

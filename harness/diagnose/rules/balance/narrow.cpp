@@ -7,7 +7,7 @@
 namespace gradparity::diagnose::rules::balance {
 namespace {
 
-// The account's allowance, if the whole sum were made in this type.
+// The check's allowance, if the whole sum were made in this type.
 double allowed_in(DType type, const SumCheck& check, const Balance& balance) {
   noise::SumObservation seen = check.seen;
   seen.cast = true;

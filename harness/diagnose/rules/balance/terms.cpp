@@ -17,7 +17,7 @@ Finding lost(Strings keys, const char* how, const std::set<int>& ranks, const St
   return finding;
 }
 
-// The multiple of it that stayed, which a clip or a sum over replicas makes other than 1.
+// The multiple of the previous step's gradient that stayed. A clip or a sum over replicas makes it other than 1.
 std::optional<double> share_kept(const SumCheck& check, const Step& previous) {
   if (check.elements() < margin::kLeastInDoubt) return std::nullopt;
   const TensorPtr old = whole_tensor(&previous, check.key, check.gradient->shape());

@@ -8,7 +8,7 @@
 namespace gradparity::diagnose::rules::cast {
 namespace {
 
-// Then this call carries something else, such as the gradients of features that a contrastive loss has gathered.
+// If so, the narrow call carries something else, such as the gradients of features that a contrastive loss gathered.
 bool wider_calls_carry_all(const Step& step, const capture::Record& record, const Collective& call) {
   Index left = 0;
   for (const std::string& key : step.keys(Kind::grad)) left += elements(step.shape(key));
