@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..errors import GradparityError
-from ..model.modules import wrappers
+from ..model.modules import class_name
 from ..model.sharded import ShardedModel
 from ..pins.batches import RestoreBatches
 from ..pins.companions import Companions, RestoreCompanions
@@ -52,9 +52,7 @@ class WatchCopies(Pin):
         for name, module in self._companions.found:
             with suppress(GradparityError):
                 parameters = ShardedModel(module, None, {}).parameters
-                self.names[name.partition(".")[0]] = (
-                    f"the {type(wrappers(module)[-1]).__name__} beside the trained model"
-                )
+                self.names[name.partition(".")[0]] = f"the {class_name(module)} beside the trained model"
                 yield name, values_of(parameters)
         if self._loose is None:
             others = [module for _, module in self._companions.found]
@@ -71,7 +69,7 @@ class AuditCopies(WatchCopies):
     def __init__(self, companions: RestoreCompanions, batches: RestoreBatches) -> None:
         super().__init__(companions, SavedInputs())
         companions.on_restored = self._start_anew
-        self._ranks = [saved for ranks in batches.ranks for saved in ranks]
+        self._ranks = batches.everyone
 
     def _start_anew(self, name: str, model: ShardedModel) -> None:
         """What a pin does to it is no change by the loop."""

@@ -15,7 +15,7 @@ _MOST_RANKS = 8  # that are held against each other
 class AuditDraws(Pin):
     def __init__(self, batches: RestoreBatches) -> None:
         super().__init__(batches.run)
-        self._ranks = [ranks[0] for ranks in batches.ranks]
+        self._ranks = batches.leaders
 
     def finish(self) -> None:
         weights = {parameter.value().layout.shape for parameter in self.run.session.parameters}
@@ -39,18 +39,12 @@ class AuditDraws(Pin):
 
 def _drawn_alike(a: SavedInputs, b: SavedInputs) -> Iterator[Draw]:
     """The draws of each step that have a rank's rows, and that both ranks made from one state."""
-    pairs: list[tuple[Draw, Draw | None]] = []
-    rows = set()
-    for step, forwards in a.forwards.items():
-        for own, other in zip(forwards, b.forwards.get(step, ()), strict=False):
-            pairs += zip(own.draws, other.draws, strict=False)
-            rows.add(own.rows)
+    rows = {forward.rows for forwards in a.forwards.values() for forward in forwards}
     counts = list(a.counts.values())
     recurring = {site for site in counts[-1] if counts[0].get(site) != counts[-1][site]} if counts else set()
-    pairs += [(draw, b.draws.get(key)) for key, draw in a.draws.items() if key[0] in recurring]
-    for draw, twin in pairs:
+    for draw, twin in a.draws_beside(b, recurring):
         has_rows = bool(draw.shape) and draw.shape[0] in rows and not draw.operator.startswith("randperm")
-        if has_rows and twin is not None and twin.shape == draw.shape and twin.state.equal(draw.state):
+        if has_rows and twin.shape == draw.shape and twin.state.equal(draw.state):
             yield draw
 
 

@@ -70,15 +70,11 @@ class AuditLaterData(Pin):
         has_same_samples, has_same_seed = (
             a is not None and a == b for a, b in zip(mine, json.loads(first), strict=True)
         )
-        a, b = (ranks[0] for ranks in batches.ranks[:2])
+        a, b = batches.leaders[:2]
         if has_same_samples and a.batches.get((source, 0)) != b.batches.get((source, 0)):
             text = "the data ranks read the same samples, and the baseline's did not"
             yield Audit("batches", text, "data_mismatch", self.run.start, next(iter(own[0]), ""))
-        pairs = [(draw, b.draws.get(key)) for key, draw in a.draws.items()]
-        for step, forwards in a.forwards.items():
-            for x, y in zip(forwards, b.forwards.get(step, ()), strict=False):
-                pairs += zip(x.draws, y.draws, strict=False)
-        apart = [draw for draw, twin in pairs if twin and _seed_of(draw.state) != _seed_of(twin.state)]
+        apart = [draw for draw, twin in a.draws_beside(b) if _seed_of(draw.state) != _seed_of(twin.state)]
         if has_same_seed and apart:
             noise = [draw for draw in apart if draw.operator.startswith("normal")]
             text = "the data ranks have one seed for their random numbers, and the baseline's each had their own"

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..pins.batches import RestoreBatches, is_distributed
+from ..model import peers
+from ..pins.batches import RestoreBatches
 from ..pins.loaders import LoaderFacts, Source, unpack
 from ..pins.pin import Pin
 from ..recording.audit import Audit
@@ -24,11 +25,9 @@ class AuditSamples(Pin):
 
     def finish(self) -> None:
         batches = self._batches
-        for own_source, own in batches.loaders.facts.items() if len(batches.ranks) > 1 and not is_distributed() else ():
+        for own_source, own in batches.loaders.facts.items() if len(batches.ranks) > 1 and peers.is_alone() else ():
             source = batches.job_source(own_source)
-            if batches.first_rank.feeds_the_steps(source) and all(
-                source in ranks[0].loaders for ranks in batches.ranks
-            ):
+            if batches.first_rank.feeds_the_steps(source) and all(source in each.loaders for each in batches.leaders):
                 self.run.audits += self._audits_of(source, own)
 
     def has_other_samples(self) -> bool:
@@ -37,9 +36,7 @@ class AuditSamples(Pin):
         for own_source, own in batches.loaders.facts.items():
             source = batches.job_source(own_source)
             if batches.first_rank.feeds_the_steps(source) and source in batches.first_rank.loaders:
-                packed = [
-                    each for ranks in batches.ranks for (key, _), each in ranks[0].batches.items() if key == source
-                ]
+                packed = [each for saved in batches.leaders for each in saved.batches_of(source)]
                 theirs = digests_of(packed, batches.first_rank.loaders[source])
                 if theirs and not set(digests_of(batches.own_samples.get(source, [])[:1], own)) <= set(theirs):
                     return True
@@ -47,10 +44,7 @@ class AuditSamples(Pin):
 
     def _audits_of(self, source: Source, own: LoaderFacts) -> Iterator[Audit]:
         theirs, at = self._batches.first_rank.loaders[source], next(iter(source[0]), "")
-        by_rank = [
-            digests_of([packed for (each, _), packed in ranks[0].batches.items() if each == source], theirs)
-            for ranks in self._batches.ranks
-        ]
+        by_rank = [digests_of(saved.batches_of(source), theirs) for saved in self._batches.leaders]
         skipped, passed = _skipped(digests_of(self._batches.own_samples.get(source, []), own), by_rank)
         if skipped >= max(_LEAST_SKIPPED, _LEAST_SHARE * passed):
             text = f"no rank reads {skipped} of one process's first {passed} samples, though all have gone past them"

@@ -51,6 +51,11 @@ class RankFile:
         return torch.frombuffer(data, dtype=DTYPES_BY_STORED_NAME[stored["dtype"]]).view(stored["shape"])
 
 
+def lacks_weights(header: dict[str, Any]) -> bool:
+    """Whether it has sketches in their place."""
+    return any("sketch" in entry and entry["key"].startswith("param/") for entry in header["tensors"])
+
+
 def read_steps(folder: Path) -> Iterator[list[RankFile]]:
     """Each step's files, by rank."""
     files = list_files(folder) if folder.is_dir() else {}
@@ -59,7 +64,7 @@ def read_steps(folder: Path) -> Iterator[list[RankFile]]:
     runs = set()
     for step in sorted({step for step, _ in files}):
         ranks = [RankFile.open(files[key]) for key in sorted(files) if key[0] == step]
-        if any("sketch" in entry and entry["key"].startswith("param/") for entry in ranks[0].header["tensors"]):
+        if lacks_weights(ranks[0].header):
             raise InputError(
                 f"{ranks[0].path} holds sketches, and a replay needs the weights themselves; "
                 "record without sketch=True, or judge it alone with `gradparity inspect`"

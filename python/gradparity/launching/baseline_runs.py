@@ -4,12 +4,12 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from ..audits.later_data import AuditLaterData
 from ..capture.files import read_header
+from ..capture.reader import lacks_weights
 from ..capture.writer import amend_header
 from ..model import peers
 from ..model.sharded import ShardedModel
@@ -79,7 +79,7 @@ class LaterRun(ReplayRun):
             self.pins += [RestoreBatchNorms(self.batches), *self.unless_own(batches=[AuditLaterData(self.batches)])]
             if not self.batches.first_rank.batches:  # otherwise they come with the batches, and its own seed is audited
                 self.batches.restore_first_generators()
-        if not any(map(_lacks_weights, self.theirs)):
+        if not any(map(lacks_weights, self.theirs)):
             self.header |= {} if "weights" in job.own else {"copied": ["param"]}
             self.pins += self.unless_own(
                 weights=[RestoreWeights(self, baseline, baseline, self.weights.compare), self.weights],
@@ -90,8 +90,4 @@ class LaterRun(ReplayRun):
         return self.paired_with(self.theirs, super().model_of(root), is_job=True)
 
     def wants_sketches(self, model: ShardedModel) -> bool:
-        return self.job.sketch or any(map(_lacks_weights, self.theirs))
-
-
-def _lacks_weights(header: dict[str, Any]) -> bool:
-    return any("sketch" in entry and entry["key"].startswith("param/") for entry in header["tensors"])
+        return self.job.sketch or any(map(lacks_weights, self.theirs))

@@ -6,8 +6,6 @@ import os
 import time
 from datetime import timedelta
 
-import torch.distributed as dist
-
 from ..model import peers
 from ..model.mesh import Mesh
 
@@ -30,7 +28,7 @@ def post_step(run: str, mesh: Mesh, index: int) -> None:
 
 
 def count_as_written(run: str, mesh: Mesh) -> None:
-    store, key = dist.distributed_c10d._get_default_store(), f"gradparity/{run}/written"
+    store, key = peers.store(), f"gradparity/{run}/written"
     if store.add(key, 1) == mesh.world_size:
         store.set(f"{key}/all", "")
 
@@ -42,7 +40,7 @@ def wait_for_all(run: str, mesh: Mesh, last_step: int) -> str | None:
     key = f"gradparity/{run}/written"
     # Another node's launcher may end the store once all have written, which is then no error.
     with contextlib.suppress(RuntimeError, ValueError):
-        store = dist.distributed_c10d._get_default_store()
+        store = peers.store()
         count_as_written(run, mesh)
         late = time.monotonic() + _PATIENCE
         while not store.check([f"{key}/all"]):

@@ -1,7 +1,6 @@
 """The recording of a reference: restores the job's pins, and chooses which steps take one joined batch."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
@@ -15,9 +14,10 @@ from ..audits.draws import AuditDraws
 from ..audits.samples import AuditSamples
 from ..audits.schedule import AuditSchedule
 from ..errors import InputError, brief
+from ..model import peers
 from ..model.sharded import ShardedModel
 from ..pins.batch_norm import RestoreBatchNorms
-from ..pins.batches import RestoreBatches, is_distributed
+from ..pins.batches import RestoreBatches
 from ..pins.companions import RestoreCompanions
 from ..pins.gradients import RestoreGradients
 from ..pins.optimizer import RestoreOptimizer
@@ -51,7 +51,7 @@ class ReferenceRun(ReplayRun):
         self._last, folder, plan = job.start + (job.steps or 1) - 1, job.pins, job.plan
         self.header |= {} if "weights" in job.own else {"copied": ["param"]}
         self._joins_because = ""
-        self._regroups = plan.regroups or is_distributed() or job.names is not None
+        self._regroups = plan.regroups or not peers.is_alone() or job.names is not None
         ranks, regrouping = by_data_rank(read_saved_inputs(folder)), self.regrouping if self._regroups else None
         in_turn = None if regrouping else lambda: self.take_per_pass(1)
         self.batches = batches = RestoreBatches(self, ranks, in_turn, regrouping, self.gives_samples)
@@ -153,14 +153,12 @@ class ReferenceRun(ReplayRun):
     def _choose_steps(self) -> None:
         batches, plan = self.batches, self.job.plan
         batches.per_pass, batches.is_settled = plan.per_pass or batches.per_pass, plan.per_pass is not None
-        obstacles: Iterator[str] = (
-            why for ranks in batches.ranks for saved in ranks for why in saved.obstacles.values()
-        )
         first = batches.first_rank.companions
-        apart = (
-            key for ranks in batches.ranks for key, own in ranks[0].companions.items() if first.get(key, own) != own
+        apart = (key for each in batches.leaders for key, own in each.companions.items() if first.get(key, own) != own)
+        obstacles = chain(
+            (why for saved in batches.everyone for why in saved.obstacles.values()),
+            (f"the ranks' copies of {name} differ in step {step}" for name, step in apart),
         )
-        obstacles = chain(obstacles, (f"the ranks' copies of {name} differ in step {step}" for name, step in apart))
         if self._regroups or {"batches", "rng"} & set(self.own):
             batches.joins_from = 0
         elif why := plan.joins_because or next(obstacles, ""):

@@ -121,6 +121,15 @@ class Naming(AdapterPart):
         return False
 
 
+def class_name(module: nn.Module) -> str:
+    """Of what its wrappers hold."""
+    return type(wrappers(module)[-1]).__name__
+
+
+def has_compiled_code(modules: list[Named]) -> bool:
+    return any(named.compiled for named in modules)
+
+
 def all_modules() -> list[nn.Module]:
     """Of this process, but for those that are still being made."""
     return [module for module in instances_of(nn.Module) if "_modules" in vars(module)]

@@ -3,23 +3,28 @@
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+
+def store() -> Store:
+    return dist.distributed_c10d._get_default_store()
 
 
 def post(run: str, topic: str, text: str) -> None:
     if dist.get_backend() != "mpi":  # which has no store
-        dist.distributed_c10d._get_default_store().set(f"gradparity/{run}/{topic}/{dist.get_rank()}", text)
+        store().set(f"gradparity/{run}/{topic}/{dist.get_rank()}", text)
 
 
 def read(run: str, topic: str, rank: int, seconds: float) -> str | None:
     """None if that rank has not posted in time."""
     if not _has_store():
         return None
-    store, key = dist.distributed_c10d._get_default_store(), f"gradparity/{run}/{topic}/{rank}"
+    key = f"gradparity/{run}/{topic}/{rank}"
     try:
-        store.wait([key], timedelta(seconds=seconds))
+        store().wait([key], timedelta(seconds=seconds))
     except RuntimeError:
         return None
-    return store.get(key).decode()
+    return store().get(key).decode()
 
 
 _alone: dict[str, int] = {}  # what a process with no store has announced
@@ -29,7 +34,7 @@ def settle(run: str, topic: str, text: str) -> str | None:
     """The first text that any rank has offered on the topic, which may be this one. None without a store."""
     if not _has_store():
         return None
-    return dist.distributed_c10d._get_default_store().compare_set(f"gradparity/{run}/{topic}", "", text).decode()
+    return store().compare_set(f"gradparity/{run}/{topic}", "", text).decode()
 
 
 def announce(run: str, topic: str, number: int) -> None:
@@ -42,9 +47,9 @@ def announced(run: str, topic: str) -> int | None:
     """It waits for nobody."""
     if not _has_store():
         return _alone.get(topic)
-    store, key = dist.distributed_c10d._get_default_store(), f"gradparity/{run}/{topic}"
+    key = f"gradparity/{run}/{topic}"
     try:
-        return int(store.get(key)) if store.check([key]) else None
+        return int(store().get(key)) if store().check([key]) else None
     except RuntimeError:  # another node's launcher has ended the store
         return None
 

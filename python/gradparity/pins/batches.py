@@ -99,15 +99,16 @@ class RestoreBatches(Pin):
         self._ask_in_turn, self.regrouping, self._gives_samples = ask_in_turn, regrouping, gives_samples
         self.ranks = ranks
         self._rows = 0  # of this step
-        self.first_rank = self.ranks[0][0]
+        self.leaders = [each[0] for each in ranks]  # the first of those that share each data rank's rows
+        self.everyone = [saved for each in ranks for saved in each]
+        self.first_rank = self.leaders[0]
         self.per_pass = len(self.ranks)
         self.is_settled = False  # an earlier run has shown that number
         self.joins_from: float = 0
         self.loaders = Loaders(self._on_batch, is_reference=True)
         self.own_samples: dict[Source, list[bytes | None]] = {}  # that its loaders gave, by the job's source
-        self.replayed: list[Forward] | None = (
-            None  # the job's pass that the next one repeats, on the ranks that made it
-        )
+        # The job's pass that the next one repeats, on the ranks that made it.
+        self.replayed: list[Forward] | None = None
         self.is_repeating = False  # a pass that has been recorded already
         self.matches: list[Match] | None = None  # of the last forward pass
         self.joined = False  # the ranks' samples have been put together in some batch
@@ -115,14 +116,14 @@ class RestoreBatches(Pin):
         self._unused: list[Origin] = []
         self._forwards = 0  # of this step
         self._sources: dict[Source, Source] = {}  # the job's, by this run's
-        self._sources_by_rank = [{source for source, _ in saved[0].batches} for saved in self.ranks]
+        self._sources_by_rank = [{source for source, _ in saved.batches} for saved in self.leaders]
         self.own_seed: int | None = None  # of PyTorch's generator, as the first batch was read
 
     def restore_first_generators(self) -> None:
         """For a loop that draws its data from them."""
         if self._gives_samples and "rng" not in self.run.own:
             index = self.regrouping.place[0] % len(self.ranks) if self.regrouping else 0
-            self.ranks[index][0].generators[None].restore()
+            self.leaders[index].generators[None].restore()
 
     @property
     def is_joining(self) -> bool:
@@ -131,14 +132,14 @@ class RestoreBatches(Pin):
     @property
     def job_caveats(self) -> dict[str, str]:
         """What the job knows to be different in a joined batch."""
-        return {why: pin for ranks in self.ranks for saved in ranks for why, pin in saved.caveats.items()}
+        return {why: pin for saved in self.everyone for why, pin in saved.caveats.items()}
 
     def saved(self, of: Callable[[SavedInputs], dict[Any, _V]], key: Hashable, number: int) -> list[_V] | None:
         """What the data ranks had in the place of this run's item with that number."""
         first = number * self.per_pass
         count = self.per_pass if number >= self._first_joined(key) else 1
         places = [divmod(place, len(self.ranks)) for place in range(first, first + count)]
-        found = [of(self.ranks[rank][0]).get((key, own)) for own, rank in places]
+        found = [of(self.leaders[rank]).get((key, own)) for own, rank in places]
         return None if any(each is None for each in found) else [each for each in found if each is not None]
 
     def begin_step(self) -> None:
@@ -265,7 +266,7 @@ class RestoreBatches(Pin):
 
     def _dealt(self, source: Source, number: int, own: bytes | None) -> _Batch:
         assert self.regrouping is not None
-        ranks, stretch = [each[0] for each in self.ranks], self.regrouping.stretch
+        ranks, stretch = self.leaders, self.regrouping.stretch
 
         def batch_of(saved: SavedInputs, number: int) -> tuple[bytes, Generators | None] | None:
             packed = saved.batches.get((source, number))
@@ -296,7 +297,3 @@ class CapturedBatch(Pin):
 
 def _without_rows(call: Call) -> dict[str, Tensor]:
     return {name: values for name, values in call.inputs.items() if name not in rowed_names(call.inputs)}
-
-
-def is_distributed() -> bool:
-    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1

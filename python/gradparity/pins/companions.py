@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import GradparityError
-from ..model.modules import all_modules, batch_norms, walk, wrappers
+from ..model.modules import all_modules, batch_norms, class_name, walk, wrappers
 from ..model.sharded import ShardedModel
 from ..recording.hooks import module_hook
 from .pin import FolderPin, PinnedRun
@@ -69,7 +69,7 @@ class SaveCompanions(Companions):
         saved.publish()
         if all(parameter.value().layout.is_whole for parameter in model.parameters):
             apart = tuple(f"buffer/{name}." for name in batch_norms(model.modules))
-            name = type(wrappers(model.root)[-1]).__name__
+            name = class_name(model.root)
             self._inputs.companions[name, step] = self._inputs.companions.get((name, step), b"") + unchanged.digest(
                 apart
             )

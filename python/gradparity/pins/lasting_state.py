@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, LRScheduler
 
 from ..errors import GradparityError
-from ..model.modules import instances_of, wrappers
+from ..model.modules import class_name, instances_of
 from ..model.optimizers import plain_setting
 from ..model.sharded import ShardedModel
 from ..recording.calls import Invocation
@@ -71,7 +71,7 @@ class RecordLastingState(Pin):
         if self._beside is None:
             self._beside, modules = {}, [module for _, module in find_companions(step.modules[0].module)]
             for module in modules:
-                kind = type(wrappers(module)[-1]).__name__
+                kind = class_name(module)
                 with suppress(GradparityError):
                     self._beside[f"{kind}{sum(name.startswith(kind) for name in self._beside) or ''}"] = ShardedModel(
                         module, None, {}

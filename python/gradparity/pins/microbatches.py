@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ..model.modules import Named, wrappers
+from ..model.modules import Named, has_compiled_code, wrappers
 from ..model.tensors import is_distributed
 from ..recording.calls import Invocation
 from ..recording.found_loss import Root
@@ -56,7 +56,7 @@ def are_same(own: Tensor, theirs: Tensor | None) -> bool:
 
 def kinds_of(modules: list[Named]) -> list[str]:
     """The classes that take part in a pass. Where two runs have the same, autograd adds in the same order."""
-    is_compiled = any(named.compiled for named in modules)  # DDP then cuts the graph at its buckets
+    is_compiled = has_compiled_code(modules)  # DDP then cuts the graph at its buckets
 
     def only_passes_on(module: nn.Module) -> bool:
         if isinstance(module, DistributedDataParallel):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..model.tensors import local_of
+from ..recording.graph import nodes_behind
 
 _SAMPLES = 4096
 
@@ -100,14 +101,5 @@ def with_boundary(output: Any, on_gradients: Callable[[Gradients], Gradients]) -
 
 def reaches_weights_directly(loss: Tensor) -> bool:
     """Whether some gradient of the loss does not pass through a boundary."""
-    pending: list[Any] = [loss.grad_fn]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen or getattr(node, "_forward_cls", None) is _Boundary:
-            continue
-        if hasattr(node, "variable"):
-            return True
-        seen.add(node)
-        pending += [following for following, _ in node.next_functions]
-    return False
+    nodes = nodes_behind([loss], lambda node: getattr(node, "_forward_cls", None) is _Boundary)
+    return any(hasattr(node, "variable") for node in nodes)

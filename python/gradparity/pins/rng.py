@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..recording.calls import Call, Plan
+from ..recording.graph import is_in_backward
 from ..recording.lines import shown_site
 from ..recording.replay_support import ReplaySupport
 from ..recording.step import Step
@@ -68,7 +69,7 @@ class SaveRng(Pin):
         return generator_state(self.run.session.parameters[0].tensor.device)
 
     def _on_draw(self, draw: Draw, _: torch.device) -> None:
-        if _is_recomputing():
+        if is_in_backward():  # a checkpoint repeats an earlier draw
             return
         if self._state is not None:
             if not draw.state.equal(self._state):
@@ -112,7 +113,7 @@ class RestoreRng(Pin):
             self._drawn = (self._drawn or 0) + 1
             self.run.restored("rng")
             return None
-        if _is_recomputing() or self._batches.is_repeating:
+        if is_in_backward() or self._batches.is_repeating:
             repeat = self._repeats.get(key, lambda: None)
         elif self._drawn is not None:
             guesses = self._batches.joins_from == 0  # since there is no other step to go by
@@ -137,7 +138,7 @@ class RestoreRng(Pin):
 
     def _is_as_in_the_job(self, own: Draw) -> bool:
         forwards = self._batches.replayed or []
-        if self._drawn is None or _is_recomputing() or len(forwards) != 1 or self._drawn >= len(forwards[0].draws):
+        if self._drawn is None or is_in_backward() or len(forwards) != 1 or self._drawn >= len(forwards[0].draws):
             return False
         return forwards[0].draws[self._drawn].state.equal(own.state)
 
@@ -165,7 +166,7 @@ class RestoreRng(Pin):
 
     def _dealt(self, own: Draw, device: torch.device, site: Site, number: int) -> Callable[[], Tensor | None]:
         assert self._batches.regrouping is not None
-        ranks = [each[0] for each in self._batches.ranks]
+        ranks = self._batches.leaders
 
         def draw_of(saved: SavedInputs, number: int) -> Draw | None:
             draw = saved.draws.get((site, number))
@@ -183,11 +184,6 @@ class RestoreRng(Pin):
             return partial(draws[0].again, device)
         dealt = self._batches.regrouping.deal(ranks, draw_of, site, number, width)
         return partial(stitching.by_shares, own, device, dealt or [])
-
-
-def _is_recomputing() -> bool:
-    """A checkpoint then repeats an earlier draw."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def _others_in(generators: Generators) -> bytes:

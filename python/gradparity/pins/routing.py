@@ -46,6 +46,6 @@ class RestoreRouting(Pin):
     def end_forward(self, step: Step) -> None:
         if step.routers.header():
             self.run.restored("routing")
-        if step.routers.unpinned and step.precision.header({}).get("compute") in ("bf16", "fp16"):
+        if step.routers.unpinned and step.precision.is_narrow():
             why = f"the choice of experts after {min(step.routers.unpinned)} has no counterpart in the job"
             self.run.caveat("routing", why)

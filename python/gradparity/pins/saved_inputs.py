@@ -1,6 +1,7 @@
 """What one rank of the candidate leaves for the reference, beside its weights."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -66,9 +67,7 @@ class SavedInputs:
     obstacles: dict[int, str] = field(default_factory=dict)  # why they cannot be computed one by one, by step
     model_reads_other_rows: bool = False  # or may
     is_cut: bool = False  # a tensor axis cuts the model, or the ranks hold different experts
-    companions: dict[tuple[str, int], bytes] = field(
-        default_factory=dict
-    )  # a digest of each whole one, by name and step
+    companions: dict[tuple[str, int], bytes] = field(default_factory=dict)  # digests of whole ones, by name and step
     kinds: list[str] = field(default_factory=list)  # of the modules
     graph: str = ""  # a digest of the model's operators, where the two runs may be of different commands
     spare_step: int | None = None  # one that was recorded only to be compared as one joined batch
@@ -82,6 +81,18 @@ class SavedInputs:
         """And not an evaluation before them."""
         counts = [each.get(source, 0) for each in self.counts.values()]
         return len(counts) == 1 or len(set(counts)) > 1
+
+    def batches_of(self, source: Source) -> list[bytes | None]:
+        return [packed for (own, _), packed in self.batches.items() if own == source]
+
+    def draws_beside(self, other: "SavedInputs", sites: Container[Site] | None = None) -> list[tuple[Draw, Draw]]:
+        """Each with the other rank's in its place: those in the forward passes, then those at `sites`, or at any."""
+        pairs: list[tuple[Draw, Draw]] = []
+        for step, forwards in self.forwards.items():
+            for own, theirs in zip(forwards, other.forwards.get(step, ()), strict=False):
+                pairs += zip(own.draws, theirs.draws, strict=False)
+        keys = (key for key in self.draws if key in other.draws and (sites is None or key[0] in sites))
+        return pairs + [(self.draws[key], other.draws[key]) for key in keys]
 
     def write(self, folder: Path) -> None:
         torch.save(self, folder / f"{self.rank}.inputs")

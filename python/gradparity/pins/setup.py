@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..model.modules import has_compiled_code
 from ..model.optimizers import describe_optimizer
 from ..patching import Patches
 from ..recording.calls import Invocation
+from ..recording.graph import nodes_behind
 from ..recording.lines import LIBRARIES
 from ..recording.session import Session
 from ..recording.step import Step
@@ -72,7 +74,7 @@ class DescribeSetup(Pin):
         precision = step.precision.header(step.options.precision)
         setup = {f"the {name} dtype": precision[name] for name in ("compute", "reduce", "master") if name in precision}
         setup |= {name: "on" for name in ("tf32", "float8") if precision.get(name)}
-        setup |= {"compilation": "on"} if any(named.compiled for named in step.modules) else {}
+        setup |= {"compilation": "on"} if has_compiled_code(step.modules) else {}
         setup |= {
             "the layout": step.mesh.describe(),
             "the number of microbatches": str(self.microbatches or step.batch.forwards),
@@ -119,11 +121,5 @@ def _device_of(session: Session) -> str:
 
 def _operators_of(outputs: list[Tensor]) -> Counter[str]:
     """As autograd names them, without the word Backward."""
-    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    names = (re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]) for node in seen)
+    names = (re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]) for node in nodes_behind(outputs))
     return Counter(name for name in names if name not in _PASSING_ON)

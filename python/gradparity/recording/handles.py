@@ -16,6 +16,7 @@ from ..model.tensors import byte_range
 from ..patching import Patches
 from .audit import Audit
 from .lines import user_line
+from .trace import MOST_SCALARS
 
 # The methods of a process group, whose first argument receives the result.
 _METHODS = (
@@ -23,7 +24,6 @@ _METHODS = (
     *("broadcast", "allgather", "_allgather_base", "all_gather_single", "barrier"),
 )
 _WAITS = ("wait", "get_future", "synchronize", "block_current_stream")
-_MOST_FOR_LOGS = 16  # elements; a sum of no more is of losses or counts
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Handles:
     def audits(self) -> Iterator[Audit]:
         """At the step's end. A handle that is still held may yet be waited for."""
         for pending in [each for each in self._pending if each.handle() is None and "reduce" in each.method]:
-            is_large = sum(result.numel() for result in pending.results) > _MOST_FOR_LOGS
+            is_large = sum(result.numel() for result in pending.results) > MOST_SCALARS
             self._add(pending, "the handle of an asynchronous reduction is dropped, so nothing waits for it", is_large)
         return iter(self._found.values())
 

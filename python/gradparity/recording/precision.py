@@ -77,6 +77,13 @@ class Precision:
             del header["tf32"]  # it changes nothing there, and would only widen the bounds
         return header
 
+    def compute(self) -> str | None:
+        """The dtype in which most of the model computes."""
+        return self.header({}).get("compute")
+
+    def is_narrow(self) -> bool:
+        return self.compute() in ("bf16", "fp16")
+
     def weights_in_use(self) -> str | None:
         """The dtype in which the forward pass gets most weights."""
         policies = self._policies()

@@ -44,7 +44,7 @@ _OPERATORS = {
 }
 # With the argument that names the other end, by its index in the group.
 _TRANSFERS = {"send": ("send", "dst"), "recv_": ("receive", "src"), "recv_any_source_": ("receive", None)}
-_MOST_SCALARS = 16
+MOST_SCALARS = 16  # elements; a sum of no more is of losses or counts
 _REDUCTIONS = {"SUM": "sum", "PREMUL_SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min"}
 
 
@@ -70,7 +70,7 @@ def _observers(on_call: _OnCall) -> dict[str, Observer]:
             call["elements"] = sum(tensor.numel() for tensor in tensors)
         # A thread that saves or loads in the background keeps no pace with the steps, so each rank may see its call
         # in another one. But a large reduction may be of gradients, and a transfer's other end may be in a loop.
-        counts = op in ("send", "receive") or (_reduces(call) and call.get("elements", 0) > _MOST_SCALARS)
+        counts = op in ("send", "receive") or (_reduces(call) and call.get("elements", 0) > MOST_SCALARS)
         if not counts and _is_in_the_background(loop):
             return
         if other_end is not None:
@@ -137,7 +137,7 @@ class CollectiveTrace:
     def has_shared_in_update(self) -> bool:
         """Whether the optimizer has exchanged more than a few numbers over a data axis."""
         calls = self._over_data(self.calls[self._before_update :])
-        return bool(self._scattered) or any(call.get("elements", 0) > _MOST_SCALARS for call in calls)
+        return bool(self._scattered) or any(call.get("elements", 0) > MOST_SCALARS for call in calls)
 
     def axes_reduced_late(self, parameters: list[Parameter]) -> list[str]:
         """Those over which an optimizer has just reduced as much as these gradients, where nothing had before."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.modules import has_compiled_code
 from ..pins.microbatches import are_same, checksum_of
 from ..pins.pin import Pin, PinnedRun
 from ..recording.calls import Invocation
@@ -46,7 +47,7 @@ class LastPasses(Pin):
     def measure(self) -> dict[str, Any]:
         """Fields for the header. All ranks call it together, since the passes have the job's collectives."""
         step, own = self._step, self._last
-        if step is None or own is None or any(named.compiled for named in step.modules) or step.routers.choices:
+        if step is None or own is None or has_compiled_code(step.modules) or step.routers.choices:
             return {}
         first, second = (_gradients_of(step, own) for _ in range(2))
         with disturbed(step.modules, wide=True):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..model.modules import Named
+from ..model.modules import Named, has_compiled_code
 from ..recording.step import Step
 from .passes import NotRepeatableError
 from .repeater import Buckets, Repeat, Repeater
@@ -45,16 +45,12 @@ class Noise:
         return {f"grad/{name}": float(share) for name, share in shares.items() if share.isfinite() and self._is_known}
 
 
-def is_narrow(step: Step) -> bool:
-    return step.precision.header({}).get("compute") in ("bf16", "fp16")
-
-
 def can_be_disturbed(step: Step) -> bool:
     """In 16 bits, since the bounds of a wider type are sharp as they are.
 
     No hook runs in compiled code, and a router would choose other experts, which says nothing of rounding.
     """
-    return is_narrow(step) and not any(named.compiled for named in step.modules) and not step.routers.header()
+    return step.precision.is_narrow() and not has_compiled_code(step.modules) and not step.routers.header()
 
 
 @contextmanager

@@ -197,7 +197,7 @@ class StepReplay:
         outcome.size = outcome.size or weighing.size
         outcome.same_bits &= _are_all(found, found[0])
         # A power of two changes no rounding, unless values underflow.
-        is_free = _is_power_of_two(weights[0]) and step.precision.header({}).get("compute") != "fp16"
+        is_free = _is_power_of_two(weights[0]) and step.precision.compute() != "fp16"
         if not self._roots and not is_free and _holds_its_gradients(step):
             self._late = weights[0]
             self._multiply_gradients(step, 1 / self._late)  # those that an earlier step has left

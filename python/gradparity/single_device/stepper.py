@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..errors import brief
+from ..model.modules import has_compiled_code
 from ..patching import Patches
 from ..pins.batches import RestoreBatches
 from ..pins.microbatches import are_same, checksum_of
@@ -18,11 +19,12 @@ from ..pins.pin import Pin
 from ..pins.setup import DescribeSetup
 from ..recording.calls import Invocation
 from ..recording.events import Events
+from ..recording.graph import is_in_backward
 from ..recording.losses import root_tensor
 from ..recording.operators import Watch
 from ..recording.step import Step
 from .groups import pieces_of
-from .noise import Noise, is_narrow
+from .noise import Noise
 from .own_microbatch import OwnMicrobatch
 from .passes import NotRepeatableError
 from .repeater import Repeater
@@ -98,7 +100,7 @@ class Stepper(Pin):
             self._batches.replayed = leader.forwards(len(self._own.forwards) - 1)
         if replay is None and self.outcomes and self._quantising is None:
             observers = dict.fromkeys(("copy_", "round", "round_"), self._note_quantising)
-            is_eager = not any(named.compiled for named in self.run.session.modules)
+            is_eager = not has_compiled_code(self.run.session.modules)
             self._quantising = Watch("aten", observers, in_this_thread=is_eager)
 
     def after_model(self, invocation: Invocation) -> None:
@@ -106,7 +108,7 @@ class Stepper(Pin):
             self._quantising.close()
             self._quantising = None
         step = self.run.session.step
-        if self._replay is None and step and not is_narrow(step):
+        if self._replay is None and step and not step.precision.is_narrow():
             self._own = None  # there is nothing to measure
         if self._replay and not self._is_busy:
             self._replay.loop_changes.loop_goes_on()
@@ -158,7 +160,7 @@ class Stepper(Pin):
 
     def _backward(self, backward: Callable[..., None], tensors: Any, weights: Any = None, *a: Any, **k: Any) -> None:
         step, replay, own = self.run.session.step, self._replay, self._own
-        if self._is_busy or step is None or self.run.session.is_updated or torch._C._current_graph_task_id() != -1:
+        if self._is_busy or step is None or self.run.session.is_updated or is_in_backward():
             return backward(tensors, weights, *a, **k)
         self._backwards += 1
         weights = k.pop("grad_tensors", weights)
