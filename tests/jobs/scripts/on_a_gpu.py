@@ -1,5 +1,6 @@
 """What a job meets on a GPU, with a CPU's tensors: on_a_gpu.py WHAT."""
 
+import _thread
 import json
 import os
 import sys
@@ -35,10 +36,11 @@ def pin_memory():
 
 def in_a_device_thread(_):
     """Autograd runs a framework's hooks there, so the user has no line on the stack."""
-    framework = {"dist": dist, "torch": torch}
-    exec(compile("def reduce(): dist.all_reduce(torch.ones(7))", "/site-packages/engine.py", "exec"), framework)
-    (thread := threading.Thread(target=framework["reduce"])).start()
-    thread.join()
+    framework = {"dist": dist, "torch": torch, "done": threading.Event()}
+    source = "def reduce(): dist.all_reduce(torch.ones(7)); done.set()"
+    exec(compile(source, "/site-packages/engine.py", "exec"), framework)
+    _thread.start_new_thread(framework["reduce"], ())  # which `threading` knows nothing of, as of autograd's own
+    framework["done"].wait()
 
 
 if WHAT == "device_thread":
