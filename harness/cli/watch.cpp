@@ -43,7 +43,7 @@ class Observer {
   // `ending` withholds a pass, if the job has not ended well.
   report::Run result(const diagnose::Doubt& ending) const {
     report::Run run = run_;
-    diagnose::Judgement& judgement = run.judgement = judge_.judgement();
+    diagnose::Judgement& judgement = run.judgement = judge_.judgement(spool_.steps_taken());
     if (const Index count = spool_.partial_steps(); count > 0)
       judgement.notes.push_back(counted(count, "further step") +
                                 " could not be judged, as only some ranks had sampled");

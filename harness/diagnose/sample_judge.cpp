@@ -62,6 +62,8 @@ std::vector<Finding> SampleJudge::add(const capture::Capture& sample) {
                                          std::ranges::count(findings_, finding.cause, &Finding::cause) == 0);
     if (is_news) fresh.push_back(finding);
   }
+  // Replicas that had parted before the sample say less than the fault that is still parting them.
+  std::ranges::stable_partition(fresh, [](const Finding& finding) { return finding.cause != Cause::unexplained; });
   findings_.insert(findings_.end(), fresh.begin(), fresh.end());
   shows_the_last_ = !had_failed && (judged.verdict != Verdict::inconclusive || !power_);
   if (shows_the_last_) shown_ = std::move(judged);
@@ -94,7 +96,7 @@ void SampleJudge::remember(const Judgement& judged, const std::vector<Index>& st
   }
 }
 
-Judgement SampleJudge::judgement() const {
+Judgement SampleJudge::judgement(Index taken) const {
   Judgement all = shown_;
   all.samples = samples_;
   all.findings = findings_;
@@ -102,9 +104,10 @@ Judgement SampleJudge::judgement() const {
   if (count_ > 0) {
     Index steps = 0;
     for (const Sample& sample : samples_) steps += sample.steps;
-    all.notes.insert(all.notes.begin(),
-                     fmt::format("{} sampled, up to step {}; the others are unchecked",
-                                 rules::with_verb(steps, "step", "was", "were"), samples_.back().last_step));
+    const Index last = samples_.back().last_step;
+    all.notes.insert(all.notes.begin(), fmt::format("{} sampled, up to step {}{}; the others are unchecked",
+                                                    rules::with_verb(steps, "step", "was", "were"), last,
+                                                    taken > last ? fmt::format(" of {}", taken) : ""));
   }
   if (!findings_.empty()) return all;
   const Doubt nothing = NoVerdict{Reason::nothing_compared, "no step was sampled"};

@@ -19,7 +19,7 @@ class SampleJudge {
   bool shows_the_last() const { return shows_the_last_; }
 
   // Of all samples so far.
-  Judgement judgement() const;
+  Judgement judgement(Index taken = 0) const;  // `taken` counts all of the job's steps, if that is known
 
  private:
   void remember(const Judgement& judged, const std::vector<Index>& steps);

@@ -1,5 +1,7 @@
 #include "harness/launch/spool.h"
 
+#include <fstream>
+
 #include "harness/capture/capture.h"
 #include "harness/core/json.h"
 #include "harness/isolation/protection.h"
@@ -61,6 +63,12 @@ std::optional<Path> Spool::next_sample(bool job_has_ended) {
     return sample;
   }
   return std::nullopt;
+}
+
+Index Spool::steps_taken() const {
+  Index steps = 0;
+  std::ifstream(folder_ / "taken") >> steps;
+  return steps;
 }
 
 std::string Spool::failure() const {

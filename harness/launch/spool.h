@@ -25,6 +25,9 @@ class Spool {
   // How many steps only some ranks have sampled. Their files are dropped.
   Index partial_steps() const { return partial_steps_; }
 
+  // How many steps the job took in all; 0 until one of its processes has ended and said so.
+  Index steps_taken() const;
+
   // Why some process could not sample all that was due; empty if none says so.
   std::string failure() const;
 

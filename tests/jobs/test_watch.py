@@ -39,6 +39,7 @@ def test_a_correct_job_passes_and_keeps_its_bits(tmp_path, what):
         assert file.read_bytes() == (tmp_path / file.name).read_bytes(), file.name
     assert sampled(watched)[:6] == [0, 1, 16, 17, 32, 33]  # a step that a loss scaler skips may not count
     assert what or watched.fits_six_lines()
+    assert what or "up to step 65 of 70;" in watched.notes
     assert what or "hooked: 0 1 16 17 32 33 64 65\n" in watched.said
     assert sorted(path.name for path in (tmp_path / "gradparity-watch").iterdir()) == ["candidate", "candidate.log"]
     jsonschema.validate(

@@ -32,6 +32,11 @@ class Spool:
             with contextlib.suppress(OSError):
                 self._status.write_text(str(error) if isinstance(error, GradparityError) else brief(error), "utf-8")
 
+    def end(self, steps: int) -> None:
+        """So that the report can say how far the job went past the last sample."""
+        with contextlib.suppress(OSError):
+            (self._folder / "taken").write_text(str(steps))
+
     @staticmethod
     def end_sample(folder: Path, last_step: int) -> None:
         """The judge need not wait for a step that follows this one."""

@@ -102,6 +102,8 @@ class Watcher:
             training.skip_to(max(int(index or 0) for index in posted))
 
     def _check_the_end(self) -> None:
+        if steps := max((training.index for training in self._all()), default=0):
+            self._shared.spool.end(steps)
         if (passes := self._shared.backwards - self._at_last_update) > 4 * self._most_in_a_step + _SPARE_PASSES:
             raise RecordingError(
                 f"the job's last {passes} backward passes were followed by no PyTorch optimizer's step"
