@@ -35,6 +35,7 @@ void each_plain_field(auto& record, auto&& field) {
   field("loss_size", record.loss_size);
   field("microbatches", record.microbatches);
   field("same_bits", record.same_bits);
+  field("wide_loss", record.wide_loss);
   field("noise", record.noise);
   field("of_one_rank", record.of_one_rank);
   field("own", record.own);

@@ -158,10 +158,11 @@ struct Record {
   // Of a reference.
   std::vector<Microbatch> microbatches;  // empty if it joined them
   bool same_bits = false;                // its passes round as the other run's do, unless that is at fault
-  std::map<std::string, double> noise;   // by key: the relative error that disturbing its roundings gave
-  Strings of_one_rank;                   // keys that its loop computed from the rows of the first data rank alone
-  Strings own;                           // the pins that the user has left out
-  Strings unpinned;                      // how its own weights and data differed from those that it was given
+  bool wide_loss = false;  // from the other run's outputs, its loss would be that run's, to fp32's precision
+  std::map<std::string, double> noise;  // by key: the relative error that disturbing its roundings gave
+  Strings of_one_rank;                  // keys that its loop computed from the rows of the first data rank alone
+  Strings own;                          // the pins that the user has left out
+  Strings unpinned;                     // how its own weights and data differed from those that it was given
 
   // Of a run that may be compared with another command's.
   std::map<std::string, std::string> setup;    // such as dtypes, the optimizer's settings and versions, by name

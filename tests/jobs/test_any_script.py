@@ -23,6 +23,9 @@ def is_sharp(checked):
         ("fsdp dropout masked cut", ["--sketch"], 3),
         ("autocast own_wrapper stream looks_first", [], 2),
         ("views", [], 2),
+        ("autocast shared_out masked cut", [], 2),
+        ("autocast shared_out", [], 2),
+        ("autocast named_size", [], 2),
     ],
 )
 def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags, ranks):
@@ -35,6 +38,7 @@ def test_a_pass_is_sharp_and_takes_one_joined_batch_too(tmp_path, habits, flags,
     [
         ("scattered masked two_terms", "a different batch"),
         ("mapped masked weights autocast", "a different batch"),
+        ("mapped masked cut autocast", "a different batch"),
         ("mixup", "NumPy's generator"),
         ("generated", "NumPy's generator"),
         ("packed hidden_draws dropout", "random numbers of its own"),
@@ -74,12 +78,30 @@ def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits, factor):
         ("policy normalised_by_rank", "loss_computation"),
         ("weights masked mean_of_means", "loss_weighting"),
         ("weights weights_times_ranks", "wrong_scale"),
+        ("autocast root", "loss_computation"),
+        ("centred_inputs", "data_mismatch"),
         ("centred", "forward_divergence"),
         ("contrastive gather_without_gradient dropout", "loss_computation"),
     ],
 )
 def test_what_depends_on_the_split_is_found(tmp_path, habits, cause):
     check(tmp_path, habits).fails(cause)
+
+
+@pytest.mark.parametrize(("habits", "is_blunt"), [("autocast", False), ("autocast narrow_mean", True)])
+def test_a_pass_says_if_the_joined_step_sees_less_than_the_others(tmp_path, habits, is_blunt):
+    checked = is_sharp(check(tmp_path, habits)).fits_six_lines()
+    (loss,) = (tensor for tensor in checked.run["tensors"] if (tensor["step"], tensor["key"]) == (2, "loss"))
+    assert ("comes from splitting the batch" in checked.notes, loss["bound"] > 1e-4) == (is_blunt, is_blunt)
+
+
+def test_an_optimizer_setting_that_only_the_job_has_is_a_warning(tmp_path):
+    (warning,) = check(tmp_path, "other_betas").passes("gradients").run["warnings"]
+    assert "betas=(0.9, 0.95) in step 0, and one process's has (0.9, 0.999)" in warning
+
+
+def test_a_job_whose_rate_stays_zero_fails(tmp_path):
+    assert "stays 0" in check(tmp_path, "no_rate").fails("wrong_schedule")["message"]
 
 
 def test_teachers_that_differ_between_the_ranks_allow_no_pass(tmp_path):

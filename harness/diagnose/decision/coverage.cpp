@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "harness/core/text.h"
+#include "harness/diagnose/decision/power.h"
 #include "harness/diagnose/evidence/optimizers.h"
 #include "harness/diagnose/evidence/parts.h"
 
@@ -201,6 +202,19 @@ void discount_residue(const Evidence& evidence, Coverage& coverage) {
   }
 }
 
+// The power that a pass states is that of the other steps, so it has to say where this one sees much less.
+void note_joined_step(const Evidence& evidence, Coverage& coverage) {
+  if (!evidence.is_joined_besides()) return;
+  coverage.notes.push_back(
+      fmt::format("step {} took the ranks' rows as one batch, to see whether their split matters. That rounds "
+                  "otherwise, so the sensitivity is that of the steps before",
+                  evidence.step()));
+  if (!evidence.noise.rounding().narrow() || evidence.has_same_loss_inputs()) return;
+  coverage.notes.push_back(
+      fmt::format("an error that comes from splitting the batch shows only above {}; fp32 is sharper",
+                  scientific(overall_power_of(evidence, coverage).power)));
+}
+
 }  // namespace
 
 // Ranks mostly say the same, and keys are mostly left out for a few reasons.
@@ -247,12 +261,6 @@ Coverage coverage_of(const Evidence& evidence) {
                     "do; outputs may be in either type",
                     name_of(*own), name_of(*theirs)));
   }
-  if (evidence.is_joined_besides()) {
-    coverage.notes.push_back(fmt::format(
-        "step {} took the ranks' rows as one batch, to see whether their split matters. That rounds otherwise, so the "
-        "sensitivity is that of the steps before",
-        evidence.step()));
-  }
   if (evidence.truth == Truth::far) {
     coverage.notes.emplace_back(
         "the high-precision run differs from both runs, which agree, so the bounds come from the dtype");
@@ -281,6 +289,7 @@ Coverage coverage_of(const Evidence& evidence) {
       coverage.notes.push_back(text + "; the weight updates do not show it");
   }
   discount_residue(evidence, coverage);
+  note_joined_step(evidence, coverage);
   note_ignored(evidence, coverage);
   pass_on_warnings(evidence.candidate(), "candidate", coverage.notes);
   pass_on_warnings(evidence.reference(), "reference", coverage.notes);

@@ -57,6 +57,13 @@ bool Evidence::is_joined_besides() const {
   return history.took_microbatches && reference().first().microbatches.empty();
 }
 
+bool Evidence::has_same_loss_inputs() const {
+  const auto is_output = [](const Comparison& tensor) { return capture::name_in(tensor.key) == capture::kWholeModel; };
+  const auto is_same = [](const Comparison& tensor) { return tensor.error() <= margin::kResolution; };
+  return is_made_for_candidate() && reference().first().wide_loss && std::ranges::any_of(forward.tensors, is_output) &&
+         std::ranges::all_of(forward.tensors, is_same);
+}
+
 bool Evidence::has_same_update_inputs() const {
   return is_made_for_candidate() && std::ranges::count(reference().first().pins, "gradients") > 0;
 }
@@ -123,8 +130,9 @@ Evidence gather_with(SameBits same_bits, RunSteps runs, const RunSteps& next, co
   found.forward = compare_activations(Stage::forward, found, false);
   found.routing = audit_routing(reference, found.noise);
   found.backward = compare_activations(Stage::backward, found, found.forward.in_order);
-  found.loss =
-      compare_losses({reference, candidate, found.baseline_truth(), found.runs.repeat.get()}, found.noise, overrides);
+  rounding.same_bits = true;
+  found.loss = compare_losses({reference, candidate, found.baseline_truth(), found.runs.repeat.get()},
+                              found.has_same_loss_inputs() ? NoiseModel(rounding) : found.noise, overrides);
   found.doubtful = doubtful_among(found.gradients, found.noise, found.loss.expected_tokens);
   found.scale = fit_scales(found.gradients, found.noise, found.loss.expected_tokens);
   allow_for_late_scaling(found.backward, found);

@@ -75,6 +75,8 @@ struct Evidence {
   bool has_stated_noise() const;
   // Earlier steps took the microbatches one by one. This one only adds whether their split matters.
   bool is_joined_besides() const;
+  // Both runs' losses got the same bits, and neither computed in 16 bits from there on.
+  bool has_same_loss_inputs() const;
   // The reference's optimizer got the candidate's gradients, in this step and those before.
   bool has_same_update_inputs() const;
 

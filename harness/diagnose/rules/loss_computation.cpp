@@ -66,7 +66,10 @@ Answer loss_computation(const Question& asked) {
     finding.notes.push_back(fmt::format("the output's gradient differs ({})", against_bound(*gradient)));
     finding.evidence = {{"error", gradient->error()}, {"bound", gradient->bound()}};
   }
-  if (failing(evidence.gradients).empty() && !gradient_differs) {
+  if (evidence.is_joined_besides()) {
+    finding.notes.emplace_back(
+        "it matched while each rank's rows were taken separately, so it depends on how the batch is split");
+  } else if (failing(evidence.gradients).empty() && !gradient_differs) {
     finding.message = "the gradients agree, and only the loss's value differs";
     finding.notes.emplace_back("the weights' gradients are within their bounds, so only the logged value may be wrong");
   }

@@ -1,4 +1,4 @@
-"""Audits the learning rate, and how often its scheduler is stepped."""
+"""Audits the learning rate, how often its scheduler is stepped, and the optimizer's other numbers."""
 
 import math
 from collections import Counter
@@ -12,6 +12,7 @@ from ..patching import Patches
 from ..pins.batches import RestoreBatches
 from ..pins.pin import Pin, PinnedRun
 from ..pins.saved_inputs import Ticks
+from ..pins.settings import RestoreSettings
 from ..recording.audit import Audit
 from ..recording.lines import user_line
 
@@ -58,12 +59,17 @@ class AuditSchedule(WatchSchedule):
 
     def finish(self) -> None:
         job = self._batches.first_rank.schedule
-        for step, own, theirs in ((step, own, job[step]) for step, own in self.ticks.items() if step in job):
+        steps = [(step, own, job[step]) for step, own in self.ticks.items() if step in job]
+        never_learns = len(steps) > 1 and not any(rate for _, _, theirs in steps for rate in theirs.rates)
+        for step, own, theirs in steps:
             mine, taken = (max(ticks.rates, default=0) for ticks in (own, theirs))
             if math.isclose(mine, taken, rel_tol=1e-9):
                 continue
             rates = f"the job's learning rate in step {step} is {taken:g}, and one process's is {mine:g}"
-            if theirs.count > own.count > 0 and not self._counts_epochs(step, own, theirs):
+            if never_learns:
+                text = f"{rates}, and it stays 0 in all {len(steps)} steps"
+                self.run.audits.append(Audit("settings", text, "wrong_schedule", step, theirs.at))
+            elif theirs.count > own.count > 0 and not self._counts_epochs(step, own, theirs):
                 text = f"{rates}: its scheduler is stepped {theirs.count} times in a step, and not {own.count}"
                 self.run.audits.append(Audit("settings", text, "wrong_schedule", step, theirs.at))
             else:
@@ -81,3 +87,11 @@ class AuditSchedule(WatchSchedule):
                 if any(length and length % epoch == 0 for length in own.lengths & theirs.lengths for epoch in epochs):
                     return True
         return False
+
+
+class AuditSettings(RestoreSettings):
+    """A recipe may scale its weight decay or its betas with the batch, so a difference is only a warning."""
+
+    def report(self, key: str, taken: Any, own: Any) -> None:
+        text = f"the job's optimizer has {key}={taken} in step {self.run.index}, and one process's has {own}"
+        self.run.audits.append(Audit("settings", text, help="the reference took the job's"))

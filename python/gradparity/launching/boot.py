@@ -75,7 +75,7 @@ class _Process:
         instead = {}
         if self._run:
             self._run.abandon(error)
-            instead = self._run.status() if hasattr(self._run, "session") else {}
+            instead = self._run.status() if hasattr(self._run, "session") else self._run.status_before_the_model()
         self._job.tell("raised", text=brief(error), rank=self._run is not None, **instead)
 
     def _watch_torch(self, torch: Any) -> None:

@@ -11,8 +11,9 @@ from torch import nn
 
 from ..audits.copies import AuditCopies
 from ..audits.draws import AuditDraws
+from ..audits.inputs import AuditInputs
 from ..audits.samples import AuditSamples
-from ..audits.schedule import AuditSchedule
+from ..audits.schedule import AuditSchedule, AuditSettings
 from ..errors import InputError, brief
 from ..model import peers
 from ..model.sharded import ShardedModel
@@ -24,7 +25,6 @@ from ..pins.optimizer import RestoreOptimizer
 from ..pins.rng import RestoreRng
 from ..pins.routing import RestoreRouting
 from ..pins.saved_inputs import by_data_rank, read_saved_inputs
-from ..pins.settings import RestoreSettings
 from ..pins.setup import DescribeSetup
 from ..pins.weights import RestoreWeights
 from ..recording.events import Events
@@ -66,8 +66,8 @@ class ReferenceRun(ReplayRun):
         self.pins = [*filter(None, [setup]), batches, self._stepper]
         self.pins += self.unless_own(
             weights=[weights, companions, AuditCopies(companions, batches), self.weights],
-            batches=[AuditSamples(batches)],
-            settings=[AuditSchedule(batches), RestoreSettings(self, candidate)],
+            batches=[AuditSamples(batches), AuditInputs(batches)],
+            settings=[AuditSchedule(batches), AuditSettings(self, candidate)],
             optimizer=[RestoreOptimizer(self, folder / "optimizer")],
             routing=[RestoreRouting.of_batches(batches)],
         )

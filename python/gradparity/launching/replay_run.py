@@ -36,6 +36,11 @@ class ReplayRun(Run):
         is_open = self.job.other_command and self.gives_samples and self.index <= self.start
         return {"instead": asdict(replace(self.job.plan, own_samples=True))} if is_open else {}
 
+    def status_before_the_model(self) -> dict[str, Any]:
+        """A script may rely on the size of batch that it has asked its loader for."""
+        was_given = hasattr(self, "batches") and self.batches.own_seed is not None
+        return {"instead": asdict(replace(self.job.plan, own_samples=True))} if was_given else {}
+
     def begin_backward(self, root: Tensor | None) -> None:
         """Batches that were stretched would be divided by too little, if the script names their size."""
         step, stretch = self.session.step, self.regrouping.stretch

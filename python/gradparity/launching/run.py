@@ -162,6 +162,10 @@ class Run(PinnedRun):
         """What else the launcher is told."""
         return {}
 
+    def status_before_the_model(self) -> dict[str, Any]:
+        """The same, where the script has raised before it called its model."""
+        return {}
+
     def unpinned(self) -> list[str]:
         """How its weights and data differed from the other run's, before it was given those."""
         return []

@@ -19,6 +19,7 @@ class RestoreSettings(Pin):
     def __init__(self, run: PinnedRun, capture: Path) -> None:
         super().__init__(run)
         self._capture = capture
+        self._differing: set[str] = set()
 
     def before_update(self, optimizer: Optimizer) -> None:
         run, groups = self.run, optimizer.param_groups
@@ -27,8 +28,16 @@ class RestoreSettings(Pin):
         entries = (entry for header in headers for entry in header.get("optimizers", ()))
         theirs = {name: entry["settings"] for entry in entries for name in entry["parameters"]}
         members = [among(run.session.parameters, group["params"]) for group in groups]
-        run.note(_restore(groups, [[theirs[p.name] for p in each if p.name in theirs] for each in members]))
+        captured = [[theirs[p.name] for p in each if p.name in theirs] for each in members]
+        for key, taken, own in _restore(groups, captured):
+            if not key.endswith("lr") and key not in self._differing:  # the rate has an audit of its own
+                self._differing.add(key)
+                self.report(key, taken, own)
         run.restored("settings")
+
+    def report(self, key: str, taken: Any, own: Any) -> None:
+        """The first time that a setting differs, which the pin then hides."""
+        self.run.note([f"{key}={taken} is copied from the candidate, and so unchecked; the reference had {own}"])
 
 
 class RaiseRate(Pin):
@@ -58,8 +67,8 @@ class RaiseRate(Pin):
             group["lr"] = rate
 
 
-def _restore(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[str]:
-    """Copies what a scheduler may have changed, and yields a warning for what that hides.
+def _restore(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]]]) -> Iterator[tuple[str, Any, Any]]:
+    """Copies what a scheduler may have changed, and yields each such setting with its new value and its old one.
 
     `captured` has the candidate's settings for each parameter of each group. The groups themselves stay this run's,
     so that a parameter in the wrong one still shows.
@@ -79,8 +88,7 @@ def _restore(groups: list[dict[str, Any]], captured: list[list[Mapping[str, Any]
         for (group, value), before in zip(pairs, own, strict=True):
             if value != before:
                 group[key] = value
-                if key != "lr":
-                    yield f"{key}={value} is copied from the candidate, and so unchecked; the reference had {before}"
+                yield key, value, before
 
 
 def _hashable(setting: Any) -> Any:

@@ -11,6 +11,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def kind_of(node: Any) -> str:
+    return type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+
+
 def nodes_behind(tensors: Iterable[Tensor], ends_at: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
     """Each node that their gradients would pass through, once. One for which `ends_at` holds is not entered."""
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]

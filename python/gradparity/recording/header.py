@@ -47,7 +47,8 @@ def warnings_of(step: Step) -> Iterator[str]:
     if excluded := step.excluded():
         yield f"include and exclude leave {len(excluded)} gradients unchecked, such as grad/{excluded[0]}"
     if not step.clips.are_known():
-        yield "the clip is not by a known norm; for a hand-written one, log max_norm="
+        advice = "" if step.options.is_pinned else "; for a hand-written one, log max_norm="
+        yield f"the clip is not by a known norm{advice}"
 
 
 def left_out_of(step: Step) -> dict[str, str]:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ..model.tensors import local_of
+from .graph import kind_of
 
 _MEAN, _SUM = 1, 2  # a loss function's `reduction`
 _MOST_NODES = 1000
@@ -71,10 +72,6 @@ def main_terms(reductions: list[Terms], count: float | None) -> Terms:
     return terms
 
 
-def _kind_of(node: Any) -> str:
-    return type(node).__name__.rstrip("0123456789").removesuffix("Backward")
-
-
 def _elements(edge: Edge) -> int:
     node, output = edge
     metadata = node._input_metadata[output]
@@ -95,7 +92,7 @@ def _local(value: Any) -> Any:
 
 def _linear_in(node: Any, output: int) -> list[tuple[Edge, tuple[float, ...]]]:
     """The inputs that the node adds up, each with what it divides that by. Empty if it does anything else."""
-    kind = _kind_of(node)
+    kind = kind_of(node)
     edges = [(place, edge) for place, edge in enumerate(node.next_functions) if edge[0] is not None]
     is_over_rows = kind == "Mean" and any(
         len(edge[0]._input_metadata[edge[1]].shape) for _, edge in edges
@@ -113,7 +110,7 @@ def _linear_in(node: Any, output: int) -> list[tuple[Edge, tuple[float, ...]]]:
 
 
 def _reduction(node: Any, divisors: tuple[float, ...]) -> Terms:
-    kind = _kind_of(node)
+    kind = kind_of(node)
     terms = Terms(divisors=divisors, is_cross_entropy=kind.startswith("NllLoss"), node=node._sequence_nr())
     how = {"Mean": _MEAN, "Sum": _SUM}.get(kind) or getattr(node, "_saved_reduction", None)
     edge = node.next_functions[0]
@@ -127,7 +124,7 @@ def _reduction(node: Any, divisors: tuple[float, ...]) -> Terms:
 
 def _before_the_sum(edge: Edge) -> Iterator[float]:
     """What every term is divided by, as in `(losses * mask / count).sum()`."""
-    while edge[0] is not None and _kind_of(edge[0]) in ("Mul", "Div", "Neg", "Sum", *_UNCHANGED):
+    while edge[0] is not None and kind_of(edge[0]) in ("Mul", "Div", "Neg", "Sum", *_UNCHANGED):
         inputs = [each for each in edge[0].next_functions if each[0] is not None]
         if len(inputs) != 1:
             return

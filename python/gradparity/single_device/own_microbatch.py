@@ -13,12 +13,13 @@ from ..model.tensors import local_of
 from ..pins.arguments import Arguments
 from ..pins.loss_watch import Key, LossWatch
 from ..pins.microbatches import Microbatch
-from ..pins.outputs import Gradients, Sample, tensors_in, with_boundary
+from ..pins.outputs import Gradients, Sample, differentiable, tensors_in, with_boundary
 from ..recording.calls import Invocation
 from ..recording.loss_terms import Terms
 from ..recording.rows import leaves
 from .passes import Forward, NotRepeatableError, Tape
 from .weighing import Counts, are_close, counts_in, is_whole, rounded
+from .wide_loss import WideLoss
 
 _RELATED = 0.99  # the cosine of two tensors that were made from the same data
 _ROUNDINGS = 64  # by which two gradients of the loss may differ in a wide type
@@ -28,9 +29,12 @@ _FLIPS = 1e-4  # and in a narrow one, relatively, where a factor's last bit turn
 class OwnMicrobatch:
     """With `theirs` None the script keeps its data, and is only followed."""
 
-    def __init__(self, theirs: Microbatch | None, device: torch.device, same_shapes: bool) -> None:
+    def __init__(
+        self, theirs: Microbatch | None, device: torch.device, same_shapes: bool, wide: WideLoss | None = None
+    ) -> None:
         """`same_shapes` says that the job's tensors may be shards, so that only those of this run's shape are taken."""
-        self._theirs, self._device, self._same_shapes = theirs, device, same_shapes
+        self._theirs, self._device, self._same_shapes, self._wide = theirs, device, same_shapes, wide
+        self._outputs: list[Tensor] = []  # that have a gradient, for `wide`
         self.forwards: list[Forward] = []
         self.tape = Tape(device)
         self.counts: Counts = {}  # of the script's data before the job's took its place
@@ -70,6 +74,8 @@ class OwnMicrobatch:
             self.has_same_outputs &= own == theirs
             self.has_same_rows &= own.rows == theirs.rows
             invocation.output = with_boundary(invocation.output, partial(self._on_gradients, number))
+        if self._wide:
+            self._outputs += differentiable(invocation.output)
         self.tape.add_outputs(tensors_in(invocation.output))
         self._loss.open(tensors_in(invocation.output))
 
@@ -86,6 +92,12 @@ class OwnMicrobatch:
 
     def end_loss(self) -> None:
         self._loss.close()
+
+    def take_root(self, root: Tensor) -> None:
+        self.tape.end(root)
+        if self._wide:
+            self._wide.add_loss(root, self._outputs)
+            self._outputs = []
 
     def with_own_counts(self, terms: Terms) -> Terms:
         """The model was given the job's count of tokens, for the sake of its bits. The script's own is what counts."""
@@ -107,6 +119,8 @@ class OwnMicrobatch:
         return partial(backward, loss * factor)
 
     def _supply(self, key: Key, own: Tensor) -> Tensor:
+        if self._wide:
+            self._wide.add_input(key, own)
         theirs = self._theirs.loss_inputs.get(key) if self._theirs else None
         if theirs is None:
             return own

@@ -33,10 +33,11 @@ from .own_microbatch import OwnMicrobatch
 from .passes import Forward, NotRepeatableError
 from .repeater import Repeat, Repeater, another_pass
 from .sums_audit import audit_sums
-from .weighing import Weighing, are_close, has, rounded, weigh
+from .weighing import Counts, Way, Weighing, are_close, has, rounded, weigh
 
 _ANOTHER_LOSS = 0.25  # the distance of two gradients of the outputs that no rounding of those outputs explains
 _OTHER_LOSS = "from the same outputs, one process computes another loss than the job"
+_UNKNOWN_DIVISOR = "it is not known what the loss is divided by"
 _LOSS_ROUNDINGS = 8
 
 
@@ -72,6 +73,8 @@ class StepReplay:
         self._rescales = False  # the loss that the model returns, in place of taking the job's gradient for it
         self._repeats_itself: bool | None = None  # a pass, which it does not where a GPU adds with atomics
         self._buffers: SharedBuffers | None = None
+        self._own_counts: Counts = {}  # of the script's own data in this step
+        self._presumed: set[tuple[Way, float] | None] = set()
 
     @property
     def leader(self) -> Piece | None:
@@ -97,6 +100,7 @@ class StepReplay:
         known = (len(self.groups), 1 / step.loss_scale)
         terms = own.with_own_counts(described.terms)
         weighing = weigh(terms, own.counts, members[len(self._roots)], members, known)
+        self._check_presumed(own, weighing)
         self._take_weights(step, group, weighing)
         self._audit_accumulation(described)
         if weighing.multiple and len(group) > 1 and not own.divides_by_size(weighing.multiple):
@@ -178,6 +182,13 @@ class StepReplay:
             audit = Audit("loss", text, at=user_line(), help=f"the gradients are {count} times those of one batch")
             run.audits += [] if audit in run.audits else [audit]
 
+    def _check_presumed(self, own: OwnMicrobatch, weighing: Weighing) -> None:
+        self._own_counts |= {way: self._own_counts.get(way, 0) + count for way, count in own.counts.items()}
+        self._presumed.add(weighing.presumed)
+        for way, count in filter(None, self._presumed) if len(self._roots) + 1 == len(self.groups) else ():
+            if len(self._presumed) > 1 or not are_close(self._own_counts.get(way, 0), count):
+                raise NotRepeatableError(_UNKNOWN_DIVISOR)
+
     def _take_weights(self, step: Step, group: list[Piece], weighing: Weighing) -> None:
         outcome, weights = self.outcome, [rounded(weight) for weight in weighing.weights]
         for place, (piece, weight) in enumerate(zip(group, weights, strict=True)):
@@ -188,7 +199,7 @@ class StepReplay:
         # A loop may divide its gradients by the microbatches afterwards.
         agrees = any(_are_all(found, self._job_factor * times) for times in (1, len(self.groups)))
         if not weighing.is_certain and not agrees:
-            raise NotRepeatableError("it is not known what the loss is divided by")
+            raise NotRepeatableError(_UNKNOWN_DIVISOR)
         # Any other factor that varies may be data, such as a reward, which one device would give the same rows.
         by_terms = [weight / count for weight, count in zip(weights, weighing.terms, strict=False) if count]
         if not _are_all(found, found[0]) and not (len(by_terms) > 1 and _are_all(by_terms, by_terms[0])):

@@ -30,6 +30,7 @@ from .passes import NotRepeatableError
 from .repeater import Repeater
 from .replay import Outcome, StepReplay
 from .weighing import has
+from .wide_loss import WideLoss
 
 _COARSE = {torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.int8}
 
@@ -64,7 +65,7 @@ class Stepper(Pin):
         self._factor = factor or 1 / len(batches.ranks)
         self.outcomes: list[Outcome] = []  # of the steps that took the microbatches one by one
         self._replay: StepReplay | None = None
-        self._noise = Noise()  # of a joined step
+        self._noise, self._wide = Noise(), WideLoss()  # of a joined step
         self._own: OwnMicrobatch | None = None
         self._backwards = 0  # of the script, in this step
         self._obstacle: str | None = None
@@ -79,7 +80,7 @@ class Stepper(Pin):
     def begin_step(self) -> None:
         is_replayed = self.run.is_recorded and not self._batches.is_joining
         self._replay = StepReplay(self._batches, self._folder, self._repeater, self._factor) if is_replayed else None
-        self._noise, self._own, self._backwards, self._obstacle = Noise(), None, 0, None
+        self._noise, self._wide, self._own, self._backwards, self._obstacle = Noise(), WideLoss(), None, 0, None
 
     def before_model(self, invocation: Invocation) -> None:
         step, replay = self.run.session.step, self._replay
@@ -90,7 +91,8 @@ class Stepper(Pin):
         leader = replay.leader if replay and not self._obstacle else None
         if self._own is None and (leader or (replay is None and not step.is_staged)):
             device, is_cut = step.parameters[0].tensor.device, self._batches.first_rank.is_cut
-            self._own = OwnMicrobatch(leader.saved if leader else None, device, same_shapes=is_cut)
+            wide = self._wide if replay is None and self.outcomes else None
+            self._own = OwnMicrobatch(leader.saved if leader else None, device, is_cut, wide)
             if replay:
                 replay.begin_group(step)
         self._batches.replayed = None
@@ -156,6 +158,8 @@ class Stepper(Pin):
             self._replay.loop_changes.loop_stops()
             names = sorted(self._replay.loop_changes.names) if len(self._batches.ranks) > 1 else []
             fields["of_one_rank"] = [f"updated_buffer/{name}" for name in names]
+        elif self.outcomes and not self._obstacle:
+            fields["wide_loss"] = self._wide.holds_for(pieces_of(self._batches.ranks, self._folder, self.run.index))
         return {name: value for name, value in fields.items() if value}
 
     def _backward(self, backward: Callable[..., None], tensors: Any, weights: Any = None, *a: Any, **k: Any) -> None:
@@ -170,7 +174,7 @@ class Stepper(Pin):
         if own is None or root is None:
             self._own, self._obstacle = None, self._obstacle or "a backward pass does not start from the model's loss"
             return backward(tensors, weights, *a, **k)
-        own.tape.end(root)
+        own.take_root(root)
         self._is_busy = True
         try:
             if replay:

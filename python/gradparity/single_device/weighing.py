@@ -43,8 +43,9 @@ class Weighing:
     is_certain: bool
     terms: Sequence[float] = ()  # how many each member has, or its rank in the step, where that is known
     is_sum: bool = False
-    size: float | None = None  # the loss's divisor, if that is a size of the batch, and so may be a constant
+    size: float | None = None  # the loss's divisor, if that is the size of a part of the batch, and may be a constant
     multiple: float | None = None  # or if it is only a multiple of the rows, and is taken to grow with them
+    presumed: tuple[Way, float] | None = None  # a count that the script's own microbatches have yet to add up to
 
 
 def counts_in(tensors: Mapping[Hashable, Tensor]) -> Counts:
@@ -84,6 +85,8 @@ def weigh(
     # Several counts may fit by chance. The right one leaves a correct job, and most faulty ones, a whole factor.
     if found := list(_by_counts(own, own_counts, divisors, group, groups)):
         return max(found, key=lambda each: (is_whole(each.weights[0]), is_whole(sum(each.weights))))
+    if own.kind != "mean" and (presumed := _by_a_count_to_come(own, divisors, group, groups)):
+        return presumed
     if own.kind == "sum" and (found_way := _normalised_weights(group)):
         return Weighing(_weights_of_weighted(own, own_counts, found_way, group), False)
     rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1) and count]
@@ -129,17 +132,38 @@ def _weights(share: float, group: Sequence[Member]) -> list[float]:
 def _by_counts(
     own: Terms, own_counts: Counts, divisors: list[float], group: Sequence[Member], groups: Sequence[Sequence[Member]]
 ) -> Iterator[Weighing]:
-    """Where a divisor is a count: of one microbatch, or else of all that the script takes in a step."""
+    """Where a divisor is a count: of one microbatch, or else of all that the script takes in a step.
+
+    A script that shares one batch out among its ranks has counted all of the job's rows by itself.
+    """
     everyone = [member for each in groups for member in each]
     ways = [way for way in group[0].counts if all(way in member.counts for member in everyone)]
     of_one = [(way, count, group) for way in ways for count in (group[0].counts[way], own_counts.get(way, 0))]
-    of_all = [(way, sum(each[0].counts[way] for each in groups), everyone) for way in ways]
+    counted = ([each[0] for each in groups], everyone)
+    of_all = [(way, sum(member.counts[way] for member in taken), everyone) for way in ways for taken in counted]
     fitting = [each for each in of_one if has(divisors, each[1])] or [each for each in of_all if has(divisors, each[1])]
     for way, count, members in fitting:
         if total := sum(member.counts[way] for member in members):
             terms = [sum(each.counts[way] for each in members if each.data_rank == one.data_rank) for one in group]
-            size = count if way.what == "shape" else None
+            size = count if way.what == "shape" and count != total else None
             yield Weighing(_weights(own.share * count / total, group), True, terms, size=size)
+
+
+def _by_a_count_to_come(
+    own: Terms, divisors: list[float], group: Sequence[Member], groups: Sequence[Sequence[Member]]
+) -> Weighing | None:
+    """The script has counted a whole step of data of its own, of which only the microbatches so far are known.
+
+    The job's divisors only suggest what it counts. The end of the step has to bear that out.
+    """
+    everyone, theirs = [member for each in groups for member in each], groups[0][0].terms.divisors
+    unknown = [value for value in divisors if value > 1 and is_whole(value) and not has(theirs, value)]
+    ways = [way for way in group[0].counts if all(way in member.counts for member in everyone)]
+    for way in ways if len(groups) > 1 and len(unknown) == 1 else ():
+        by_rank = [sum(each.counts[way] for each in everyone if each.data_rank == one.data_rank) for one in group]
+        if (total := sum(by_rank)) and any(has(theirs, count) for count in (total, total / len(group), by_rank[0])):
+            return Weighing(_weights(own.share * unknown[0] / total, group), True, by_rank, presumed=(way, unknown[0]))
+    return None
 
 
 def _normalised_weights(group: Sequence[Member]) -> Way | None:

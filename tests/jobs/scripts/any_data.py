@@ -138,6 +138,10 @@ def batches():
             return source()
     if on("tensor_parallel"):
         return DataLoader(TEXT, ROWS)
+    if on("shared_out"):
+        return (rows.chunk(RANKS)[RANK] for rows in TEXT.split(4 * ROWS))
+    if on("named_size"):
+        return DataLoader(TEXT, 2 * ROWS // RANKS, sampler=DistributedSampler(TEXT))
     rows = ROWS * (2 if on("cut") else 1)
     last_runs_out = on("join") and RANK == RANKS - 1 > 0
     return itertools.islice(DataLoader(TEXT, rows, sampler=DistributedSampler(TEXT)), 1 if last_runs_out else None)
@@ -150,6 +154,8 @@ def labels_of(tokens):
 
 def loss_of(tokens, count):
     labels = labels_of(tokens)
+    if on("named_size"):
+        tokens = tokens.view(2 * ROWS // RANKS, LENGTH)
     if on("inside"):
         return model(tokens, labels)
     if on("mixup"):
@@ -163,6 +169,9 @@ def loss_of(tokens, count):
         with torch.no_grad():
             targets = [teacher(view).mean(1).softmax(-1) for view in reversed(views)]
         return sum(F.cross_entropy(model(view).mean(1), target) for view, target in zip(views, targets, strict=True))
+    if on("centred_inputs"):
+        soft = F.one_hot(tokens, VOCAB).float()
+        tokens = soft - soft.mean(0)
     logits = model(tokens)
     if on("contrastive"):
         own = logits.mean(1)
@@ -175,6 +184,10 @@ def loss_of(tokens, count):
         advantages = advantages / advantages.std() if on("normalised_by_rank") else advantages
         chosen = logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
         return -((chosen - chosen.detach()).exp() * advantages).mean()
+    if on("root"):
+        return (logits[..., 0] - labels / 8).square().mean().sqrt()
+    if on("narrow_mean"):
+        return logits.bfloat16().square().mean().float()
     if on("weights"):
         weights = (labels != IGNORED) / count * (RANKS if on("weights_times_ranks") else 1)
         return (F.cross_entropy(logits.transpose(1, 2), labels, reduction="none") * weights).sum()
@@ -211,7 +224,10 @@ elif on("own_wrapper"):
     model = Averaged(net) if RANKS > 1 else net
 else:
     model = nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.AdamW(model.parameters(), 1e-2 if on("tensor_parallel") else 1e-4)
+betas = (0.9, 0.95 if on("other_betas") and RANKS > 1 else 0.999)
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2 if on("tensor_parallel") else 1e-4, betas)
+if on("no_rate") and RANKS > 1:
+    optimizer.param_groups[0]["lr"] = 0.0
 
 if on("seed_by_rank"):
     torch.manual_seed(RANK)
@@ -227,10 +243,10 @@ if on("dummy_pass") and RANK == RANKS - 1:
 with Join([model]) if on("join") else nullcontext():
     for batch in batches():
         count = (labels_of(batch) != IGNORED).sum()
-        if on("masked", "packed", "generated") and not on("mean_of_means"):
+        if on("masked", "packed", "generated", "shared_out") and not on("mean_of_means"):
             dist.all_reduce(count)
             count = count / RANKS
-        for tokens in batch.split(ROWS) if on("cut") else [batch]:
+        for tokens in batch.chunk(2) if on("cut") else [batch]:
             with torch.autocast("cpu", enabled=on("autocast")):
                 loss = loss_of(tokens, count) * (RANKS if on("times_ranks") else 1)
             (loss * (0 if on("zero") else 1)).backward()
