@@ -64,6 +64,7 @@ bool is_routine(const std::string& note, const diagnose::Judgement& judgement) {
                                 "step * took the ranks' rows as one batch, *",
                                 "the backward pass was compared at *",
                                 "the candidate computes *",
+                                "* left out activation*: its dimension * is not the batch dimension",
                                 "* so the ranks' sum was compared",
                                 "* followed in both runs",
                                 "in the candidate, the learning rate was far below its full value, *",

@@ -387,6 +387,8 @@ def test_the_recorders_warnings_are_notes():
     run = simulate("ddp=2").set(ranks=[1], warnings=["dropout is on"], left_out={"activation/x": "it runs twice"})
     notes = diff(simulate(), run).passes().notes
     assert notes == ["in the candidate, dropout is on", "the candidate's capture left out activation/x: it runs twice"]
+    reference = simulate().set(warnings=["dropout is on", "a seed"], left_out={"activation/x": "it runs twice"})
+    assert diff(reference, run).passes().notes == [*notes, "in the reference, a seed"]
     diff(simulate(), simulate("ddp=2").set(warnings=3, left_out=[1], device={}, last_step="soon")).passes()
 
 

@@ -218,13 +218,17 @@ void note_joined_step(const Evidence& evidence, Coverage& coverage) {
 }  // namespace
 
 // Ranks mostly say the same, and keys are mostly left out for a few reasons.
-void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes) {
+void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes, const Step* other) {
+  const capture::Record none, &said = other != nullptr ? other->first() : none;
   std::set<std::string> warnings;
   std::map<std::string, std::set<std::string>> left_out;  // by reason
   for (const capture::Record& record : step.records()) {
     warnings.insert(record.warnings.begin(), record.warnings.end());
-    for (const auto& [key, reason] : record.left_out) left_out[reason].insert(key);
+    for (const auto& [key, reason] : record.left_out) {
+      if (!said.left_out.contains(key) || said.left_out.at(key) != reason) left_out[reason].insert(key);
+    }
   }
+  for (const std::string& warning : said.warnings) warnings.erase(warning);
   for (const std::string& warning : warnings) notes.push_back(fmt::format("in the {}, {}", whose, warning));
   for (const auto& [reason, keys] : left_out) {
     notes.push_back(
@@ -292,7 +296,7 @@ Coverage coverage_of(const Evidence& evidence) {
   note_joined_step(evidence, coverage);
   note_ignored(evidence, coverage);
   pass_on_warnings(evidence.candidate(), "candidate", coverage.notes);
-  pass_on_warnings(evidence.reference(), "reference", coverage.notes);
+  pass_on_warnings(evidence.reference(), "reference", coverage.notes, &evidence.candidate());
   return coverage;
 }
 

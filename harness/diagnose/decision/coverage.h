@@ -30,8 +30,8 @@ Strings describe_other_checks(const Step& first, bool has_later_steps);
 // The candidate's replicas, and the reference's, where the comparisons that count have not seen to them.
 std::pair<Replicas, Replicas> check_open_replicas(const Evidence& evidence, const Coverage& coverage);
 
-// What the recorder said of a run, as notes.
-void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes);
+// What the recorder said of a run, as notes, but for what it has said of the `other` too.
+void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes, const Step* other = nullptr);
 
 // What this step leaves to the later ones.
 void remember(const Evidence& evidence, const Coverage& coverage, History& history);

@@ -93,5 +93,6 @@ class AuditSettings(RestoreSettings):
     """A recipe may scale its weight decay or its betas with the batch, so a difference is only a warning."""
 
     def report(self, key: str, taken: Any, own: Any) -> None:
+        taken, own = (f"{value:.7g}" if isinstance(value, float) else value for value in (taken, own))
         text = f"the job's optimizer has {key}={taken} in step {self.run.index}, and one process's has {own}"
         self.run.audits.append(Audit("settings", text, help="the reference took the job's"))
