@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fmt/format.h>
+#include <span>
 
 #include "harness/core/text.h"
 #include "harness/diagnose/decision/power.h"
@@ -219,16 +220,18 @@ void note_joined_step(const Evidence& evidence, Coverage& coverage) {
 
 // Ranks mostly say the same, and keys are mostly left out for a few reasons.
 void pass_on_warnings(const Step& step, std::string_view whose, Strings& notes, const Step* other) {
-  const capture::Record none, &said = other != nullptr ? other->first() : none;
   std::set<std::string> warnings;
   std::map<std::string, std::set<std::string>> left_out;  // by reason
   for (const capture::Record& record : step.records()) {
     warnings.insert(record.warnings.begin(), record.warnings.end());
-    for (const auto& [key, reason] : record.left_out) {
-      if (!said.left_out.contains(key) || said.left_out.at(key) != reason) left_out[reason].insert(key);
-    }
+    for (const auto& [key, reason] : record.left_out) left_out[reason].insert(key);
   }
-  for (const std::string& warning : said.warnings) warnings.erase(warning);
+  for (const capture::Record& said :
+       other != nullptr ? std::span(other->records()) : std::span<const capture::Record>{}) {
+    for (const std::string& warning : said.warnings) warnings.erase(warning);
+    for (const auto& [key, reason] : said.left_out) left_out[reason].erase(key);
+  }
+  std::erase_if(left_out, [](const auto& item) { return item.second.empty(); });
   for (const std::string& warning : warnings) notes.push_back(fmt::format("in the {}, {}", whose, warning));
   for (const auto& [reason, keys] : left_out) {
     notes.push_back(
