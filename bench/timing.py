@@ -1,11 +1,11 @@
 """Running and timing whole processes."""
 
+import json
 import os
-import resource
 import statistics
 import subprocess
+import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,24 +23,15 @@ class Measured:
 
 def measure(*command: object, codes: tuple[int, ...] = (0,), limits: dict[int, int] | None = None) -> Measured:
     """Runs a command under these resource limits. Another exit code is an error, so that no failure is timed."""
-
-    def restrict() -> None:
-        for kind, most in (limits or {}).items():
-            resource.setrlimit(kind, (most, most))
-
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        child = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=errors, preexec_fn=restrict if limits else None
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - start
-        child.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        errors.seek(0)
-        if child.returncode not in codes:
-            raise RuntimeError(f"{command} exited with {child.returncode}\n{output.read(4000)}{errors.read()}")
-        return Measured(seconds, usage.ru_maxrss * 1024, output.read(), usage.ru_utime + usage.ru_stime)
+    with tempfile.TemporaryDirectory() as folder:
+        result, output, errors = (Path(folder, name) for name in ("result", "output", "errors"))
+        meter = [sys.executable, "-I", "-S", ROOT / "bench" / "meter.py", result, json.dumps([*(limits or {}).items()])]
+        with output.open("w") as stdout, errors.open("w") as stderr:
+            subprocess.run([*map(str, [*meter, *command])], stdout=stdout, stderr=stderr, check=False)
+        code, seconds, peak_bytes, cpu_seconds = json.loads(result.read_text()) if result.exists() else [None] * 4
+        if code not in codes:
+            raise RuntimeError(f"{command} exited with {code}\n{output.read_text()[:4000]}{errors.read_text()}")
+        return Measured(seconds, peak_bytes, output.read_text(), cpu_seconds)
 
 
 def median_seconds(*command: object, times: int = 5, limits: dict[int, int] | None = None) -> float:
