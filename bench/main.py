@@ -12,6 +12,7 @@ import large
 import launcher
 import memory
 import peers
+import power
 import two_runs
 import watching
 from timing import PROGRAM
@@ -43,6 +44,9 @@ SECTIONS: dict[str, Callable[[Path], None]] = {
     "llama-70b": large.llama_70b,
     "half-billion": large.real_step,
     "peers": peers.compare,
+    "power": power.quickstart,
+    "power-run": power.engine,
+    "power-check": power.check,
     "recorder": recorder,
     "check": launcher.cost,
     "watch": watching.cost,
