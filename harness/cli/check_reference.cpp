@@ -70,6 +70,11 @@ class Check {
       const Capture reference = Capture::open(record_reference(candidate, outcome, result.judgement));
       result.captures["reference"] = runs_.kept_as(name_of("reference"));
       result.judgement = diagnose::judge(reference, candidate, {.overrides = overrides_});
+      const bool is_its_own = options_.reference.empty() && candidate.first_step()->ranks() == 1;
+      if (is_its_own && result.judgement.verdict == diagnose::Verdict::pass) {
+        result.judgement.warnings.emplace_back(
+            "the job is one process, so it was compared with itself; give the command that starts several");
+      }
     }
     result.judgement.notes.push_back(describe_choices(candidate));
     return result;

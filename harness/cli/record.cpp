@@ -20,7 +20,9 @@ int record(const RecordOptions& options, const Invocation& invocation) {
   }
   runner.scratch().in_turn([&] { launch::add_capture(outcome.capture, options.out, options.overwrite); });
   launch::say(launch::describe_protection(outcome.protection));
-  report::print(fmt::format("recorded into {0}; judge it with `gradparity inspect {0}`\n", printable(options.out)));
+  report::print(
+      fmt::format("recorded into {0}; compare a later job with it by `gradparity check --baseline {0} -- COMMAND`\n",
+                  printable(options.out)));
   return kParity;
 }
 

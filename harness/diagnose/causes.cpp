@@ -40,7 +40,8 @@ const std::vector<Explanation>& explanations() {
        "reference assumes.",
        "Print the first tokens of each sample on each rank, with shuffling off."},
       {Cause::forward_divergence, "Weights and samples match, and this is the first module whose output differs.",
-       "look at how this module is sharded: its bias, head split, positions and dropout",
+       "compare what this module computes in the two runs; if it is sharded, check its bias, heads, positions and "
+       "dropout",
        "A row-parallel bias is added before the sum; a fused QKV weight is cut as one block; head counts are not "
        "divided by the TP size; dropout is on.",
        "Fused QKV or gate weights are converted in the wrong order; dropout runs outside the right RNG tracker; a "

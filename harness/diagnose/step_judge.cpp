@@ -175,7 +175,8 @@ void StepJudge::judge_alone(const RunSteps& steps, const RunSteps& next) {
   // A writer that knows nothing of the balance claims none.
   const bool is_expected = step.first().contributions || step.first().left_out.contains("contributions");
   if (is_expected && !unbalanced_ && !evidence.balance.unchecked.empty())
-    unbalanced_ = {Reason::nothing_compared, "no step has a balance: " + evidence.balance.unchecked};
+    unbalanced_ = {Reason::nothing_compared, "no step has a balance: " + evidence.balance.unchecked +
+                                                 "; compare the run with a reference instead"};
   // Later steps only inherit what went wrong. But a sample begins midway, and some causes show by the step before.
   stopped_ = setup_.is_sample ? is_named : !result_.findings.empty();
 }

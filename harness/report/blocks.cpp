@@ -103,6 +103,7 @@ void add_caveats(const Runs& runs, Block& block) {
     Strings reasons;
     std::map<std::size_t, Strings> stages;
     for (const auto& [stage, reason] : judgement.unchecked) {
+      if (std::ranges::count(judgement.findings, stage, &Finding::stage) > 0) continue;  // checked enough to fail
       stages[index_in(reasons, reason)].push_back(stage.name());
       index_in(block.unchecked, stage.name());
     }

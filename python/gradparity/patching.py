@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
+
+_BEHIND: dict[tuple[int, str], SimpleNamespace] = {}  # where a forwarded function is, by its owner's id and its name
 
 
 class Patches:
@@ -18,6 +20,7 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any], traceable: bool = False) -> None:
         """Replaces a function by `around(original, *args, **kwargs)`, which torch.compile skips unless `traceable`."""
+        owner = _BEHIND.get((id(owner), name), owner)
         original = getattr(owner, name)
         stored = getattr(owner, "__dict__", {}).get(name, original)  # which binds as a method, also if it is C++'s
 
@@ -35,6 +38,16 @@ class Patches:
 
     def remove(self) -> None:
         self._undo.close()
+
+
+def forward_calls(module: ModuleType, name: str) -> None:
+    """Lets a function's later patches reach code that has looked it up already.
+
+    A script may import it by name, or call `backward(loss(model(x)))`, in whose middle the model is found.
+    """
+    behind = SimpleNamespace(**{name: getattr(module, name)})
+    Patches().wrap(module, name, lambda _, /, *args, **kwargs: getattr(behind, name)(*args, **kwargs), traceable=True)
+    _BEHIND[id(module), name] = behind
 
 
 class _Finder:

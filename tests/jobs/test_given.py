@@ -23,7 +23,7 @@ def test_each_pin_is_audited(tmp_path):
     checked = check(tmp_path, f"fsdp stream warm_up {habits}").is_repeated_by_the_kept_captures()
     found = [(each["cause"], each["tensors"], each.get("source", "")) for each in checked.run["findings"]]
     assert checked.code == 1 and sorted(found) == [
-        ("data_mismatch", [], line_with("for clean in")),
+        ("data_mismatch", [], line_with("for step, clean in")),
         ("initial_state", ["param/enter.weight"], ""),
         ("initial_state", ["param/leave.weight", "buffer/gain"], ""),
         ("shared_randomness", [], line_with("noise = ")),
@@ -44,6 +44,7 @@ def test_shared_timesteps_are_found_and_an_audit_can_be_ignored(tmp_path):
     [
         ("own_shuffles undivided scaled_rate", ["shuffles the whole data set", "no division", "learning rate"]),
         ("short_epochs same_seed no_noise no_time dropout", ["same order in each epoch", "dropout masks"]),
+        ("no_ticks", ["steps its scheduler in every step, and the job in none"]),
     ],
 )
 def test_what_may_be_intended_is_a_warning(tmp_path, habits, warnings):
@@ -79,9 +80,25 @@ def test_a_wait_that_comes_too_late_is_found_from_the_calls(tmp_path):
     assert check(tmp_path, "by_hand late_wait").fails("missing_wait")["source"] == line_with("async_op=True")
 
 
-def test_a_clip_that_has_not_clipped_is_unchecked(tmp_path):
-    run = check(tmp_path, "by_hand idle_clip").passes("gradients").run
-    assert line_with("idle_clip") in {each["stage"]: each["reason"] for each in run["unchecked"]}["clipping"]
+@pytest.mark.parametrize("norm", ["of_a_copy", "of_products", "of_squares"])
+def test_a_clip_that_has_not_clipped_is_unchecked(tmp_path, norm):
+    run = check(tmp_path, f"by_hand idle_clip {norm}").passes("gradients").run
+    assert line_with(f"# {norm}") in {each["stage"]: each["reason"] for each in run["unchecked"]}["clipping"]
+
+
+@pytest.mark.parametrize(("habit", "text"), [("first_rank_ticks", "0 on rank 1"), ("slow_decay", "began equal")])
+def test_a_schedule_that_one_rank_keeps_fails_before_an_update_shows_it(tmp_path, habit, text):
+    assert text in check(tmp_path, f"fsdp {habit}").fails("wrong_schedule")["message"]
+
+
+def test_one_rank_may_keep_the_schedule_and_send_its_rate(tmp_path):
+    check(tmp_path, "warm_up first_rank_ticks sends_rate").passes("update")
+
+
+@pytest.mark.parametrize("verb", ["check", "watch"])
+def test_backward_is_seen_though_it_was_looked_up_before_the_model_was_found(tmp_path, verb):
+    checked = Checked(tmp_path, torchrun("given.py imported_backward"), verb=verb).passes("balance").fits_six_lines()
+    assert "unchecked:" not in checked.notes and not checked.run["power"].get("clip_norm")
 
 
 @pytest.mark.parametrize(
@@ -89,8 +106,14 @@ def test_a_clip_that_has_not_clipped_is_unchecked(tmp_path):
     [
         ("bypass", "--sketch", "missing_sync", "loss = (call("),
         ("early_clip", "--no-reference", "wrong_accumulation", "# the early clip"),
+        ("by_hand clip_first", "--sketch", "missing_sync", "# before the sync"),
         ("still_row", "--sketch", "wrong_update", "# by hand"),
     ],
 )
 def test_the_guilty_line_is_given(tmp_path, habits, flag, cause, line):
     assert check(tmp_path, habits, flag).fails(cause)["source"] == line_with(line)
+
+
+def test_one_process_is_said_to_be_its_own_reference(tmp_path):
+    (warning,) = Checked(tmp_path, torchrun("given.py", 1)).passes("gradients").run["warnings"]
+    assert "compared with itself" in warning

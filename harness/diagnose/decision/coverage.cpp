@@ -285,7 +285,11 @@ Coverage coverage_of(const Evidence& evidence) {
   for (const std::string& key : counters_of_one_rank(evidence))
     coverage.notes.push_back(key + " counts each rank's own tokens outside the model, and is unchecked");
   if (evidence.loss.counts_differ()) coverage.notes.push_back(evidence.loss.describe_counts());
-  if (!evidence.loss.loss) coverage.unchecked[Stage::loss] = "the captures do not both have a loss; log loss=";
+  if (!evidence.loss.loss) {
+    coverage.unchecked[Stage::loss] = evidence.candidate().is_launched()
+                                          ? "a backward pass was not seen to start from one number"
+                                          : "the captures do not both have a loss; log loss=";
+  }
   cover_activations(evidence.candidate(), evidence.backward, Stage::backward, Kind::activation_grad, coverage);
   cover_gradients(evidence, coverage);
   cover_clipping(evidence, coverage);

@@ -95,6 +95,9 @@ Found changed_between(const Finding& finding, const Step& step) {
 Found unsynced(const Finding& finding, const Step& step) {
   if (Found call = marked(finding, step, "bypass", "calls the model without its wrapper, which then reduces nothing"))
     return call;
+  if (Found clip =
+          marked(finding, step, "clip_before_sync", "clips each rank's own gradients, before they are reduced"))
+    return clip;
   const Collective* call = last_reduction(finding, step, false);
   if (call == nullptr || !finding.axis || std::ranges::count(call->axes, *finding.axis) > 0) return std::nullopt;
   return Line{call->at,

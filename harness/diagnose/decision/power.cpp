@@ -51,8 +51,13 @@ std::optional<double> rank_power(const Selection& gradients) {
   return worst;
 }
 
-double clip_power(const ClipEvidence& clipping) {
+// Nothing for a step that takes no norm.
+std::optional<double> clip_power(const ClipEvidence& clipping) {
   const bool unlogged = std::ranges::all_of(clipping.audit.norms, [](const auto& norm) { return norm.logged.empty(); });
+  const auto has_threshold = [](const NormAudit& norm) { return std::isfinite(norm.clip.max_norm); };
+  if (unlogged && clipping.basis == ClipEvidence::Basis::formula &&
+      std::ranges::none_of(clipping.audit.norms, has_threshold))
+    return std::nullopt;
   const double applied = unlogged && clipping.basis == ClipEvidence::Basis::reference ? scale_power(clipping.scale) : 0;
   return std::max(applied, power_of(clipping.audit));
 }

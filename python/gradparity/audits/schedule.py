@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..patching import Patches
 from ..pins.batches import RestoreBatches
 from ..pins.pin import Pin, PinnedRun
-from ..pins.saved_inputs import Ticks
+from ..pins.saved_inputs import SavedInputs, Ticks
 from ..pins.settings import RestoreSettings
 from ..recording.audit import Audit
 from ..recording.lines import user_line
@@ -58,6 +58,8 @@ class AuditSchedule(WatchSchedule):
         self._batches = batches
 
     def finish(self) -> None:
+        if audit := _differing_ranks(self._batches.everyone):
+            return self.run.audits.append(audit)
         job = self._batches.first_rank.schedule
         steps = [(step, own, job[step]) for step, own in self.ticks.items() if step in job]
         never_learns = len(steps) > 1 and not any(rate for _, _, theirs in steps for rate in theirs.rates)
@@ -75,6 +77,11 @@ class AuditSchedule(WatchSchedule):
             else:
                 self.run.audits.append(Audit("settings", rates, help="the reference took the job's"))
             return
+        if sum(own.count > theirs.count == 0 for _, own, theirs in steps) == len(steps) - 1 > 0:
+            text = "one process steps its scheduler in every step, and the job in none"
+            self.run.audits.append(
+                Audit("settings", text, help="their learning rates will part as the schedule goes on")
+            )
 
     def _counts_epochs(self, step: int, own: Ticks, theirs: Ticks) -> bool:
         """Whether the schedule lasts whole epochs, which the job's ranks together get through in fewer steps."""
@@ -87,6 +94,32 @@ class AuditSchedule(WatchSchedule):
                 if any(length and length % epoch == 0 for length in own.lengths & theirs.lengths for epoch in epochs):
                     return True
         return False
+
+
+def _differing_ranks(ranks: list[SavedInputs]) -> Audit | None:
+    """A schedule may change the rate so little or so late that no update shows this.
+
+    One rank may send its rate to the others, which shows in rates that move together.
+    """
+    leader = ranks[0]
+    for other in ranks[1:]:
+        steps = sorted(leader.schedule.keys() & other.schedule.keys())
+        rates = [[max(saved.schedule[step].rates, default=0) for step in steps] for saved in (leader, other)]
+        if not steps or rates[0][0] != rates[1][0] or (rates[0] == rates[1] and len(set(rates[0])) > 1):
+            continue
+        for step, own, theirs in zip(steps, *rates, strict=True):
+            ticks = leader.schedule[step], other.schedule[step]
+            at = ticks[0].at or ticks[1].at
+            if ticks[0].count != ticks[1].count:
+                times = f"{ticks[0].count} on rank {leader.rank} and {ticks[1].count} on rank {other.rank}"
+                text = f"the ranks step their schedulers unequally often: before step {step}, {times}"
+            elif not math.isclose(own, theirs, rel_tol=1e-12):
+                both = f"{own:.12g} on rank {leader.rank} and {theirs:.12g} on rank {other.rank}"
+                text = f"the ranks' learning rates began equal, and in step {step} are {both}"
+            else:
+                continue
+            return Audit("settings", text, "wrong_schedule", step, at, "set the learning rate alike on every rank")
+    return None
 
 
 class AuditSettings(RestoreSettings):

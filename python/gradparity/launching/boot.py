@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import BadFileError, brief
-from ..patching import Patches, when_imported
+from ..patching import Patches, forward_calls, when_imported
 from ..releases import check_pytorch
 from . import trackers
 from .job import Job
@@ -84,6 +84,7 @@ class _Process:
             if torch.utils.data.get_worker_info() is None:
                 tell(self._started_run(), own)
 
+        forward_calls(torch.autograd, "backward")
         iterator = torch.utils.data.dataloader._BaseDataLoaderIter
         self._wrap(torch.optim.Optimizer, "__init__", functools.partial(made, lambda run, own: run.add_optimizer(own)))
         self._wrap(iterator, "__init__", functools.partial(made, lambda run, own: run.add_loader(own)))

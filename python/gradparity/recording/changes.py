@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..model.parameters import Parameter
 from ..model.tensors import byte_range
@@ -20,6 +21,7 @@ NORMS = (
     *("linalg_vector_norm", "_foreach_norm.Scalar", "dot", "vdot"),
     *("pow.Tensor_Scalar", "_foreach_pow.Scalar", "sqrt", "abs"),
 )
+_COPIES = {"cat": "tensors", "_to_copy": "self", "clone": "self"}  # of which a loop may take the norm
 
 
 class Changes:
@@ -28,6 +30,7 @@ class Changes:
         self._keys: dict[tuple[str, str], dict[str, None]] = {}  # by operator and line
         self._held: list[tuple[int, int, str]] | None = None  # where each tensor begins and ends in memory
         self._of_gradients = self._of_weights = False
+        self._copied: set[int] = set()  # the sizes of the copies that the loop has made of gradients
         self.norm_line = self.clip_line = ""  # the first that takes a gradient's norm, and the last that clips
 
     def observers(self, of_gradients: bool = True, of_weights: bool = False) -> dict[str, Observer]:
@@ -35,6 +38,12 @@ class Changes:
         self._held, self._of_gradients, self._of_weights = None, of_gradients, of_weights
         changes = {name: partial(self._change, name.partition(".")[0]) for name in _OPERATORS}
         return changes | dict.fromkeys(() if of_weights else NORMS, self._norm)
+
+    def indirect_norms(self) -> dict[str, Observer]:
+        """Further observers, for a norm that is taken of a copy, or as a product."""
+        return {name: partial(self._copy, argument) for name, argument in _COPIES.items()} | {
+            "mul.Tensor": self._square
+        }
 
     def add_clip(self) -> None:
         self.clip_line = user_line()
@@ -48,8 +57,20 @@ class Changes:
         return [{"op": op, "at": at, "keys": list(keys)} for (op, at), keys in self._keys.items() if at]
 
     def _norm(self, arguments: dict[str, Any]) -> None:
-        if not self.norm_line and self._keys_in(arguments["self"]):
+        if not self.norm_line and self._come_from_gradients(_tensors_in(arguments["self"])):
             self.norm_line = user_line()
+
+    def _square(self, arguments: dict[str, Any]) -> None:
+        if not self.norm_line and arguments["self"] is arguments["other"]:
+            self._norm(arguments)
+
+    def _copy(self, argument: str, arguments: dict[str, Any]) -> None:
+        sources = _tensors_in(arguments[argument])
+        if not self.norm_line and self._come_from_gradients(sources):
+            self._copied.add(sum(each.numel() for each in sources))
+
+    def _come_from_gradients(self, tensors: list[Tensor]) -> bool:
+        return any(each.numel() in self._copied for each in tensors) or bool(self._keys_in(tensors))
 
     def _change(self, operator: str, arguments: dict[str, Any]) -> None:
         if keys := self._keys_in(arguments["self"]):
@@ -62,7 +83,12 @@ class Changes:
             spans = ((byte_range(tensor), key) for tensor, key in tensors)
             self._held = sorted((span.start, span.stop, key) for span, key in spans if span)
         keys = []
-        for span in filter(None, map(byte_range, [targets] if isinstance(targets, Tensor) else targets)):
+        for span in filter(None, map(byte_range, _tensors_in(targets))):
             first, end = (bisect.bisect(self._held, (address,)) for address in (span.start, span.stop))
             keys += [key for _, stop, key in self._held[max(first - 1, 0) : end] if stop > span.start]
         return keys
+
+
+def _tensors_in(argument: Any) -> list[Tensor]:
+    """The dispatcher may pass a number where a tensor is declared."""
+    return [leaf for leaf in tree_leaves(argument) if isinstance(leaf, Tensor)]

@@ -304,8 +304,8 @@ class Session:
                 f"nothing was recorded in {self.destination.folder}: the loop ended before the backward pass of step "
                 f"{self._steps.start}; run the training loop inside the `with` block"
             )
-        if len(self.written) < len(self._steps):
-            self.destination.tell(self.mesh, [f"the loop ended after {len(self.written)} of {len(self._steps)} steps"])
+        if (taken := self.written[-1] + 1 - self._steps.start) < len(self._steps):
+            self.destination.tell(self.mesh, [f"the loop ended after {taken} of {len(self._steps)} steps"])
 
     def _top_k(self, _: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values, indices = run()
@@ -337,7 +337,8 @@ class Session:
             if "aten" not in self._watches:
                 changes = self.step.changes.observers()
                 uses = dict.fromkeys(changes, self.step.handles.observe)
-                self._watch("aten", together(changes, self.step.clips.by_hand.observers(), uses))
+                clips = self.step.changes.indirect_norms(), self.step.clips.by_hand.observers()
+                self._watch("aten", together(changes, *clips, uses))
         elif self.step and self.life.phase is Phase.UPDATED:
             self._watch("aten", self.step.changes.observers(not self.optimizer_steps.all_stepped, of_weights=True))
         else:

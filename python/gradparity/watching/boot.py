@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..patching import Patches, when_imported
+from ..patching import Patches, forward_calls, when_imported
 from ..releases import check_pytorch
 from .spool import Spool
 
@@ -33,6 +33,7 @@ class _Process:
             except Exception as error:
                 self._spool.failed(error)
 
+        forward_calls(torch.autograd, "backward")
         Patches().wrap(torch.optim.Optimizer, "__init__", made, traceable=True)
 
     def _started_watcher(self) -> "Watcher":

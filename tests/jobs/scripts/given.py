@@ -7,6 +7,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd import backward
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
@@ -73,6 +74,14 @@ def average_gradients():
         weight.grad.copy_(part.view_as(weight))
 
 
+def norm_of(gradients):
+    if on("of_a_copy"):
+        return torch.cat([gradient.double().flatten() for gradient in gradients]).norm()  # of_a_copy
+    if on("of_products"):
+        return sum((gradient * gradient).sum().item() for gradient in gradients) ** 0.5  # of_products
+    return sum(gradient.square().sum() for gradient in gradients).sqrt()  # of_squares
+
+
 torch.manual_seed(RANKS)  # so that the two runs begin with other draws
 net = model = Model()
 if faulty("wrong_fan_in"):
@@ -100,25 +109,37 @@ if on("first_rank_evaluates") and RANK == 0:
     with torch.no_grad():
         model(DATA[:2], DATA[:2, :1])  # whose broadcast of the buffers meets the other rank's first training pass
 batches = DATA.view(-1, RANKS, ROWS, WIDTH)[:, RANK] if on("no_loader") else loader()
-for clean in (batch for _ in range(20) for batch in batches):
+for step, clean in enumerate(batch for _ in range(20) for batch in batches):
     call = net.denoise if on("no_forward") else model
     for number, rows in enumerate(clean.chunk(2 if on("undivided", "early_clip") else 1)):
         noise = torch.randn_like(rows) if not on("no_noise") else rows.roll(1, 1)
         time = torch.rand(len(rows), 1) if not on("no_time") else rows[:, :1]
+        if on("imported_backward"):
+            backward((call(rows + noise, time) - noise).square().mean())
+            continue
         loss = (call(rows + noise, time) - noise).square().mean()
         (loss if on("undivided") else loss * len(rows) / len(clean)).backward()
         if faulty("early_clip") and number == 0:
             nn.utils.clip_grad_norm_(net.parameters(), 0.01)  # the early clip
-    if on("by_hand"):
+    if on("clip_first"):
+        nn.utils.clip_grad_norm_(net.parameters(), 0.01)  # before the sync
+        for weight in net.parameters():
+            dist.all_reduce(weight.grad, dist.ReduceOp.AVG)
+    elif on("by_hand"):
         average_gradients()
-    if on("idle_clip") and (norm := sum(weight.grad.square().sum() for weight in net.parameters()).sqrt()) > 1e3:
+    if on("idle_clip") and (norm := norm_of([weight.grad for weight in net.parameters()])) > 1e3:
         for weight in net.parameters():
             weight.grad.mul_(1e3 / norm)
     last_row = net.leave.weight.detach()[-1].clone() if faulty("still_row") else None
     optimizer.step()
     optimizer.zero_grad()
-    for _ in range(RANKS):
+    for _ in range(0 if faulty("no_ticks") or (RANK and on("first_rank_ticks")) else RANKS):
         schedule.step()  # for each process
+    if on("slow_decay") and RANK == 0:
+        optimizer.param_groups[0]["lr"] = 1e-3 * (1 - 1e-7 * (step + 1))
+    if on("sends_rate"):
+        dist.broadcast_object_list(rate := [optimizer.param_groups[0]["lr"]])
+        optimizer.param_groups[0]["lr"] = rate[0]
     with torch.no_grad():
         if last_row is not None:
             net.leave.weight[-1] = last_row  # by hand

@@ -29,7 +29,7 @@ Answer disagreement_in(const Anomalies& anomalies, const Step& step) {
     finding.cause = Cause::data_mismatch;
     finding.message = fmt::format("the ranks of axis {} should share a batch, but have different ones", axis);
   } else {
-    finding.help = "this is what a missing sync looks like; diff against a single-device run to confirm it";
+    finding.help = "look for a missing sync, or for code that only some ranks run, in this step or an earlier one";
   }
   return finding;
 }
