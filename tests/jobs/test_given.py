@@ -86,7 +86,7 @@ def test_a_clip_that_has_not_clipped_is_unchecked(tmp_path, norm):
     assert line_with(f"# {norm}") in {each["stage"]: each["reason"] for each in run["unchecked"]}["clipping"]
 
 
-@pytest.mark.parametrize(("habit", "text"), [("first_rank_ticks", "0 on rank 1"), ("slow_decay", "began equal")])
+@pytest.mark.parametrize(("habit", "text"), [("first_rank_ticks", "never on rank 1"), ("slow_decay", "began equal")])
 def test_a_schedule_that_one_rank_keeps_fails_before_an_update_shows_it(tmp_path, habit, text):
     assert text in check(tmp_path, f"fsdp {habit}").fails("wrong_schedule")["message"]
 

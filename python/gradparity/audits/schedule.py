@@ -111,8 +111,10 @@ def _differing_ranks(ranks: list[SavedInputs]) -> Audit | None:
             ticks = leader.schedule[step], other.schedule[step]
             at = ticks[0].at or ticks[1].at
             if ticks[0].count != ticks[1].count:
-                times = f"{ticks[0].count} on rank {leader.rank} and {ticks[1].count} on rank {other.rank}"
-                text = f"the ranks step their schedulers unequally often: before step {step}, {times}"
+                times = (
+                    f"{_times(ticks[0].count)} on rank {leader.rank} and {_times(ticks[1].count)} on rank {other.rank}"
+                )
+                text = f"the scheduler is stepped {times} before step {step}"
             elif not math.isclose(own, theirs, rel_tol=1e-12):
                 both = f"{own:.12g} on rank {leader.rank} and {theirs:.12g} on rank {other.rank}"
                 text = f"the ranks' learning rates began equal, and in step {step} are {both}"
@@ -120,6 +122,10 @@ def _differing_ranks(ranks: list[SavedInputs]) -> Audit | None:
                 continue
             return Audit("settings", text, "wrong_schedule", step, at, "set the learning rate alike on every rank")
     return None
+
+
+def _times(count: int) -> str:
+    return {0: "never", 1: "once"}.get(count, f"{count} times")
 
 
 class AuditSettings(RestoreSettings):
