@@ -76,8 +76,9 @@ def test_gradients_that_stay_zero_are_named(tmp_path):
     )
 
 
-def test_a_wait_that_comes_too_late_is_found_from_the_calls(tmp_path):
-    assert check(tmp_path, "by_hand late_wait").fails("missing_wait")["source"] == line_with("async_op=True")
+@pytest.mark.parametrize("use", ["cast_first", "clone_first", ""])
+def test_a_wait_that_comes_too_late_is_found_from_the_calls(tmp_path, use):
+    assert check(tmp_path, f"by_hand late_wait {use}").fails("missing_wait")["source"] == line_with("async_op=True")
 
 
 @pytest.mark.parametrize("norm", ["of_a_copy", "of_products", "of_squares"])

@@ -58,7 +58,8 @@ class Watch(_Kernels):
     """Calls each observer until `close`.
 
     `in_this_thread` is for operators that a job calls all the time, which then are not slowed down for good. But
-    torch.compile compiles anew whatever runs meanwhile.
+    torch.compile compiles anew whatever runs meanwhile. And an operator that has ever been watched in that way hides
+    those that it calls, as `_to_copy` does `copy_`, so name the outer one too.
     """
 
     def __init__(self, namespace: str, observers: Mapping[str, Observer], in_this_thread: bool = False) -> None:

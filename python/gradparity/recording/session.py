@@ -335,10 +335,9 @@ class Session:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self.life.phase is Phase.SYNC:
             if "aten" not in self._watches:
-                changes = self.step.changes.observers()
+                changes = self.step.changes.observers() | self.step.changes.indirect_norms()
                 uses = dict.fromkeys(changes, self.step.handles.observe)
-                clips = self.step.changes.indirect_norms(), self.step.clips.by_hand.observers()
-                self._watch("aten", together(changes, *clips, uses))
+                self._watch("aten", together(changes, self.step.clips.by_hand.observers(), uses))
         elif self.step and self.life.phase is Phase.UPDATED:
             self._watch("aten", self.step.changes.observers(not self.optimizer_steps.all_stepped, of_weights=True))
         else:

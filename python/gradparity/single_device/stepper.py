@@ -21,7 +21,7 @@ from ..recording.calls import Invocation
 from ..recording.events import Events
 from ..recording.graph import is_in_backward
 from ..recording.losses import root_tensor
-from ..recording.operators import Watch
+from ..recording.operators import Observer, Watch
 from ..recording.step import Step
 from .groups import pieces_of
 from .noise import Noise
@@ -101,7 +101,11 @@ class Stepper(Pin):
         if leader and self._own:
             self._batches.replayed = leader.forwards(len(self._own.forwards) - 1)
         if replay is None and self.outcomes and self._quantising is None:
-            observers = dict.fromkeys(("copy_", "round", "round_"), self._note_quantising)
+            observers: dict[str, Observer] = {
+                "copy_": lambda given: self._note_cast(getattr(given["src"], "dtype", None), given["self"].dtype),
+                "_to_copy": lambda given: self._note_cast(given["self"].dtype, given.get("dtype")),
+                **dict.fromkeys(("round", "round_"), lambda _: self._note_quantising()),
+            }
             is_eager = not has_compiled_code(self.run.session.modules)
             self._quantising = Watch("aten", observers, in_this_thread=is_eager)
 
@@ -221,7 +225,9 @@ class Stepper(Pin):
             self._own, self._obstacle = None, self._obstacle or why
         return None
 
-    def _note_quantising(self, arguments: dict[str, Any]) -> None:
-        source = arguments.get("src")
-        if source is None or (arguments["self"].dtype in _COARSE and source.dtype not in _COARSE):
-            self.run.caveat("batches", "the model quantises, with scales that may come from the whole batch")
+    def _note_cast(self, source: torch.dtype | None, target: torch.dtype | None) -> None:
+        if source and target in _COARSE and source not in _COARSE:
+            self._note_quantising()
+
+    def _note_quantising(self) -> None:
+        self.run.caveat("batches", "the model quantises, with scales that may come from the whole batch")

@@ -68,6 +68,7 @@ def average_gradients():
     handle = dist.all_reduce(flat, async_op=True)
     if not faulty("late_wait"):
         handle.wait()
+    flat = flat.double() if on("cast_first") else flat.clone() if on("clone_first") else flat
     flat.div_(RANKS)
     handle.wait()
     for weight, part in zip(trained, flat.chunk(len(trained)), strict=True):
