@@ -11,7 +11,7 @@
     <testcase classname="quickstart" name="tp=4 bf16" time="0">
       <failure type="missing_sync" message="missing_sync: 4 gradients were never summed over axis tp">FAIL  tp=4  bf16  missing_sync: 4 gradients were never summed over axis tp
   at    step 0, layers.*.attn.{q,k}_norm.weight
-  note  the 4 replicas differ; their sum matches the reference (error 3.2e-2, bound 1.3e-1)
+  note  the 4 replicas differ; their sum matches the reference (error 3.1e-2, bound 1.3e-1)
   help  a replicated weight that sees only local heads or positions needs an all-reduce (sum) over
         tp
 </failure>

@@ -15,7 +15,7 @@ function stageChart(stage, samples, lastStep) {
     svg("text", { x: left - 6, y: at + 4, "text-anchor": "end" }, label),
   ];
   const marks = points.map(({ first_step: first, last_step: last, share }) => {
-    const [across, up] = [x(last), y(share)];
+    const [across, up] = [x(first), y(share)];
     const d = share <= 1 ? `M${across},${up}h0.01` : `M${across - 4},${up - 4}l8,8m0,-8l-8,8`;
     const what = Number.isFinite(share) ? `${scientific(share)} times the bound` : "differs";
     return svg("path", { class: share <= 1 ? "within" : "beyond", d }, svg("title", {}, `steps ${first} to ${last}: ${what}`));
