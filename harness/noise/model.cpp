@@ -190,8 +190,10 @@ double NoiseModel::left_by_cancelling(const Observation& seen, double magnitude)
 
 double NoiseModel::conceivable_factor(double residual, double expected, std::optional<double> terms) const {
   if (has_few_terms(terms)) return std::max(residual, expected);
-  // What an error has beyond the usual comes from a few ill-conditioned tokens, however many there are in all.
-  return std::min(residual - assumed().expected, margin::kMostCommonShare * residual);
+  // What an error has beyond the usual comes from a few ill-conditioned tokens, however many there are in all. Runs
+  // that share most of their roundings are near each other, but those tokens make the same share of what is left.
+  const double usual = assumed().expected, excess = 1 - usual / std::max({residual, expected, usual});
+  return std::min(excess, margin::kMostCommonShare) * residual;
 }
 
 // A rank may hold a single row of a matrix, and then all of its error can lie along its values.

@@ -76,6 +76,16 @@ TEST_CASE("more tensors share the false-alarm rate, so each gets a wider limit")
         NoiseModel(kFp32, 0, {.tensors = 2}).tensor(seen).limit);
 }
 
+TEST_CASE("a truth shows ill-conditioned tokens that two runs with shared roundings hide") {
+  const NoiseModel model(kBf16, 0, kTypical);
+  const double usual = NoiseModel::assumed(0x1p-8, kTypical.tensors).expected, terms = 252;
+  CHECK(model.conceivable_factor(usual, usual, terms) == 0);
+  CHECK_THAT(model.conceivable_factor(usual, 2 * usual, terms), WithinRel(usual / 2, 1e-9));
+  CHECK_THAT(model.conceivable_factor(2 * usual, usual, terms), WithinRel(usual, 1e-9));
+  // However noisy the runs are, a factor that is most of their distance is a fault.
+  CHECK(model.conceivable_factor(usual / 10, 100 * usual, terms) < usual / 10);
+}
+
 TEST_CASE("a norm's shortfall widens its limit on that side alone") {
   const NormLimits limits = NoiseModel::norm(DType::fp32, 525e6, 0.09);
   CHECK(limits.below > 0.09);

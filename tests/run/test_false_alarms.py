@@ -26,6 +26,11 @@ def test_a_correct_scenario_is_not_accused(gradparity, name, reason_code):
     assert json.loads(done.stdout)["runs"][0].get("reason_code") == reason_code
 
 
+def test_runs_that_share_most_roundings_may_still_have_ill_conditioned_tokens(gradparity):
+    """`expected`, in NoiseModel::conceivable_factor. The factor arises with AVX-512's bf16 kernels."""
+    assert gradparity("run", SCENARIOS / "shared_roundings.json").returncode in (0, 3)
+
+
 def test_a_narrow_accumulator_rounds_again_after_each_axis(gradparity, tmp_path):
     """`stores`, in NoiseModel::balance. The alarm was raised with no reference."""
     done = gradparity("run", SCENARIOS / "narrow_accumulator_over_two_axes.json", "--capture", tmp_path, "--json", "-")
