@@ -286,6 +286,18 @@ def test_cast_mismatch(bench):
     judge("updated/*", narrowed("bf16")).fails("cast_mismatch", tensors="updated/*")
 
 
+def test_fp16_in_place_of_bf16_is_a_cast_unless_the_run_computes_in_it():
+    def run(precision, dtype):
+        """Both types hold these values."""
+        return simulate("", precision).edit("activation/*", lambda entry: rounded(entry.values, "bf16").round(), dtype)
+
+    diff(run("bf16", "bf16"), run("bf16", "fp16")).fails("cast_mismatch", "kept in fp16")
+    faint = [
+        simulate("", name).edit("activation/*", lambda entry: entry.values / 1024, name) for name in ("bf16", "fp16")
+    ]
+    diff(*faint).passes()
+
+
 @pytest.mark.parametrize("keys", [[UP], []])
 def test_a_trace_shows_a_narrow_reduction(bench, keys):
     run = bench.run("ddp=2", accumulation=2).set(collectives=[call(dtype="bf16", keys=keys)])

@@ -19,12 +19,17 @@ bool harmless(const Comparison& tensor, DType stored) {
 Answer in_storage(const Question& asked) {
   const Step& candidate = asked.evidence.candidate();
   const IntendedDtype intended(asked.evidence);
+  const Declared declared(candidate);
   Selection narrow;
   for (const Comparison* each : asked.tensors) {
     const Comparison& tensor = *each;
     if (!candidate.has(tensor.key) || tensor.overridden || tensor.kind() == Kind::state) continue;
     const DType stored = candidate.dtype(tensor.key);
-    if (loses(stored, intended(tensor.key)) && !harmless(tensor, stored)) narrow.push_back(each);
+    const DType wanted = intended(tensor.key);
+    // No writer stores bf16 as fp16, though most values would fit. So that is a cast, unless the run computes in fp16.
+    const bool is_cast = narrower(stored, wanted) ? !harmless(tensor, stored)
+                                                  : loses(stored, wanted) && declared.of(tensor.key).compute != stored;
+    if (is_cast) narrow.push_back(each);
   }
   if (narrow.empty()) return std::nullopt;
   const Comparison& first = *narrow[0];
