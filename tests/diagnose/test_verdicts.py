@@ -131,3 +131,14 @@ def test_an_ignored_nan_is_no_fault_of_a_norm_that_nobody_logged() -> None:
 
     apart = run("ddp=2").poke("grad/head.weight", np.nan).scale("grad/embed.weight", 1 + 3e-7, ranks=[1])
     diff(run(), apart, "--ignore", "grad/head.weight").passes()
+
+
+def test_a_factor_is_in_doubt_only_if_the_reference_is_as_far_from_its_truth():
+    def judge(own, factor):
+        reference, run = simulate("", "bf16").keep("grad/*"), simulate("fsdp=2", "bf16").keep("grad/*")
+        truth = simulate("", "fp64").keep("grad/*")
+        return diff(reference.scale("grad/*", own), run.scale("grad/*", own * factor), truth=truth)
+
+    judge(1.01, 1.012).undecided("rounding might explain that")
+    judge(1.01, 1.03).fails("wrong_scale")
+    judge(1.003, 1.012).fails("wrong_scale")

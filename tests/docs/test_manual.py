@@ -58,7 +58,8 @@ def test_the_commands_run(gradparity, page, tmp_path):
 
 
 def test_the_front_pages_example_passes_once_it_is_fixed(tmp_path):
-    Checked(tmp_path, [*torchrun("any")[:-1], ROOT / "examples" / "finetune.py", "--fixed"]).passes("gradients update")
+    checked = Checked(tmp_path, [*torchrun("any")[:-1], ROOT / "examples" / "finetune.py", "--fixed"])
+    assert "step 2 took the ranks' rows as one batch" in checked.passes("gradients update").notes
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)

@@ -26,9 +26,16 @@ def test_a_correct_scenario_is_not_accused(gradparity, name, reason_code):
     assert json.loads(done.stdout)["runs"][0].get("reason_code") == reason_code
 
 
-def test_runs_that_share_most_roundings_may_still_have_ill_conditioned_tokens(gradparity):
-    """`expected`, in NoiseModel::conceivable_factor. The factor arises with AVX-512's bf16 kernels."""
-    assert gradparity("run", SCENARIOS / "shared_roundings.json").returncode in (0, 3)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "shared_roundings",  # `expected`, in NoiseModel::conceivable_factor
+        "common_factor_in_the_reference_too",  # rounding_gives, in evidence/scale.cpp
+    ],
+)
+def test_a_factor_from_rounding_is_no_fault(gradparity, name):
+    """These factors arise with AVX-512's bf16 kernels, and the runs may pass with others."""
+    assert gradparity("run", SCENARIOS / f"{name}.json").returncode in (0, 3)
 
 
 def test_a_narrow_accumulator_rounds_again_after_each_axis(gradparity, tmp_path):

@@ -116,7 +116,7 @@ std::vector<double> errors_by_rank(const Tensor& tensor, const Values& baseline,
 struct Scale {
   double factor = 1, bound = 0;  // no bound where nothing was fitted
   bool ok = true;
-  bool in_doubt = false;  // past the bound, but the tensors are noisier than expected, and enough so to explain it
+  bool in_doubt = false;  // past the bound, but the tensors are noisy enough to explain it, or a truth shows the like
 };
 
 struct Scales {

@@ -39,22 +39,34 @@ class Fit {
   double expected_ = 0;
 };
 
+// A truth may show that rounding puts the reference itself off by such a factor, and it can do that to either run.
+bool rounding_gives(double factor, const Selection& fitted) {
+  Moments pooled;
+  for (const Comparison* tensor : fitted) {
+    if (tensor->truth) pooled += compare::moments(tensor->reference, *tensor->truth);
+  }
+  return pooled.bb > 0 && std::abs(factor - 1) <= std::numbers::sqrt2 * std::abs(pooled.fit() - 1);
+}
+
 }  // namespace
 
 Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::optional<double> terms, double slack) {
   Fit common;
   std::map<int, Fit> by_rank;
+  Selection fitted;
   double leak = 0;
   for (const Comparison& tensor : stage) {
     if (tensor.negligible() || tensor.overridden || !std::isfinite(tensor.direct.dd)) continue;
     const bool measured = tensor.truth.has_value();
     if (tensor.tensor->sketched()) leak = NoiseModel::sketch_leak();
+    fitted.push_back(&tensor);
     common.add(tensor.direct, tensor.expected, measured);
     for (const RankPart& part : tensor.parts) by_rank[part.rank].add(part.direct, part.expected, measured);
   }
   Scales scales{common.judge(
       model, terms, [&](double error) { return std::hypot(model.common_factor(error, terms), leak * error) + slack; },
       true)};
+  if (Scale& all = scales.common; !all.ok && rounding_gives(all.factor, fitted)) all.ok = all.in_doubt = true;
   for (const auto& [rank, fit] : by_rank) {
     scales.by_rank[rank] = fit.judge(
         model, terms, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);

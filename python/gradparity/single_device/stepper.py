@@ -102,8 +102,8 @@ class Stepper(Pin):
             self._batches.replayed = leader.forwards(len(self._own.forwards) - 1)
         if replay is None and self.outcomes and self._quantising is None:
             observers: dict[str, Observer] = {
-                "copy_": lambda given: self._note_cast(getattr(given["src"], "dtype", None), given["self"].dtype),
-                "_to_copy": lambda given: self._note_cast(given["self"].dtype, given.get("dtype")),
+                "copy_": lambda given: self._note_cast(given["src"], given["self"].dtype),
+                "_to_copy": lambda given: self._note_cast(given["self"], given.get("dtype")),
                 **dict.fromkeys(("round", "round_"), lambda _: self._note_quantising()),
             }
             is_eager = not has_compiled_code(self.run.session.modules)
@@ -225,8 +225,9 @@ class Stepper(Pin):
             self._own, self._obstacle = None, self._obstacle or why
         return None
 
-    def _note_cast(self, source: torch.dtype | None, target: torch.dtype | None) -> None:
-        if source and target in _COARSE and source not in _COARSE:
+    def _note_cast(self, source: Tensor | float, target: torch.dtype | None) -> None:
+        """The dispatcher may pass a number where a tensor is declared."""
+        if isinstance(source, Tensor) and target in _COARSE and source.dtype not in _COARSE:
             self._note_quantising()
 
     def _note_quantising(self) -> None:
