@@ -53,6 +53,11 @@ def test_it_goes_on_without_a_batch_that_cannot_be_joined(tmp_path, habits, why)
     assert UNJOINED in notes and why in notes
 
 
+@pytest.mark.parametrize("seed", ["3", "21"])
+def test_a_count_that_equals_a_size_or_the_jobs_count_by_chance_is_still_a_count(tmp_path, seed):
+    is_sharp(Checked(tmp_path, torchrun("any_data.py mapped masked cut autocast"), SEED=seed))
+
+
 def test_a_backward_pass_that_is_one_percent_off_is_named_at_its_block(tmp_path):
     finding = check(tmp_path, "fsdp strong_backward", "--sketch").fails("backward_divergence")
     assert finding["module"] == "blocks.1"

@@ -83,10 +83,11 @@ def weigh(
             raise NotRepeatableError("the loss reads a tensor whose mean is 1 on each rank, as normalised weights have")
         return Weighing(_weights(own.share * own.mean_of / sum(terms), group), not grows, terms)
     # Several counts may fit by chance. The right one leaves a correct job, and most faulty ones, a whole factor.
-    if found := list(_by_counts(own, own_counts, divisors, group, groups)):
-        return max(found, key=lambda each: (is_whole(each.weights[0]), is_whole(sum(each.weights))))
+    found = list(_by_counts(own, own_counts, divisors, group, groups))
     if own.kind != "mean" and (presumed := _by_a_count_to_come(own, divisors, group, groups)):
-        return presumed
+        found.append(presumed)
+    if found:
+        return max(found, key=lambda each: (is_whole(each.weights[0]), is_whole(sum(each.weights))))
     if own.kind == "sum" and (found_way := _normalised_weights(group)):
         return Weighing(_weights_of_weighted(own, own_counts, found_way, group), False)
     rows = [count for way, count in first.items() if (way.what, way.part) == ("shape", 1) and count]
@@ -157,7 +158,8 @@ def _by_a_count_to_come(
     The job's divisors only suggest what it counts. The end of the step has to bear that out.
     """
     everyone, theirs = [member for each in groups for member in each], groups[0][0].terms.divisors
-    unknown = [value for value in divisors if value > 1 and is_whole(value) and not has(theirs, value)]
+    whole = [value for value in divisors if value > 1 and is_whole(value)]
+    unknown = [value for value in whole if not has(theirs, value)] or whole  # it may be the job's count by chance
     ways = [way for way in group[0].counts if all(way in member.counts for member in everyone)]
     for way in ways if len(groups) > 1 and len(unknown) == 1 else ():
         by_rank = [sum(each.counts[way] for each in everyone if each.data_rank == one.data_rank) for one in group]

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import random
 import sys
 import tempfile
@@ -109,7 +110,7 @@ def mapped():
     with tempfile.TemporaryFile() as file:
         tokens = np.memmap(file, np.uint16, "w+", shape=TEXT.numel())
         tokens[:] = TEXT.flatten()
-        draw = np.random.default_rng()
+        draw = np.random.default_rng([int(os.environ.get("SEED", "1")), RANK, RANKS])  # one process draws other rows
         while True:
             starts = draw.integers(len(tokens) - LENGTH, size=ROWS)
             yield torch.from_numpy(np.stack([tokens[start : start + LENGTH] for start in starts]).astype(np.int64))
