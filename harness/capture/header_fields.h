@@ -33,6 +33,7 @@ void each_plain_field(auto& record, auto&& field) {
   field("caveats", record.caveats);
   field("unrecorded", record.unrecorded);
   field("loss_size", record.loss_size);
+  field("term_weights", record.term_weights);
   field("microbatches", record.microbatches);
   field("same_bits", record.same_bits);
   field("wide_loss", record.wide_loss);

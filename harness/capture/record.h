@@ -143,6 +143,7 @@ struct Record {
   std::optional<DType> weights_in_use;  // the dtype in which the forward pass gets most weights
   Strings params_not_stepped;           // their optimizer did not take this step, as another did
   double loss_size = 0;                 // that the loss would have if none of its terms cancelled; 0 if not known
+  std::vector<double> term_weights;     // that the differentiated loss gives each term, by microbatch
   std::vector<Change> changes;
   std::map<std::string, std::string> classes;  // by module
   std::map<std::string, std::string> lines;    // the user's, by what they do, such as "bypass" or "norm"

@@ -168,6 +168,7 @@ void Rank::run_passes(int number, Observer& observer) {
 
   const at::AutoGradMode tracking(true);
   Tensors sums, losses, roots(parts.size());
+  std::vector<double> weights;
   // Other microbatches' passes may come between the two of one, so each pass sets the rank up anew.
   const auto begin = [&](int index) {
     bool sync = index + 1 == std::ssize(parts);
@@ -181,6 +182,7 @@ void Rank::run_passes(int number, Observer& observer) {
     const Tensor sum = job_.model.forward(context_, parts[index].batch) * job_.scenario.train.loss_weight;
     const Weighting weighting = through(seams_.weighting, {terms[index], 1 / all_terms.item<double>(), loss_scale_});
     sums.push_back(sum.detach());
+    weights.push_back(weighting.loss);
     losses.push_back(sum.detach() * weighting.loss);
     roots[index] = sum * (weighting.loss * weighting.backward);
   };
@@ -205,6 +207,7 @@ void Rank::run_passes(int number, Observer& observer) {
     observer.on_term({"tokens", tokens.sum()});
     observer.on_term({"loss", at::stack(losses).sum()});
     observer.on_whole({"microbatch_tokens", tokens});
+    observer.on_term_weights(weights);
     // A cp rank's positions may all be padding.
     observer.on_whole({"microbatch_loss", at::stack(sums) / tokens.clamp_min(1).to(job_.device)});
   }

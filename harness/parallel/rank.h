@@ -30,7 +30,8 @@ class Observer {
   };
   virtual void on_contribution(const Shard& /*shard*/, const Contribution& /*contribution*/) {}
 
-  virtual void on_routing(const reference::NamedTensors& /*chosen*/) {}  // see reference::Routing
+  virtual void on_term_weights(const std::vector<double>& /*by_microbatch*/) {}  // in the loss
+  virtual void on_routing(const reference::NamedTensors& /*chosen*/) {}          // see reference::Routing
 };
 
 // The model and the scenario must outlive the rank.

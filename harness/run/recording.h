@@ -42,6 +42,7 @@ class Recorder final : public parallel::Observer {
   void on_term(const reference::Record& record) override;
   void on_activation(const reference::Record& record, Range positions, Index sequence) override;
   void on_contribution(const parallel::Shard& shard, const Contribution& contribution) override;
+  void on_term_weights(const std::vector<double>& by_microbatch) override { record_.term_weights = by_microbatch; }
   void on_routing(const reference::NamedTensors& chosen) override { routing_ = chosen; }
 
   const reference::NamedTensors& routing() const { return routing_; }

@@ -106,6 +106,17 @@ def test_loss_weighting(bench, layout, accumulation, part):
     bench.judge(run).fails("loss_weighting", f"every {part}")
 
 
+def test_recorded_weights_show_a_loss_weighting_that_is_lost_in_rounding():
+    def run(layout, weights):
+        return simulate(layout, "bf16", accumulation=2).set(term_weights=weights)
+
+    plain, equal, unequal = simulate("", "bf16"), [0.01, 0.01], [0.01, 0.01001]
+    diff(plain, run("tp=2", equal)).passes()
+    diff(plain, run("tp=2", unequal)).fails("loss_weighting", "microbatch 1 of rank 0 counts 1.001 times")
+    diff(plain, run("ddp=2", equal).set(ranks=[1], term_weights=[0.02, 0.02])).fails("loss_weighting", "2 times")
+    diff(run("", unequal), run("tp=2", unequal)).passes()
+
+
 def test_logging_local_means_is_no_loss_weighting(bench):
     bench.judge(bench.run("ddp=4", local_means=True)).passes()
     bench.judge(bench.run("ddp=4", local_means=True, strided=True)).passes()

@@ -21,6 +21,7 @@ OF_ANY_RUN = {
     "loss_scale": 1024,
     "loss_size": 5,
     "found_loss": True,
+    "term_weights": [0.25, 0.5],
     "weights_in_use": "fp32",
     "classes": {"Linear": ["head"]},
     "lines": {"bypass": "train.py:3", "norm": "train.py:7", "draw": "train.py:4", "draw_state": "1"},

@@ -23,6 +23,12 @@ def test_every_fault_is_named_and_no_twin_is_flagged(gradparity):
     assert int(totals[1]) == int(totals[2]) > 500 and int(totals[3]) > 100
 
 
+@pytest.mark.parametrize("seed", [840000, 840005])
+def test_a_mean_of_means_is_named_where_the_microbatches_are_nearly_equal(gradparity, seed):
+    """Under TP in 16 bits, it then moves the gradients no further than rounding does."""
+    assert "named 32/32" in gradparity("selftest", "--fault", "mean_of_means", "--seed", seed, code=0).stdout
+
+
 def test_a_sample_of_random_correct_scenarios_raises_no_alarm(gradparity):
     assert "falsely flagged 0/60" in gradparity("selftest", "--random", "60", "--seed", "50", code=0).stdout
 

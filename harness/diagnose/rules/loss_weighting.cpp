@@ -1,5 +1,7 @@
 // A mean of means: each rank or microbatch has the same weight, whatever its number of tokens.
 
+#include <ranges>
+
 #include "harness/diagnose/rules/rule.h"
 #include "harness/noise/model.h"
 
@@ -14,37 +16,88 @@ bool goes_wrong_later(const Activations& backward, double skew) {
   return first.ok && !first.negligible() && first.error() < margin::kLeastOfSkew * skew;
 }
 
+std::string mean_of_means(bool of_microbatches) {
+  return fmt::format("the loss is a mean of means: every {} counts the same, whatever its tokens",
+                     of_microbatches ? "microbatch" : "rank");
+}
+
+// One backward pass, with the weight that one device would give its gradient, up to a common factor.
+struct Pass {
+  std::string name;
+  double weight = 1, terms = 0;
+  bool among_microbatches = false;  // and not only among ranks
+};
+
+using Passes = std::vector<Pass>;
+
+// A reference that was made for the run has weighed its passes. Its own loop weighs its microbatches as the run's does,
+// so only the ranks of one microbatch are held against each other.
+std::vector<Passes> as_the_reference_weighs(const std::vector<capture::Microbatch>& all) {
+  const bool one_each = std::ranges::all_of(all, [](const capture::Microbatch& each) { return each.microbatch == 0; });
+  std::map<int, Passes> by_number;
+  for (const capture::Microbatch& each : all) {
+    const std::string within = one_each ? "" : fmt::format("microbatch {} of ", each.microbatch);
+    by_number[each.microbatch].push_back(
+        {fmt::format("{}data rank {}", within, each.data_rank), each.weight, each.terms});
+  }
+  const auto groups = std::views::values(by_number);
+  return {groups.begin(), groups.end()};
+}
+
+// A run may have recorded the factor on the terms of each of its passes.
+Passes as_recorded(const Step& step) {
+  Passes passes;
+  for (const capture::Record& record : step.records()) {
+    const std::vector<double>& weights = record.term_weights;
+    const std::vector<double> terms = step.values(key_of(Kind::microbatch_tokens), record.rank);
+    for (std::size_t i = 0; i < terms.size() && terms.size() == weights.size(); ++i) {
+      if (!(terms[i] > 0 && weights[i] > 0)) continue;
+      const std::string within = terms.size() == 1 ? "" : fmt::format("microbatch {} of ", i);
+      passes.push_back({fmt::format("{}rank {}", within, record.rank), 1 / weights[i], terms[i], terms.size() > 1});
+    }
+  }
+  return passes;
+}
+
+// The two passes of one group whose weights are furthest apart, if any are apart.
+std::optional<std::pair<Pass, Pass>> most_unequal(const std::vector<Passes>& groups) {
+  std::optional<std::pair<Pass, Pass>> found;
+  double widest = 1 + margin::kUnequalShares;
+  for (const Passes& group : groups) {
+    if (group.empty()) continue;
+    const auto [least, most] = std::ranges::minmax(group, {}, &Pass::weight);
+    if (!(most.weight / least.weight > widest)) continue;
+    widest = most.weight / least.weight;
+    found = {least, most};
+  }
+  return found;
+}
+
+std::vector<Passes> weighed_passes(const Evidence& evidence) {
+  if (evidence.is_made_for_candidate()) return as_the_reference_weighs(evidence.reference().first().microbatches);
+  if (most_unequal({as_recorded(evidence.reference())})) return {};
+  return {as_recorded(evidence.candidate())};
+}
+
 }  // namespace
 
-// The run adds its microbatches' gradients up as they are, so one device must give them all the same weight.
+// The run adds its passes' gradients up as they are, so one device must give them all the same weight. That is exact,
+// and shows wrong weights that move the gradients by less than their rounding.
 Answer unequal_shares(const Question& asked) {
-  const std::vector<capture::Microbatch>& all = asked.evidence.reference().first().microbatches;
-  if (all.empty() || !asked.evidence.is_made_for_candidate() || asked.evidence.overflowed()) return std::nullopt;
-  // Of the two ranks that are furthest apart in one microbatch.
-  std::map<int, std::vector<capture::Microbatch>> by_number;
-  for (const capture::Microbatch& each : all) by_number[each.microbatch].push_back(each);
-  capture::Microbatch least, most;
-  for (const auto& [number, ranks] : by_number) {
-    const auto [low, high] = std::ranges::minmax(ranks, {}, &capture::Microbatch::weight);
-    if (high.weight / low.weight > most.weight / least.weight) std::tie(least, most) = std::pair(low, high);
-  }
-  const double ratio = most.weight / least.weight;
+  const auto apart = most_unequal(weighed_passes(asked.evidence));
   // A loop may also weigh its ranks' gradients after the backward pass, and then they match.
-  if (!(ratio > 1 + margin::kUnequalShares) || !asked.balance().failing().empty()) return std::nullopt;
+  if (!apart || asked.evidence.overflowed() || !asked.balance().failing().empty()) return std::nullopt;
 
+  const auto& [least, most] = *apart;
+  const double ratio = most.weight / least.weight;
   const bool by_terms = least.terms > 0 && std::abs(most.terms / least.terms / ratio - 1) < margin::kUnequalShares;
-  const bool one_each = std::ranges::all_of(all, [](const capture::Microbatch& each) { return each.microbatch == 0; });
-  const auto name = [&](const capture::Microbatch& each) {
-    return (one_each ? "" : fmt::format("microbatch {} of ", each.microbatch)) +
-           fmt::format("data rank {}", each.data_rank);
-  };
+  const char* where = least.among_microbatches ? "in some microbatches than in" : "on some ranks than on";
   Finding finding{.cause = Cause::loss_weighting, .tensors = {key_of(Kind::loss)}, .evidence = {{"ratio", ratio}}};
-  finding.message = by_terms ? "the loss is a mean of means: every rank counts the same, whatever its tokens"
-                             : "the terms of the loss count for more on some ranks than on others";
+  finding.message = by_terms ? mean_of_means(least.among_microbatches)
+                             : fmt::format("the terms of the loss count for more {} others", where);
   finding.notes.push_back(
-      fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count "
-                  "the same",
-                  name(least), ratio, name(most)));
+      fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count the same", least.name,
+                  ratio, most.name));
   if (by_terms) finding.notes.push_back(fmt::format("they have {} and {} terms", least.terms, most.terms));
   return finding;
 }
@@ -77,8 +130,7 @@ Answer loss_weighting(const Question& asked) {
     return std::nullopt;
 
   Finding finding{.cause = Cause::loss_weighting, .tensors = {key_of(Kind::loss)}};
-  const char* part = loss.reweighted->microbatches ? "microbatch" : "rank";
-  finding.message = fmt::format("the loss is a mean of means: every {} counts the same, whatever its tokens", part);
+  finding.message = mean_of_means(loss.reweighted->microbatches);
   finding.notes.push_back(
       fmt::format("the loss is {:.7g}; weighted by tokens it is {:.7g}, and the reference's is {:.7g}", *loss.combined,
                   loss.reweighted->loss, *loss.expected));
