@@ -8,6 +8,7 @@ import pytest
 import torch
 import toy
 from gradparity.capture.writer import StepFile
+from gradparity.recording.operators import Watch
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, _runtime_utils
@@ -35,6 +36,17 @@ def attachments(model):
 def record(folder, job, steps=1, **options):
     with gradparity.record(folder, *job, steps=steps, **options) as recording:
         toy.train(*job, recording.log, steps=steps)
+
+
+def test_an_operator_that_was_watched_earlier_no_longer_hides_those_that_it_calls():
+    Watch("aten", {"_to_copy": lambda _: None}, in_this_thread=True).close()
+    seen, values = [], torch.ones(3, requires_grad=True)
+    watch = Watch("aten", {"copy_": lambda given: seen.append(given["self"].dtype)}, in_this_thread=True)
+    try:
+        cast = values.to(torch.bfloat16)
+    finally:
+        watch.close()
+    assert seen == [torch.bfloat16] and cast.requires_grad
 
 
 def test_hooks_go_as_soon_as_the_last_step_is_over(tmp_path, job):

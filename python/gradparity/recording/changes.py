@@ -37,13 +37,11 @@ class Changes:
         """For the time between two passes, in which the tensors stay where they are."""
         self._held, self._of_gradients, self._of_weights = None, of_gradients, of_weights
         changes = {name: partial(self._change, name.partition(".")[0]) for name in _OPERATORS}
-        return changes | dict.fromkeys(() if of_weights else NORMS, self._norm)
-
-    def indirect_norms(self) -> dict[str, Observer]:
-        """Further observers, for a norm that is taken of a copy, or as a product."""
-        return {name: partial(self._copy, argument) for name, argument in _COPIES.items()} | {
-            "mul.Tensor": self._square
-        }
+        if of_weights:
+            return changes
+        # A norm may also be taken of a copy, or as a product.
+        copies = {name: partial(self._copy, argument) for name, argument in _COPIES.items()}
+        return changes | dict.fromkeys(NORMS, self._norm) | copies | {"mul.Tensor": self._square}
 
     def add_clip(self) -> None:
         self.clip_line = user_line()

@@ -30,6 +30,7 @@ _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect
 # No thread has this one until it asks, so its kernels cost the others nothing. They see a DTensor as it is.
 _ON_REQUEST = "TESTING_ONLY_GenericMode"
 _REQUESTED: Any = torch._C._parse_dispatch_key(_ON_REQUEST)
+_BELOW_REQUESTED = torch._C._dispatch_keyset_full_after(_REQUESTED)
 _requests = threading.local()
 
 
@@ -58,8 +59,8 @@ class Watch(_Kernels):
     """Calls each observer until `close`.
 
     `in_this_thread` is for operators that a job calls all the time, which then are not slowed down for good. But
-    torch.compile compiles anew whatever runs meanwhile. And an operator that has ever been watched in that way hides
-    those that it calls, as `_to_copy` does `copy_`, so name the outer one too.
+    torch.compile compiles anew whatever runs meanwhile. And for as long as an operator is watched in that way, it hides
+    those that it calls, as `_to_copy` does `copy_`.
     """
 
     def __init__(self, namespace: str, observers: Mapping[str, Observer], in_this_thread: bool = False) -> None:
@@ -134,7 +135,12 @@ def _arounds_of(operator: Any, key: str) -> list[_Around]:
     def everywhere(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return through_all(partial(_redispatch, operator, tensors, keys & _BELOW, args, kwargs), args, kwargs)
 
-    def on_request(_: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_request(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        # Nobody watches this operator now, so those that it calls stay in sight. A number that stood for a tensor
+        # cannot be redispatched without a change to its type promotion.
+        if not arounds and not _numbers_among(tensors, args):
+            with torch._C.DisableTorchFunction():
+                return operator.redispatch(keys & _BELOW_REQUESTED, *args, **kwargs)
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_REQUESTED)), torch._C.DisableTorchFunction():
             return through_all(partial(operator, *args, **kwargs), args, kwargs)
 
@@ -145,9 +151,13 @@ def _arounds_of(operator: Any, key: str) -> list[_Around]:
     return arounds
 
 
-def _redispatch(operator: Any, tensors: list[int], keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _numbers_among(tensors: list[int], args: tuple[Any, ...]) -> list[int]:
     """`tensors` are the places of the arguments that are declared as such."""
-    if numbers := [index for index in tensors if index < len(args) and not isinstance(args[index], torch.Tensor)]:
+    return [index for index in tensors if index < len(args) and not isinstance(args[index], torch.Tensor)]
+
+
+def _redispatch(operator: Any, tensors: list[int], keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if numbers := _numbers_among(tensors, args):
         # As in `x.copy_(2)`: the number was a tensor on its way here, and `redispatch` cannot make it one again.
         # `_op_dk` can, but it crashes unless the back end has a kernel of its own.
         key = keys.highestPriorityTypeId()

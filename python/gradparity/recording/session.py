@@ -335,7 +335,7 @@ class Session:
         """A hand-written clip is looked for in SYNC alone, since watching operators slows them down."""
         if self.step and self.life.phase is Phase.SYNC:
             if "aten" not in self._watches:
-                changes = self.step.changes.observers() | self.step.changes.indirect_norms()
+                changes = self.step.changes.observers()
                 uses = dict.fromkeys(changes, self.step.handles.observe)
                 self._watch("aten", together(changes, self.step.clips.by_hand.observers(), uses))
         elif self.step and self.life.phase is Phase.UPDATED:

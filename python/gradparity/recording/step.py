@@ -353,9 +353,11 @@ class Step:
         self.take_gradients()
 
     def _reduced_by_hand(self) -> None:
-        if self._life.phase is Phase.SYNC and self.clips.by_norm:
+        if self._life.phase is not Phase.SYNC:
+            return
+        if self.clips.by_norm:
             self.lines["clip_before_sync"] = self.changes.clip_line
-        if self._life.phase is Phase.SYNC and not self.clips.by_norm:
+        else:
             if self.clips.by_hand.started:
                 self._forget_gradients()
             self.clips.by_hand.saw_norm = False
