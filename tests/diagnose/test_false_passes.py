@@ -312,6 +312,20 @@ def test_a_far_truth_hides_nothing():
     judge(stale, far=UP).fails("stale_gradient", step=1)
 
 
+def test_a_difference_within_a_far_truths_distance_is_in_doubt_only_once_the_weights_have_drifted():
+    def run(layout, precision):
+        return simulate(layout, precision, 2).keep("grad/*|param/*")
+
+    def judge(error, factor=1, step=1):
+        job = run("ddp=2", "bf16").perturb(UP, error, step=step).scale(UP, factor, step=step)
+        return diff(run("", "bf16"), job, truth=run("", "fp64").perturb("grad/*", 0.45))
+
+    judge(0.35).undecided("the weights have drifted apart")
+    judge(0.35, step=0).fails("unexplained", tensors=UP)
+    judge(0.7).fails("unexplained", tensors=UP)
+    judge(0, factor=1.35).fails("wrong_scale", tensors=UP)
+
+
 def test_a_factor_that_the_truth_shows_in_the_reference_too_gives_no_verdict():
     run, truth = gradients("ddp=2", "bf16").scale(UP, 0.017), gradients("", "fp64").scale(UP, 0.03)
     diff(gradients("", "bf16").scale(UP, 0.01), run, truth=truth).undecided(

@@ -30,11 +30,12 @@ def test_a_correct_scenario_is_not_accused(gradparity, name, reason_code):
     "name",
     [
         "shared_roundings",  # `expected`, in NoiseModel::conceivable_factor
-        "common_factor_in_the_reference_too",  # rounding_gives, in evidence/scale.cpp
+        "far_truth_after_drift",  # is_within_far_truth, in decision/doubts.cpp
+        "common_factor_in_the_reference_too",  # `shown`, in evidence/scale.cpp
     ],
 )
-def test_a_factor_from_rounding_is_no_fault(gradparity, name):
-    """These factors arise with AVX-512's bf16 kernels, and the runs may pass with others."""
+def test_what_some_kernels_round_badly_is_no_fault(gradparity, name):
+    """These differences arise with AVX-512's bf16 kernels, and the runs may pass with others."""
     assert gradparity("run", SCENARIOS / f"{name}.json").returncode in (0, 3)
 
 

@@ -32,6 +32,18 @@ bool is_of_residue(const Evidence& evidence, const Finding& finding) {
          std::ranges::all_of(finding.tensors, is_residue);
 }
 
+// Runs share their distance from a far truth for as long as they round alike, which ends when their weights drift
+// apart. A finding that gives only a place may then be of rounding, if no gradient differs by more than that distance.
+bool is_within_far_truth(const Evidence& evidence, const Coverage& coverage, const Finding& finding) {
+  const bool is_place = finding.cause == Cause::backward_divergence ||
+                        (finding.cause == Cause::unexplained && finding.stage == Stage::gradients);
+  const auto is_within = [&](const Comparison* tensor) {
+    return tensor->replicas_agree() && tensor->distance <= evidence.far_by.at(tensor->key);
+  };
+  return is_place && evidence.truth == Truth::far && evidence.history.steps > 0 && evidence.noise.drift() > 0 &&
+         std::ranges::all_of(failing(coverage.admitted(evidence, Stage::gradients)), is_within);
+}
+
 }  // namespace
 
 Doubt missing_data(const Step& reference, const Step& candidate) {
@@ -100,6 +112,13 @@ Doubt may_be_rounding(const Evidence& evidence, const Coverage& coverage, const 
             "in step {} {} differs, but is no larger than what rounding leaves of a gradient that cancels; use more or "
             "longer samples",
             evidence.step(), findings[0].tensors[0])};
+  }
+  if (is_within_far_truth(evidence, coverage, findings[0])) {
+    return NoVerdict{
+        Reason::may_be_rounding,
+        fmt::format("in step {} the gradients differ, but the weights have drifted apart, and rounding alone takes the "
+                    "reference further from the truth; record fewer steps, or use a higher precision",
+                    evidence.step())};
   }
   if (findings[0].cause != Cause::unexplained) return std::nullopt;
   if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return std::nullopt;

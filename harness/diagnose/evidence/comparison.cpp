@@ -120,6 +120,7 @@ void measure(Comparison& tensor) {
   const Slots first = measure_copy(tensor, 0, by_rank);
   if (tensor.truth && !std::isfinite(first[kNoise].bb)) tensor.truth.reset();
   tensor.direct = first[kDirect];
+  tensor.to_truth = tensor.truth ? first[kNoise] : Moments{};
   tensor.observed = observe(tensor, first, tensor.tensor->size());
   tensor.distance = to_baseline(tensor, first).distance();
   tensor.peak = peak_of(to_baseline(tensor, first));

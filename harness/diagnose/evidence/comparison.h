@@ -37,7 +37,8 @@ struct Comparison {
   std::optional<Values> truth, repeat;
 
   // L2 norms and distances. The baseline is the truth where there is one.
-  Moments direct;  // the candidate's first copy against the reference
+  Moments direct;    // the candidate's first copy against the reference
+  Moments to_truth;  // the reference against the truth; empty without one
   noise::Observation observed;
   double distance = 0;  // of the worst copy from the baseline
   double peak = 0;      // its largest difference, relative to the baseline's largest element

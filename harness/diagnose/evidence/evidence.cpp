@@ -112,6 +112,7 @@ Evidence gather_with(SameBits same_bits, RunSteps runs, const RunSteps& next, co
   found.gradients = measure_kind(Kind::grad, found);
   if (found.measured() && truth_is_far(found.gradients, rounding, found.step())) {
     found.truth = Truth::far;
+    for (const Comparison& tensor : found.gradients) found.far_by[tensor.key] = tensor.to_truth.distance();
     found.gradients = measure_kind(Kind::grad, found);
   }
   found.noise = NoiseModel(rounding);

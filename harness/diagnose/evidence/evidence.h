@@ -36,7 +36,8 @@ struct Evidence {
 
   DType compute = DType::fp32, reference_compute = DType::fp32;
   Truth truth = Truth::none;
-  NoiseModel noise;  // with what is typical of the gradients
+  std::map<std::string, double> far_by;  // the distance of each of the reference's gradients from a truth that is far
+  NoiseModel noise;                      // with what is typical of the gradients
 
   Comparisons state;  // weights, buffers and optimizer state
   Strings counters;   // the buffers among them that were summed over the ranks

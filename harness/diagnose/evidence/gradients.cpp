@@ -8,8 +8,7 @@ namespace {
 // of its error is a factor. A truth shows that in the reference; without one, few terms make it likely.
 bool rounds_to_factor(const Comparison& tensor, const NoiseModel& model, std::optional<double> terms) {
   if (!tensor.truth) return model.has_few_terms(terms);
-  const Moments sums = compare::moments(tensor.reference, *tensor.truth);
-  return std::abs(tensor.direct.fit() - 1) < NoiseModel::from_one_sample(std::abs(sums.fit() - 1));
+  return std::abs(tensor.direct.fit() - 1) < NoiseModel::from_one_sample(std::abs(tensor.to_truth.fit() - 1));
 }
 
 double median_of(const std::map<std::string, double>& errors) {

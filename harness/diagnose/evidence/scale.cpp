@@ -8,9 +8,10 @@ namespace {
 
 class Fit {
  public:
-  void add(const Moments& direct, double expected, bool measured) {
+  void add(const Moments& direct, double expected, bool measured, const Moments& to_truth = {}) {
     if (!(direct.bb > 0)) return;
     pooled_ += direct;
+    to_truth_ += to_truth;
     factors_.push_back(direct.fit());
     // A measured error is each run's from the truth, and the two runs' add in quadrature.
     expected_ = std::hypot(expected_, expected * (measured ? std::numbers::sqrt2 : 1));
@@ -28,45 +29,35 @@ class Fit {
     // Runs that share most of their roundings are nearer than expected. That narrows the bound; nothing widens it.
     const double bound = limit(trust_small_errors ? std::min(residual, expected) : expected);
     const bool shared = (noise::median(factors_) - 1) / (factor - 1) > margin::kSharedFactor;
-    const bool past = off > bound && shared,
-               in_doubt = past && off <= std::max(limit(residual), model.conceivable_factor(residual, expected, terms));
+    // A truth may show that rounding puts the reference itself off by a factor, and it can do that to either run.
+    const double shown = to_truth_.bb > 0 ? std::numbers::sqrt2 * std::abs(to_truth_.fit() - 1) : 0;
+    const double conceivable = std::max({limit(residual), model.conceivable_factor(residual, expected, terms), shown});
+    const bool past = off > bound && shared, in_doubt = past && off <= conceivable;
     return {factor, bound, !past || in_doubt, in_doubt};
   }
 
  private:
-  Moments pooled_;
+  Moments pooled_, to_truth_;
   std::vector<double> factors_;
   double expected_ = 0;
 };
-
-// A truth may show that rounding puts the reference itself off by such a factor, and it can do that to either run.
-bool rounding_gives(double factor, const Selection& fitted) {
-  Moments pooled;
-  for (const Comparison* tensor : fitted) {
-    if (tensor->truth) pooled += compare::moments(tensor->reference, *tensor->truth);
-  }
-  return pooled.bb > 0 && std::abs(factor - 1) <= std::numbers::sqrt2 * std::abs(pooled.fit() - 1);
-}
 
 }  // namespace
 
 Scales fit_scales(const Comparisons& stage, const NoiseModel& model, std::optional<double> terms, double slack) {
   Fit common;
   std::map<int, Fit> by_rank;
-  Selection fitted;
   double leak = 0;
   for (const Comparison& tensor : stage) {
     if (tensor.negligible() || tensor.overridden || !std::isfinite(tensor.direct.dd)) continue;
     const bool measured = tensor.truth.has_value();
     if (tensor.tensor->sketched()) leak = NoiseModel::sketch_leak();
-    fitted.push_back(&tensor);
-    common.add(tensor.direct, tensor.expected, measured);
+    common.add(tensor.direct, tensor.expected, measured, tensor.to_truth);
     for (const RankPart& part : tensor.parts) by_rank[part.rank].add(part.direct, part.expected, measured);
   }
   Scales scales{common.judge(
       model, terms, [&](double error) { return std::hypot(model.common_factor(error, terms), leak * error) + slack; },
       true)};
-  if (Scale& all = scales.common; !all.ok && rounding_gives(all.factor, fitted)) all.ok = all.in_doubt = true;
   for (const auto& [rank, fit] : by_rank) {
     scales.by_rank[rank] = fit.judge(
         model, terms, [&](double error) { return model.rank_factor(error, terms, by_rank.size()) + slack; }, false);

@@ -14,6 +14,7 @@ class IntendedDtype {
   explicit IntendedDtype(const Evidence& evidence)
       : evidence_(evidence), candidate_(evidence.candidate()), reference_(evidence.reference()) {}
   DType operator()(const std::string& key) const;
+  bool computes_in(DType type, const std::string& key) const { return candidate_.of(key).compute == type; }
 
  private:
   const Evidence& evidence_;

@@ -19,7 +19,6 @@ bool harmless(const Comparison& tensor, DType stored) {
 Answer in_storage(const Question& asked) {
   const Step& candidate = asked.evidence.candidate();
   const IntendedDtype intended(asked.evidence);
-  const Declared declared(candidate);
   Selection narrow;
   for (const Comparison* each : asked.tensors) {
     const Comparison& tensor = *each;
@@ -28,7 +27,7 @@ Answer in_storage(const Question& asked) {
     const DType wanted = intended(tensor.key);
     // No writer stores bf16 as fp16, though most values would fit. So that is a cast, unless the run computes in fp16.
     const bool is_cast = narrower(stored, wanted) ? !harmless(tensor, stored)
-                                                  : loses(stored, wanted) && declared.of(tensor.key).compute != stored;
+                                                  : loses(stored, wanted) && !intended.computes_in(stored, tensor.key);
     if (is_cast) narrow.push_back(each);
   }
   if (narrow.empty()) return std::nullopt;
