@@ -58,14 +58,14 @@ def no_empty_openmp_files():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--first-cases", action="store_true", help="of each test in tests/jobs, run only the first case")
+    parser.addoption("--basic-jobs", action="store_true", help="of tests/jobs, run the first case of each basic test")
 
 
 def pytest_collection_modifyitems(config, items):
     """The longest file goes first, so that parallel workers do not wait for it at the end."""
-    if config.getoption("--first-cases"):
-        first = {item.function: item for item in reversed(items)}
-        later = [item for item in items if item.path.parent.name == "jobs" and first[item.function] is not item]
-        config.hook.pytest_deselected(items=later)
-        items[:] = [item for item in items if item not in later]
+    if config.getoption("--basic-jobs"):
+        basic = {item.function: item for item in reversed(items) if item.get_closest_marker("basic")}
+        rest = [item for item in items if item.path.parent.name == "jobs" and basic.get(item.function) is not item]
+        config.hook.pytest_deselected(items=rest)
+        items[:] = [item for item in items if item not in rest]
     items.sort(key=lambda item: item.path.name != "test_selftest.py")

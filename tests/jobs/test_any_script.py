@@ -17,6 +17,7 @@ def is_sharp(checked):
     return checked
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("habits", "flags", "ranks"),
     [
@@ -58,6 +59,7 @@ def test_a_count_that_equals_a_size_or_the_jobs_count_by_chance_is_still_a_count
     is_sharp(Checked(tmp_path, torchrun("any_data.py mapped masked cut autocast"), SEED=seed))
 
 
+@pytest.mark.basic
 def test_a_backward_pass_that_is_one_percent_off_is_named_at_its_block(tmp_path):
     finding = check(tmp_path, "fsdp strong_backward", "--sketch").fails("backward_divergence")
     assert finding["module"] == "blocks.1"
@@ -76,6 +78,7 @@ def test_a_common_factor_is_named_with_what_it_equals(tmp_path, habits, factor):
     assert finding["factor"] == factor and "the number of ranks" in " ".join(finding["notes"])
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("habits", "cause"),
     [
@@ -109,6 +112,7 @@ def test_a_job_whose_rate_stays_zero_fails(tmp_path):
     assert "stays 0" in check(tmp_path, "no_rate").fails("wrong_schedule")["message"]
 
 
+@pytest.mark.basic
 def test_teachers_that_differ_between_the_ranks_allow_no_pass(tmp_path):
     check(tmp_path, "mapped views own_teachers").has_no_verdict("the ranks' copies of Model differ in step 0")
 
@@ -134,6 +138,7 @@ def test_a_divisor_that_may_be_a_constant_allows_no_pass_without_a_joined_batch(
     check(tmp_path, "mapped by_budget").has_no_verdict("divided by 100, which may be a constant")
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize("habits", ["", "by_positions recomputed"])
 def test_tensor_parallelism_goes_on_from_the_jobs_sums_and_measures_the_rest(tmp_path, habits):
     run = check(tmp_path, f"tensor_parallel {habits}").passes("gradients update").run
@@ -141,6 +146,7 @@ def test_tensor_parallelism_goes_on_from_the_jobs_sums_and_measures_the_rest(tmp
     assert {tensor["error"] for tensor in run["tensors"] if tensor["key"].startswith("activation/")} == {0}
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize("fault", ["bias_on_each_rank", "strong_backward"])
 def test_the_jobs_sums_hide_no_fault(tmp_path, fault):
     assert check(tmp_path, f"tensor_parallel {fault}").run["verdict"] == "fail"

@@ -39,6 +39,7 @@ def test_a_whole_baseline_gives_another_layout_its_weights_rows_and_draws(tmp_pa
     assert "1/2 times as many rows" in smaller.fails("data_mismatch")["message"]
 
 
+@pytest.mark.basic
 def test_a_sketched_baseline_passes_other_rounding_and_names_a_real_change(tmp_path, sketched):
     assert sum(file.stat().st_size for file in sketched.rglob("*")) < 3 << 20
     Checked(tmp_path, job(f"{DRAWS} --kernel rounds"), "--baseline", sketched, OMP_NUM_THREADS="2").passes(
@@ -60,11 +61,13 @@ def test_the_baselines_samples_and_draws_hide_no_change_to_the_jobs_own(tmp_path
     )
 
 
+@pytest.mark.basic
 def test_a_stored_baseline_of_format_1_still_gives_its_rows_and_draws(tmp_path):
     stored = Path(__file__).with_name("baseline-format1")
     Checked(tmp_path, job(f"{DRAWS} --rows 4 --seed 1", 1), "--baseline", stored, WIDTH="2").passes(ALL)
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("name", "damage", "said"),
     [
@@ -80,6 +83,7 @@ def test_a_damaged_baseline_is_refused_with_the_file(tmp_path, sketched, name, d
     assert checked.code == 2 and said in checked.said and "Traceback" not in checked.said, checked
 
 
+@pytest.mark.basic
 def test_a_check_never_replaces_its_baseline(tmp_path, sketched):
     kept = shutil.copytree(sketched, tmp_path / "gradparity-check" / "candidate")
     assert Checked(tmp_path, job(), "--baseline", kept).code == 2 and (kept / "step0.rank0.safetensors").exists()

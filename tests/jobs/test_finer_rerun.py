@@ -4,6 +4,7 @@ import gradparity
 from checking import Checked, torchrun
 
 
+@pytest.mark.basic
 def test_an_unexplained_difference_is_narrowed_to_its_module(tmp_path):
     checked = Checked(tmp_path, torchrun("stem_backward.py"), "--steps", "1")
     finding = checked.fails("backward_divergence")

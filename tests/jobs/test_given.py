@@ -13,11 +13,13 @@ def line_with(text):
     return f"given.py:{next(number for number, line in enumerate(lines, 1) if text in line)}"
 
 
+@pytest.mark.basic
 def test_other_draws_a_stretched_schedule_and_a_sharded_average_are_no_faults(tmp_path):
     checked = check(tmp_path, "fsdp stream warm_up").passes("gradients update").fits_six_lines()
     assert checked.run["warnings"] == [] and checked.run["power"]["update"] < 1e-2
 
 
+@pytest.mark.basic
 def test_each_pin_is_audited(tmp_path):
     habits = "copied_shards wrong_fan_in empty_buffer split_twice same_seed unstretched gathered_average"
     checked = check(tmp_path, f"fsdp stream warm_up {habits}").is_repeated_by_the_kept_captures()
@@ -102,6 +104,7 @@ def test_backward_is_seen_though_it_was_looked_up_before_the_model_was_found(tmp
     assert "unchecked:" not in checked.notes and not checked.run["power"].get("clip_norm")
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("habits", "flag", "cause", "line"),
     [

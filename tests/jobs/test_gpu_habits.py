@@ -5,12 +5,14 @@ from checking import Checked, torchrun
 from gradparity.capture.files import read_header
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize("what", ["tuning", "graphed_callable"])
 def test_a_correct_job_passes(tmp_path, what):
     checked = Checked(tmp_path, torchrun(f"on_a_gpu.py {what}")).passes("forward gradients")
     assert "joined" not in checked.notes and "starts again" not in checked.said
 
 
+@pytest.mark.basic
 def test_a_thread_that_copies_tensors_all_the_time_survives(tmp_path):
     Checked(tmp_path, torchrun("on_a_gpu.py pinning"), "--no-reference", "--steps", "30").passes("balance")
 

@@ -8,6 +8,7 @@ def check(folder, habits, *flags):
     return Checked(folder, torchrun(f"handmade.py {habits}"), *flags)
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("habits", "layout"),
     [("tensor wrapper", "tp=2"), ("pipeline", "pp=2"), ("cut_rows", "tp=2"), ("shared_optimizer average", "dp=2")],
@@ -18,6 +19,7 @@ def test_a_correct_job_passes(tmp_path, habits, layout):
     assert habits == "cut_rows" or {"forward", "loss"} <= set(checked.run["checked"])
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("habits", "cause"),
     [

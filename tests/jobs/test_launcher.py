@@ -15,6 +15,7 @@ def loop(folder, habits, *flags, **variables):
     return Checked(folder, torchrun(f"plain_loop.py {habits}"), *flags, **variables)
 
 
+@pytest.mark.basic
 @in_both_ways
 def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
     folder = fill(tmp_path, dict.fromkeys(["last.pt", "notes.txt", "settings.txt", "saves/old/weights"], "own"))
@@ -26,6 +27,7 @@ def test_a_job_that_saves_at_every_step_leaves_all_as_it_was(way, tmp_path):
     assert kept == ["candidate", "candidate.log", "reference", "reference.log"]
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("habits", "flags"), [("drawn", []), ("accumulates", ["--sketch"]), ("left", ["--start", "4", "--steps", "2"])]
 )
@@ -33,6 +35,7 @@ def test_the_reference_gets_the_same_rows_and_masks(tmp_path, habits, flags):
     loop(tmp_path, habits, *flags).passes(ALL).is_repeated_by_the_kept_captures()
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(("habits", "cause"), [("too_large drawn", "wrong_scale"), ("mean_of_means", "loss_weighting")])
 def test_the_reference_computes_its_own_loss(tmp_path, habits, cause):
     loop(tmp_path, habits).is_repeated_by_the_kept_captures().fails(cause)
@@ -64,6 +67,7 @@ def test_a_reference_that_crashes_gives_no_verdict(tmp_path):
     assert checked.is_repeated_by_the_kept_captures().run["reason_code"] == "no_reference"
 
 
+@pytest.mark.basic
 def test_a_crash_gives_its_cause_without_values_and_the_end_of_the_output(tmp_path):
     checked = loop(tmp_path, "raises").has_no_verdict("ValueError: a bad batch: tensor(...)")
     assert "the last words of the job" in checked.said and "grad_fn" not in checked.report
@@ -75,6 +79,7 @@ def test_a_job_that_never_steps_gives_no_verdict(tmp_path):
     assert checked.run["reason_code"] == "no_optimizer_step"
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("script", "why"), [("exit 0", "without a step"), ("exit 7", "crashed (exit 7)"), ("sleep 600", "--timeout 1")]
 )
@@ -84,6 +89,7 @@ def test_a_command_that_trains_nothing_gives_no_verdict(tmp_path, script, why):
     )
 
 
+@pytest.mark.basic
 def test_the_job_s_own_sitecustomize_runs_and_its_tracker_is_off(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('customised')")
     (tmp_path / "wandb.py").write_text("def init(mode): print('the tracker is', mode)")
@@ -101,6 +107,7 @@ def test_an_installed_adapter_that_fails_gives_no_verdict(tmp_path):
     loop(tmp_path, "", "--no-reference", PYTHONPATH=str(tmp_path)).has_no_verdict("no attribute 'renamed'")
 
 
+@pytest.mark.basic
 def test_record_makes_a_capture_and_replaces_none(tmp_path, gradparity):
     command = ["record", "--out", tmp_path, "--steps", "3", "--", *torchrun("plain_loop.py")]
     gradparity(*command, code=0)
@@ -122,6 +129,7 @@ def test_a_test_suite_checks_a_command_in_one_line():
         package.check(["false"])
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     "words",
     [

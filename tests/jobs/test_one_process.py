@@ -19,6 +19,7 @@ def own_ranks(way, python=sys.executable):
         return [str(python), str(SCRIPTS / "own_ranks.py"), way, str(probe.getsockname()[1])]
 
 
+@pytest.mark.basic
 def test_a_script_that_spawns_its_ranks_gets_a_reference(tmp_path):
     Checked(tmp_path, own_ranks("spawn")).passes("gradients update")
 
@@ -33,6 +34,7 @@ def test_so_is_its_count_of_fabric_s_devices(tmp_path):
     assert Checked(tmp_path, command, BUG="1", MASTER_ADDR="127.0.0.1", **variables).fails("wrong_scale")["factor"] == 2
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(("visible", "index", "named"), [("4,5", 0, "4"), ("GPU-a, GPU-b", 1, "GPU-b"), (None, 3, "3")])
 def test_the_reference_sees_the_gpu_of_the_job_s_first_rank(monkeypatch, visible, index, named):
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
@@ -40,6 +42,7 @@ def test_the_reference_sees_the_gpu_of_the_job_s_first_rank(monkeypatch, visible
     assert os.environ == {"CUDA_VISIBLE_DEVICES": named}
 
 
+@pytest.mark.basic
 def test_accelerate_sees_every_gpu_until_it_starts_its_workers(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(sys, "orig_argv", ["python", "/env/bin/accelerate", "launch", "train.py"])

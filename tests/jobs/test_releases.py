@@ -54,6 +54,7 @@ def test_torchtitan_passes(tmp_path, verb, switches):
     checked.passes("balance clipping" if verb == "watch" else "data forward loss balance gradients clipping update")
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize("verb", ["check", "watch"])
 def test_an_older_pytorch_is_refused_by_name(tmp_path, verb):
     code = "import torch; torch.__version__ = '2.7.1+cpu'; torch.optim.SGD([torch.ones(1, requires_grad=True)])"

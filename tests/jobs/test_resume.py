@@ -19,6 +19,7 @@ def check(folder, switches, second="", ranks=2):
     return Checked(folder, job(switches), "--resume", shlex.join(job(f"{switches} --resume {second}", ranks)))
 
 
+@pytest.mark.basic
 def test_a_whole_resume_passes_and_leaves_no_file(tmp_path):
     checked = (
         check(tmp_path, "--save 3 --dropout --scaler --in-background").passes(ALL).is_repeated_by_the_kept_captures()
@@ -33,6 +34,7 @@ def test_the_second_run_may_have_another_layout(tmp_path, monkeypatch):
     assert set(ALL.split()) <= set(report.runs[0].checked)
 
 
+@pytest.mark.basic
 def test_all_that_is_lost_is_named(tmp_path):
     run = check(tmp_path, "--save 3 --dropout --scaler", "--lose moments average scaler schedule generator").run
     said = [finding["message"] for finding in run["findings"]]

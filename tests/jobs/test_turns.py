@@ -14,6 +14,7 @@ def test_it_records_until_each_optimizer_has_stepped(tmp_path):
     assert finding["step"] == 2 and finding["source"].startswith("turns.py:")
 
 
+@pytest.mark.basic
 def test_an_optimizer_that_took_no_step_allows_no_pass(tmp_path):
     check(tmp_path, "--steps", "2", bug="head_halved").has_no_verdict("did not step in steps 0 to 1")
 

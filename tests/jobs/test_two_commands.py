@@ -27,6 +27,7 @@ def check(folder, own, other, *flags):
     return Checked(folder, job(*own), "--reference", shlex.join(job(*other)), *flags)
 
 
+@pytest.mark.basic
 def test_a_sharded_reference_gets_the_rows_and_draws_and_the_report_lists_the_differences(tmp_path):
     checked = check(tmp_path, ("--fsdp --noise --dropout --seed 1 --lr 0.01", 3), ("--noise --dropout",))
     checked.passes(ALL).is_repeated_by_the_kept_captures()
@@ -35,6 +36,7 @@ def test_a_sharded_reference_gets_the_rows_and_draws_and_the_report_lists_the_di
         assert text in said
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     "other", [("--accumulate 3 --seed 1", 1), ("--rows 8 --seed 1",), ("--tp --seed 1",)], ids=lambda each: each[0]
 )
@@ -86,6 +88,7 @@ def test_names_without_a_partner_are_listed_with_the_nearest(tmp_path):
     check(tmp_path, ("--one-projection",), ("",)).has_no_verdict("blocks.0.both (nearest: blocks.0.")
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("text", "field"),
     [
@@ -109,6 +112,7 @@ def bisect(folder, *words):
     return json.loads(done.stdout)
 
 
+@pytest.mark.basic
 def test_bisect_varies_an_unedited_script(tmp_path):
     report = bisect(
         tmp_path, "--vary", "seed=0,1", "--vary", "kernel=own,wrong", "--", *job("--seed {seed} --kernel {kernel}", 1)

@@ -30,6 +30,7 @@ def wait_for(report, is_ready):
     raise AssertionError(report.read_text())
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize("what", ["", "fsdp", "compile scaler"])
 def test_a_correct_job_passes_and_keeps_its_bits(tmp_path, what):
     (plain := tmp_path / "plain").mkdir()
@@ -47,6 +48,7 @@ def test_a_correct_job_passes_and_keeps_its_bits(tmp_path, what):
     )
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(
     ("what", "cause", "step"),
     [
@@ -77,6 +79,7 @@ def test_what_only_looks_like_a_fault_passes(tmp_path, what):
     assert {0, 1, 28, 29, 63, 64} <= set(sampled(watched))
 
 
+@pytest.mark.basic
 @pytest.mark.parametrize(("what", "why"), [("full_disk", "could not write"), ("graph", "CUDA graph")])
 def test_a_failure_of_ours_leaves_the_job_alone_and_is_no_pass(tmp_path, what, why):
     watch(tmp_path, what).has_no_verdict(why)
@@ -89,6 +92,7 @@ def test_a_job_that_fails_keeps_its_exit_code(tmp_path):
     assert (watched.code, watched.run["reason_code"], sampled(watched)) == (42, "run_failed", [0, 1, 16, 17])
 
 
+@pytest.mark.basic
 def test_a_job_with_no_optimizer_is_no_pass(tmp_path):
     Checked(tmp_path, [sys.executable, "-c", ""], verb="watch").has_no_verdict("made a PyTorch optimizer")
 
