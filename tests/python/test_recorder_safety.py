@@ -49,6 +49,26 @@ def test_an_operator_that_was_watched_earlier_no_longer_hides_those_that_it_call
     assert seen == [torch.bfloat16] and cast.requires_grad
 
 
+def test_a_loop_may_use_torch_func_between_its_backward_pass_and_its_update(tmp_path, job):
+    def wave(x):
+        y = (x * 0.5).sin().mul_(2)
+        return (y * y).sum() + y.clone().abs().norm() / 3
+
+    def derivatives():
+        func, x = torch.func, torch.linspace(1, 2, 3)
+        slope = func.grad(wave)
+        return [
+            *(func.vmap(slope)(x[None]), func.hessian(wave)(x), func.jvp(slope, (x,), (x,))[1]),
+            *(func.vjp(wave, x)[1](torch.ones(()))[0], func.jacfwd(wave)(x), func.functionalize(wave)(x)),
+        ]
+
+    expected, seen = derivatives(), []
+    with gradparity.record(tmp_path, *job, steps=1):
+        toy.train(*job, steps=1, sync=lambda _: seen.extend(derivatives()))
+    torch.testing.assert_close(seen, expected, rtol=0, atol=0)
+    assert "aborted" not in toy.read(tmp_path).header and "grad" in toy.kinds(toy.read(tmp_path))
+
+
 def test_hooks_go_as_soon_as_the_last_step_is_over(tmp_path, job):
     before = attachments(job[0])
     with gradparity.record(tmp_path, *job, activations=True):

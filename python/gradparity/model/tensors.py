@@ -99,7 +99,7 @@ def byte_range(tensor: Tensor | None) -> range:
     tensor = None if tensor is None else _inner(tensor)
     if tensor is None or type(tensor) not in _PLAIN or tensor.layout != torch.strided:
         return range(0)
-    start = tensor.data_ptr()
+    start = tensor.data_ptr() if torch._C._has_storage(tensor) else 0  # those of torch.func have none
     return range(start, start + tensor.nbytes) if start else range(0)
 
 

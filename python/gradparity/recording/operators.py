@@ -15,6 +15,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._functorch import eager_transforms
+
+from ..patching import Patches
 
 # Is given the arguments by name, before the operator runs.
 Observer = Callable[[dict[str, Any]], None]
@@ -118,6 +121,16 @@ def _let_the_others_through() -> None:
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_REQUESTED)
     for operator in list(torch._ops._higher_order_ops.values()):
         operator.fallthrough(_REQUESTED)
+    for name in ("_autograd_grad", "_jvp_with_argnums"):
+        Patches().wrap(eager_transforms, name, _unwatched, traceable=True)
+
+
+def _unwatched(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The derivatives of torch.func hold numbers in wrappers, which PyTorch cannot hand to a kernel in Python."""
+    if torch.compiler.is_compiling():
+        return run(*args, **kwargs)
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_REQUESTED)):
+        return run(*args, **kwargs)
 
 
 @functools.cache
