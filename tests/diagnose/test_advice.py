@@ -70,6 +70,13 @@ def test_no_advice_names_a_flag_that_its_command_lacks():
     assert lacking == [] and count > 30
 
 
+def test_a_truth_is_not_asked_for_where_one_was_given_and_set_aside():
+    reference = simulate("", "bf16").keep("grad/*")
+    run = simulate("fsdp=2", "bf16").keep("grad/*").perturb("grad/*", 0.05).scale("grad/*", 1.015)
+    diff(reference, run).undecided("give `diff --truth`")
+    diff(reference, run, truth=simulate("", "bf16", seed=1).keep("grad/*")).undecided("repeat it in a higher precision")
+
+
 def test_a_missing_reference_is_not_answered_with_a_weaker_check():
     crashed = simulate().set(unrecorded={"code": "run_failed", "text": "the reference crashed"})
     result = diff(crashed, simulate("ddp=2"))

@@ -112,8 +112,8 @@ def test_recorded_weights_show_a_loss_weighting_that_is_lost_in_rounding():
 
     plain, equal, unequal = simulate("", "bf16"), [0.01, 0.01], [0.01, 0.01001]
     diff(plain, run("tp=2", equal)).passes()
-    diff(plain, run("tp=2", unequal)).fails("loss_weighting", "microbatch 1 of rank 0 counts 1.001 times")
-    diff(plain, run("ddp=2", equal).set(ranks=[1], term_weights=[0.02, 0.02])).fails("loss_weighting", "2 times")
+    diff(plain, run("tp=2", unequal)).fails("loss_weighting", "microbatch 1 counts 1.001 times")
+    diff(plain, run("ddp=2", equal).set(ranks=[1], term_weights=[0.02, 0.02])).fails("loss_weighting", "of rank 1")
     diff(run("", unequal), run("tp=2", unequal)).passes()
 
 

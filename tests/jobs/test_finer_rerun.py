@@ -1,6 +1,7 @@
 """Where no rule fits, `check` records both runs once more with every module."""
 
 import gradparity
+import pytest
 from checking import Checked, torchrun
 
 

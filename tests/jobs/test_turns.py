@@ -1,5 +1,6 @@
 """Optimizers that do not all take every step, and buffers that are each rank's own."""
 
+import pytest
 from checking import SCRIPTS, Checked, torchrun
 
 

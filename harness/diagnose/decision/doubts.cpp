@@ -40,7 +40,8 @@ bool is_within_far_truth(const Evidence& evidence, const Coverage& coverage, con
   const auto is_within = [&](const Comparison* tensor) {
     return tensor->replicas_agree() && tensor->distance <= evidence.far_by.at(tensor->key);
   };
-  return is_place && evidence.truth == Truth::far && evidence.history.steps > 0 && evidence.noise.drift() > 0 &&
+  return is_place && !finding.tensors.empty() && evidence.truth == Truth::far && evidence.history.steps > 0 &&
+         evidence.noise.drift() > 0 &&
          std::ranges::all_of(failing(coverage.admitted(evidence, Stage::gradients)), is_within);
 }
 
@@ -116,9 +117,10 @@ Doubt may_be_rounding(const Evidence& evidence, const Coverage& coverage, const 
   if (is_within_far_truth(evidence, coverage, findings[0])) {
     return NoVerdict{
         Reason::may_be_rounding,
-        fmt::format("in step {} the gradients differ, but the weights have drifted apart, and rounding alone takes the "
-                    "reference further from the truth; record fewer steps, or use a higher precision",
-                    evidence.step())};
+        fmt::format(
+            "in step {} {} differs, but the weights have drifted apart, and the two runs' gradients are nearer to each "
+            "other than the reference's are to the truth's; check fewer steps, or use a higher precision",
+            evidence.step(), findings[0].tensors[0])};
   }
   if (findings[0].cause != Cause::unexplained) return std::nullopt;
   if (!evidence.noise.rounding().narrow() || evidence.history.steps == 0) return std::nullopt;
@@ -181,7 +183,7 @@ Doubt why_no_pass(const Evidence& evidence, const Coverage& coverage, bool first
             "in step {} {} are {:.4g} times the reference's, but so noisy, or of so few tokens, that rounding might "
             "explain that; {}",
             evidence.step(), what, scale.factor,
-            evidence.measured() || evidence.candidate().is_launched()
+            evidence.runs.truth || evidence.candidate().is_launched()
                 ? "repeat it in a higher precision"
                 : "give `diff --truth` the reference in a higher precision")};
   }

@@ -86,10 +86,11 @@ void Summary::add_tensors(const Evidence& evidence, const Coverage& coverage, co
   }
   if (!evidence.skipped()) add_norms(evidence.step(), evidence.clipping.audit);
   if (balance != nullptr) add_sum_checks(evidence.step(), *balance);
-  if (evidence.loss.loss && !evidence.loss.loss->ok && !evidence.loss.differs() && judgement_.findings.empty()) {
+  const bool is_reweighted = evidence.loss.loss && !evidence.loss.loss->ok && !evidence.loss.differs();
+  if (is_reweighted && judgement_.findings.empty() && !evidence.overflowed()) {
     note(
-        "the ranks' logged losses match the reference's only when weighted by their tokens; the gradients are weighted "
-        "rightly");
+        "the ranks' logged losses match the reference's only when weighted by their tokens; the gradients are within "
+        "their bounds");
   }
 }
 

@@ -46,14 +46,18 @@ std::vector<Passes> as_the_reference_weighs(const std::vector<capture::Microbatc
 
 // A run may have recorded the factor on the terms of each of its passes.
 Passes as_recorded(const Step& step) {
+  const bool one_share = step.mesh().size(&Axis::splits_tokens) == 1;
   Passes passes;
   for (const capture::Record& record : step.records()) {
     const std::vector<double>& weights = record.term_weights;
     const std::vector<double> terms = step.values(key_of(Kind::microbatch_tokens), record.rank);
     for (std::size_t i = 0; i < terms.size() && terms.size() == weights.size(); ++i) {
       if (!(terms[i] > 0 && weights[i] > 0)) continue;
-      const std::string within = terms.size() == 1 ? "" : fmt::format("microbatch {} of ", i);
-      passes.push_back({fmt::format("{}rank {}", within, record.rank), 1 / weights[i], terms[i], terms.size() > 1});
+      const std::string microbatch = fmt::format("microbatch {}", i), rank = fmt::format("rank {}", record.rank);
+      const std::string name = terms.size() == 1 ? rank
+                               : one_share       ? microbatch
+                                                 : fmt::format("{} of {}", microbatch, rank);
+      passes.push_back({name, 1 / weights[i], terms[i], terms.size() > 1});
     }
   }
   return passes;
