@@ -127,7 +127,7 @@ def _let_the_others_through() -> None:
 
 def _unwatched(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The derivatives of torch.func hold numbers in wrappers, which PyTorch cannot hand to a kernel in Python."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return run(*args, **kwargs)
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_REQUESTED)):
         return run(*args, **kwargs)
