@@ -36,7 +36,7 @@ class Changes:
     def observers(self, of_gradients: bool = True, of_weights: bool = False) -> dict[str, Observer]:
         """For the time between two passes, in which the tensors stay where they are."""
         self._held, self._of_gradients, self._of_weights = None, of_gradients, of_weights
-        changes = {name: partial(self._change, name.partition(".")[0]) for name in _OPERATORS}
+        changes: dict[str, Observer] = {name: partial(self._change, name.partition(".")[0]) for name in _OPERATORS}
         if of_weights:
             return changes
         # A norm may also be taken of a copy, or as a product.
