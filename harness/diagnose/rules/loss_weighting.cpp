@@ -1,6 +1,6 @@
 // A mean of means: each rank or microbatch has the same weight, whatever its number of tokens.
 
-#include <ranges>
+#include <fmt/ranges.h>
 
 #include "harness/diagnose/rules/rule.h"
 #include "harness/noise/model.h"
@@ -21,66 +21,74 @@ std::string mean_of_means(bool of_microbatches) {
                      of_microbatches ? "microbatch" : "rank");
 }
 
-// One backward pass, with the weight that one device would give its gradient, up to a common factor.
-struct Pass {
-  std::string name;
-  double weight = 1, terms = 0;
+using capture::Microbatch;
+using Microbatches = std::vector<Microbatch>;
+
+// Two backward passes that one device would give different weights.
+struct Unequal {
+  Microbatch least, most;
+  std::string least_name, most_name;
   bool among_microbatches = false;  // and not only among ranks
+
+  double ratio() const { return most.weight / least.weight; }
 };
 
-using Passes = std::vector<Pass>;
+// The two whose weights are furthest apart, if any are apart. They have no names yet.
+std::optional<Unequal> most_unequal(const Microbatches& passes) {
+  if (passes.empty()) return std::nullopt;
+  const auto [least, most] = std::ranges::minmax(passes, {}, &Microbatch::weight);
+  const Unequal found{least, most};
+  return found.ratio() > 1 + margin::kUnequalShares ? std::optional(found) : std::nullopt;
+}
+
+// `rank` is the word for one, or empty where all ranks have the same tokens.
+void name_passes(Unequal& found, bool with_microbatch, std::string_view rank) {
+  const auto name = [&](const Microbatch& pass) {
+    Strings parts;
+    if (with_microbatch) parts.push_back(fmt::format("microbatch {}", pass.microbatch));
+    if (!rank.empty()) parts.push_back(fmt::format("{} {}", rank, pass.data_rank));
+    return fmt::format("{}", fmt::join(parts, " of "));
+  };
+  found.least_name = name(found.least);
+  found.most_name = name(found.most);
+}
 
 // A reference that was made for the run has weighed its passes. Its own loop weighs its microbatches as the run's does,
 // so only the ranks of one microbatch are held against each other.
-std::vector<Passes> as_the_reference_weighs(const std::vector<capture::Microbatch>& all) {
-  const bool one_each = std::ranges::all_of(all, [](const capture::Microbatch& each) { return each.microbatch == 0; });
-  std::map<int, Passes> by_number;
-  for (const capture::Microbatch& each : all) {
-    const std::string within = one_each ? "" : fmt::format("microbatch {} of ", each.microbatch);
-    by_number[each.microbatch].push_back(
-        {fmt::format("{}data rank {}", within, each.data_rank), each.weight, each.terms});
+std::optional<Unequal> as_the_reference_weighs(const Microbatches& all) {
+  std::map<int, Microbatches> by_number;
+  for (const Microbatch& each : all) by_number[each.microbatch].push_back(each);
+  std::optional<Unequal> widest;
+  for (const auto& [number, ranks] : by_number) {
+    const auto found = most_unequal(ranks);
+    if (found && (!widest || found->ratio() > widest->ratio())) widest = found;
   }
-  const auto groups = std::views::values(by_number);
-  return {groups.begin(), groups.end()};
+  if (widest) name_passes(*widest, by_number.size() > 1 || !by_number.contains(0), "data rank");
+  return widest;
 }
 
-// A run may have recorded the factor on the terms of each of its passes.
-Passes as_recorded(const Step& step) {
-  const bool one_share = step.mesh().size(&Axis::splits_tokens) == 1;
-  Passes passes;
+// A run may have recorded the factor on the terms of each of its passes. Here each rank stands for a data rank.
+std::optional<Unequal> as_recorded(const Step& step) {
+  Microbatches passes;
   for (const capture::Record& record : step.records()) {
     const std::vector<double>& weights = record.term_weights;
+    if (weights.empty()) continue;
     const std::vector<double> terms = step.values(key_of(Kind::microbatch_tokens), record.rank);
-    for (std::size_t i = 0; i < terms.size() && terms.size() == weights.size(); ++i) {
-      if (!(terms[i] > 0 && weights[i] > 0)) continue;
-      const std::string microbatch = fmt::format("microbatch {}", i), rank = fmt::format("rank {}", record.rank);
-      const std::string name = terms.size() == 1 ? rank
-                               : one_share       ? microbatch
-                                                 : fmt::format("{} of {}", microbatch, rank);
-      passes.push_back({name, 1 / weights[i], terms[i], terms.size() > 1});
+    for (int i = 0; i < std::ssize(terms) && terms.size() == weights.size(); ++i) {
+      if (terms[i] > 0 && weights[i] > 0) passes.push_back({record.rank, i, 1 / weights[i], terms[i]});
     }
   }
-  return passes;
-}
-
-// The two passes of one group whose weights are furthest apart, if any are apart.
-std::optional<std::pair<Pass, Pass>> most_unequal(const std::vector<Passes>& groups) {
-  std::optional<std::pair<Pass, Pass>> found;
-  double widest = 1 + margin::kUnequalShares;
-  for (const Passes& group : groups) {
-    if (group.empty()) continue;
-    const auto [least, most] = std::ranges::minmax(group, {}, &Pass::weight);
-    if (!(most.weight / least.weight > widest)) continue;
-    widest = most.weight / least.weight;
-    found = {least, most};
-  }
+  auto found = most_unequal(passes);
+  if (!found) return std::nullopt;
+  found->among_microbatches = step.records()[found->least.data_rank].term_weights.size() > 1;
+  const bool same_tokens = found->among_microbatches && step.mesh().size(&Axis::splits_tokens) == 1;
+  name_passes(*found, found->among_microbatches, same_tokens ? "" : "rank");
   return found;
 }
 
-std::vector<Passes> weighed_passes(const Evidence& evidence) {
+std::optional<Unequal> unequal_passes(const Evidence& evidence) {
   if (evidence.is_made_for_candidate()) return as_the_reference_weighs(evidence.reference().first().microbatches);
-  if (most_unequal({as_recorded(evidence.reference())})) return {};
-  return {as_recorded(evidence.candidate())};
+  return as_recorded(evidence.reference()) ? std::nullopt : as_recorded(evidence.candidate());
 }
 
 }  // namespace
@@ -88,20 +96,20 @@ std::vector<Passes> weighed_passes(const Evidence& evidence) {
 // The run adds its passes' gradients up as they are, so one device must give them all the same weight. That is exact,
 // and shows wrong weights that move the gradients by less than their rounding.
 Answer unequal_shares(const Question& asked) {
-  const auto apart = most_unequal(weighed_passes(asked.evidence));
+  const auto apart = unequal_passes(asked.evidence);
   // A loop may also weigh its ranks' gradients after the backward pass, and then they match.
   if (!apart || asked.evidence.overflowed() || !asked.balance().failing().empty()) return std::nullopt;
 
-  const auto& [least, most] = *apart;
-  const double ratio = most.weight / least.weight;
+  const Microbatch &least = apart->least, &most = apart->most;
+  const double ratio = apart->ratio();
   const bool by_terms = least.terms > 0 && std::abs(most.terms / least.terms / ratio - 1) < margin::kUnequalShares;
-  const char* where = least.among_microbatches ? "in some microbatches than in" : "on some ranks than on";
+  const char* where = apart->among_microbatches ? "in some microbatches than in" : "on some ranks than on";
   Finding finding{.cause = Cause::loss_weighting, .tensors = {key_of(Kind::loss)}, .evidence = {{"ratio", ratio}}};
-  finding.message = by_terms ? mean_of_means(least.among_microbatches)
+  finding.message = by_terms ? mean_of_means(apart->among_microbatches)
                              : fmt::format("the terms of the loss count for more {} others", where);
   finding.notes.push_back(
-      fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count the same", least.name,
-                  ratio, most.name));
+      fmt::format("a term of {} counts {:.4g} times as much as one of {}; on one device all count the same",
+                  apart->least_name, ratio, apart->most_name));
   if (by_terms) finding.notes.push_back(fmt::format("they have {} and {} terms", least.terms, most.terms));
   return finding;
 }
